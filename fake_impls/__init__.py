@@ -1,0 +1,11 @@
+"""The contract of every op under `torch.ops.lora`: one function per op, named as the op.
+
+Each holds the op's signature, equation, argument checks and output shapes, and computes nothing.
+The schema is inferred from it, and it runs before every real call as well as under tracing.
+This package is internal to lora-ops: call the ops, not these functions.
+"""
+
+from fake_impls.dense import add_lora, expand, linear, shrink
+from fake_impls.routing import route
+
+__all__ = ["add_lora", "expand", "linear", "route", "shrink"]

@@ -1,0 +1,174 @@
+"""The dense ops.
+
+T rows, L slots, rank capacity R, K inputs, S slices of widths N_s, N = sum(N_s).
+a: S tensors [L, R, K]. b: S tensors [L, N_s, R]. scaling: float32 [L]. ranks: int32 [L].
+In the equations, row t is in slot l, and r is `ranks[l]` clamped to 0..R, or R without `ranks`.
+A row with no slot, or with r = 0, has no adapter.
+"""
+
+import torch
+from torch import Tensor
+
+from fake_impls import checks
+
+
+def shrink(
+    x: Tensor,
+    a: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    *,
+    shrink_block_size_m: int = 0,
+    shrink_block_size_n: int = 0,
+    shrink_block_size_k: int = 0,
+    shrink_group_size_m: int = 0,
+    shrink_num_warps: int = 0,
+    shrink_num_stages: int = 0,
+) -> Tensor:
+    """hidden[s, t, :r] = scaling[l] * a[s][l, :r] @ x[t], and zero elsewhere.
+
+    x: [..., K]. Returns hidden, float32 [S, T, R].
+    """
+    num_slots, rank = checks.factors_a(a, x)
+    rows = checks.rows_of(x)
+    checks.routing(routing, rows, num_slots, x.device)
+    checks.per_slot(scaling, ranks, num_slots, x.device)
+    checks.tuning(
+        "shrink",
+        shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
+        shrink_group_size_m, shrink_num_warps, shrink_num_stages,
+    )  # fmt: skip
+    return x.new_empty((len(a), rows, rank), dtype=torch.float32)
+
+
+def expand(
+    y: Tensor,
+    hidden: Tensor,
+    b: list[Tensor],
+    routing: Tensor,
+    ranks: Tensor | None = None,
+    offset: int = 0,
+    add_inputs: bool = True,
+    *,
+    expand_block_size_m: int = 0,
+    expand_block_size_n: int = 0,
+    expand_block_size_k: int = 0,
+    expand_group_size_m: int = 0,
+    expand_num_warps: int = 0,
+    expand_num_stages: int = 0,
+) -> None:
+    """y[t, offset + columns of slice s] += b[s][l, :, :r] @ hidden[s, t, :r]. Mutates y.
+
+    y: [..., offset + N or more]. hidden: float32 [S, T, R]. With `add_inputs=False` those columns
+    are overwritten instead, with zeros on rows that have no adapter.
+    """
+    checks.activations("y", y)
+    checks.hidden(hidden, y.device)
+    slices, rows, rank = hidden.shape
+    num_slots = checks.slots_of_b(b)
+    width = checks.factors_b(b, "hidden", slices, num_slots, rank, like=y)
+    checks.routing(routing, rows, num_slots, y.device)
+    checks.per_slot(None, ranks, num_slots, y.device)
+    checks.destination(y, rows, offset, width)
+    checks.no_gradient(y=y, hidden=hidden, b=b)
+    checks.tuning(
+        "expand",
+        expand_block_size_m, expand_block_size_n, expand_block_size_k,
+        expand_group_size_m, expand_num_warps, expand_num_stages,
+    )  # fmt: skip
+
+
+def add_lora(
+    y: Tensor,
+    x: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    offset: int = 0,
+    *,
+    shrink_block_size_m: int = 0,
+    shrink_block_size_n: int = 0,
+    shrink_block_size_k: int = 0,
+    shrink_group_size_m: int = 0,
+    shrink_num_warps: int = 0,
+    shrink_num_stages: int = 0,
+    expand_block_size_m: int = 0,
+    expand_block_size_n: int = 0,
+    expand_block_size_k: int = 0,
+    expand_group_size_m: int = 0,
+    expand_num_warps: int = 0,
+    expand_num_stages: int = 0,
+) -> None:
+    """y[t, offset + columns of slice s] += scaling[l] * b[s][l, :, :r] @ a[s][l, :r] @ x[t]. Mutates y.
+
+    y: [..., offset + N or more]. x: [..., K].
+    """
+    num_slots, rank = checks.factors_a(a, x)
+    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x)
+    rows = checks.rows_of(x)
+    checks.routing(routing, rows, num_slots, x.device)
+    checks.per_slot(scaling, ranks, num_slots, x.device)
+    checks.activations("y", y)
+    checks.placed("y", y, x.dtype, x.device)
+    checks.destination(y, rows, offset, width)
+    checks.no_gradient(y=y, x=x, a=a, b=b, scaling=scaling)
+    checks.tuning(
+        "shrink",
+        shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
+        shrink_group_size_m, shrink_num_warps, shrink_num_stages,
+    )  # fmt: skip
+    checks.tuning(
+        "expand",
+        expand_block_size_m, expand_block_size_n, expand_block_size_k,
+        expand_group_size_m, expand_num_warps, expand_num_stages,
+    )  # fmt: skip
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None = None,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    *,
+    shrink_block_size_m: int = 0,
+    shrink_block_size_n: int = 0,
+    shrink_block_size_k: int = 0,
+    shrink_group_size_m: int = 0,
+    shrink_num_warps: int = 0,
+    shrink_num_stages: int = 0,
+    expand_block_size_m: int = 0,
+    expand_block_size_n: int = 0,
+    expand_block_size_k: int = 0,
+    expand_group_size_m: int = 0,
+    expand_num_warps: int = 0,
+    expand_num_stages: int = 0,
+) -> Tensor:
+    """y[t] = weight @ x[t] + bias, and slice s gains scaling[l] * b[s][l, :, :r] @ a[s][l, :r] @ x[t].
+
+    x: [..., K]. weight: [N, K]. bias: [N]. Returns y, [..., N].
+    """
+    num_slots, rank = checks.factors_a(a, x)
+    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x)
+    checks.shaped("weight", weight, "[N of b, K of x]", (width, x.shape[-1]), x.dtype, x.device)
+    if bias is not None:
+        checks.shaped("bias", bias, "[N]", (width,), x.dtype, x.device)
+    checks.routing(routing, checks.rows_of(x), num_slots, x.device)
+    checks.per_slot(scaling, ranks, num_slots, x.device)
+    checks.tuning(
+        "shrink",
+        shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
+        shrink_group_size_m, shrink_num_warps, shrink_num_stages,
+    )  # fmt: skip
+    checks.tuning(
+        "expand",
+        expand_block_size_m, expand_block_size_n, expand_block_size_k,
+        expand_group_size_m, expand_num_warps, expand_num_stages,
+    )  # fmt: skip
+    return x.new_empty((*x.shape[:-1], width))

@@ -1,0 +1,8 @@
+"""Multi-LoRA kernels for PyTorch: every row of a batch gets its own adapter, or none.
+
+The names in `__all__` and the ops under `torch.ops.lora` are public. Every submodule is internal.
+"""
+
+from lora_ops.functional import Adapters, add_lora_, expand, expand_, linear, route, shrink
+
+__all__ = ["Adapters", "add_lora_", "expand", "expand_", "linear", "route", "shrink"]

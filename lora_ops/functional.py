@@ -1,0 +1,116 @@
+"""`Adapters`, and the wrappers that unpack it into the ops' plain arguments."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from fake_impls import checks
+from lora_ops import registry  # noqa: F401  (defines the ops)
+
+
+class Adapters(NamedTuple):
+    """The adapters of one layer, in L slots of rank capacity R. It holds the tensors, not copies.
+
+    a: one tensor [L, R, K] for each of the layer's S slices.
+    b: one tensor [L, N_s, R] for each slice.
+    scaling: float32 [L]; 1 if left out.
+    ranks: int32 [L], the part of R that each slot uses; R if left out. 0 switches a slot off.
+    """
+
+    a: Sequence[Tensor]
+    b: Sequence[Tensor]
+    scaling: Tensor | None = None
+    ranks: Tensor | None = None
+
+
+# Lets an exported program that takes an Adapters be saved and loaded.
+_pytree._register_namedtuple(Adapters, serialized_type_name="lora_ops.Adapters")
+
+
+def _require(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
+    """The dispatcher would refuse these too, but with a RuntimeError that quotes the whole schema."""
+    if not isinstance(value, kinds):
+        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+
+
+def _require_tensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        _require(name, tensor, Tensor, "a tensor")
+
+
+def _require_int(name: str, value: object) -> None:
+    _require(name, value, (int, torch.SymInt), "an int")
+
+
+def _unpack(adapters: Adapters) -> Adapters:
+    _require("adapters", adapters, Adapters, "a lora_ops.Adapters")
+    for name, factors in (("a", adapters.a), ("b", adapters.b)):
+        _require(name, factors, (list, tuple), "a list or tuple with a tensor for each slice")
+        for factor in factors:
+            _require(name, factor, Tensor, "made of tensors")
+    _require("scaling", adapters.scaling, (Tensor, type(None)), "a tensor or None")
+    _require("ranks", adapters.ranks, (Tensor, type(None)), "a tensor or None")
+    return adapters
+
+
+def route(slots: Tensor, num_slots: int) -> Tensor:
+    """Build the routing of a batch, once per forward pass, for every layer to use.
+
+    slots: int32 or int64 [T], each row's slot. Any value outside [0, num_slots) means no adapter.
+    """
+    _require_tensors(slots=slots)
+    _require_int("num_slots", num_slots)
+    return torch.ops.lora.route.default(slots, num_slots)
+
+
+def linear(
+    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`F.linear(x, weight, bias)` plus each row's adapter. x is [..., K]; the result is [..., N]."""
+    _require_tensors(x=x, weight=weight, routing=routing)
+    _require("bias", bias, (Tensor, type(None)), "a tensor or None")
+    a, b, scaling, ranks = _unpack(adapters)
+    return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks)
+
+
+def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0) -> None:
+    """Add each row's adapter onto a finished base product, from column `offset` of y."""
+    _require_tensors(y=y, x=x, routing=routing)
+    _require_int("offset", offset)
+    a, b, scaling, ranks = _unpack(adapters)
+    torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
+
+
+def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
+    """The scaled product with A: float32 [S, T, R], zero past a slot's rank and on rows with no adapter."""
+    _require_tensors(x=x, routing=routing)
+    a, _, scaling, ranks = _unpack(adapters)
+    return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks)
+
+
+def expand_(
+    y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0, add_inputs: bool = True
+) -> None:
+    """Add the product of `hidden` with B onto y, from column `offset`.
+
+    `add_inputs=False` overwrites those columns instead, with zeros on rows that have no adapter.
+    """
+    _require_tensors(y=y, hidden=hidden, routing=routing)
+    _require_int("offset", offset)
+    _require("add_inputs", add_inputs, bool, "a bool")
+    _, b, _, ranks = _unpack(adapters)
+    torch.ops.lora.expand.default(y, hidden, b, routing, ranks, offset, add_inputs)
+
+
+def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
+    """The product of `hidden` with B as a new tensor [T, N], zero on rows that have no adapter."""
+    _require_tensors(hidden=hidden)
+    b = _unpack(adapters).b
+    checks.slots_of_b(b)
+    checks.hidden(hidden, b[0].device)
+    delta = b[0].new_empty((hidden.shape[1], sum(factor.shape[1] for factor in b)))
+    expand_(delta, hidden, adapters, routing, add_inputs=False)
+    return delta

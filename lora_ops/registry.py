@@ -1,0 +1,65 @@
+"""Defines the ops under `torch.ops.lora` from their fakes, and attaches the back ends.
+
+`Library.define` and `impl` are used over `custom_op`, which costs several times as much per call.
+"""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import fake_impls
+from lora_ops import portable
+
+_library = torch.library.Library("lora", "DEF")
+
+
+@functools.cache
+def gpu_back_end() -> ModuleType:
+    """Triton is imported at the first call on a GPU. Where it does not exist, PyTorch serves."""
+    return importlib.import_module("lora_ops.kernels") if importlib.util.find_spec("triton") else portable
+
+
+def _mutates(name: str) -> bool:
+    """An op writes in place when its first parameter is `y`."""
+    return next(iter(inspect.signature(getattr(fake_impls, name)).parameters)) == "y"
+
+
+def implementation(name: str, back_end: Callable[[], ModuleType]) -> Callable[..., Any]:
+    """What the dispatcher calls for an op: the fake's checks, then the back end's function."""
+    fake, mutates = getattr(fake_impls, name), _mutates(name)
+
+    def call(*args: Any, **scalars: int) -> Any:
+        fake(*args, **scalars)
+        result = getattr(back_end(), name)(*args, **scalars)
+        if mutates:
+            torch.autograd.graph.increment_version(args[0])
+        return result
+
+    return call
+
+
+def _refuse_backward(name: str, *_: Any) -> None:
+    """Without a formula, autograd would only warn, and leave the gradients out."""
+    raise NotImplementedError(f"lora.{name} has no gradient: run it under torch.no_grad()")
+
+
+def _register(name: str) -> None:
+    fake = getattr(fake_impls, name)
+    schema = torch.library.infer_schema(fake, mutates_args=["y"] if _mutates(name) else [])
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, implementation(name, lambda: portable), "CompositeExplicitAutograd")
+    _library.impl(name, implementation(name, gpu_back_end), "CUDA")
+    torch.library.register_fake(f"lora::{name}", fake, lib=_library)
+    if not _mutates(name):
+        backward = functools.partial(_refuse_backward, name)
+        torch.library.register_autograd(f"lora::{name}", backward, lib=_library)
+
+
+for _name in fake_impls.__all__:
+    _register(_name)

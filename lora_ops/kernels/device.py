@@ -1,0 +1,27 @@
+"""What the GPU under a tensor offers."""
+
+import functools
+import os
+
+import torch
+import triton
+
+from lora_ops.tuning.tiles import Target
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    properties = torch.cuda.get_device_properties(device)
+    # Later GPUs have both features too, but the kernels have been run with them only on Hopper.
+    is_hopper = torch.version.hip is None and properties.major == 9
+    return Target(
+        multiprocessors=properties.multi_processor_count,
+        shared_memory=triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"],
+        has_tma=is_hopper,
+        has_dependent_launch=is_hopper and os.environ.get("LORA_OPS_DISABLE_PDL", "") in ("", "0"),
+    )
+
+
+def dependent_launch(enabled: bool) -> dict[str, bool]:
+    """The launch arguments for it. Other vendors' back ends refuse the option, even when it is off."""
+    return {"PDL": True, "launch_pdl": True} if enabled else {"PDL": False}

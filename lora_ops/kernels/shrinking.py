@@ -1,0 +1,210 @@
+"""hidden = x @ A.T for tiles of rows that share an adapter, all slices in one read of x.
+
+The product's columns are the slices' ranks, interleaved in runs: ranks 0-7 of each slice, then 8-15,
+and so on. A slot's own ranks are then a prefix of the columns, and blocks past it do nothing.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from lora_ops.kernels import device
+from lora_ops.kernels.operands import Factors
+from lora_ops.kernels.schedule import (
+    UNSPECIALIZED,
+    in_runs,
+    lane_and_column,
+    load_rows,
+    load_slot,
+    load_tile,
+    make_schedule,
+)
+from lora_ops.tuning.tiles import RANK_RUN, Tiles
+
+_RANK_RUN = tl.constexpr(RANK_RUN)
+
+
+@triton.jit
+def _stride(part: tl.tensor, STRIDES: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    strides = tl.full(part.shape, STRIDES[0][AXIS], tl.int64)
+    for i in tl.static_range(1, len(STRIDES)):
+        if STRIDES[i][AXIS] != STRIDES[0][AXIS]:
+            strides = tl.where(part == i, STRIDES[i][AXIS], strides)
+    return strides
+
+
+@triton.jit
+def _columns_of_a(a: tl.tuple, slot: tl.tensor, part: tl.tensor, r: tl.tensor, A_STRIDES: tl.constexpr) -> tl.tuple:
+    """For each column, its row of A and the stride along it."""
+    factor = tl.broadcast_to(a[0], r.shape)
+    for i in tl.static_range(1, len(a)):
+        factor = tl.where(part == i, a[i], factor)
+    offset = slot * _stride(part, A_STRIDES, 0) + r * _stride(part, A_STRIDES, 1)
+    return factor + offset, _stride(part, A_STRIDES, 2)
+
+
+@triton.jit
+def _product(
+    x_rows: tl.tensor,
+    x_stride: tl.tensor,
+    is_row: tl.tensor,
+    a_rows: tl.tensor,
+    a_strides: tl.tensor,
+    is_column: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    INPUTS: tl.constexpr,
+    BLOCK_SIZE_K: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Steps start to stop of the sum over K."""
+    # A float32 dot is one long chain of additions, whose error grows with K. Summing the steps
+    # apart keeps it as small as a BLAS library's.
+    IS_FLOAT32: tl.constexpr = x_rows.dtype.element_ty == tl.float32
+    total = tl.zeros((x_rows.shape[0], a_rows.shape[0]), tl.float64 if IS_FLOAT32 else tl.float32)
+    k = start * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K)
+    x_pointers = x_rows[:, None] + k[None, :].to(tl.int64) * x_stride
+    a_pointers = a_rows[None, :] + k[:, None] * a_strides[None, :]
+    for step in tl.range(start, stop, num_stages=NUM_STAGES):
+        x_mask, a_mask = is_row[:, None], is_column[None, :]
+        if INPUTS % BLOCK_SIZE_K != 0:
+            is_input = step * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K) < INPUTS
+            x_mask, a_mask = x_mask & is_input[None, :], a_mask & is_input[:, None]
+        x_tile = tl.load(x_pointers, mask=x_mask, other=0.0)
+        a_tile = tl.load(a_pointers, mask=a_mask, other=0.0)
+        if IS_FLOAT32:
+            total += tl.dot(x_tile, a_tile, input_precision="ieee").to(tl.float64)
+        else:
+            total = tl.dot(x_tile, a_tile, total)
+        x_pointers += tl.full((), BLOCK_SIZE_K, tl.int64) * x_stride
+        a_pointers += BLOCK_SIZE_K * a_strides[None, :]
+    return total.to(tl.float32)
+
+
+@triton.jit
+def shrink_lane(
+    program: tl.tensor,
+    hidden: tl.tensor,
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    a: tl.tuple,
+    routing: tl.tensor,
+    scaling: tl.tensor,
+    ranks: tl.tensor,
+    rows: tl.tensor,
+    num_slots: tl.tensor,
+    table: tl.tensor,
+    capacity: tl.tensor,
+    lanes: tl.tensor,
+    INPUTS: tl.constexpr,
+    RANK: tl.constexpr,
+    A_STRIDES: tl.constexpr,
+    SLOT_STRIDES: tl.constexpr,
+    ZERO_FILL: tl.constexpr,
+    BLOCK_SIZE_M: tl.constexpr,
+    BLOCK_SIZE_N: tl.constexpr,
+    BLOCK_SIZE_K: tl.constexpr,
+    GROUP_SIZE_M: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """One program's work: a block of columns and a part of K, for every tile of its lane."""
+    SLICES: tl.constexpr = len(a)
+    STEPS: tl.constexpr = (INPUTS + BLOCK_SIZE_K - 1) // BLOCK_SIZE_K
+    tile, column = lane_and_column(program, lanes, BLOCKS * SPLIT, GROUP_SIZE_M)
+    plane, first_column = column % SPLIT, column // SPLIT * BLOCK_SIZE_N
+    columns = first_column + tl.arange(0, BLOCK_SIZE_N)
+    part = columns // _RANK_RUN % SLICES
+    r = columns // (_RANK_RUN * SLICES) * _RANK_RUN + columns % _RANK_RUN
+    lowest_rank = first_column // (_RANK_RUN * SLICES) * _RANK_RUN
+
+    slot, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
+    while count > 0:
+        row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
+        scale, rank = load_slot(scaling, ranks, slot, num_slots, RANK, SLOT_STRIDES)
+        a_rows, a_strides = _columns_of_a(a, slot, part, r, A_STRIDES)
+        tile += lanes
+        slot, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
+
+        steps = tl.where(lowest_rank < rank, STEPS, 0)
+        product = _product(
+            x + row * x_strides[0], x_strides[1], is_row, a_rows, a_strides, r < rank,
+            plane * steps // SPLIT, (plane + 1) * steps // SPLIT, INPUTS, BLOCK_SIZE_K, NUM_STAGES,
+        )  # fmt: skip
+        product = tl.where(r[None, :] < rank, product * scale, 0.0)
+        is_written = in_runs(r, RANK if ZERO_FILL else rank, RANK)
+        planes = (plane * SLICES + part).to(tl.int64) * rows * RANK + r
+        tl.store(hidden + row[:, None] * RANK + planes[None, :], product, mask=is_row[:, None] & is_written[None, :])
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def shrink_kernel(
+    hidden: tl.tensor,
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    a: tl.tuple,
+    routing: tl.tensor,
+    scaling: tl.tensor,
+    ranks: tl.tensor,
+    rows: tl.tensor,
+    num_slots: tl.tensor,
+    table: tl.tensor,
+    capacity: tl.tensor,
+    lanes: tl.tensor,
+    INPUTS: tl.constexpr,
+    RANK: tl.constexpr,
+    A_STRIDES: tl.constexpr,
+    SLOT_STRIDES: tl.constexpr,
+    ZERO_FILL: tl.constexpr,
+    BLOCK_SIZE_M: tl.constexpr,
+    BLOCK_SIZE_N: tl.constexpr,
+    BLOCK_SIZE_K: tl.constexpr,
+    GROUP_SIZE_M: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        # In this order, so that expand may read at once whatever is older than this launch.
+        gdc_wait()
+        gdc_launch_dependents()
+    shrink_lane(
+        tl.program_id(0), hidden, x, x_strides, a, routing, scaling, ranks,
+        rows, num_slots, table, capacity, lanes, INPUTS, RANK, A_STRIDES, SLOT_STRIDES, ZERO_FILL,
+        BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, NUM_STAGES, BLOCKS, SPLIT,
+    )  # fmt: skip
+
+
+def prepare_shrink(x: Tensor, a: Factors, tiles: Tiles, standalone: bool) -> tuple[Tensor, int, dict[str, Any]]:
+    """The planes of hidden, [split, S, T, R], with the program count and arguments that fill them.
+
+    Standalone, they are float32 and written whole. As scratch for expand, only what it will read is
+    written, and a single plane is rounded at once to the dtype that expand multiplies in.
+    """
+    rows, (num_slots, rank, inputs), slices = x.shape[0], a.tensors[0].shape, len(a.tensors)
+    dtype = torch.float32 if standalone or tiles.split > 1 else x.dtype
+    hidden = x.new_empty((tiles.split, slices, rows, rank), dtype=dtype)
+    blocks = -(-slices * -(-rank // RANK_RUN) * RANK_RUN // tiles.block_size_n)
+    schedule = make_schedule(rows, num_slots, tiles, blocks * tiles.split)
+    arguments = dict(
+        schedule._asdict(), hidden=hidden, x=x, x_strides=x.stride(), a=a.tensors,
+        routing=a.routing, scaling=a.scaling, ranks=a.ranks,
+        INPUTS=inputs, RANK=rank, A_STRIDES=a.strides(), SLOT_STRIDES=a.slot_strides(), ZERO_FILL=standalone,
+        BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
+        GROUP_SIZE_M=tiles.group_size_m, NUM_STAGES=tiles.num_stages, BLOCKS=blocks, SPLIT=tiles.split,
+    )  # fmt: skip
+    return hidden, schedule.lanes * blocks * tiles.split, arguments
+
+
+def launch_shrink(x: Tensor, a: Factors, tiles: Tiles, pdl: bool, standalone: bool = False) -> Tensor:
+    hidden, programs, arguments = prepare_shrink(x, a, tiles, standalone)
+    shrink_kernel[(programs,)](
+        **arguments, **device.dependent_launch(pdl), num_warps=tiles.num_warps, num_stages=tiles.num_stages
+    )
+    return hidden

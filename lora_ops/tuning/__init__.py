@@ -1,0 +1,1 @@
+"""Which launches a call gets, and with which tiles."""

@@ -28,6 +28,7 @@ class Adapters(NamedTuple):
 
 # Lets an exported program that takes an Adapters be saved and loaded.
 _pytree._register_namedtuple(Adapters, serialized_type_name="lora_ops.Adapters")
+torch.serialization.add_safe_globals([Adapters])
 
 
 def _require(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:

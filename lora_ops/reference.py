@@ -45,6 +45,8 @@ def delta(x: Tensor, adapters: Adapters, slots: Tensor) -> Tensor:
     return rows.view(*x.shape[:-1], rows.shape[1])
 
 
-def linear(x: Tensor, weight: Tensor, adapters: Adapters, slots: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, adapters: Adapters, slots: Tensor, bias: Tensor | None = None
+) -> Tensor:
     y = x.double() @ weight.double().T + delta(x, adapters, slots)
     return y if bias is None else y + bias.double()

@@ -192,7 +192,9 @@ def linear(
     shape, a_factors, b_factors = _layer(x, a, b, routing, scaling, ranks)
     bias = None if bias is None else bias.contiguous()
     with _launching(x, shrink=forced_shrink, expand=forced_expand) as target:
-        plan = rules.linear_plan(shape, target, forced_shrink, forced_expand, suits_tma(x) and suits_tma(weight))
+        plan = rules.linear_plan(
+            shape, target, forced_shrink, forced_expand, suits_tma(x) and suits_tma(weight)
+        )
         pdl = target.has_dependent_launch
         # The BLAS calls write to a given tensor, which also keeps autocast out of them.
         if plan.method is Method.FUSED:

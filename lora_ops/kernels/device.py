@@ -16,7 +16,9 @@ def target_of(device: torch.device) -> Target:
     is_hopper = torch.version.hip is None and properties.major == 9
     return Target(
         multiprocessors=properties.multi_processor_count,
-        shared_memory=triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"],
+        shared_memory=triton.runtime.driver.active.utils.get_device_properties(device.index)[
+            "max_shared_mem"
+        ],
         has_tma=is_hopper,
         has_dependent_launch=is_hopper and os.environ.get("LORA_OPS_DISABLE_PDL", "") in ("", "0"),
     )

@@ -54,7 +54,12 @@ def _find_slice(
 
 @triton.jit
 def _load_b(
-    b_columns: tl.tensor, rank_stride: tl.tensor, is_column: tl.tensor, r: tl.tensor, rank: tl.tensor, RANK: tl.constexpr
+    b_columns: tl.tensor,
+    rank_stride: tl.tensor,
+    is_column: tl.tensor,
+    r: tl.tensor,
+    rank: tl.tensor,
+    RANK: tl.constexpr,
 ) -> tl.tensor:
     mask = in_runs(r, rank, RANK)[:, None] & is_column[None, :]
     tile = tl.load(b_columns[None, :] + r[:, None].to(tl.int64) * rank_stride, mask=mask, other=0.0)
@@ -62,7 +67,9 @@ def _load_b(
 
 
 @triton.jit
-def _sum_planes(pointers: tl.tensor, mask: tl.tensor, plane_size: tl.tensor, PLANES: tl.constexpr) -> tl.tensor:
+def _sum_planes(
+    pointers: tl.tensor, mask: tl.tensor, plane_size: tl.tensor, PLANES: tl.constexpr
+) -> tl.tensor:
     """A tree of joins. Given plain additions, the compiler changes each plane's layout as it arrives,
     and the barrier in that makes every load wait for the one before."""
     if PLANES == 1:

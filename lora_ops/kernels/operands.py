@@ -20,6 +20,9 @@ class Factors(NamedTuple):
     def strides(self) -> tuple[tuple[int, ...], ...]:
         return tuple(tensor.stride() for tensor in self.tensors)
 
+    def is_aligned(self) -> bool:
+        return all(tensor.data_ptr() % 16 == 0 for tensor in self.tensors)
+
     def slot_strides(self) -> tuple[int, int]:
         return (
             1 if self.scaling is None else self.scaling.stride(0),

@@ -73,6 +73,7 @@ def project_kernel(
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
     A_STRIDES: tl.constexpr,
+    A_ALIGNED: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
     ZERO_FILL: tl.constexpr,
     BLOCK_SIZE_M: tl.constexpr,
@@ -94,11 +95,13 @@ def project_kernel(
         gdc_launch_dependents()
     program = tl.program_id(0)
     if program < BASE_PROGRAMS:
-        _base_tile(program, partials, x_tiles, weight_tiles, bias, rows, INPUTS, WIDTH, ROW_BLOCKS, BASE_SPLIT)
+        _base_tile(
+            program, partials, x_tiles, weight_tiles, bias, rows, INPUTS, WIDTH, ROW_BLOCKS, BASE_SPLIT
+        )
     else:
         shrink_lane(
             program - BASE_PROGRAMS, hidden, x, x_strides, a, routing, scaling, ranks,
-            rows, num_slots, table, capacity, lanes, INPUTS, RANK, A_STRIDES, SLOT_STRIDES, ZERO_FILL,
+            rows, num_slots, table, capacity, lanes, INPUTS, RANK, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
             BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, NUM_STAGES, BLOCKS, SPLIT,
         )  # fmt: skip
 

@@ -16,7 +16,9 @@ _CHUNK = 128
 
 
 @triton.jit
-def _load_groups(slots: tl.tensor, stride: tl.tensor, row: tl.tensor, stop: tl.tensor, num_slots: tl.tensor) -> tl.tensor:
+def _load_groups(
+    slots: tl.tensor, stride: tl.tensor, row: tl.tensor, stop: tl.tensor, num_slots: tl.tensor
+) -> tl.tensor:
     """A row's group is its slot, or num_slots if it has no adapter."""
     slot = tl.load(slots + row.to(tl.int64) * stride, mask=row < stop, other=-1)
     return tl.where((slot >= 0) & (slot < num_slots), slot, num_slots).to(tl.int32)

@@ -40,7 +40,9 @@ def make_schedule(rows: int, num_slots: int, tiles: Tiles, columns: int) -> Sche
 
 
 @triton.jit
-def lane_and_column(program: tl.tensor, lanes: tl.tensor, COLUMNS: tl.constexpr, GROUP_SIZE_M: tl.constexpr) -> tl.tuple:
+def lane_and_column(
+    program: tl.tensor, lanes: tl.tensor, COLUMNS: tl.constexpr, GROUP_SIZE_M: tl.constexpr
+) -> tl.tuple:
     """Programs run through GROUP_SIZE_M lanes, column by column, then through the next lanes."""
     first = program // (GROUP_SIZE_M * COLUMNS) * GROUP_SIZE_M
     within = program % (GROUP_SIZE_M * COLUMNS)
@@ -64,7 +66,9 @@ def load_tile(entries: tl.tensor, tile: tl.tensor, capacity: tl.tensor, WITH_BAR
 
 
 @triton.jit
-def load_rows(routing: tl.tensor, start: tl.tensor, count: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+def load_rows(
+    routing: tl.tensor, start: tl.tensor, count: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr
+) -> tl.tuple:
     """A tile's row numbers, as int64 since they are about to become offsets, and which are real."""
     index = tl.arange(0, HEIGHT)
     place = start + index
@@ -74,7 +78,12 @@ def load_rows(routing: tl.tensor, start: tl.tensor, count: tl.tensor, rows: tl.t
 
 @triton.jit
 def load_slot(
-    scaling: tl.tensor, ranks: tl.tensor, slot: tl.tensor, num_slots: tl.tensor, RANK: tl.constexpr, STRIDES: tl.constexpr
+    scaling: tl.tensor,
+    ranks: tl.tensor,
+    slot: tl.tensor,
+    num_slots: tl.tensor,
+    RANK: tl.constexpr,
+    STRIDES: tl.constexpr,
 ) -> tl.tuple:
     """A slot's scale and rank. No adapter is rank 0. STRIDES are those of scaling and of ranks."""
     is_slot = (slot >= 0) & (slot < num_slots)

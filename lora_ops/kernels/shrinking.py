@@ -38,11 +38,22 @@ def _stride(part: tl.tensor, STRIDES: tl.constexpr, AXIS: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _columns_of_a(a: tl.tuple, slot: tl.tensor, part: tl.tensor, r: tl.tensor, A_STRIDES: tl.constexpr) -> tl.tuple:
+def _columns_of_a(
+    a: tl.tuple,
+    slot: tl.tensor,
+    part: tl.tensor,
+    r: tl.tensor,
+    A_STRIDES: tl.constexpr,
+    A_ALIGNED: tl.constexpr,
+) -> tl.tuple:
     """For each column, its row of A and the stride along it."""
-    factor = tl.broadcast_to(a[0], r.shape)
+    # As integers, since AMD's compiler cannot choose between pointers. That hides their alignment.
+    address = tl.broadcast_to(a[0].to(tl.int64), r.shape)
     for i in tl.static_range(1, len(a)):
-        factor = tl.where(part == i, a[i], factor)
+        address = tl.where(part == i, a[i].to(tl.int64), address)
+    factor = address.to(a[0].dtype)
+    if A_ALIGNED:
+        factor = tl.multiple_of(factor, 16)
     offset = slot * _stride(part, A_STRIDES, 0) + r * _stride(part, A_STRIDES, 1)
     return factor + offset, _stride(part, A_STRIDES, 2)
 
@@ -103,6 +114,7 @@ def shrink_lane(
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
     A_STRIDES: tl.constexpr,
+    A_ALIGNED: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
     ZERO_FILL: tl.constexpr,
     BLOCK_SIZE_M: tl.constexpr,
@@ -127,7 +139,7 @@ def shrink_lane(
     while count > 0:
         row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
         scale, rank = load_slot(scaling, ranks, slot, num_slots, RANK, SLOT_STRIDES)
-        a_rows, a_strides = _columns_of_a(a, slot, part, r, A_STRIDES)
+        a_rows, a_strides = _columns_of_a(a, slot, part, r, A_STRIDES, A_ALIGNED)
         tile += lanes
         slot, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
 
@@ -139,7 +151,11 @@ def shrink_lane(
         product = tl.where(r[None, :] < rank, product * scale, 0.0)
         is_written = in_runs(r, RANK if ZERO_FILL else rank, RANK)
         planes = (plane * SLICES + part).to(tl.int64) * rows * RANK + r
-        tl.store(hidden + row[:, None] * RANK + planes[None, :], product, mask=is_row[:, None] & is_written[None, :])
+        tl.store(
+            hidden + row[:, None] * RANK + planes[None, :],
+            product,
+            mask=is_row[:, None] & is_written[None, :],
+        )
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -159,6 +175,7 @@ def shrink_kernel(
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
     A_STRIDES: tl.constexpr,
+    A_ALIGNED: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
     ZERO_FILL: tl.constexpr,
     BLOCK_SIZE_M: tl.constexpr,
@@ -176,12 +193,14 @@ def shrink_kernel(
         gdc_launch_dependents()
     shrink_lane(
         tl.program_id(0), hidden, x, x_strides, a, routing, scaling, ranks,
-        rows, num_slots, table, capacity, lanes, INPUTS, RANK, A_STRIDES, SLOT_STRIDES, ZERO_FILL,
+        rows, num_slots, table, capacity, lanes, INPUTS, RANK, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
         BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, NUM_STAGES, BLOCKS, SPLIT,
     )  # fmt: skip
 
 
-def prepare_shrink(x: Tensor, a: Factors, tiles: Tiles, standalone: bool) -> tuple[Tensor, int, dict[str, Any]]:
+def prepare_shrink(
+    x: Tensor, a: Factors, tiles: Tiles, standalone: bool
+) -> tuple[Tensor, int, dict[str, Any]]:
     """The planes of hidden, [split, S, T, R], with the program count and arguments that fill them.
 
     Standalone, they are float32 and written whole. As scratch for expand, only what it will read is
@@ -195,7 +214,8 @@ def prepare_shrink(x: Tensor, a: Factors, tiles: Tiles, standalone: bool) -> tup
     arguments = dict(
         schedule._asdict(), hidden=hidden, x=x, x_strides=x.stride(), a=a.tensors,
         routing=a.routing, scaling=a.scaling, ranks=a.ranks,
-        INPUTS=inputs, RANK=rank, A_STRIDES=a.strides(), SLOT_STRIDES=a.slot_strides(), ZERO_FILL=standalone,
+        INPUTS=inputs, RANK=rank, A_STRIDES=a.strides(), A_ALIGNED=a.is_aligned(),
+        SLOT_STRIDES=a.slot_strides(), ZERO_FILL=standalone,
         BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
         GROUP_SIZE_M=tiles.group_size_m, NUM_STAGES=tiles.num_stages, BLOCKS=blocks, SPLIT=tiles.split,
     )  # fmt: skip

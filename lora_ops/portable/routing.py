@@ -34,7 +34,10 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
 
 
 def _table(routing: Tensor, rows: int, num_slots: int, height: int) -> Tensor:
-    start, capacity = layout.table_start(rows, num_slots, height), layout.table_capacity(rows, num_slots, height)
+    start, capacity = (
+        layout.table_start(rows, num_slots, height),
+        layout.table_capacity(rows, num_slots, height),
+    )
     return routing[start : start + capacity * layout.ENTRY_WORDS].view(capacity, layout.ENTRY_WORDS)
 
 
@@ -55,7 +58,9 @@ def tile_batches(
     if rows == 0:
         return
     # Each slot may end in a nearly empty tile, so tiles grow only as far as that stays a small share.
-    height = max((h for h in layout.TILE_HEIGHTS if 4 * h * num_slots <= rows), default=layout.TILE_HEIGHTS[0])
+    height = max(
+        (h for h in layout.TILE_HEIGHTS if 4 * h * num_slots <= rows), default=layout.TILE_HEIGHTS[0]
+    )
     tiles = layout.most_tiles(rows, num_slots, height)
     batches = min(tiles, max(1, -(-tiles * (height + rank) * features // _BATCH_ELEMENTS)))
     per_batch = -(-tiles // batches)

@@ -29,7 +29,9 @@ def shrink_tiles(shape: Shape, target: Target, forced: Tiles) -> Tiles:
     stages = forced.num_stages or max(1, min(4, target.shared_memory // ((m + n) * k * shape.itemsize) - 1))
     tiles = max(4, shape.rows // m) * _cdiv(columns, n)
     split = _power_of_two(target.multiprocessors // tiles, 1, _power_of_two(shape.inputs // (2 * k), 1, 8))
-    return Tiles(m, n, k, forced.group_size_m or 1, forced.num_warps or 4, stages, split, 4 * target.multiprocessors)
+    return Tiles(
+        m, n, k, forced.group_size_m or 1, forced.num_warps or 4, stages, split, 4 * target.multiprocessors
+    )
 
 
 @_remember
@@ -38,7 +40,14 @@ def expand_tiles(shape: Shape, target: Target, forced: Tiles) -> Tiles:
     n = forced.block_size_n or _power_of_two(max(shape.widths), 16, 64 if shape.itemsize == 4 else 128)
     k = forced.block_size_k or _power_of_two(shape.rank, 16, 16 if shape.itemsize == 4 else 64)
     return Tiles(
-        m, n, k, forced.group_size_m or 1, forced.num_warps or 4, forced.num_stages or 1, 1, 8 * target.multiprocessors
+        m,
+        n,
+        k,
+        forced.group_size_m or 1,
+        forced.num_warps or 4,
+        forced.num_stages or 1,
+        1,
+        8 * target.multiprocessors,
     )
 
 
@@ -52,7 +61,13 @@ def linear_plan(shape: Shape, target: Target, shrink: Tiles, expand: Tiles, suit
     plan = add_plan(shape, target, shrink, expand)
     if shape.rows > 512:
         return plan._replace(method=Method.DELTA_FIRST)
-    if shape.rows <= 128 and shape.itemsize == 2 and target.has_tma and suits_tma and not any(shrink + expand):
+    if (
+        shape.rows <= 128
+        and shape.itemsize == 2
+        and target.has_tma
+        and suits_tma
+        and not any(shrink + expand)
+    ):
         width = sum(shape.widths)
         n, k = (128, 64) if width > 16384 else (64, 128 if shape.rows <= 32 else 64)
         split = max(1, min(4, target.multiprocessors // _cdiv(width, n), _cdiv(shape.inputs, k)))

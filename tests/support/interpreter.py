@@ -4,6 +4,7 @@ TRITON_INTERPRET=1 would decide for the whole process. This switches for the len
 that one run of the tests can interpret, compile and use a GPU.
 """
 
+import dataclasses
 import functools
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -34,7 +35,9 @@ def _spans(arguments):
         elif isinstance(argument, TensorDescriptor):
             yield from _spans([argument.base])
         elif isinstance(argument, torch.Tensor) and argument.numel():
-            last = sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
+            last = sum(
+                (size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True)
+            )
             yield argument.data_ptr(), argument.data_ptr() + last * argument.itemsize
 
 
@@ -95,7 +98,7 @@ def _language_restored():
 
 @contextmanager
 def interpreting():
-    spans, patched = [], set()
+    spans, patched, builder = [], set(), interpreter.interpreter_builder
     patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
 
     def launch(kernel, *args, **kwargs):
@@ -124,6 +127,8 @@ def interpreting():
         (Builder, "create_masked_store", _bounds_checked(Builder.create_masked_store, 2, spans)),
         (Builder, "create_dot", _dot),
         (Builder, "cast_impl", _cast),
+        # These checks never fire outside Triton's debug mode, and triple the work of every integer sum.
+        (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (device, "target_of", lambda _: TARGET),
     ]
     with ExitStack() as stack:

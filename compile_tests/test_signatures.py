@@ -1,0 +1,68 @@
+"""`opcheck` misses swapped scalars, wrong defaults and extra parameters, so they are compared here."""
+
+import importlib
+import inspect
+
+import pytest
+import torch
+
+import fake_impls
+from compile_tests.ops import OPS, mutates, overload, sample
+from tests.support.back_ends import DEVICES, needs_triton
+
+SCALARS = ["block_size_m", "block_size_n", "block_size_k", "group_size_m", "num_warps", "num_stages"]
+SHRINK, EXPAND = ([f"{stage}_{scalar}" for scalar in SCALARS] for stage in ("shrink", "expand"))
+
+# What programs are written against: an entry may gain optional arguments, and never change otherwise.
+PUBLIC = {
+    "route": ("slots num_slots", []),
+    "shrink": ("x a routing scaling=None ranks=None", SHRINK),
+    "expand": ("y hidden b routing ranks=None offset=0 add_inputs=True", EXPAND),
+    "add_lora": ("y x a b routing scaling=None ranks=None offset=0", SHRINK + EXPAND),
+    "linear": ("x weight a b routing bias=None scaling=None ranks=None", SHRINK + EXPAND),
+}
+
+
+def test_the_namespace_holds_the_fakes_and_nothing_else():
+    assert OPS == sorted(fake_impls.__all__) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_schema_is_the_public_one(name):
+    arguments = overload(name)._schema.arguments
+    spelled = [f"{a.name}={a.default_value}" if a.has_default_value() else a.name for a in arguments]
+    plain, scalars = PUBLIC[name]
+    assert spelled == plain.split() + [f"{scalar}=0" for scalar in scalars]
+    assert [a.name for a in arguments if a.kwarg_only] == scalars
+    assert [a.name for a in arguments if a.alias_info and a.alias_info.is_write] == ["y"] * mutates(name)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_fake_matches_the_schema(name):
+    Parameter = inspect.Parameter
+    from_schema = [
+        (
+            argument.name,
+            Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+            argument.default_value if argument.has_default_value() else Parameter.empty,
+        )
+        for argument in overload(name)._schema.arguments
+    ]
+    parameters = inspect.signature(getattr(fake_impls, name)).parameters.values()
+    assert [(parameter.name, parameter.kind, parameter.default) for parameter in parameters] == from_schema
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("back_end", ["portable", pytest.param("kernels", marks=needs_triton)])
+def test_each_back_end_matches_the_fake(back_end, name):
+    function = getattr(importlib.import_module(f"lora_ops.{back_end}"), name)
+    assert inspect.signature(function) == inspect.signature(getattr(fake_impls, name))
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_opcheck(device, name):
+    scalars = {scalar: 4 for scalar in PUBLIC[name][1] if scalar.endswith("num_warps")}
+    for rows, chosen in ((20, {}), (1, scalars)):
+        results = torch.library.opcheck(overload(name), tuple(sample(name, device, rows).values()), chosen)
+        assert set(results.values()) == {"SUCCESS"}

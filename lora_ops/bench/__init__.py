@@ -1,0 +1,1 @@
+"""Workloads and timing, for the demo and the benchmarks."""

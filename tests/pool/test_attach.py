@@ -1,0 +1,134 @@
+import copy
+import inspect
+import subprocess
+import sys
+
+import accelerate.hooks
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import lora_ops
+from tests.pool.models import assert_matches_peft, tokens
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def assorted_layers():
+    return nn.ModuleDict(
+        {
+            "plain": nn.Linear(4, 4),
+            "doubled": Doubled(4, 4),
+            "hooked": accelerate.hooks.add_hook_to_module(nn.Linear(4, 4), accelerate.hooks.ModelHook()),
+            "conv": transformers.pytorch_utils.Conv1D(4, 4),
+            "embedding": nn.Embedding(4, 4),
+            "experts": nn.ModuleDict({"up": nn.Linear(4, 4)}),
+            "attention": nn.MultiheadAttention(4, 1),
+            "wide": nn.Linear(4, 4, dtype=torch.float64),
+            "absent": nn.Linear(4, 4, device="meta"),
+        }
+    )
+
+
+def test_the_model_keeps_its_state_and_signature(model):
+    def state():
+        parameters = [id(parameter) for parameter in model.parameters()]
+        return list(model.state_dict()), parameters, inspect.signature(model.forward)
+
+    before = state()
+    lora_ops.attach(model, 2, 8)
+    assert state() == before
+
+
+def test_detach_leaves_the_model_as_it_was(model, base, pool, sql):
+    pool.detach()
+    assert [set(vars(module)) for module in model.modules()] == [set(vars(m)) for m in base.modules()]
+    assert torch.equal(model(tokens(2)).logits, base(tokens(2)).logits)
+    with pytest.raises(ValueError, match="detached"):
+        pool.load("sql", sql)
+    again = lora_ops.attach(model, 1, 4)
+    again.load("sql", sql)
+    with again.use("sql"):
+        assert_matches_peft(model, base, [sql])
+
+
+def test_attaching_twice_is_refused(model, pool):
+    for part in (model, model.model, nn.Sequential(model), torch.compile(model)):
+        with pytest.raises(ValueError, match="already has a pool"):
+            lora_ops.attach(part, 2, 8)
+
+
+def test_a_deep_copy_is_independent(model, base, pool):
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(model.lm_head.weight)
+    with pool.use("sql"):
+        assert_matches_peft(twin, base, [None])
+
+
+@pytest.mark.parametrize(
+    "targets", [["q_proj", "self_attn.v_proj"], r".*\.[qv]_proj", {"v_proj", "q_proj", "lm_head"}]
+)
+def test_targets_limit_what_loads(model, base, sql, chat, targets):
+    pool = lora_ops.attach(model, 2, 8, targets)
+    pool.load("sql", sql)
+    with pool.use(["sql", None]):
+        assert_matches_peft(model, base, [sql, None])
+    with pytest.raises(ValueError, match=r"_proj, which is not adapted: .* targets"):
+        pool.load("chat", chat)
+
+
+@pytest.mark.parametrize(
+    ("target", "reason"),
+    [
+        ("doubled", "forward of its own"),
+        ("hooked", "accelerate"),
+        ("conv", "Conv1D"),
+        ("embedding", "Embedding"),
+        ("experts.up", "experts are not"),
+        ("attention.out_proj", "MultiheadAttention"),
+        ("wide", "float64"),
+        ("absent", "meta"),
+    ],
+)
+def test_other_layers_are_refused_by_name(target, reason):
+    layers = assorted_layers()
+    with pytest.raises(ValueError, match=f"{target}.*{reason}"):
+        lora_ops.attach(layers, 1, 8, ["plain", target])
+    pool = lora_ops.attach(layers, 1, 8)
+    with pytest.raises(ValueError, match=f"{target}, which is not adapted.*{reason}"):
+        pool.load("a", {f"base_model.model.{target}.lora_A.weight": torch.ones(8, 4)}, config={})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"model": "llama"}, TypeError, "model must be"),
+        ({"model": nn.Sequential(nn.ReLU())}, ValueError, "no plain nn.Linear"),
+        ({"num_slots": 0}, ValueError, "num_slots must be 1 to"),
+        ({"num_slots": 2.0}, TypeError, "num_slots must be an int"),
+        ({"max_rank": 513}, ValueError, "max_rank must be 1 to 512"),
+        ({"targets": ["q_proj", "proj"]}, ValueError, "'proj' matches no module"),
+        ({"targets": "q_proj"}, ValueError, "'q_proj' matches no module"),
+        ({"targets": "("}, ValueError, "no regular expression"),
+        ({"targets": "all-linear"}, ValueError, "targets=None"),
+        ({"targets": []}, ValueError, "empty"),
+        ({"targets": [3]}, TypeError, "targets must be"),
+    ],
+)
+def test_bad_arguments(model, arguments, error, message):
+    with pytest.raises(error, match=message):
+        lora_ops.attach(**{"model": model, "num_slots": 2, "max_rank": 8, **arguments})
+
+
+def test_a_cast_after_attach_is_refused(model, pool):
+    with pytest.raises(ValueError, match="moved or cast after attach"):
+        model.bfloat16()(tokens(1))
+
+
+def test_importing_needs_neither_peft_nor_transformers():
+    code = "import sys, lora_ops; print({'peft', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,53 @@
+"""What a call should give, and how far from it a result may be."""
+
+import torch
+
+from lora_ops import Adapters, reference
+
+
+def exact(layer, call):
+    x, adapters, slots = layer.x, layer.adapters, layer.slots
+    if call == "linear":
+        return reference.linear(x, layer.weight, adapters, slots, layer.bias)
+    if call == "shrink":
+        return reference.shrink(x, adapters, slots).transpose(0, 1).flatten(1)
+    if call == "add_lora":
+        return layer.y.double() + reference.delta(x, adapters, slots)
+    delta = reference.expand(layer.hidden, adapters, slots)
+    return layer.y.double() + delta if call == "expand_add" else delta
+
+
+def _mapped(layer, function):
+    a, b, scaling, ranks = layer.adapters
+    tensors = {name: getattr(layer, name) for name in ("x", "weight", "bias", "y", "hidden")}
+    return layer.replace(
+        adapters=Adapters([function(part) for part in a], [function(part) for part in b], scaling, ranks),
+        **{name: function(tensor) for name, tensor in tensors.items() if tensor is not None},
+    )
+
+
+def assert_right(layer, call, actual=None):
+    """Each value is within what rounding can explain, even where a sum cancels.
+
+    Results and hidden are rounded to the layer's dtype. That error scales with the terms of the sum
+    over R, which the same call on the absolute values of B, hidden and y bounds. The sums over K are in
+    float32, and bounded by the call on absolute values throughout.
+    """
+    actual = layer.run(call) if actual is None else actual
+    expected = exact(layer, call)
+    assert actual.shape == expected.shape
+    assert actual.dtype == (torch.float32 if call == "shrink" else layer.x.dtype)
+    absolute = _mapped(layer, torch.abs)
+    limit = 8 * torch.finfo(torch.float32).eps * exact(absolute, call)
+    if call != "shrink":
+        hidden = layer.hidden if "expand" in call else reference.shrink(layer.x, layer.adapters, layer.slots)
+        terms = reference.expand(hidden.abs(), absolute.adapters, layer.slots)
+        kind = torch.finfo(actual.dtype)
+        limit += kind.eps * (expected.abs() + 1.5 * terms + 8 * kind.tiny)
+    wrong = ~((actual.double() - expected).abs() <= limit)
+    assert not wrong.any(), f"{call}: rows {wrong.any(1).nonzero().flatten().tolist()} are wrong"
+
+
+def assert_same_bits(actual, expected):
+    integers = {2: torch.int16, 4: torch.int32}[actual.itemsize]
+    assert torch.equal(actual.view(integers), expected.view(integers))

@@ -1,0 +1,29 @@
+"""Settings for both test folders, loaded by pyproject.toml."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Seeded and quick. LORA_OPS_TEST_EXAMPLES=500 searches further, from a fresh seed.
+_examples = os.environ.get("LORA_OPS_TEST_EXAMPLES")
+settings.register_profile(
+    "lora-ops",
+    max_examples=int(_examples or 12),
+    derandomize=not _examples,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("lora-ops")
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

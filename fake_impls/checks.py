@@ -12,7 +12,9 @@ from torch import Tensor
 from fake_impls import layout
 
 MAX_ROWS = 1 << 29
+MAX_PAIRS = 1 << 27
 MAX_SLOTS = 1024
+MAX_EXPERTS = 1024
 MAX_SLICES = 8
 MAX_RANK = 512
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -59,18 +61,30 @@ def activations(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must have a dimension of features, got a scalar")
 
 
-def hidden(tensor: Tensor, device: torch.device) -> None:
+def hidden(tensor: Tensor, device: torch.device, has_experts: bool) -> None:
     placed("hidden", tensor, torch.float32, device)
-    if tensor.dim() != 3:
-        raise ValueError(f"hidden must be [S, T, R], got {shape_of(tensor)}")
+    if tensor.dim() != 3 + has_experts:
+        form = "[S, T, top_k, R]" if has_experts else "[S, T, R]"
+        raise ValueError(f"hidden must be {form}, got {shape_of(tensor)}")
 
 
-def _slices(name: str, factors: Sequence[Tensor], form: str) -> None:
+def has_experts(factors: Sequence[Tensor]) -> bool:
+    """For the ops that take both kinds of layer."""
+    return len(factors) > 0 and factors[0].dim() == 4
+
+
+def _form(last_two: str, has_experts: bool) -> str:
+    return f"[L, E, {last_two}]" if has_experts else f"[L, {last_two}]"
+
+
+def _slices(name: str, factors: Sequence[Tensor], last_two: str, has_experts: bool) -> None:
     if not 1 <= len(factors) <= MAX_SLICES:
         raise ValueError(f"{name} must have 1 to {MAX_SLICES} slices, got {len(factors)}")
     for index, factor in enumerate(factors):
-        if factor.dim() != 3:
-            raise ValueError(f"{name}[{index}] must be {form}, got {shape_of(factor)}")
+        if factor.dim() != 3 + has_experts:
+            raise ValueError(
+                f"{name}[{index}] must be {_form(last_two, has_experts)}, got {shape_of(factor)}"
+            )
 
 
 def _capacity(name: str, num_slots: int, rank: int) -> None:
@@ -80,34 +94,44 @@ def _capacity(name: str, num_slots: int, rank: int) -> None:
         raise ValueError(f"{name} must have a rank of 1 to {MAX_RANK}, got {int(rank)}")
 
 
-def factors_a(a: Sequence[Tensor], x: Tensor) -> tuple[int, int]:
+def factors_a(a: Sequence[Tensor], x: Tensor, has_experts: bool = False) -> tuple[int, int]:
     """Check `x` and the slices of A against it. Returns L and R."""
     activations("x", x)
-    _slices("a", a, "[L, R, K]")
-    num_slots, rank, _ = a[0].shape
+    _slices("a", a, "R, K", has_experts)
+    num_slots, rank = a[0].shape[0], a[0].shape[-2]
     _capacity("a", num_slots, rank)
-    shape, dtype, device = (num_slots, rank, x.shape[-1]), x.dtype, x.device
+    form, inputs, dtype, device = _form("R, K of x", has_experts), x.shape[-1], x.dtype, x.device
     for index, factor in enumerate(a):
-        shaped(f"a[{index}]", factor, "[L, R, K of x]", shape, dtype, device)
+        shape = (num_slots, factor.shape[1], rank, inputs) if has_experts else (num_slots, rank, inputs)
+        shaped(f"a[{index}]", factor, form, shape, dtype, device)
     return num_slots, rank
 
 
 def slots_of_b(b: Sequence[Tensor]) -> int:
     """L, for the op that has no A to take it from."""
-    _slices("b", b, "[L, N_s, R]")
-    _capacity("b", b[0].shape[0], b[0].shape[2])
+    _slices("b", b, "N_s, R", has_experts(b))
+    _capacity("b", b[0].shape[0], b[0].shape[-1])
     return b[0].shape[0]
 
 
-def factors_b(b: Sequence[Tensor], source: str, slices: int, num_slots: int, rank: int, like: Tensor) -> int:
+def factors_b(
+    b: Sequence[Tensor],
+    source: str,
+    slices: int,
+    num_slots: int,
+    rank: int,
+    like: Tensor,
+    has_experts: bool = False,
+) -> int:
     """Check the slices of B against the S and R of `source`. Returns N."""
-    _slices("b", b, "[L, N_s, R]")
+    _slices("b", b, "N_s, R", has_experts)
     if len(b) != slices:
         raise ValueError(f"b must have {int(slices)} slices like {source}, got {len(b)}")
-    form, dtype, device, width = f"[L, N_s, rank R of {source}]", like.dtype, like.device, 0
+    form, dtype, device, width = _form(f"N_s, rank R of {source}", has_experts), like.dtype, like.device, 0
     for index, factor in enumerate(b):
-        columns = factor.shape[1]
-        shaped(f"b[{index}]", factor, form, (num_slots, columns, rank), dtype, device)
+        *_, experts, columns, _ = factor.shape
+        shape = (num_slots, experts, columns, rank) if has_experts else (num_slots, columns, rank)
+        shaped(f"b[{index}]", factor, form, shape, dtype, device)
         width += columns
     return width
 
@@ -124,17 +148,22 @@ def routing(tensor: Tensor, rows: int, num_slots: int, device: torch.device) -> 
     if tensor.dim() == 1 and tensor.shape[0] == layout.length(rows, num_slots):
         return
     rows, num_slots = int(rows), int(num_slots)
-    surplus = int(tensor.numel()) - layout.length(rows, num_slots)
-    built_for = []
+    came = f"a tensor of shape {shape_of(tensor)}"
     if tensor.dim() == 1:
-        more_rows, rest = divmod(surplus, layout.ROW_WORDS)
-        if not rest and rows + more_rows >= 0:
-            built_for.append(f"{rows + more_rows} rows and {num_slots} slots")
-        more_slots, rest = divmod(surplus, layout.SLOT_WORDS)
-        if not rest and num_slots + more_slots >= 1:
-            built_for.append(f"{rows} rows and {num_slots + more_slots} slots")
-    came = f"one for {', or for '.join(built_for)}" if built_for else f"a tensor of shape {shape_of(tensor)}"
+        surplus = int(tensor.numel()) - layout.length(rows, num_slots)
+        if built_for := sizes_with(surplus, rows, "rows", layout.ROW_WORDS, num_slots, layout.SLOT_WORDS):
+            came = f"one for {built_for}"
     raise ValueError(f"routing must come from route() for {rows} rows and {num_slots} slots, got {came}")
+
+
+def sizes_with(surplus: int, rows: int, unit: str, row_words: int, num_slots: int, slot_words: int) -> str:
+    """For a message: the sizes, wrong in T or in L, that give a routing so many more words."""
+    sizes = []
+    if surplus % row_words == 0:
+        sizes.append((rows + surplus // row_words, num_slots))
+    if surplus and surplus % slot_words == 0:
+        sizes.append((rows, num_slots + surplus // slot_words))
+    return ", or for ".join(f"{t} {unit} and {n} slots" for t, n in sizes if t >= 0 and 1 <= n <= MAX_SLOTS)
 
 
 def _overlaps(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The dense ops.
+"""The dense ops. `shrink` and `expand` also take the factors and routings of experts.py.
 
 T rows, L slots, rank capacity R, K inputs, S slices of widths N_s, N = sum(N_s).
 a: S tensors [L, R, K]. b: S tensors [L, N_s, R]. scaling: float32 [L]. ranks: int32 [L].
@@ -9,7 +9,7 @@ A row with no slot, or with r = 0, has no adapter.
 import torch
 from torch import Tensor
 
-from fake_impls import checks
+from fake_impls import checks, experts
 
 
 def shrink(
@@ -29,17 +29,24 @@ def shrink(
     """hidden[s, t, :r] = scaling[l] * a[s][l, :r] @ x[t], and zero elsewhere.
 
     x: [..., K]. Returns hidden, float32 [S, T, R].
+    With experts, x is [T, K] or [T, top_k, K], and hidden is [S, T, top_k, R].
     """
-    num_slots, rank = checks.factors_a(a, x)
-    rows = checks.rows_of(x)
-    checks.routing(routing, rows, num_slots, x.device)
+    has_experts = checks.has_experts(a)
+    num_slots, rank = checks.factors_a(a, x, has_experts)
+    rows: tuple[int, ...]
+    if has_experts:
+        experts.check_counts(a=a)
+        rows = experts.check_input(x, routing, num_slots)
+    else:
+        rows = (checks.rows_of(x),)
+        checks.routing(routing, rows[0], num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
     checks.tuning(
         "shrink",
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
         shrink_group_size_m, shrink_num_warps, shrink_num_stages,
     )  # fmt: skip
-    return x.new_empty((len(a), rows, rank), dtype=torch.float32)
+    return x.new_empty((len(a), *rows, rank), dtype=torch.float32)
 
 
 def expand(
@@ -62,15 +69,21 @@ def expand(
 
     y: [..., offset + N or more]. hidden: float32 [S, T, R]. With `add_inputs=False` those columns
     are overwritten instead, with zeros on rows that have no adapter.
+    With experts, y is [T, top_k, offset + N or more], and hidden is [S, T, top_k, R].
     """
     checks.activations("y", y)
-    checks.hidden(hidden, y.device)
-    slices, rows, rank = hidden.shape
-    num_slots = checks.slots_of_b(b)
-    width = checks.factors_b(b, "hidden", slices, num_slots, rank, like=y)
-    checks.routing(routing, rows, num_slots, y.device)
+    num_slots, has_experts = checks.slots_of_b(b), checks.has_experts(b)
+    checks.hidden(hidden, y.device, has_experts)
+    slices, rows, *_, rank = hidden.shape
+    width = checks.factors_b(b, "hidden", slices, num_slots, rank, y, has_experts)
+    if has_experts:
+        experts.check_counts(b=b)
+        pairs = experts.check_routing(routing, rows, hidden.shape[2], num_slots, y.device)
+        experts.check_destination(y, pairs, offset, width)
+    else:
+        checks.routing(routing, rows, num_slots, y.device)
+        checks.destination(y, rows, offset, width)
     checks.per_slot(None, ranks, num_slots, y.device)
-    checks.destination(y, rows, offset, width)
     checks.no_gradient(y=y, hidden=hidden, b=b)
     checks.tuning(
         "expand",

@@ -1,39 +1,70 @@
-"""Where things are in a routing, for T rows and L slots. Every back end writes the same words.
+"""Where things are in a routing, for T rows and L slots.
 
-    order     T words: the row numbers, sorted by slot, then by row; rows without an adapter last
-    tables    one per tile height, of (slot, start, stop): tile i is the rows order[start:stop]
+    order     a word for each row: the row numbers, with the rows of each group together and ascending
+    tables    one per tile height, of (start, tag): a tile is the rows order[start : start + count]
     padding   zeros
 
-A tile holds rows of one slot, or of none (slot -1). A table lists the adapters' tiles, then the
-tiles without an adapter, then zeros, which read as empty tiles.
+A tile holds rows of one group. Its tag packs its count, its slot (-1 for no adapter) and its expert.
+A table lists the adapters' tiles by expert, then by slot; then the tiles without an adapter; then
+zeros, which read as empty tiles.
+
+A dense routing is one-dimensional, and its groups are the slots. With experts, a row is a (token,
+expert) pair, a group is a (slot, expert), and the same words are shaped [top_k, words for T and L].
 """
 
-TILE_HEIGHTS = (16, 32, 64, 128)
-ENTRY_WORDS = 3
+from typing import TypeVar
 
-# The length is linear in T, which tracing handles without guards. The tables need 12 words a slot;
+from torch import Tensor
+
+_Ints = TypeVar("_Ints", int, Tensor)
+
+TILE_HEIGHTS = (16, 32, 64, 128)
+ENTRY_WORDS = 2
+
+COUNT_BITS = 8
+SLOT_BITS = 11
+EXPERT_BITS = 10
+
+# Lengths are linear in T, which tracing handles without guards. The dense tables need 8 words a slot;
 # a larger prime keeps a wrong T and a wrong L from cancelling out at the round sizes people use.
 ROW_WORDS = 2
 SLOT_WORDS = 67
+# Every pair can be a tile of its own.
+PAIR_WORDS = 1 + ENTRY_WORDS * len(TILE_HEIGHTS)
+
+
+def tag(count: _Ints, slot: _Ints, expert: _Ints) -> _Ints:
+    return count + ((slot + 1) << COUNT_BITS) + (expert << (COUNT_BITS + SLOT_BITS))
+
+
+def untag(word: _Ints) -> tuple[_Ints, _Ints, _Ints]:
+    """The count, the slot and the expert."""
+    slot, expert = word >> COUNT_BITS, word >> (COUNT_BITS + SLOT_BITS)
+    return word % (1 << COUNT_BITS), slot % (1 << SLOT_BITS) - 1, expert % (1 << EXPERT_BITS)
 
 
 def length(rows: int, num_slots: int) -> int:
     return ROW_WORDS * rows + SLOT_WORDS * (num_slots + 1)
 
 
-def table_capacity(rows: int, num_slots: int, height: int) -> int:
-    """The entries of one table: every slot, and the rows with none, may end in a partial tile."""
-    return rows // height + num_slots + 1
+def moe_shape(tokens: int, top_k: int, num_slots: int) -> tuple[int, int]:
+    """L takes no room of its own: it is in the shape so that a mismatch shows."""
+    return top_k, PAIR_WORDS * tokens + num_slots + 1
 
 
-def table_start(rows: int, num_slots: int, height: int) -> int:
+def table(rows: int, num_slots: int, height: int, has_experts: bool) -> tuple[int, int]:
+    """The first word of the table for a height, and its number of entries."""
     start = rows
-    for lower in TILE_HEIGHTS[: TILE_HEIGHTS.index(height)]:
-        start += ENTRY_WORDS * table_capacity(rows, num_slots, lower)
-    return start
+    for own in TILE_HEIGHTS:
+        # Every slot, and the rows with none, may end in a partial tile.
+        capacity = rows if has_experts else rows // own + num_slots + 1
+        if own == height:
+            break
+        start += ENTRY_WORDS * capacity
+    return start, capacity
 
 
-def most_tiles(rows: int, num_slots: int, height: int) -> int:
-    """The most tiles that any assignment fills: at best each group's first row opens one."""
-    groups = min(rows, num_slots + 1)
+def most_tiles(rows: int, groups: int, height: int) -> int:
+    """The most tiles that so many groups can fill: at best each group's first row opens one."""
+    groups = min(rows, groups)
     return groups + (rows - groups) // height

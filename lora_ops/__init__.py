@@ -3,7 +3,28 @@
 The names in `__all__` and the ops under `torch.ops.lora` are public. Every submodule is internal.
 """
 
-from lora_ops.functional import Adapters, add_lora_, expand, expand_, linear, route, shrink
+from lora_ops.functional import (
+    Adapters,
+    add_lora_,
+    add_moe_lora_,
+    expand,
+    expand_,
+    linear,
+    route,
+    route_moe,
+    shrink,
+)
 from lora_ops.pool import attach
 
-__all__ = ["Adapters", "add_lora_", "attach", "expand", "expand_", "linear", "route", "shrink"]
+__all__ = [
+    "Adapters",
+    "add_lora_",
+    "add_moe_lora_",
+    "attach",
+    "expand",
+    "expand_",
+    "linear",
+    "route",
+    "route_moe",
+    "shrink",
+]

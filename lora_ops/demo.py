@@ -19,6 +19,7 @@ def _adapted(x: Tensor, layer: Layer, routing: Tensor) -> Tensor:
 def run() -> None:
     on_gpu = torch.cuda.is_available()
     torch.manual_seed(0)
+    widths: tuple[int, ...]
     inputs, widths = LLAMA_3_8B_BLOCK[2]
     if not on_gpu:
         inputs, widths = inputs // 2, tuple(width // 4 for width in widths)

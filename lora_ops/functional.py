@@ -18,6 +18,8 @@ class Adapters(NamedTuple):
     b: one tensor [L, N_s, R] for each slice.
     scaling: float32 [L]; 1 if left out.
     ranks: int32 [L], the part of R that each slot uses; R if left out. 0 switches a slot off.
+
+    For E experts, a is [L, E, R, K] and b is [L, E, N_s, R]. An E of 1 is shared by all experts.
     """
 
     a: Sequence[Tensor]
@@ -42,6 +44,10 @@ def _require_tensors(**tensors: object) -> None:
         _require(name, tensor, Tensor, "a tensor")
 
 
+def _require_optional(name: str, value: object) -> None:
+    _require(name, value, (Tensor, type(None)), "a tensor or None")
+
+
 def _require_int(name: str, value: object) -> None:
     _require(name, value, (int, torch.SymInt), "an int")
 
@@ -52,8 +58,8 @@ def _unpack(adapters: Adapters) -> Adapters:
         _require(name, factors, (list, tuple), "a list or tuple with a tensor for each slice")
         for factor in factors:
             _require(name, factor, Tensor, "made of tensors")
-    _require("scaling", adapters.scaling, (Tensor, type(None)), "a tensor or None")
-    _require("ranks", adapters.ranks, (Tensor, type(None)), "a tensor or None")
+    _require_optional("scaling", adapters.scaling)
+    _require_optional("ranks", adapters.ranks)
     return adapters
 
 
@@ -67,12 +73,27 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
     return torch.ops.lora.route.default(slots, num_slots)
 
 
+def route_moe(
+    slots: Tensor, topk_ids: Tensor, num_slots: int, num_experts: int, expert_map: Tensor | None = None
+) -> Tensor:
+    """Build the routing of one mixture-of-experts layer, for both of its projections.
+
+    topk_ids: [T, top_k], each token's experts. expert_map: the local expert, or -1, of each global one.
+    `num_experts` counts the local experts. A pair with any id out of range has no adapter.
+    """
+    _require_tensors(slots=slots, topk_ids=topk_ids)
+    _require_int("num_slots", num_slots)
+    _require_int("num_experts", num_experts)
+    _require_optional("expert_map", expert_map)
+    return torch.ops.lora.route_moe.default(slots, topk_ids, num_slots, num_experts, expert_map)
+
+
 def linear(
     x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """`F.linear(x, weight, bias)` plus each row's adapter. x is [..., K]; the result is [..., N]."""
     _require_tensors(x=x, weight=weight, routing=routing)
-    _require("bias", bias, (Tensor, type(None)), "a tensor or None")
+    _require_optional("bias", bias)
     a, b, scaling, ranks = _unpack(adapters)
     return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks)
 
@@ -85,8 +106,35 @@ def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset:
     torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
 
 
+def add_moe_lora_(
+    y: Tensor,
+    x: Tensor,
+    adapters: Adapters,
+    routing: Tensor,
+    topk_weights: Tensor | None = None,
+    offset: int = 0,
+    add_inputs: bool = True,
+) -> None:
+    """Add each (token, expert) pair's adapter, times its weight, onto y [T, top_k, N] from column `offset`.
+
+    x is [T, K] when a token's experts share their input (w13), or [T, top_k, K] (w2).
+    `add_inputs=False` overwrites those columns instead, with zeros on pairs that have no adapter.
+    """
+    _require_tensors(y=y, x=x, routing=routing)
+    _require_optional("topk_weights", topk_weights)
+    _require_int("offset", offset)
+    _require("add_inputs", add_inputs, bool, "a bool")
+    a, b, scaling, ranks = _unpack(adapters)
+    torch.ops.lora.fused_moe_lora.default(
+        y, x, a, b, routing, topk_weights, scaling, ranks, offset, add_inputs
+    )
+
+
 def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
-    """The scaled product with A: float32 [S, T, R], zero past a slot's rank and on rows with no adapter."""
+    """The scaled product with A: float32 [S, T, R], zero past a slot's rank and on rows with no adapter.
+
+    With experts it is [S, T, top_k, R].
+    """
     _require_tensors(x=x, routing=routing)
     a, _, scaling, ranks = _unpack(adapters)
     return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks)
@@ -107,11 +155,11 @@ def expand_(
 
 
 def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
-    """The product of `hidden` with B as a new tensor [T, N], zero on rows that have no adapter."""
+    """The product of `hidden` with B as a new [T, N] or [T, top_k, N], zero on rows with no adapter."""
     _require_tensors(hidden=hidden)
     b = _unpack(adapters).b
     checks.slots_of_b(b)
-    checks.hidden(hidden, b[0].device)
-    delta = b[0].new_empty((hidden.shape[1], sum(factor.shape[1] for factor in b)))
+    checks.hidden(hidden, b[0].device, checks.has_experts(b))
+    delta = b[0].new_empty((*hidden.shape[1:-1], sum(factor.shape[-2] for factor in b)))
     expand_(delta, hidden, adapters, routing, add_inputs=False)
     return delta

@@ -1,9 +1,11 @@
-"""The float64 oracle: the ops' equations, slot by slot. It shares no code with a back end.
+"""The float64 oracle: the ops' equations, group by group. It shares no code with a back end.
 
 It takes each row's slot rather than a routing, reads values on the host, and is slow.
+`experts` is [T, top_k]: each pair's local expert, or -1. A dense layer has none.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,38 +13,71 @@ from torch import Tensor
 from lora_ops.functional import Adapters
 
 
-def _groups(slots: Tensor, adapters: Adapters) -> Iterator[tuple[int, int, Tensor]]:
-    """The slot, its rank and its rows, for each adapter in the batch."""
-    num_slots, capacity, _ = adapters.a[0].shape
+class _Group(NamedTuple):
+    slot: int
+    expert: int
+    rank: int
+    rows: Tensor  # bool [T], or [T, top_k]
+
+    def matrix(self, factor: Tensor) -> Tensor:
+        own = factor[self.slot]
+        return (own if own.dim() == 2 else own[self.expert if len(own) > 1 else 0]).double()
+
+
+def _groups(adapters: Adapters, slots: Tensor, experts: Tensor | None) -> Iterator[_Group]:
+    num_slots, capacity = len(adapters.a[0]), adapters.a[0].shape[-2]
     for slot in slots.unique().tolist():
-        if 0 <= slot < num_slots:
-            rank = capacity if adapters.ranks is None else min(int(adapters.ranks[slot]), capacity)
-            if rank > 0:
-                yield slot, rank, slots == slot
+        if not 0 <= slot < num_slots:
+            continue
+        rank = capacity if adapters.ranks is None else min(int(adapters.ranks[slot]), capacity)
+        if rank <= 0:
+            continue
+        if experts is None:
+            yield _Group(slot, 0, rank, slots == slot)
+            continue
+        for expert in experts[slots == slot].unique().tolist():
+            if expert >= 0:
+                yield _Group(slot, expert, rank, (slots == slot)[:, None] & (experts == expert))
 
 
-def shrink(x: Tensor, adapters: Adapters, slots: Tensor) -> Tensor:
-    x = x.reshape(len(slots), x.shape[-1]).double()
-    hidden = x.new_zeros(len(adapters.a), len(slots), adapters.a[0].shape[1])
-    for slot, rank, rows in _groups(slots, adapters):
-        scale = 1.0 if adapters.scaling is None else float(adapters.scaling[slot])
+def shrink(x: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None = None) -> Tensor:
+    if experts is None:
+        x = x.reshape(len(slots), x.shape[-1])
+    elif x.dim() == 2:
+        x = x[:, None].expand(-1, experts.shape[1], -1)
+    hidden = x.new_zeros(len(adapters.a), *x.shape[:-1], adapters.a[0].shape[-2], dtype=torch.float64)
+    for group in _groups(adapters, slots, experts):
+        scale = 1.0 if adapters.scaling is None else float(adapters.scaling[group.slot])
         for part, a in zip(hidden, adapters.a, strict=True):
-            part[rows, :rank] = scale * (x[rows] @ a[slot, :rank].double().T)
+            own = x[group.rows].double() @ group.matrix(a)[: group.rank].T
+            part[..., : group.rank][group.rows] = scale * own
     return hidden
 
 
-def expand(hidden: Tensor, adapters: Adapters, slots: Tensor) -> Tensor:
-    deltas = [hidden.new_zeros(len(slots), b.shape[1], dtype=torch.float64) for b in adapters.b]
-    for slot, rank, rows in _groups(slots, adapters):
+def expand(hidden: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None = None) -> Tensor:
+    deltas = [hidden.new_zeros(*hidden.shape[1:-1], b.shape[-2], dtype=torch.float64) for b in adapters.b]
+    for group in _groups(adapters, slots, experts):
         for delta, part, b in zip(deltas, hidden, adapters.b, strict=True):
-            delta[rows] = part[rows, :rank].double() @ b[slot, :, :rank].double().T
-    return torch.cat(deltas, 1)
+            own = part[group.rows][:, : group.rank].double()
+            delta[group.rows] = own @ group.matrix(b)[:, : group.rank].T
+    return torch.cat(deltas, -1)
 
 
-def delta(x: Tensor, adapters: Adapters, slots: Tensor) -> Tensor:
-    """What the adapters add: [..., N]."""
-    rows = expand(shrink(x, adapters, slots), adapters, slots)
-    return rows.view(*x.shape[:-1], rows.shape[1])
+def delta(
+    x: Tensor,
+    adapters: Adapters,
+    slots: Tensor,
+    experts: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+) -> Tensor:
+    """What the adapters add: [..., N], or [T, top_k, N]."""
+    rows = expand(shrink(x, adapters, slots, experts), adapters, slots, experts)
+    if experts is None:
+        return rows.view(*x.shape[:-1], rows.shape[1])
+    if topk_weights is not None:
+        for group in _groups(adapters, slots, experts):
+            rows[group.rows] *= topk_weights[group.rows][:, None]
+    return rows
 
 
 def linear(

@@ -25,5 +25,13 @@ def target_of(device: torch.device) -> Target:
 
 
 def dependent_launch(enabled: bool) -> dict[str, bool]:
-    """The launch arguments for it. Other vendors' back ends refuse the option, even when it is off."""
+    """The arguments that let an op's second launch start early. Other vendors refuse the option itself.
+
+    An op's first launch never starts early: behind a BLAS kernel, its programs would crowd onto the few
+    multiprocessors that are free, and take up to twice as long.
+    """
     return {"PDL": True, "launch_pdl": True} if enabled else {"PDL": False}
+
+
+def register_limit(registers: int) -> dict[str, int]:
+    return {"maxnreg": registers} if registers and torch.version.hip is None else {}

@@ -1,59 +1,74 @@
 """y = base + scale * hidden @ B.T for tiles of rows that share an adapter, all slices in one launch.
 
-The base is y itself, the planes of a split base product, a bias, or nothing. As the second launch of
+The base is y itself, the planes of a split base product, or nothing. As the second launch of
 an op, a program starts early and fetches its first tile of B before it waits for the first launch.
 """
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
+from lora_ops.batch import Batch
 from lora_ops.kernels import device
-from lora_ops.kernels.operands import Factors
+from lora_ops.kernels.factors import strides_of
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
     in_runs,
     lane_and_column,
+    load_owner,
     load_rows,
-    load_slot,
     load_tile,
     make_schedule,
 )
 from lora_ops.tuning.tiles import Tiles
 
-TRIGGER = False
-
 
 @triton.jit
-def _find_slice(
-    block: tl.tensor, b: tl.tuple, WIDTHS: tl.constexpr, B_STRIDES: tl.constexpr, BLOCK_SIZE_N: tl.constexpr
-) -> tl.tuple:
-    """The slice that a block of columns is in, since each starts a new block, and what goes with it."""
-    part, factor, width, offset = 0, b[0], WIDTHS[0], 0
-    slot_stride = tl.full((), B_STRIDES[0][0], tl.int64)
-    column_stride = tl.full((), B_STRIDES[0][1], tl.int64)
-    rank_stride = tl.full((), B_STRIDES[0][2], tl.int64)
-    own_block, first_block, first_column = block, 0, 0
-    for i in tl.static_range(1, len(b)):
+def _find_slice(block: tl.tensor, WIDTHS: tl.constexpr, BLOCK_SIZE_N: tl.constexpr) -> tl.tuple:
+    """The slice that a block of columns is in, since each starts a new block, and its columns there."""
+    part, own_block, first_block = 0, block, 0
+    for i in tl.static_range(1, len(WIDTHS)):
         first_block += (WIDTHS[i - 1] + BLOCK_SIZE_N - 1) // BLOCK_SIZE_N
-        first_column += WIDTHS[i - 1]
-        is_reached = block >= first_block
-        part = tl.where(is_reached, i, part)
-        factor = tl.where(is_reached, b[i], factor)
-        width = tl.where(is_reached, WIDTHS[i], width)
-        offset = tl.where(is_reached, first_column, offset)
-        own_block = tl.where(is_reached, block - first_block, own_block)
-        slot_stride = tl.where(is_reached, B_STRIDES[i][0], slot_stride)
-        column_stride = tl.where(is_reached, B_STRIDES[i][1], column_stride)
-        rank_stride = tl.where(is_reached, B_STRIDES[i][2], rank_stride)
-    columns = own_block * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N)
-    b_columns = factor + columns.to(tl.int64) * column_stride
-    return part, offset + columns, columns < width, b_columns, slot_stride, rank_stride
+        part = tl.where(block >= first_block, i, part)
+        own_block = tl.where(block >= first_block, block - first_block, own_block)
+    return part, own_block * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N)
 
 
 @triton.jit
-def _load_b(
+def _matrix(factor: tl.tensor, group: tl.tuple, STRIDES: tl.constexpr) -> tl.tensor:
+    return factor + group[0].to(tl.int64) * STRIDES[0] + group[1].to(tl.int64) * STRIDES[1]
+
+
+@triton.jit
+def slice_of_b(
+    b: tl.tuple, group: tl.tuple, part: tl.tensor, WIDTHS: tl.constexpr, B_STRIDES: tl.constexpr
+) -> tl.tuple:
+    """A group's matrix in one slice and its two strides, then the slice's first column of y and its width."""
+    matrix, width, offset, first_column = _matrix(b[0], group, B_STRIDES[0]), WIDTHS[0], 0, 0
+    column_stride = tl.full((), B_STRIDES[0][2], tl.int64)
+    rank_stride = tl.full((), B_STRIDES[0][3], tl.int64)
+    for i in tl.static_range(1, len(b)):
+        first_column += WIDTHS[i - 1]
+        matrix = tl.where(part == i, _matrix(b[i], group, B_STRIDES[i]), matrix)
+        width = tl.where(part == i, WIDTHS[i], width)
+        offset = tl.where(part == i, first_column, offset)
+        column_stride = tl.where(part == i, B_STRIDES[i][2], column_stride)
+        rank_stride = tl.where(part == i, B_STRIDES[i][3], rank_stride)
+    return matrix, column_stride, rank_stride, offset, width
+
+
+@triton.jit
+def row_scales(scale: tl.tensor, row_weights: tl.tensor, row: tl.tensor, has_adapter: tl.tensor) -> tl.tensor:
+    if row_weights is not None:
+        scale = scale * tl.load(row_weights + row, mask=has_adapter, other=0.0).to(tl.float32)[:, None]
+    return scale
+
+
+@triton.jit
+def load_b(
     b_columns: tl.tensor,
     rank_stride: tl.tensor,
     is_column: tl.tensor,
@@ -105,15 +120,16 @@ def _expand_tile(
     hidden: tl.tensor,
     b: tl.tuple,
     partials: tl.tensor,
-    bias: tl.tensor,
     routing: tl.tensor,
     scaling: tl.tensor,
     ranks: tl.tensor,
+    row_weights: tl.tensor,
     rows: tl.tensor,
     num_slots: tl.tensor,
     WIDTHS: tl.constexpr,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
+    EXPERTS: tl.constexpr,
     B_STRIDES: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
     HIDDEN_PLANES: tl.constexpr,
@@ -124,15 +140,16 @@ def _expand_tile(
     BLOCK_SIZE_K: tl.constexpr,
     WAIT: tl.constexpr,
 ) -> None:
-    slot, start, count = tile
+    owner, start, count = tile
     row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
-    scale, rank = load_slot(scaling, ranks, slot, num_slots, RANK, SLOT_STRIDES)
-    part, columns, is_column, b_columns, slot_stride, rank_stride = _find_slice(
-        block, b, WIDTHS, B_STRIDES, BLOCK_SIZE_N
-    )
-    b_columns += slot * slot_stride
+    group, scale, rank = load_owner(owner, scaling, ranks, num_slots, EXPERTS, RANK, SLOT_STRIDES)
+    part, columns = _find_slice(block, WIDTHS, BLOCK_SIZE_N)
+    matrix, column_stride, rank_stride, offset, width = slice_of_b(b, group, part, WIDTHS, B_STRIDES)
+    b_columns, is_column = matrix + columns.to(tl.int64) * column_stride, columns < width
+    columns += offset
+    scales = row_scales(scale, row_weights, row, is_row & (rank > 0))
     r = tl.arange(0, BLOCK_SIZE_K)
-    b_tile = _load_b(b_columns, rank_stride, is_column, r, rank, RANK)
+    b_tile = load_b(b_columns, rank_stride, is_column, r, rank, RANK)
     if WAIT:
         gdc_wait()
 
@@ -147,19 +164,17 @@ def _expand_tile(
     elif partials is not None:
         pointers = partials + row[:, None] * WIDTH + columns[None, :]
         base = _sum_planes(pointers, mask, rows.to(tl.int64) * WIDTH, PARTIAL_PLANES)
-    elif bias is not None:
-        base = tl.load(bias + columns, mask=is_column)[None, :]
     else:
         base = tl.zeros((1, 1), tl.float32)
 
     delta = tl.dot(hidden_tile.to(b_tile.dtype), b_tile, input_precision="ieee")
     if RANK > BLOCK_SIZE_K:
         for first in range(BLOCK_SIZE_K, rank, BLOCK_SIZE_K):
-            next_b = _load_b(b_columns, rank_stride, is_column, first + r, rank, RANK)
+            next_b = load_b(b_columns, rank_stride, is_column, first + r, rank, RANK)
             next_hidden = _load_hidden(hidden_rows, is_row, hidden_size, first + r, rank, RANK, HIDDEN_PLANES)
             delta = tl.dot(next_hidden.to(next_b.dtype), next_b, delta, input_precision="ieee")
     # Spelled out, since this code is compiled twice and both copies must round alike.
-    tl.store(y_pointers, tl.fma(delta, scale, base.to(tl.float32)), mask=mask)
+    tl.store(y_pointers, tl.fma(delta, scales, base.to(tl.float32)), mask=mask)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -169,10 +184,10 @@ def expand_kernel(
     hidden: tl.tensor,
     b: tl.tuple,
     partials: tl.tensor,
-    bias: tl.tensor,
     routing: tl.tensor,
     scaling: tl.tensor,
     ranks: tl.tensor,
+    row_weights: tl.tensor,
     rows: tl.tensor,
     num_slots: tl.tensor,
     table: tl.tensor,
@@ -181,6 +196,7 @@ def expand_kernel(
     WIDTHS: tl.constexpr,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
+    EXPERTS: tl.constexpr,
     B_STRIDES: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
     HIDDEN_PLANES: tl.constexpr,
@@ -192,29 +208,25 @@ def expand_kernel(
     GROUP_SIZE_M: tl.constexpr,
     BLOCKS: tl.constexpr,
     PDL: tl.constexpr,
-    TRIGGER: tl.constexpr,
 ) -> None:
-    if TRIGGER:
-        gdc_launch_dependents()
     index, block = lane_and_column(tl.program_id(0), lanes, BLOCKS, GROUP_SIZE_M)
     tile = load_tile(routing + table, index, capacity, not ADD)
-    slot, start, count = load_tile(routing + table, index + lanes, capacity, not ADD)
+    following = load_tile(routing + table, index + lanes, capacity, not ADD)
     # The first tile is apart from the loop because a wait inside a loop does not compile everywhere.
     if tile[2] > 0:
         _expand_tile(
-            tile, block, y, y_strides, hidden, b, partials, bias, routing, scaling, ranks, rows, num_slots,
-            WIDTHS, WIDTH, RANK, B_STRIDES, SLOT_STRIDES, HIDDEN_PLANES, PARTIAL_PLANES, ADD,
-            BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, PDL,
+            tile, block, y, y_strides, hidden, b, partials, routing, scaling, ranks, row_weights,
+            rows, num_slots, WIDTHS, WIDTH, RANK, EXPERTS, B_STRIDES, SLOT_STRIDES,
+            HIDDEN_PLANES, PARTIAL_PLANES, ADD, BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, PDL,
         )  # fmt: skip
-        while count > 0:
-            index += lanes
+        while following[2] > 0:
+            tile, index = following, index + lanes
             following = load_tile(routing + table, index + lanes, capacity, not ADD)
             _expand_tile(
-                (slot, start, count), block, y, y_strides, hidden, b, partials, bias, routing, scaling, ranks,
-                rows, num_slots, WIDTHS, WIDTH, RANK, B_STRIDES, SLOT_STRIDES, HIDDEN_PLANES, PARTIAL_PLANES, ADD,
-                BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, False,
+                tile, block, y, y_strides, hidden, b, partials, routing, scaling, ranks, row_weights,
+                rows, num_slots, WIDTHS, WIDTH, RANK, EXPERTS, B_STRIDES, SLOT_STRIDES,
+                HIDDEN_PLANES, PARTIAL_PLANES, ADD, BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, False,
             )  # fmt: skip
-            slot, start, count = following
     elif PDL:
         # Later work waits only for this launch, so even with no tile it must outlast the one before.
         if tl.program_id(0) == 0:
@@ -224,26 +236,28 @@ def expand_kernel(
 def launch_expand(
     y: Tensor,
     hidden: Tensor,
-    b: Factors,
+    b: Sequence[Tensor],
+    batch: Batch,
     tiles: Tiles,
     pdl: bool,
     add: bool,
     partials: Tensor | None = None,
-    bias: Tensor | None = None,
 ) -> None:
-    """y: [T, N]. hidden: contiguous [planes, S, T, R]. partials: contiguous [planes, T, N].
+    """y: [rows, N]. hidden: contiguous [planes, S, rows, R]. partials: contiguous [planes, rows, N].
 
     `pdl` is only for an expand right behind the launch that writes hidden.
     """
-    planes, _, rows, rank = hidden.shape
-    widths = tuple(factor.shape[1] for factor in b.tensors)
+    planes, _, _, rank = hidden.shape
+    widths = tuple(factor.shape[-2] for factor in b)
     blocks = sum(-(-width // tiles.block_size_n) for width in widths)
-    schedule = make_schedule(rows, b.tensors[0].shape[0], tiles, blocks)
+    schedule = make_schedule(batch, tiles, blocks)
     expand_kernel[(schedule.lanes * blocks,)](
-        y, y.stride(), hidden, b.tensors, partials, bias, b.routing, b.scaling, b.ranks, *schedule,
-        WIDTHS=widths, WIDTH=y.shape[1], RANK=rank, B_STRIDES=b.strides(), SLOT_STRIDES=b.slot_strides(),
+        y, y.stride(), hidden, tuple(b), partials,
+        batch.routing, batch.scaling, batch.ranks, batch.row_weights, *schedule,
+        WIDTHS=widths, WIDTH=y.shape[1], RANK=rank, EXPERTS=batch.experts,
+        B_STRIDES=strides_of(b), SLOT_STRIDES=batch.slot_strides(),
         HIDDEN_PLANES=planes, PARTIAL_PLANES=0 if partials is None else partials.shape[0], ADD=add,
         BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
-        GROUP_SIZE_M=tiles.group_size_m, BLOCKS=blocks, **device.dependent_launch(pdl), TRIGGER=TRIGGER,
-        num_warps=tiles.num_warps, num_stages=tiles.num_stages,
+        GROUP_SIZE_M=tiles.group_size_m, BLOCKS=blocks, **device.dependent_launch(pdl),
+        num_warps=tiles.num_warps, num_stages=tiles.num_stages, **device.register_limit(tiles.registers),
     )  # fmt: skip

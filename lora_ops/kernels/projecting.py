@@ -5,15 +5,16 @@ cost more than the adapters' bytes. So the first programs stream the weight thro
 until every multiprocessor has some, and the remaining programs shrink beside them.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lora_ops.kernels import device
-from lora_ops.kernels.operands import Factors
+from lora_ops.batch import Batch
 from lora_ops.kernels.schedule import UNSPECIALIZED
 from lora_ops.kernels.shrinking import prepare_shrink, shrink_lane
 from lora_ops.tuning.tiles import Plan
@@ -72,6 +73,8 @@ def project_kernel(
     lanes: tl.tensor,
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
     A_STRIDES: tl.constexpr,
     A_ALIGNED: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
@@ -90,8 +93,6 @@ def project_kernel(
     PDL: tl.constexpr,
 ) -> None:
     if PDL:
-        # In this order, so that expand may read at once whatever is older than this launch.
-        gdc_wait()
         gdc_launch_dependents()
     program = tl.program_id(0)
     if program < BASE_PROGRAMS:
@@ -101,7 +102,8 @@ def project_kernel(
     else:
         shrink_lane(
             program - BASE_PROGRAMS, hidden, x, x_strides, a, routing, scaling, ranks,
-            rows, num_slots, table, capacity, lanes, INPUTS, RANK, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
+            rows, num_slots, table, capacity, lanes,
+            INPUTS, RANK, EXPERTS, FAN_OUT, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
             BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, NUM_STAGES, BLOCKS, SPLIT,
         )  # fmt: skip
 
@@ -114,11 +116,18 @@ def suits_tma(matrix: Tensor) -> bool:
 
 
 def launch_project(
-    y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, a: Factors, plan: Plan, pdl: bool
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Sequence[Tensor],
+    batch: Batch,
+    plan: Plan,
+    pdl: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the planes of hidden, and those of the base product unless it went straight to y."""
-    (rows, width), tiles = y.shape, plan.base
-    hidden, shrink_programs, arguments = prepare_shrink(x, a, plan.shrink, standalone=False)
+    (rows, width), tiles = y.shape, plan.joint
+    hidden, shrink_programs, arguments = prepare_shrink(x, a, batch, plan.shrink, standalone=False)
     partials = None if tiles.split == 1 else y.new_empty((tiles.split, rows, width), dtype=torch.float32)
     row_blocks = -(-rows // tiles.block_size_m)
     base_programs = row_blocks * tiles.split * -(-width // tiles.block_size_n)
@@ -128,6 +137,6 @@ def launch_project(
         TensorDescriptor.from_tensor(weight, [tiles.block_size_n, tiles.block_size_k]),
         bias, **arguments,
         WIDTH=width, ROW_BLOCKS=row_blocks, BASE_SPLIT=tiles.split, BASE_PROGRAMS=base_programs,
-        **device.dependent_launch(pdl), num_warps=tiles.num_warps, num_stages=tiles.num_stages,
+        PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages,
     )  # fmt: skip
     return hidden, partials

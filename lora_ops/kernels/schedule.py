@@ -3,7 +3,7 @@
 The host cannot know how many tiles a batch fills. It launches some number of lanes, and lane i
 takes tiles i, i + lanes, ... up to the first empty one. So empty slots cost no programs.
 
-Whatever is read from a routing is checked against T and L: a foreign tensor cannot reach memory.
+Whatever is read from a routing is checked against T, L and E: a foreign tensor cannot reach memory.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,15 @@ import triton
 import triton.language as tl
 
 from fake_impls import layout
+from lora_ops.batch import Batch
 from lora_ops.tuning.tiles import RANK_RUN, Tiles
 
 _ENTRY_WORDS = tl.constexpr(layout.ENTRY_WORDS)
+_COUNT_BITS = tl.constexpr(layout.COUNT_BITS)
+_SLOT_BITS = tl.constexpr(layout.SLOT_BITS)
+_COUNT_MASK = tl.constexpr((1 << layout.COUNT_BITS) - 1)
+_SLOT_MASK = tl.constexpr((1 << layout.SLOT_BITS) - 1)
+_EXPERT_MASK = tl.constexpr((1 << layout.EXPERT_BITS) - 1)
 _RANK_RUN = tl.constexpr(RANK_RUN)
 # Lanes beyond the full tiles, so that a few adapters' partial tiles do not take a second round.
 _SPARE_LANES = 8
@@ -31,12 +37,11 @@ class Schedule(NamedTuple):
     lanes: int
 
 
-def make_schedule(rows: int, num_slots: int, tiles: Tiles, columns: int) -> Schedule:
+def make_schedule(batch: Batch, tiles: Tiles, columns: int) -> Schedule:
     """For a kernel that runs `columns` programs in each lane."""
-    height = tiles.block_size_m
-    capacity = layout.most_tiles(rows, num_slots, height)
-    lanes = min(capacity, max(rows // height + _SPARE_LANES, tiles.programs // columns))
-    return Schedule(rows, num_slots, layout.table_start(rows, num_slots, height), capacity, lanes)
+    table, capacity = batch.table(tiles.block_size_m)
+    lanes = min(capacity, max(batch.rows // tiles.block_size_m + _SPARE_LANES, tiles.programs // columns))
+    return Schedule(batch.rows, batch.num_slots, table, capacity, lanes)
 
 
 @triton.jit
@@ -55,14 +60,14 @@ def lane_and_column(
 
 @triton.jit
 def load_tile(entries: tl.tensor, tile: tl.tensor, capacity: tl.tensor, WITH_BARE: tl.constexpr) -> tl.tuple:
-    """A tile's slot, first place and number of rows. Tiles with no adapter read as empty unless WITH_BARE."""
+    """A tile's owner, first place and number of rows. With no adapter it reads as empty, unless WITH_BARE."""
     entry = entries + tile * _ENTRY_WORDS
-    slot = tl.load(entry, mask=tile < capacity, other=0)
-    start = tl.load(entry + 1, mask=tile < capacity, other=0)
-    count = tl.load(entry + 2, mask=tile < capacity, other=0) - start
+    start = tl.load(entry, mask=tile < capacity, other=0)
+    tag = tl.load(entry + 1, mask=tile < capacity, other=0)
+    owner, count = tag >> _COUNT_BITS, tag & _COUNT_MASK
     if not WITH_BARE:
-        count = tl.where(slot >= 0, count, 0)
-    return slot, start, count
+        count = tl.where((owner & _SLOT_MASK) > 0, count, 0)
+    return owner, start, count
 
 
 @triton.jit
@@ -77,16 +82,20 @@ def load_rows(
 
 
 @triton.jit
-def load_slot(
+def load_owner(
+    owner: tl.tensor,
     scaling: tl.tensor,
     ranks: tl.tensor,
-    slot: tl.tensor,
     num_slots: tl.tensor,
+    EXPERTS: tl.constexpr,
     RANK: tl.constexpr,
     STRIDES: tl.constexpr,
 ) -> tl.tuple:
-    """A slot's scale and rank. No adapter is rank 0. STRIDES are those of scaling and of ranks."""
+    """A tile's (slot, expert), scale and rank. No adapter is rank 0. STRIDES are of scaling and ranks."""
+    slot, expert = (owner & _SLOT_MASK) - 1, (owner >> _SLOT_BITS) & _EXPERT_MASK
     is_slot = (slot >= 0) & (slot < num_slots)
+    if EXPERTS > 1:
+        is_slot &= expert < EXPERTS
     if ranks is None:
         rank = tl.where(is_slot, RANK, 0)
     else:
@@ -97,7 +106,7 @@ def load_slot(
     else:
         scale = tl.load(scaling + slot.to(tl.int64) * STRIDES[0], mask=is_slot, other=0.0)
         scale = tl.where(rank > 0, scale, 0.0)
-    return scale, rank
+    return (slot, expert), scale, rank
 
 
 @triton.jit

@@ -4,22 +4,23 @@ The product's columns are the slices' ranks, interleaved in runs: ranks 0-7 of e
 and so on. A slot's own ranks are then a prefix of the columns, and blocks past it do nothing.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents
 
-from lora_ops.kernels import device
-from lora_ops.kernels.operands import Factors
+from lora_ops.batch import Batch
+from lora_ops.kernels.factors import is_aligned, strides_of
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
     in_runs,
     lane_and_column,
+    load_owner,
     load_rows,
-    load_slot,
     load_tile,
     make_schedule,
 )
@@ -38,9 +39,9 @@ def _stride(part: tl.tensor, STRIDES: tl.constexpr, AXIS: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _columns_of_a(
+def columns_of_a(
     a: tl.tuple,
-    slot: tl.tensor,
+    group: tl.tuple,
     part: tl.tensor,
     r: tl.tensor,
     A_STRIDES: tl.constexpr,
@@ -54,12 +55,12 @@ def _columns_of_a(
     factor = address.to(a[0].dtype)
     if A_ALIGNED:
         factor = tl.multiple_of(factor, 16)
-    offset = slot * _stride(part, A_STRIDES, 0) + r * _stride(part, A_STRIDES, 1)
-    return factor + offset, _stride(part, A_STRIDES, 2)
+    matrix = group[0] * _stride(part, A_STRIDES, 0) + group[1] * _stride(part, A_STRIDES, 1)
+    return factor + matrix + r * _stride(part, A_STRIDES, 2), _stride(part, A_STRIDES, 3)
 
 
 @triton.jit
-def _product(
+def product(
     x_rows: tl.tensor,
     x_stride: tl.tensor,
     is_row: tl.tensor,
@@ -113,6 +114,8 @@ def shrink_lane(
     lanes: tl.tensor,
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
     A_STRIDES: tl.constexpr,
     A_ALIGNED: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
@@ -135,25 +138,26 @@ def shrink_lane(
     r = columns // (_RANK_RUN * SLICES) * _RANK_RUN + columns % _RANK_RUN
     lowest_rank = first_column // (_RANK_RUN * SLICES) * _RANK_RUN
 
-    slot, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
+    owner, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
     while count > 0:
         row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
-        scale, rank = load_slot(scaling, ranks, slot, num_slots, RANK, SLOT_STRIDES)
-        a_rows, a_strides = _columns_of_a(a, slot, part, r, A_STRIDES, A_ALIGNED)
+        group, scale, rank = load_owner(owner, scaling, ranks, num_slots, EXPERTS, RANK, SLOT_STRIDES)
+        a_rows, a_strides = columns_of_a(a, group, part, r, A_STRIDES, A_ALIGNED)
         tile += lanes
-        slot, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
+        owner, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
 
         steps = tl.where(lowest_rank < rank, STEPS, 0)
-        product = _product(
-            x + row * x_strides[0], x_strides[1], is_row, a_rows, a_strides, r < rank,
+        x_rows = x + (row.to(tl.int32) // FAN_OUT).to(tl.int64) * x_strides[0]
+        total = product(
+            x_rows, x_strides[1], is_row, a_rows, a_strides, r < rank,
             plane * steps // SPLIT, (plane + 1) * steps // SPLIT, INPUTS, BLOCK_SIZE_K, NUM_STAGES,
         )  # fmt: skip
-        product = tl.where(r[None, :] < rank, product * scale, 0.0)
+        total = tl.where(r[None, :] < rank, total * scale, 0.0)
         is_written = in_runs(r, RANK if ZERO_FILL else rank, RANK)
         planes = (plane * SLICES + part).to(tl.int64) * rows * RANK + r
         tl.store(
             hidden + row[:, None] * RANK + planes[None, :],
-            product,
+            total,
             mask=is_row[:, None] & is_written[None, :],
         )
 
@@ -174,6 +178,8 @@ def shrink_kernel(
     lanes: tl.tensor,
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
     A_STRIDES: tl.constexpr,
     A_ALIGNED: tl.constexpr,
     SLOT_STRIDES: tl.constexpr,
@@ -188,43 +194,45 @@ def shrink_kernel(
     PDL: tl.constexpr,
 ) -> None:
     if PDL:
-        # In this order, so that expand may read at once whatever is older than this launch.
-        gdc_wait()
         gdc_launch_dependents()
     shrink_lane(
         tl.program_id(0), hidden, x, x_strides, a, routing, scaling, ranks,
-        rows, num_slots, table, capacity, lanes, INPUTS, RANK, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
+        rows, num_slots, table, capacity, lanes,
+        INPUTS, RANK, EXPERTS, FAN_OUT, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
         BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, NUM_STAGES, BLOCKS, SPLIT,
     )  # fmt: skip
 
 
 def prepare_shrink(
-    x: Tensor, a: Factors, tiles: Tiles, standalone: bool
+    x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, standalone: bool
 ) -> tuple[Tensor, int, dict[str, Any]]:
-    """The planes of hidden, [split, S, T, R], with the program count and arguments that fill them.
+    """The planes of hidden, [split, S, rows, R], with the program count and arguments that fill them.
 
-    Standalone, they are float32 and written whole. As scratch for expand, only what it will read is
-    written, and a single plane is rounded at once to the dtype that expand multiplies in.
+    Standalone, they are float32, scaled and written whole. As scratch for expand, only what it will
+    read is written, and a single plane is rounded at once to the dtype that expand multiplies in.
+    Expand then applies the scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
     """
-    rows, (num_slots, rank, inputs), slices = x.shape[0], a.tensors[0].shape, len(a.tensors)
+    (rank, inputs), slices = a[0].shape[-2:], len(a)
     dtype = torch.float32 if standalone or tiles.split > 1 else x.dtype
-    hidden = x.new_empty((tiles.split, slices, rows, rank), dtype=dtype)
+    hidden = x.new_empty((tiles.split, slices, batch.rows, rank), dtype=dtype)
     blocks = -(-slices * -(-rank // RANK_RUN) * RANK_RUN // tiles.block_size_n)
-    schedule = make_schedule(rows, num_slots, tiles, blocks * tiles.split)
+    schedule = make_schedule(batch, tiles, blocks * tiles.split)
     arguments = dict(
-        schedule._asdict(), hidden=hidden, x=x, x_strides=x.stride(), a=a.tensors,
-        routing=a.routing, scaling=a.scaling, ranks=a.ranks,
-        INPUTS=inputs, RANK=rank, A_STRIDES=a.strides(), A_ALIGNED=a.is_aligned(),
-        SLOT_STRIDES=a.slot_strides(), ZERO_FILL=standalone,
+        schedule._asdict(), hidden=hidden, x=x, x_strides=x.stride(), a=tuple(a),
+        routing=batch.routing, scaling=batch.scaling if standalone else None, ranks=batch.ranks,
+        INPUTS=inputs, RANK=rank, EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],
+        A_STRIDES=strides_of(a), A_ALIGNED=is_aligned(a),
+        SLOT_STRIDES=batch.slot_strides(), ZERO_FILL=standalone,
         BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
         GROUP_SIZE_M=tiles.group_size_m, NUM_STAGES=tiles.num_stages, BLOCKS=blocks, SPLIT=tiles.split,
     )  # fmt: skip
     return hidden, schedule.lanes * blocks * tiles.split, arguments
 
 
-def launch_shrink(x: Tensor, a: Factors, tiles: Tiles, pdl: bool, standalone: bool = False) -> Tensor:
-    hidden, programs, arguments = prepare_shrink(x, a, tiles, standalone)
-    shrink_kernel[(programs,)](
-        **arguments, **device.dependent_launch(pdl), num_warps=tiles.num_warps, num_stages=tiles.num_stages
-    )
+def launch_shrink(
+    x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, pdl: bool, standalone: bool = False
+) -> Tensor:
+    """`pdl` lets an expand right behind this launch start early."""
+    hidden, programs, arguments = prepare_shrink(x, a, batch, tiles, standalone)
+    shrink_kernel[(programs,)](**arguments, PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages)
     return hidden

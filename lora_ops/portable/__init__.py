@@ -1,6 +1,6 @@
-"""The PyTorch back end, for every device without Triton. It accepts the tuning scalars and has no use for them."""
+"""The PyTorch back end, for every device without Triton. It has no use for the tuning scalars."""
 
-from lora_ops.portable.dense import add_lora, expand, linear, shrink
-from lora_ops.portable.routing import route
+from lora_ops.portable.products import add_lora, expand, fused_moe_lora, linear, shrink
+from lora_ops.portable.routing import route, route_moe
 
-__all__ = ["add_lora", "expand", "linear", "route", "shrink"]
+__all__ = ["add_lora", "expand", "fused_moe_lora", "linear", "route", "route_moe", "shrink"]

@@ -1,75 +1,95 @@
-"""Tiles from the shapes alone. Nothing is timed, and the same call always gets the same tiles."""
+"""Plans from the shapes alone. Nothing is timed, and the same call always gets the same plan.
+
+The thresholds come from searches on an H200; docs/kernels.md says over what.
+"""
 
 import functools
+import math
 
-from lora_ops.tuning.tiles import RANK_RUN, Method, Plan, Shape, Target, Tiles
-
-_remember = functools.lru_cache(maxsize=4096)
-
-
-def _cdiv(size: int, block: int) -> int:
-    return -(-size // block)
+from lora_ops.tuning import base_product
+from lora_ops.tuning.arithmetic import cdiv, nearest_power_of_two, power_of_two
+from lora_ops.tuning.tiles import RANK_RUN, Method, Op, Plan, Shape, Target, Tiles
 
 
-def _power_of_two(value: int, low: int, high: int) -> int:
-    """The first power of two that is at least `value`, kept within low..high."""
-    return max(low, min(high, 1 << max(0, value - 1).bit_length()))
+@functools.lru_cache(maxsize=4096)
+def plan(op: Op, shape: Shape, target: Target, forced_shrink: Tiles, forced_expand: Tiles) -> Plan:
+    """For a rounded shape. The fields of the forced tiles that are not 0 are kept."""
+    shrink, expand = _shrink(shape, target, forced_shrink), _expand(shape, target, forced_expand)
+    if any(forced_shrink + forced_expand) or shape.itemsize != 2:
+        return Plan(Method.PLAIN, shrink, expand)
+    if op is Op.LINEAR and target.has_tma and (base := base_product.tiles(shape, target)):
+        return Plan(Method.PROJECTED, shrink_beside(base, shape, target), expand, base)
+    if op in (Op.ADD, Op.WRITE, Op.LINEAR) and (chain := _chain(shape, target)):
+        return Plan(Method.CHAINED, shrink, expand, chain)
+    return Plan(Method.PLAIN, shrink, expand)
 
 
-def _tile_height(shape: Shape) -> int:
-    return 16 if shape.rows <= 256 else 32 if shape.rows <= 512 or shape.itemsize == 4 else 64
+def _columns(shape: Shape) -> int:
+    return len(shape.widths) * cdiv(shape.rank, RANK_RUN) * RANK_RUN
 
 
-@_remember
-def shrink_tiles(shape: Shape, target: Target, forced: Tiles) -> Tiles:
-    columns = len(shape.widths) * _cdiv(shape.rank, RANK_RUN) * RANK_RUN
-    m = forced.block_size_m or _tile_height(shape)
-    n = forced.block_size_n or _power_of_two(columns, 16, 64)
-    k = forced.block_size_k or _power_of_two(shape.inputs, 16, 32 if shape.itemsize == 4 else 128)
-    stages = forced.num_stages or max(1, min(4, target.shared_memory // ((m + n) * k * shape.itemsize) - 1))
-    tiles = max(4, shape.rows // m) * _cdiv(columns, n)
-    split = _power_of_two(target.multiprocessors // tiles, 1, _power_of_two(shape.inputs // (2 * k), 1, 8))
+def _rows(shape: Shape) -> int:
+    return shape.rows * (shape.top_k or 1)
+
+
+def _height(shape: Shape) -> int:
+    """A taller tile reads its adapter less often, but is mostly empty when many adapters share the rows."""
+    rows = _rows(shape) // shape.experts
+    if (rows * shape.rank <= 8192 and rows <= 256) or rows <= 128:
+        return 16
+    return 64 if rows >= 512 and rows * shape.rank > 16384 and shape.rank > 16 and shape.itemsize == 2 else 32
+
+
+def _shrink(shape: Shape, target: Target, forced: Tiles) -> Tiles:
+    is_tall = _rows(shape) // shape.experts >= 1024 and shape.itemsize == 2
+    m = forced.block_size_m or (64 if is_tall else _height(shape))
+    n = forced.block_size_n or power_of_two(_columns(shape), 16, 32 if m == 16 else 64)
+    deepest = 32 if shape.itemsize == 4 else 256 if m + n <= 48 else 128
+    k = forced.block_size_k or power_of_two(shape.inputs, 16, deepest)
+    fitting = target.shared_memory // ((m + n) * k * shape.itemsize)
+    stages = forced.num_stages or max(1, min(3 if k >= 256 or _rows(shape) > 4096 else 4, fitting))
+    split = _split(shape, target, m, n, k)
     return Tiles(
         m, n, k, forced.group_size_m or 1, forced.num_warps or 4, stages, split, 4 * target.multiprocessors
     )
 
 
-@_remember
-def expand_tiles(shape: Shape, target: Target, forced: Tiles) -> Tiles:
-    m = forced.block_size_m or _tile_height(shape)
-    n = forced.block_size_n or _power_of_two(max(shape.widths), 16, 64 if shape.itemsize == 4 else 128)
-    k = forced.block_size_k or _power_of_two(shape.rank, 16, 16 if shape.itemsize == 4 else 64)
-    return Tiles(
-        m,
-        n,
-        k,
-        forced.group_size_m or 1,
-        forced.num_warps or 4,
-        forced.num_stages or 1,
-        1,
-        8 * target.multiprocessors,
+def _split(shape: Shape, target: Target, m: int, n: int, k: int) -> int:
+    """More parts shorten shrink's chain of loads, and each is read again by every block of expand."""
+    rows, width = _rows(shape), sum(shape.widths) or shape.inputs or 1
+    tiles = min(rows, 4 * shape.experts) if shape.top_k else 4
+    programs = max(tiles, rows // m) * cdiv(_columns(shape), n)
+    balanced = math.sqrt(5e5 * shape.inputs / (max(rows, 128) * shape.rank * width))
+    most = min(16 if _columns(shape) <= 16 else 8, shape.inputs // k, 2 * target.multiprocessors // programs)
+    if rows >= 4096:
+        # The planes stay under a tenth of the output.
+        most = min(most, width * shape.itemsize // (40 * _columns(shape)))
+    return min(
+        nearest_power_of_two(max(balanced, 2 if shape.rank <= 16 else 1)), power_of_two(most + 1, 2, 32) // 2
     )
 
 
-@_remember
-def add_plan(shape: Shape, target: Target, shrink: Tiles, expand: Tiles) -> Plan:
-    return Plan(Method.ADD_AFTER, shrink_tiles(shape, target, shrink), expand_tiles(shape, target, expand))
+def shrink_beside(base: Tiles, shape: Shape, target: Target) -> Tiles:
+    """Shrink in the launch of a base product: split just enough to end first, in the same shared memory."""
+    n = power_of_two(_columns(shape), 16, 32)
+    room = base.num_stages * (base.block_size_m + base.block_size_n) * base.block_size_k
+    k = 256 if 3 * (16 + n) * 256 <= room else 128
+    split = power_of_two(16384 // sum(shape.widths), 1, 8) * (
+        2 if shape.rows >= 64 and shape.inputs > 8192 else 1
+    )
+    split = max(1, min(split, 8, shape.inputs // 512))
+    return Tiles(16, n, k, 1, base.num_warps, 4, split, 4 * target.multiprocessors)
 
 
-@_remember
-def linear_plan(shape: Shape, target: Target, shrink: Tiles, expand: Tiles, suits_tma: bool) -> Plan:
-    plan = add_plan(shape, target, shrink, expand)
-    if shape.rows > 512:
-        return plan._replace(method=Method.DELTA_FIRST)
-    if (
-        shape.rows <= 128
-        and shape.itemsize == 2
-        and target.has_tma
-        and suits_tma
-        and not any(shrink + expand)
-    ):
-        width = sum(shape.widths)
-        n, k = (128, 64) if width > 16384 else (64, 128 if shape.rows <= 32 else 64)
-        split = max(1, min(4, target.multiprocessors // _cdiv(width, n), _cdiv(shape.inputs, k)))
-        return plan._replace(method=Method.FUSED, base=Tiles(shape.rows, n, k, 1, 4, 4, split))
-    return plan
+def _expand(shape: Shape, target: Target, forced: Tiles) -> Tiles:
+    m = forced.block_size_m or _height(shape)
+    n = forced.block_size_n or power_of_two(max(shape.widths), 16, 64 if shape.itemsize == 4 else 128)
+    k = forced.block_size_k or power_of_two(shape.rank, 16, 16 if shape.itemsize == 4 else 64)
+    warps, stages = forced.num_warps or 4, forced.num_stages or 1
+    return Tiles(m, n, k, forced.group_size_m or 1, warps, stages, 1, 8 * target.multiprocessors)
+
+
+def _chain(shape: Shape, target: Target) -> Tiles | None:
+    if not shape.top_k or shape.rank > 128 or _rows(shape) < 2 * target.multiprocessors:
+        return None
+    return Tiles(_height(shape), 128, 128, 1, 4, 3, 1, 16 * target.multiprocessors)

@@ -18,13 +18,35 @@ class Target(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """A call. The number of slots is left out, so that it cannot change the order of a sum."""
+    """A layer and a batch size. The number of slots is left out, so that it cannot change a sum's order."""
 
-    rows: int  # T, rounded up to a power of two, 16 at least: tiles change, and compile, only there
-    inputs: int
-    widths: tuple[int, ...]
+    rows: int  # T
+    inputs: int  # K; 0 for expand alone
+    widths: tuple[int, ...]  # N_s; zeros for shrink alone
     rank: int
     itemsize: int
+    top_k: int = 0  # 0 for a dense layer
+    experts: int = 1
+    is_w2: bool = False  # x has a row for each pair. Expand alone cannot see x, and takes one slice for w2
+
+    def rounded(self) -> "Shape":
+        """With T rounded up to a power of two. The rules' tiles change, and compile, only there."""
+        return self._replace(rows=max(1 if self.top_k else 16, 1 << (self.rows - 1).bit_length()))
+
+
+class Op(enum.Enum):
+    SHRINK = enum.auto()
+    EXPAND = enum.auto()
+    EXPAND_WRITE = enum.auto()  # expand with add_inputs=False
+    ADD = enum.auto()  # add_lora, fused_moe_lora, and a linear whose operands do not suit TMA
+    WRITE = enum.auto()  # fused_moe_lora with add_inputs=False
+    LINEAR = enum.auto()
+
+
+class Call(NamedTuple):
+    op: Op
+    shape: Shape
+    num_slots: int
 
 
 class Tiles(NamedTuple):
@@ -36,20 +58,23 @@ class Tiles(NamedTuple):
     group_size_m: int = 0
     num_warps: int = 0
     num_stages: int = 0
-    split: int = 0  # parts of K that are summed apart, each into a float32 plane
+    split: int = 0  # parts of K that are summed apart, each into a float32 plane; for a chain, parts of N
     programs: int = 0  # beyond this many, programs take several tiles rather than more being launched
+    registers: int = 0  # for expand, the most that a thread may use; 0 leaves it to the compiler
 
 
 class Method(enum.Enum):
-    """How `linear` brings the base product and the adapters together."""
+    """The launches of an op that both shrinks and expands."""
 
-    FUSED = enum.auto()  # our own base product, with shrink in the same launch; then expand
-    ADD_AFTER = enum.auto()  # the BLAS library's product; then shrink, and expand adds
-    DELTA_FIRST = enum.auto()  # shrink, and expand writes; then the BLAS library adds its product
+    PLAIN = enum.auto()  # shrink, then expand; in `linear`, after the BLAS library's product
+    CHAINED = enum.auto()  # one launch does both; likewise
+    PROJECTED = enum.auto()  # `linear` only: our own base product with shrink in its launch, then expand
 
 
 class Plan(NamedTuple):
+    """A chain keeps tiles for the plain launches too, which serve when y overlaps x."""
+
     method: Method
     shrink: Tiles
     expand: Tiles
-    base: Tiles = Tiles()  # for Method.FUSED, whose launch takes its number of warps from here
+    joint: Tiles = Tiles()  # the chain's tiles, or the base product's, whose warps its launch takes

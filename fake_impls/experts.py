@@ -1,0 +1,123 @@
+"""The op for mixture-of-experts layers, and the checks that `shrink` and `expand` add for them.
+
+The names are those of dense.py, with E experts and top_k of them chosen for each of T tokens.
+a: S tensors [L, E, R, K]. b: S tensors [L, E, N_s, R]. An E of 1 is shared by all experts.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fake_impls import checks, layout
+
+
+def fused_moe_lora(
+    y: Tensor,
+    x: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    topk_weights: Tensor | None = None,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    offset: int = 0,
+    add_inputs: bool = True,
+    *,
+    shrink_block_size_m: int = 0,
+    shrink_block_size_n: int = 0,
+    shrink_block_size_k: int = 0,
+    shrink_group_size_m: int = 0,
+    shrink_num_warps: int = 0,
+    shrink_num_stages: int = 0,
+    expand_block_size_m: int = 0,
+    expand_block_size_n: int = 0,
+    expand_block_size_k: int = 0,
+    expand_group_size_m: int = 0,
+    expand_num_warps: int = 0,
+    expand_num_stages: int = 0,
+) -> None:
+    """y[t, j, offset + columns of slice s] += w * scaling[l] * b[s][l, e, :, :r] @ a[s][l, e, :r] @ x[t, j].
+
+    Here e is the j-th expert of token t, and w is `topk_weights[t, j]`, or 1. Mutates y.
+
+    y: [T, top_k, offset + N or more]. x: [T, top_k, K], or [T, K] for one input to all of a token's
+    experts. topk_weights: [T, top_k], in any of the float dtypes. With `add_inputs=False` those columns
+    are overwritten instead, with zeros on pairs that have no adapter.
+    """
+    num_slots, rank = checks.factors_a(a, x, has_experts=True)
+    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x, has_experts=True)
+    check_counts(a=a, b=b)
+    pairs = check_input(x, routing, num_slots)
+    if topk_weights is not None:
+        checks.activations("topk_weights", topk_weights)
+        checks.shaped("topk_weights", topk_weights, "[T, top_k]", pairs, topk_weights.dtype, x.device)
+    checks.per_slot(scaling, ranks, num_slots, x.device)
+    checks.activations("y", y)
+    checks.placed("y", y, x.dtype, x.device)
+    check_destination(y, pairs, offset, width)
+    checks.no_gradient(y=y, x=x, a=a, b=b, topk_weights=topk_weights, scaling=scaling)
+    checks.tuning(
+        "shrink",
+        shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
+        shrink_group_size_m, shrink_num_warps, shrink_num_stages,
+    )  # fmt: skip
+    checks.tuning(
+        "expand",
+        expand_block_size_m, expand_block_size_n, expand_block_size_k,
+        expand_group_size_m, expand_num_warps, expand_num_stages,
+    )  # fmt: skip
+
+
+def check_counts(**factors: Sequence[Tensor]) -> None:
+    """Every factor has the same number of experts, or one."""
+    experts = 1
+    for name, slices in factors.items():
+        for index, factor in enumerate(slices):
+            count = factor.shape[1]
+            if not 1 <= count <= checks.MAX_EXPERTS:
+                raise ValueError(
+                    f"{name}[{index}] must have 1 to {checks.MAX_EXPERTS} experts, got {int(count)}"
+                )
+            if experts == 1:
+                experts = count
+            elif count != 1 and count != experts:
+                raise ValueError(
+                    f"{name}[{index}] must have {int(experts)} experts like the factors before it, "
+                    f"or 1 that all share, got {int(count)}"
+                )
+
+
+def check_input(x: Tensor, routing: Tensor, num_slots: int) -> tuple[int, int]:
+    """Check that the routing is for x. Returns T and top_k."""
+    if x.dim() not in (2, 3):
+        raise ValueError(f"with experts, x must be [T, K] or [T, top_k, K], got {checks.shape_of(x)}")
+    top_k = x.shape[1] if x.dim() == 3 else routing.shape[0] if routing.dim() == 2 else None
+    return check_routing(routing, x.shape[0], top_k, num_slots, x.device)
+
+
+def check_routing(
+    routing: Tensor, tokens: int, top_k: int | None, num_slots: int, device: torch.device
+) -> tuple[int, int]:
+    checks.placed("routing", routing, torch.int32, device)
+    if top_k is not None and routing.shape == layout.moe_shape(tokens, top_k, num_slots):
+        return tokens, top_k
+    tokens, num_slots, shape = int(tokens), int(num_slots), checks.shape_of(routing)
+    came = f"a tensor of shape {shape}" + (", which may be from route()" if len(shape) == 1 else "")
+    if len(shape) == 2:
+        surplus = shape[1] - layout.moe_shape(tokens, shape[0], num_slots)[1]
+        if built_for := checks.sizes_with(surplus, tokens, "tokens", layout.PAIR_WORDS, num_slots, 1):
+            came = f"one with top_k = {shape[0]} for {built_for}"
+    wanted = "" if top_k is None else f" with top_k = {int(top_k)}"
+    raise ValueError(
+        f"routing must come from route_moe(){wanted} for {tokens} tokens and {num_slots} slots, got {came}"
+    )
+
+
+def check_destination(y: Tensor, pairs: tuple[int, int], offset: int, width: int) -> None:
+    if y.shape[:-1] != pairs:
+        raise ValueError(
+            f"y must be [T, top_k, columns] = [{int(pairs[0])}, {int(pairs[1])}, ...], "
+            f"got {checks.shape_of(y)}"
+        )
+    checks.destination(y, pairs[0] * pairs[1], offset, width)

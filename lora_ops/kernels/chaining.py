@@ -1,0 +1,108 @@
+"""Shrink and expand in one launch: a program takes a tile through one slice, with hidden in registers.
+
+It streams A and then B without a pause for the rest of the GPU, which pays once there are enough
+tiles to keep every multiprocessor busy.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lora_ops.batch import Batch
+from lora_ops.kernels.expanding import load_b, row_scales, slice_of_b
+from lora_ops.kernels.factors import is_aligned, strides_of
+from lora_ops.kernels.schedule import UNSPECIALIZED, load_owner, load_rows, load_tile, make_schedule
+from lora_ops.kernels.shrinking import columns_of_a, product
+from lora_ops.tuning.tiles import Tiles
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def chain_kernel(
+    y: tl.tensor,
+    y_strides: tl.tuple,
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    routing: tl.tensor,
+    scaling: tl.tensor,
+    ranks: tl.tensor,
+    row_weights: tl.tensor,
+    rows: tl.tensor,
+    num_slots: tl.tensor,
+    table: tl.tensor,
+    capacity: tl.tensor,
+    lanes: tl.tensor,
+    INPUTS: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    RANK: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
+    A_STRIDES: tl.constexpr,
+    A_ALIGNED: tl.constexpr,
+    B_STRIDES: tl.constexpr,
+    SLOT_STRIDES: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_SIZE_M: tl.constexpr,
+    BLOCK_SIZE_N: tl.constexpr,
+    BLOCK_SIZE_K: tl.constexpr,
+    BLOCK_SIZE_R: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    SLICES: tl.constexpr = len(a)
+    STEPS: tl.constexpr = (INPUTS + BLOCK_SIZE_K - 1) // BLOCK_SIZE_K
+    program, r = tl.program_id(0), tl.arange(0, BLOCK_SIZE_R)
+    tile, part, share = program // (SLICES * SPLIT), program // SPLIT % SLICES, program % SPLIT
+
+    owner, start, count = load_tile(routing + table, tile, capacity, not ADD)
+    while count > 0:
+        row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
+        group, scale, rank = load_owner(owner, scaling, ranks, num_slots, EXPERTS, RANK, SLOT_STRIDES)
+        scales = row_scales(scale, row_weights, row, is_row & (rank > 0))
+        tile += lanes
+        owner, start, count = load_tile(routing + table, tile, capacity, not ADD)
+
+        a_rows, a_strides = columns_of_a(a, group, tl.broadcast_to(part, r.shape), r, A_STRIDES, A_ALIGNED)
+        x_rows = x + (row.to(tl.int32) // FAN_OUT).to(tl.int64) * x_strides[0]
+        hidden = product(
+            x_rows, x_strides[1], is_row, a_rows, a_strides, r < rank,
+            0, tl.where(rank > 0, STEPS, 0), INPUTS, BLOCK_SIZE_K, NUM_STAGES,
+        )  # fmt: skip
+        hidden = tl.where(r[None, :] < rank, hidden, 0.0).to(x.dtype.element_ty)
+
+        matrix, column_stride, rank_stride, offset, width = slice_of_b(b, group, part, WIDTHS, B_STRIDES)
+        blocks = tl.cdiv(width, BLOCK_SIZE_N)
+        if ADD:
+            blocks = tl.where(rank > 0, blocks, 0)
+        for block in tl.range(share * blocks // SPLIT, (share + 1) * blocks // SPLIT, num_stages=NUM_STAGES):
+            columns = (block * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N)).to(tl.int64)
+            is_column = columns < width
+            b_tile = load_b(matrix + columns * column_stride, rank_stride, is_column, r, rank, RANK)
+            y_pointers = y + row[:, None] * y_strides[0] + (offset + columns)[None, :] * y_strides[1]
+            mask = is_row[:, None] & is_column[None, :]
+            base = tl.load(y_pointers, mask=mask).to(tl.float32) if ADD else 0.0
+            tl.store(
+                y_pointers, tl.fma(tl.dot(hidden, b_tile, input_precision="ieee"), scales, base), mask=mask
+            )
+
+
+def launch_chain(
+    y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], batch: Batch, tiles: Tiles, add: bool
+) -> None:
+    """`tiles.split` programs share a slice's columns, and each shrinks for itself. y must not overlap x."""
+    (rank, inputs), columns = a[0].shape[-2:], len(a) * tiles.split
+    schedule = make_schedule(batch, tiles, columns)
+    chain_kernel[(schedule.lanes * columns,)](
+        y, y.stride(), x, x.stride(), tuple(a), tuple(b),
+        batch.routing, batch.scaling, batch.ranks, batch.row_weights, *schedule,
+        INPUTS=inputs, WIDTHS=tuple(factor.shape[-2] for factor in b), RANK=rank,
+        EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],
+        A_STRIDES=strides_of(a), A_ALIGNED=is_aligned(a), B_STRIDES=strides_of(b),
+        SLOT_STRIDES=batch.slot_strides(), ADD=add,
+        BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
+        BLOCK_SIZE_R=max(16, 1 << (rank - 1).bit_length()), NUM_STAGES=tiles.num_stages, SPLIT=tiles.split,
+        num_warps=tiles.num_warps, num_stages=tiles.num_stages,
+    )  # fmt: skip

@@ -1,0 +1,62 @@
+"""Strings launches together as a plan says. x and y are matrices here, and neither is empty."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lora_ops.batch import Batch
+from lora_ops.kernels.chaining import launch_chain
+from lora_ops.kernels.expanding import launch_expand
+from lora_ops.kernels.projecting import launch_project
+from lora_ops.kernels.shrinking import launch_shrink
+from lora_ops.tuning.tiles import Method, Plan
+
+
+def run_add(
+    plan: Plan,
+    y: Tensor,
+    x: Tensor,
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    batch: Batch,
+    pdl: bool,
+    add: bool = True,
+) -> None:
+    if plan.method is Method.CHAINED and not _may_overlap(x, y):
+        launch_chain(y, x, a, b, batch, plan.joint, add)
+    else:
+        launch_expand(y, launch_shrink(x, a, batch, plan.shrink, pdl), b, batch, plan.expand, pdl, add)
+
+
+def run_linear(
+    plan: Plan,
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    batch: Batch,
+    pdl: bool,
+) -> None:
+    if plan.method is Method.PROJECTED:
+        hidden, partials = launch_project(y, x, weight, bias, a, batch, plan, pdl)
+        launch_expand(y, hidden, b, batch, plan.expand, pdl, add=partials is None, partials=partials)
+        return
+    # Writing to a given tensor also keeps autocast out of these.
+    if bias is None:
+        torch.mm(x, weight.T, out=y)
+    else:
+        torch.addmm(bias, x, weight.T, out=y)
+    run_add(plan, y, x, a, b, batch, pdl)
+
+
+def _may_overlap(x: Tensor, y: Tensor) -> bool:
+    """In one launch, some programs write y while others still read x."""
+    return x.data_ptr() < _end(y) and y.data_ptr() < _end(x)
+
+
+def _end(matrix: Tensor) -> int:
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    return matrix.data_ptr() + ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * matrix.itemsize

@@ -1,14 +1,51 @@
-"""The `lora-ops` command."""
+"""The `lora-ops` command.
+
+Each command is a module with `add_arguments(parser)` and `run(options)`. A bad flag is refused by the
+parser, with exit status 2. What `run` raises from `_USER_ERRORS` becomes one line and exit status 1.
+"""
 
 import argparse
+import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from lora_ops import demo
+from lora_ops.bench import command as bench
+
+_COMMANDS = {
+    "demo": (demo, "run a compiled batch of mixed adapters, check it against float64, and time it"),
+    "bench": (bench, "time the adapters beside the base layer, their floors, vLLM and SGLang"),
+}
+# A bad value, a file that cannot be read or written, a missing extra, a failed check of values.
+_USER_ERRORS = (ValueError, OSError, ImportError, ArithmeticError)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="lora-ops", description="Multi-LoRA kernels for PyTorch.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, (module, summary) in _COMMANDS.items():
+        # An abbreviation would stop working when a later flag shares its prefix.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, prog=command.prog)
+    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="lora-ops", description="Multi-LoRA kernels for PyTorch.")
-    commands = parser.add_subparsers(required=True, metavar="command")
-    summary = "run a compiled batch of mixed adapters, check it against float64, and time it"
-    commands.add_parser("demo", help=summary, description=summary).set_defaults(run=demo.run)
-    parser.parse_args(arguments).run()
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except _USER_ERRORS as error:
+        sys.exit(f"{options.prog}: error: {error}")
+    except KeyboardInterrupt:
+        print(f"{options.prog}: interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,7 @@
 """`lora-ops demo`: a compiled batch of mixed adapters, checked and timed. It downloads nothing."""
 
+import argparse
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +18,11 @@ def _adapted(x: Tensor, layer: Layer, routing: Tensor) -> Tensor:
     return lora_ops.linear(x, layer.weight, layer.adapters, routing)
 
 
-def run() -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The demo has no flags."""
+
+
+def run(options: argparse.Namespace) -> None:
     on_gpu = torch.cuda.is_available()
     torch.manual_seed(0)
     widths: tuple[int, ...]

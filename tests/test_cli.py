@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from lora_ops import cli
+from lora_ops import cli, demo
 from lora_ops.bench.workload import Layer, checked_error
 from tests.support.layers import make_layer
 
@@ -27,4 +27,18 @@ def test_the_check_before_timing_sees_one_dropped_adapter():
 def test_no_command_is_a_usage_error(capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main([])
-    assert "usage: lora-ops" in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "lora-ops --help" in line
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(OSError("no room"), "lora-ops demo: error: no room"), (KeyboardInterrupt(), 130)]
+)
+def test_a_command_that_stops_shows_no_traceback(monkeypatch, error, code):
+    def run(options):
+        raise error
+
+    monkeypatch.setattr(demo, "run", run)
+    with pytest.raises(SystemExit) as stopped:
+        cli.main(["demo"])
+    assert stopped.value.code == code

@@ -14,6 +14,10 @@ def target_of(device: torch.device) -> Target:
     properties = torch.cuda.get_device_properties(device)
     # Later GPUs have both features too, but the kernels have been run with them only on Hopper.
     is_hopper = torch.version.hip is None and properties.major == 9
+    if torch.version.hip is None:
+        architecture = f"sm{properties.major}{properties.minor}"
+    else:
+        architecture = properties.gcnArchName.partition(":")[0]
     return Target(
         multiprocessors=properties.multi_processor_count,
         shared_memory=triton.runtime.driver.active.utils.get_device_properties(device.index)[
@@ -21,6 +25,8 @@ def target_of(device: torch.device) -> Target:
         ],
         has_tma=is_hopper,
         has_dependent_launch=is_hopper and os.environ.get("LORA_OPS_DISABLE_PDL", "") in ("", "0"),
+        name=properties.name,
+        architecture=architecture,
     )
 
 

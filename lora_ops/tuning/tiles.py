@@ -15,6 +15,8 @@ class Target(NamedTuple):
     shared_memory: int  # bytes for one program
     has_tma: bool
     has_dependent_launch: bool
+    name: str = ""  # as PyTorch gives it, such as "NVIDIA H200"
+    architecture: str = ""  # such as "sm90" or "gfx942"
 
 
 class Shape(NamedTuple):

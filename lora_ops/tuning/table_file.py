@@ -1,0 +1,197 @@
+"""Our tuned tables on disk. docs/tuning.md describes the format.
+
+Users keep these files. Whatever version 1 accepts must go on opening with the same meaning, and anything
+that an earlier release would refuse or misread needs a new version. The keys "lora_ops_table" and "gpu"
+stay as they are in every version, so that any release can tell whose table it has before it.
+"""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fake_impls import checks
+from lora_ops.tuning.documents import Node, parse, read_text
+from lora_ops.tuning.tiles import Method, Op, Plan, Shape, Tiles
+
+VERSION_KEY = "lora_ops_table"
+VERSION = 1
+
+# A chain holds all of a slice's ranks in registers.
+MOST_CHAINED_RANK = 128
+
+SIZES = range(1, 1 << 31)
+_ANY_KERNEL: dict[str, Sequence[int]] = {
+    **checks.TUNING_VALUES,
+    "num_stages": range(1, 17),
+    "split": range(1, 65),
+    "programs": range(1, (1 << 20) + 1),
+    "registers": range(24, 256),
+}
+_TMA_BLOCKS = (16, 32, 64, 128, 256)
+# What each field of each kernel's tiles may be, besides 0.
+VALUES = {
+    "shrink": _ANY_KERNEL,
+    "expand": {**_ANY_KERNEL, "split": (1,)},
+    "chain": _ANY_KERNEL,
+    "base": {**_ANY_KERNEL, **dict.fromkeys(("block_size_m", "block_size_n", "block_size_k"), _TMA_BLOCKS)},
+}
+JOINT_KERNELS = {Method.CHAINED: "chain", Method.PROJECTED: "base"}
+_ADD_KERNELS = ("shrink", "expand", "chain")
+
+
+class Table(NamedTuple):
+    """Plans for Op.ADD and Op.LINEAR at rounded shapes. A field of 0 is left to the rules."""
+
+    gpu: str  # a device's name, or an architecture such as "sm90"
+    plans: dict[tuple[Op, Shape], Plan]
+
+
+def file_name(gpu: str) -> str:
+    return re.sub(r"[^0-9A-Za-z]+", "_", gpu).strip("_") + ".json"
+
+
+def entry_name(op: Op, shape: Shape, kernel: str) -> str:
+    """The key of one kernel's tiles, under its layer and row count."""
+    if op is Op.LINEAR:
+        return f"linear.{kernel}"
+    return f"{'w2' if shape.is_w2 else 'w13'}_{kernel}" if shape.top_k else kernel
+
+
+def read_table(path: Path) -> Table:
+    """Raises a ValueError that names the file and the key if the table is malformed."""
+    return table_of(parse(path, read_text(path)))[0]
+
+
+def table_of(root: Node) -> tuple[Table, dict[tuple[Op, Shape], str]]:
+    """The table, and for each plan the key of its row count."""
+    version = root.members(required=[VERSION_KEY])[VERSION_KEY]
+    if version.integer(SIZES) > VERSION:
+        version.fail(
+            f"is version {version.value}, and this release reads up to version {VERSION}: upgrade lora-ops"
+        )
+    members = root.members([VERSION_KEY, "gpu", "notes", "layers"], required=["gpu", "layers"])
+    if not isinstance(members["gpu"].value, str) or not members["gpu"].value.strip():
+        members["gpu"].refuse("the name of a GPU or of an architecture")
+    table, places = Table(members["gpu"].value, {}), dict[tuple[Op, Shape], str]()
+    for layer in members["layers"].elements():
+        for shape, entries in _row_counts(layer):
+            for key, plan in _plans(shape, entries):
+                if key in places:
+                    entries.fail(f"is for the same layer and rows as {places[key]}")
+                table.plans[key], places[key] = plan, entries.key
+    return table, places
+
+
+def _row_counts(layer: Node) -> Iterator[tuple[Shape, Node]]:
+    required = ["inputs", "widths", "rank", "rows"]
+    members = layer.members([*required, "element_size", "experts", "top_k"], required)
+    widths = tuple(width.integer(SIZES) for width in members["widths"].elements())
+    if not 1 <= len(widths) <= checks.MAX_SLICES:
+        members["widths"].refuse(f"a list of 1 to {checks.MAX_SLICES} widths")
+    rank = members["rank"].integer(range(1, checks.MAX_RANK + 1))
+    itemsize = members["element_size"].integer((2, 4)) if "element_size" in members else 2
+    shape = Shape(0, members["inputs"].integer(SIZES), widths, rank, itemsize)
+    if "experts" in members or "top_k" in members:
+        layer.members(required=["experts", "top_k"])
+        experts = members["experts"].integer(range(1, checks.MAX_EXPERTS + 1))
+        shape = shape._replace(top_k=members["top_k"].integer(SIZES), experts=experts)
+    for rows, entries in members["rows"].numbered().items():
+        rounded = shape._replace(rows=rows).rounded()
+        if rounded.rows != rows:
+            entries.fail(f"is not a rounded row count: calls of {rows} rows look under {rounded.rows}")
+        yield rounded, entries
+
+
+def _plans(shape: Shape, entries: Node) -> Iterator[tuple[tuple[Op, Shape], Plan]]:
+    shapes = [shape, shape._replace(is_w2=True)] if shape.top_k else [shape]
+    known = [entry_name(Op.ADD, own, kernel) for own in shapes for kernel in _ADD_KERNELS]
+    members = entries.members(known if shape.top_k else [*known, "linear"])
+    for own in shapes:
+        names = {kernel: entry_name(Op.ADD, own, kernel) for kernel in _ADD_KERNELS}
+        if kernels := {kernel: members[name] for kernel, name in names.items() if name in members}:
+            yield (Op.ADD, own), _plan(own, kernels)
+    if "linear" in members:
+        yield (Op.LINEAR, shape), _plan(shape, members["linear"].members(VALUES))
+
+
+def _plan(shape: Shape, kernels: dict[str, Node]) -> Plan:
+    """The kernels that are named say which launches there are."""
+    tiles = {kernel: _tiles(kernel, node) for kernel, node in kernels.items()}
+    plan = Plan(Method.PLAIN, tiles.get("shrink", Tiles()), tiles.get("expand", Tiles()))
+    if "base" in kernels:
+        if "chain" in kernels:
+            kernels["base"].fail("cannot be given together with chain")
+        if shape.itemsize != 2:
+            kernels["base"].fail(f"needs an element_size of 2, got {shape.itemsize}")
+        return plan._replace(method=Method.PROJECTED, joint=tiles["base"])
+    if "chain" in kernels:
+        if shape.rank > MOST_CHAINED_RANK:
+            kernels["chain"].fail(f"needs a rank of at most {MOST_CHAINED_RANK}, got {shape.rank}")
+        return plan._replace(method=Method.CHAINED, joint=tiles["chain"])
+    return plan
+
+
+def _tiles(kernel: str, node: Node) -> Tiles:
+    given = {}
+    for name, field in node.members(Tiles._fields).items():
+        if type(field.value) is not int or field.value:
+            given[name] = field.integer(VALUES[kernel][name])
+    return Tiles(**given)
+
+
+def write_table(path: Path, table: Table) -> None:
+    """Replaces the file in one step. A table that could not be read back is refused, with nothing written."""
+    text = _format({VERSION_KEY: VERSION, "gpu": table.gpu, "layers": _layers(table)}, "") + "\n"
+    if lost := table.plans.keys() - table_of(parse(path, text))[0].plans.keys():
+        raise ValueError(f"{path}: a table has no entry for {lost.pop()}")
+    path = path.resolve()  # a link keeps pointing at the table
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with scratch.open("x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _layers(table: Table) -> list[dict[str, Any]]:
+    def order(key: tuple[Op, Shape]) -> tuple[Any, ...]:
+        op, shape = key
+        return shape.top_k, shape._replace(rows=0), shape.rows, op is Op.LINEAR
+
+    layers: dict[Shape, dict[str, Any]] = {}
+    for op, shape in sorted(table.plans, key=order):
+        plan = table.plans[op, shape]
+        layer: dict[str, Any] = {"inputs": shape.inputs, "widths": shape.widths, "rank": shape.rank}
+        layer["element_size"] = shape.itemsize
+        if shape.top_k:
+            layer.update(experts=shape.experts, top_k=shape.top_k)
+        layer = layers.setdefault(shape._replace(rows=0), {**layer, "rows": {}})
+        entries = layer["rows"].setdefault(str(shape.rows), {})
+        kernels = {"shrink": plan.shrink, "expand": plan.expand}
+        if plan.method in JOINT_KERNELS:
+            kernels[JOINT_KERNELS[plan.method]] = plan.joint
+        if op is Op.LINEAR:
+            entries["linear"] = kernels
+        else:
+            entries.update({entry_name(op, shape, kernel): tiles for kernel, tiles in kernels.items()})
+    return list(layers.values())
+
+
+def _format(value: Any, indent: str) -> str:
+    """Indented JSON, with the widths and each set of tiles on one line."""
+    inner = indent + "  "
+    if isinstance(value, Tiles):
+        return json.dumps({name: field for name, field in value._asdict().items() if field})
+    if isinstance(value, dict):
+        lines = [f"{inner}{json.dumps(name)}: {_format(member, inner)}" for name, member in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value:
+        return "[\n" + ",\n".join(inner + _format(element, inner) for element in value) + f"\n{indent}]"
+    return json.dumps(value)

@@ -3,6 +3,7 @@
 The names in `__all__` and the ops under `torch.ops.lora` are public. Every submodule is internal.
 """
 
+from lora_ops.explaining import explain
 from lora_ops.functional import (
     Adapters,
     add_lora_,
@@ -23,6 +24,7 @@ __all__ = [
     "attach",
     "expand",
     "expand_",
+    "explain",
     "linear",
     "route",
     "route_moe",

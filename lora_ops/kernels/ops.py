@@ -1,55 +1,69 @@
 """The ops on a GPU: each looks up its plan, and runs it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from lora_ops.batch import Batch, batch_of
 from lora_ops.kernels import device, plans
+from lora_ops.kernels.calls import call_of, op_of_linear
 from lora_ops.kernels.expanding import launch_expand
-from lora_ops.kernels.projecting import suits_tma
 from lora_ops.kernels.shrinking import launch_shrink
 from lora_ops.tuning import lookup
-from lora_ops.tuning.tiles import Call, Op, Shape, Target, Tiles
+from lora_ops.tuning.tiles import Call, Op, Plan, Tiles
 from lora_ops.views import as_rows, writable_rows
 
-
-@contextmanager
-def _launching(tensor: Tensor, **forced: Tiles) -> Iterator[Target]:
-    """Triton launches on the current device, and does not know the names of our scalars."""
-    try:
-        with torch.cuda.device_of(tensor):
-            yield device.target_of(tensor.device)
-    except OutOfResources as error:
-        scalars = [
-            f"{stage}_{name}={value}"
-            for stage, tiles in forced.items()
-            for name, value in tiles._asdict().items()
-            if value
-        ]
-        if not scalars:
-            raise
-        raise ValueError(
-            f"the tiles of {', '.join(scalars)} do not fit this GPU: "
-            f"they need {error.required} of {error.name}, and it has {error.limit}"
-        ) from error
+_Result = TypeVar("_Result")
+# Both are raised before the kernel starts. The assembler gives up on too few registers.
+_MISFITS = (OutOfResources, PTXASError)
+_UNFORCED = Tiles()
 
 
-def _call(op: Op, batch: Batch, x: Tensor | None, a: list[Tensor], b: list[Tensor]) -> Call:
-    shape = Shape(
-        rows=batch.rows // (batch.top_k or 1),
-        inputs=0 if x is None else x.shape[-1],
-        widths=tuple(factor.shape[-2] for factor in b) or (0,) * len(a),
-        rank=a[0].shape[-2] if a else b[0].shape[-1],
-        itemsize=(a or b)[0].itemsize,
-        top_k=batch.top_k,
-        experts=batch.experts,
-        is_w2=batch.top_k > 0 and (len(b) == 1 if x is None else x.dim() == 3),
+def _run(
+    launch: Callable[[Plan, bool], _Result], call: Call, tensor: Tensor, shrink: Tiles, expand: Tiles
+) -> _Result:
+    """Gives `launch` the call's plan and whether to use dependent launch, on the tensor's device.
+
+    It can be tried again after a misfit: only its last kernel writes to anything that the caller holds.
+    """
+    with torch.cuda.device_of(tensor):
+        target = device.target_of(tensor.device)
+        plan = lookup.plan(call, target, shrink, expand)
+        try:
+            return launch(plan, target.has_dependent_launch)
+        except _MISFITS as error:
+            entries, reason = lookup.refuse(plan, call, target, shrink, expand), _reason(error)
+            scalars = _spelled(shrink=shrink, expand=expand)
+            # Another thread may have refused the same plan first.
+            if not entries and lookup.plan(call, target, shrink, expand) == plan:
+                if scalars:
+                    raise ValueError(f"the tiles of {scalars} do not fit this GPU: {reason}") from error
+                raise
+    if not scalars:
+        lookup.warn_of(entries, reason)
+    result = _run(launch, call, tensor, shrink, expand)
+    # With scalars, only now is it known that they alone were not to blame.
+    lookup.warn_of(entries, f"with {scalars}, {reason}")
+    return result
+
+
+def _spelled(**forced: Tiles) -> str:
+    """Triton does not know the names of our scalars."""
+    return ", ".join(
+        f"{kernel}_{name}={value}"
+        for kernel, tiles in forced.items()
+        for name, value in tiles._asdict().items()
+        if value
     )
-    return Call(op, shape, batch.num_slots)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, OutOfResources):
+        return f"they need {error.required} of {error.name}, and it has {error.limit}"
+    return str(error)
 
 
 def _add(
@@ -63,13 +77,13 @@ def _add(
     shrink: Tiles,
     expand: Tiles,
 ) -> None:
-    call = _call(Op.ADD if add else Op.WRITE, batch, x, a, b)
+    call = call_of(Op.ADD if add else Op.WRITE, batch, x, a, b)
     width = sum(call.shape.widths)
     if batch.rows * width == 0:
         return
-    with _launching(x, shrink=shrink, expand=expand) as target, writable_rows(y, offset, width) as matrix:
-        plan = lookup.plan(call, target, shrink, expand)
-        plans.run_add(plan, matrix, as_rows(x), a, b, batch, target.has_dependent_launch, add)
+    x = as_rows(x)
+    with writable_rows(y, offset, width) as matrix:
+        _run(lambda plan, pdl: plans.run_add(plan, matrix, x, a, b, batch, pdl, add), call, x, shrink, expand)
 
 
 def shrink(
@@ -95,10 +109,11 @@ def shrink(
     shape = (len(a), *rows, a[0].shape[-2])
     if batch.rows == 0:
         return x.new_empty(shape, dtype=torch.float32)
-    with _launching(x, shrink=forced) as target:
-        tiles = lookup.plan(_call(Op.SHRINK, batch, x, a, []), target, forced, Tiles()).shrink
-        planes = launch_shrink(as_rows(x), a, batch, tiles, pdl=False, standalone=True)
-    return (planes if tiles.split == 1 else planes.sum(0)).view(shape)
+    planes = _run(
+        lambda plan, _: launch_shrink(as_rows(x), a, batch, plan.shrink, pdl=False, standalone=True),
+        call_of(Op.SHRINK, batch, x, a, []), x, forced, _UNFORCED,
+    )  # fmt: skip
+    return (planes if planes.shape[0] == 1 else planes.sum(0)).view(shape)
 
 
 def expand(
@@ -122,14 +137,16 @@ def expand(
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
     batch = batch_of(routing, b, None, ranks)
-    call = _call(Op.EXPAND if add_inputs else Op.EXPAND_WRITE, batch, None, [], b)
+    call = call_of(Op.EXPAND if add_inputs else Op.EXPAND_WRITE, batch, None, [], b)
     width = sum(call.shape.widths)
     if batch.rows * width == 0:
         return
-    with _launching(y, expand=forced) as target, writable_rows(y, offset, width) as matrix:
-        tiles = lookup.plan(call, target, Tiles(), forced).expand
-        planes = hidden.contiguous().flatten(1, -2)[None]
-        launch_expand(matrix, planes, b, batch, tiles, pdl=False, add=add_inputs)
+    planes = hidden.contiguous().flatten(1, -2)[None]
+    with writable_rows(y, offset, width) as matrix:
+        _run(
+            lambda plan, _: launch_expand(matrix, planes, b, batch, plan.expand, pdl=False, add=add_inputs),
+            call, y, _UNFORCED, forced,
+        )  # fmt: skip
 
 
 def add_lora(
@@ -239,8 +256,8 @@ def linear(
         return result
     x, y, batch = as_rows(x), as_rows(result), batch_of(routing, a, scaling, ranks)
     bias = None if bias is None else bias.contiguous()
-    with _launching(x, shrink=forced_shrink, expand=forced_expand) as target:
-        op = Op.LINEAR if suits_tma(x) and suits_tma(weight) else Op.ADD
-        plan = lookup.plan(_call(op, batch, x, a, b), target, forced_shrink, forced_expand)
-        plans.run_linear(plan, y, x, weight, bias, a, b, batch, target.has_dependent_launch)
+    _run(
+        lambda plan, pdl: plans.run_linear(plan, y, x, weight, bias, a, b, batch, pdl),
+        call_of(op_of_linear(x, weight), batch, x, a, b), x, forced_shrink, forced_expand,
+    )  # fmt: skip
     return result

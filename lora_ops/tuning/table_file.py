@@ -122,11 +122,12 @@ def _plan(shape: Shape, kernels: dict[str, Node]) -> Plan:
     """The kernels that are named say which launches there are."""
     tiles = {kernel: _tiles(kernel, node) for kernel, node in kernels.items()}
     plan = Plan(Method.PLAIN, tiles.get("shrink", Tiles()), tiles.get("expand", Tiles()))
+    for kernel in JOINT_KERNELS.values():
+        if kernel in kernels and shape.itemsize != 2:
+            kernels[kernel].fail(f"needs an element_size of 2, got {shape.itemsize}")
     if "base" in kernels:
         if "chain" in kernels:
             kernels["base"].fail("cannot be given together with chain")
-        if shape.itemsize != 2:
-            kernels["base"].fail(f"needs an element_size of 2, got {shape.itemsize}")
         return plan._replace(method=Method.PROJECTED, joint=tiles["base"])
     if "chain" in kernels:
         if shape.rank > MOST_CHAINED_RANK:

@@ -1,0 +1,112 @@
+"""Finds a GPU's tables in a folder, and their entries for a call."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lora_ops.tuning import vllm_file
+from lora_ops.tuning.documents import Node, parse, read_text
+from lora_ops.tuning.table_file import VERSION_KEY, entry_name, file_name, table_of
+from lora_ops.tuning.tiles import Call, Method, Op, Plan, Shape, Target, Tiles
+
+
+class Source(NamedTuple):
+    """Where one kernel's tiles come from."""
+
+    kind: str  # "scalars", "folder", "shipped" or "rules"
+    path: Path | None = None  # of the table; under "scalars", the one that gave the other fields
+    key: str = ""
+
+
+class Entry(NamedTuple):
+    """What a table says about a call. Fields of 0 are left open."""
+
+    op: Op  # ADD or LINEAR
+    plan: Plan
+    sources: dict[str, Source]  # by kernel
+
+
+class Folder:
+    """The tables of one folder that are for one GPU. Those for the device precede its architecture's."""
+
+    def __init__(self, folder: Path, target: Target, kind: str) -> None:
+        self._kind = kind
+        self._entries: dict[tuple[Op, Shape], Entry] = {}
+        self._vllm_tables: dict[str, vllm_file.VllmTable] = {}
+        gpus = [_spelling(gpu) for gpu in (target.name, target.architecture) if gpu]
+        vllm_kinds = {_spelling(f"{target.name}_{own}"): own for own in vllm_file.KINDS if target.name}
+        roots = []
+        for path in sorted(folder.iterdir()):
+            if path.suffix.lower() != ".json" or path.name.startswith(".") or not path.is_file():
+                continue
+            if vllm_kind := vllm_kinds.get(_spelling(path.stem)):
+                self._vllm_tables[vllm_kind] = vllm_file.read_vllm_table(path, vllm_kind)
+            elif root := _root_if_for(gpus, path):
+                roots.append((root, *table_of(root)))
+        for gpu in gpus:
+            for root, table, places in roots:
+                if _spelling(table.gpu) == gpu:
+                    for (op, shape), plan in table.plans.items():
+                        self._add(op, shape, plan, Source(kind, root.path, places[op, shape]))
+
+    def _add(self, op: Op, shape: Shape, plan: Plan, place: Source) -> None:
+        sources = {
+            kernel: place._replace(key=f"{place.key}.{entry_name(op, shape, kernel)}")
+            for kernel in ("shrink", "expand", "chain", "base")
+        }
+        entry = Entry(op, plan, sources)
+        self._entries.setdefault((op, shape), entry)
+        if op is Op.ADD and any(plan.shrink):
+            self._entries.setdefault((Op.SHRINK, shape._replace(widths=(0,) * len(shape.widths))), entry)
+        if op is Op.ADD and any(plan.expand):
+            self._entries.setdefault((Op.EXPAND, shape._replace(inputs=0)), entry)
+
+    def entries(self, call: Call) -> Iterator[Entry]:
+        """Those that could serve the call, best first."""
+        shape = call.shape.rounded()
+        if call.op is Op.SHRINK:
+            keys = [(Op.SHRINK, shape)]
+        elif call.op in (Op.EXPAND, Op.EXPAND_WRITE):
+            # Expand alone only guesses whether it is w2's.
+            keys = [(Op.EXPAND, shape), (Op.EXPAND, shape._replace(is_w2=not shape.is_w2))]
+        elif call.op is Op.LINEAR:
+            keys = [(Op.LINEAR, shape), (Op.ADD, shape)]
+        else:
+            keys = [(Op.ADD, shape)]
+        yield from (self._entries[key] for key in keys if key in self._entries)
+        for kernel in kernels_of(call.op):
+            table = self._vllm_tables.get(vllm_file.kind_of(call, kernel))
+            if table and (found := table.find(call, kernel)):
+                tiles, key = found
+                shrink, expand = (tiles, Tiles()) if kernel == "shrink" else (Tiles(), tiles)
+                source = Source(self._kind, table.path, key)
+                yield Entry(Op.ADD, Plan(Method.PLAIN, shrink, expand), {kernel: source})
+
+
+def kernels_of(op: Op) -> tuple[str, ...]:
+    """Those of its plain launches."""
+    if op is Op.SHRINK:
+        return ("shrink",)
+    return ("expand",) if op in (Op.EXPAND, Op.EXPAND_WRITE) else ("shrink", "expand")
+
+
+def _spelling(gpu: str) -> str:
+    return file_name(gpu).lower()
+
+
+def _root_if_for(gpus: list[str], path: Path) -> Node | None:
+    """Goes by the text, so that a broken file is an error only for the GPU that it was meant for."""
+    is_named_so = _spelling(path.stem) in gpus
+    try:
+        text = read_text(path)
+    except PermissionError:
+        if is_named_so:
+            raise
+        return None
+    if f'"{VERSION_KEY}"' not in text and not is_named_so:
+        return None
+    named = re.findall(r'"gpu"\s*:\s*"([^"\\]+)"', text)
+    if named and not any(_spelling(gpu) in gpus for gpu in named):
+        return None
+    return parse(path, text)

@@ -1,0 +1,111 @@
+"""vLLM's tuned tables: a file for each kernel, nested by slots, slices, rows and the product's sizes."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fake_impls import checks
+from lora_ops.tuning.arithmetic import cdiv
+from lora_ops.tuning.documents import Node, parse, read_text
+from lora_ops.tuning.tiles import Call, Op, Tiles
+
+# What follows the GPU's name in a file's.
+KINDS = [
+    "SHRINK",
+    "EXPAND_TRUE",
+    "EXPAND_FALSE",
+    *(f"FUSED_MOE_LORA_{layer}_{kernel}" for layer in ("W13", "W2") for kernel in ("SHRINK", "EXPAND")),
+]
+
+_FIELDS = {
+    **{name: name for name in checks.TUNING_VALUES},
+    **{f"block_{axis}": f"block_size_{axis}" for axis in "mnk"},
+    "split_k": "split",
+}
+_DENSE_LEVELS = 5
+_SLICES_LEVEL = 1
+# vLLM adds the parts of K atomically. Ours are planes, and every block of expand reads them all.
+_MOST_SPLIT = 8
+
+
+class _Leaf(NamedTuple):
+    tiles: Tiles
+    key: str
+
+
+class VllmTable(NamedTuple):
+    path: Path
+    levels: dict[int, Any]  # nested likewise, down to leaves
+
+    def find(self, call: Call, kernel: str) -> tuple[Tiles, str] | None:
+        """The tiles and their key. The number of slices must match; other levels take the nearest."""
+        level: Any = self.levels
+        for depth, size in enumerate(_sizes(call, kernel)):
+            if isinstance(level, _Leaf):
+                break
+            if not level or (depth == _SLICES_LEVEL and size not in level):
+                return None
+            distances = {key: abs(key - size) for key in level}
+            level = level[min(distances, key=distances.__getitem__)]
+        tiles, key = level
+        steps = max(1, cdiv(call.shape.inputs, tiles.block_size_k or 16))
+        return tiles._replace(split=min(tiles.split, steps) if kernel == "shrink" else 0), key
+
+
+def kind_of(call: Call, kernel: str) -> str:
+    """Which file has the call's shrink or expand."""
+    if call.shape.top_k:
+        return f"FUSED_MOE_LORA_{'W2' if call.shape.is_w2 else 'W13'}_{kernel.upper()}"
+    if kernel == "shrink":
+        return "SHRINK"
+    return "EXPAND_FALSE" if call.op in (Op.EXPAND_WRITE, Op.WRITE) else "EXPAND_TRUE"
+
+
+def _sizes(call: Call, kernel: str) -> tuple[int, ...]:
+    """What vLLM would look for at each level. A size that shrink or expand alone cannot see is 0."""
+    shape = call.shape
+    slices, width = len(shape.widths), max(shape.widths)
+    if shape.top_k:
+        hidden, intermediate = (width, shape.inputs) if shape.is_w2 else (shape.inputs, width)
+        return call.num_slots, slices, shape.rows, shape.rank, hidden, intermediate
+    k, n = (shape.inputs, shape.rank) if kernel == "shrink" else (shape.rank, width)
+    # Its dense kernels count "no adapter" as a slot.
+    return call.num_slots + 1, slices, shape.rows, k, n
+
+
+def read_vllm_table(path: Path, kind: str) -> VllmTable:
+    root = parse(path, read_text(path))
+    has_experts = kind.startswith("FUSED_MOE")
+    return VllmTable(path, {key: _level(node, 1, has_experts) for key, node in root.numbered().items()})
+
+
+def _level(node: Node, depth: int, has_experts: bool) -> Any:
+    names = node.members()
+    if not names:
+        node.fail("is empty")
+    # With experts, a last level for the intermediate size is optional.
+    if depth < _DENSE_LEVELS or (depth == _DENSE_LEVELS and has_experts and next(iter(names)).isdigit()):
+        return {key: _level(member, depth + 1, has_experts) for key, member in node.numbered().items()}
+    return _Leaf(_tiles(node), node.key)
+
+
+def _tiles(node: Node) -> Tiles:
+    """Options that we have no counterpart for, such as num_ctas and max_nreg, are passed over."""
+    given = {}
+    for name, member in node.members().items():
+        if field := _FIELDS.get(name.lower()):
+            if field in given:
+                member.fail("is given twice, in two spellings")
+            given[field] = _nearest_value(field, member)
+    if not given:
+        node.refuse("a set of tiles, with keys such as block_m or BLOCK_SIZE_M")
+    return Tiles(**given)
+
+
+def _nearest_value(field: str, node: Node) -> int:
+    if node.value is None:
+        return 0
+    value = node.integer(range(0 if field == "num_stages" else 1, 1 << 31))
+    allowed = range(1, _MOST_SPLIT + 1) if field == "split" else checks.TUNING_VALUES[field]
+    if not isinstance(allowed, range) and value.bit_count() != 1:
+        node.refuse("a power of two")
+    return max(allowed[0], min(allowed[-1], value))

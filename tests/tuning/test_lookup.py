@@ -1,0 +1,206 @@
+import json
+
+import pytest
+
+from lora_ops.tuning import lookup
+from lora_ops.tuning.folders import Source
+from lora_ops.tuning.table_file import Table, write_table
+from lora_ops.tuning.tiles import Method, Op, Plan, Tiles
+from tests.tuning.tables import (
+    H200,
+    QKV,
+    W2,
+    W13,
+    choose,
+    expand_alone,
+    layer_of,
+    nested,
+    put,
+    put_vllm,
+    ruled,
+    shrink_alone,
+    table_text,
+)
+
+
+def marked(number):
+    """No rule gives such a group size, so it shows which entry was taken."""
+    return {"group_size_m": number}
+
+
+def marks(choice):
+    return choice.plan.shrink.group_size_m, choice.plan.expand.group_size_m
+
+
+@pytest.mark.parametrize("op", Op)
+def test_without_tables_the_rules_choose(folder, op):
+    choice = choose(op, QKV)
+    assert choice.plan == ruled(op, QKV)
+    assert set(choice.sources.values()) == {Source("rules")}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rows": 1024},
+        {"inputs": 1024},
+        {"widths": (768, 384)},
+        {"rank": 32},
+        {"itemsize": 4},
+        {"top_k": 4},
+        {"experts": 64},
+        {"is_w2": True},
+    ],
+    ids=str,
+)
+def test_of_two_entries_the_right_one_is_picked_and_reported(folder, change):
+    other = W13._replace(**change)
+    name = "w2_shrink" if other.is_w2 else "w13_shrink"
+    path = put(folder, layer_of(W13, w13_shrink=marked(11)), layer_of(other, **{name: marked(12)}))
+    first, second = choose(Op.ADD, W13), choose(Op.ADD, other)
+    assert (marks(first)[0], marks(second)[0]) == (11, 12)
+    assert first.sources["shrink"] == Source("folder", path, "layers[0].rows.512.w13_shrink")
+    assert second.sources["shrink"] == Source("folder", path, f"layers[1].rows.{other.rows}.{name}")
+
+
+@pytest.mark.parametrize(("rows", "is_found"), [(32, False), (33, True), (64, True), (65, False)])
+def test_rows_are_rounded_up(folder, rows, is_found):
+    put(folder, layer_of(QKV._replace(rows=64), shrink=marked(11)))
+    assert (marks(choose(Op.ADD, QKV._replace(rows=rows)))[0] == 11) == is_found
+
+
+def test_order_of_tables(folder, shipped):
+    paths = [
+        put(folder, layer_of(QKV, shrink=marked(11)), name="z.json"),
+        put(folder, layer_of(QKV, shrink=marked(12)), gpu="sm90", name="a.json"),
+        put_vllm(folder, "SHRINK", nested([1, 3, 1, 1, 1], marked(13))),
+        put(shipped, layer_of(QKV, shrink=marked(14), expand=marked(15)), gpu="sm90"),
+    ]
+    for mark, path in enumerate(paths, 11):
+        choice = choose(Op.ADD, QKV)
+        assert marks(choice) == (mark, 15)
+        assert choice.sources["shrink"][:2] == ("shipped" if mark == 14 else "folder", path)
+        path.unlink()
+        lookup.reset()
+    assert choose(Op.ADD, QKV).plan == ruled(Op.ADD, QKV)
+
+
+def test_a_whole_entry_is_taken_as_it_is(folder):
+    shrink, expand = Tiles(32, 16, 64, 2, 8, 5, 3, 7), Tiles(64, 32, 16, 3, 2, 2, 1, 9, 96)
+    plans = {
+        (Op.ADD, W2): Plan(Method.CHAINED, shrink, expand, Tiles(32, 64, 32, 1, 2, 2, 2, 11)),
+        (Op.ADD, W13): Plan(Method.PLAIN, shrink, expand),
+        (Op.LINEAR, QKV): Plan(Method.PROJECTED, shrink, expand, Tiles(32, 256, 32, 1, 8, 2, 5)),
+    }
+    write_table(folder / "all.json", Table("sm90", plans))
+    assert {key: choose(*key).plan for key in plans} == plans
+    assert choose(Op.WRITE, W2).plan == plans[Op.ADD, W2]
+
+
+def test_the_rules_fill_in_around_a_few_fields(folder):
+    put(folder, layer_of(QKV, shrink={"block_size_m": 128, "block_size_k": 512}))
+    assert choose(Op.ADD, QKV).plan == ruled(Op.ADD, QKV, shrink=Tiles(128, 0, 512))
+
+
+@pytest.mark.parametrize(("op", "method"), [(Op.ADD, "chain"), (Op.LINEAR, "base")])
+def test_a_launch_that_the_rules_lack_gets_whole_tiles(folder, op, method):
+    shape = QKV._replace(rows=4096)
+    put(folder, layer_of(shape, chain={}, linear={"base": {}}))
+    choice = choose(op, shape)
+    assert method in choice.sources
+    assert all(all(tiles[:7]) for tiles in choice.plan[1:])
+
+
+def test_scalars_go_over_the_plain_entry(folder):
+    expand = {**marked(12), "num_warps": 2, "registers": 64}
+    path = put(folder, layer_of(QKV, shrink=marked(11), expand=expand, chain={}, linear={"base": {}}))
+    choice = choose(Op.LINEAR, QKV, expand=Tiles(num_warps=8))
+    assert choice.plan.method is Method.PLAIN
+    assert marks(choice) == (11, 12)
+    assert (choice.plan.expand.num_warps, choice.plan.expand.registers) == (8, 0)
+    assert [source[:2] for source in choice.sources.values()] == [("folder", path), ("scalars", path)]
+
+
+def test_shrink_and_expand_alone_use_their_layer(folder):
+    one_slice = W13._replace(widths=(1536,))
+    put(
+        folder,
+        layer_of(QKV._replace(widths=(8, 8, 8)), expand=marked(10)),
+        layer_of(QKV, shrink=marked(11), expand=marked(12), linear={"shrink": marked(19)}),
+        layer_of(W2, w2_shrink=marked(13), w2_expand=marked(14), w2_chain={}),
+        layer_of(one_slice, w13_shrink=marked(15), w13_expand=marked(16)),
+    )
+    for shape, mark in ((QKV, 11), (W2, 13), (one_slice, 15)):
+        assert marks(choose(Op.SHRINK, shrink_alone(shape)))[0] == mark
+        for op in (Op.EXPAND, Op.EXPAND_WRITE):
+            assert marks(choose(op, expand_alone(shape)))[1] == mark + 1
+
+
+def test_only_an_entry_for_linear_turns_off_the_base_product(folder):
+    shapes = [QKV._replace(rows=rows) for rows in (16, 32, 4096)]
+    put(
+        folder,
+        layer_of(shapes[0], shrink=marked(11)),
+        layer_of(shapes[1], shrink=marked(12), linear={}),
+        layer_of(shapes[2], shrink=marked(13)),
+    )
+    kept, turned_off, tall = (choose(Op.LINEAR, shape) for shape in shapes)
+    assert kept.plan == ruled(Op.LINEAR, QKV)
+    assert kept.plan.method is Method.PROJECTED
+    assert (turned_off.plan.method, marks(turned_off)[0]) == (Method.PLAIN, 12)
+    assert (tall.plan.method, marks(tall)[0]) == (Method.PLAIN, 13)
+
+
+def test_a_shipped_base_product_stays_and_needs_tma(folder, shipped):
+    put(folder, layer_of(QKV, shrink=marked(11)))
+    put(shipped, layer_of(QKV, linear={"shrink": marked(12), "base": {}}), gpu="sm90")
+    with_tma, without = choose(Op.LINEAR, QKV), choose(Op.LINEAR, QKV, H200._replace(has_tma=False))
+    assert (with_tma.plan.method, marks(with_tma)[0]) == (Method.PROJECTED, 12)
+    assert (without.plan.method, marks(without)[0]) == (Method.PLAIN, 11)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_byte_order_marks_and_crlf_change_nothing(folder, encoding):
+    texts = {
+        "mine.json": table_text(layer_of(QKV, shrink=marked(11))),
+        "NVIDIA_H200_EXPAND_TRUE.json": json.dumps(nested([1, 3, 1, 1, 1], marked(12)), indent=1),
+    }
+    mark = "\ufeff" if encoding == "utf-16-be" else ""
+    for name, text in texts.items():
+        (folder / name).write_bytes((mark + text.replace("\n", "\r\n")).encode(encoding))
+    assert marks(choose(Op.ADD, QKV)) == (11, 12)
+
+
+def test_other_files_are_ignored(folder):
+    layer = layer_of(QKV, shrink=marked(11))
+    files = {
+        "NVIDIA_H200_NVL.json": table_text(layer, gpu="NVIDIA H200 NVL"),
+        "newer.json": table_text(gpu="sm100", lora_ops_table=2),
+        "cut_short.json": table_text(layer, gpu="sm80")[:-9],
+        "NVIDIA_H200_NVL_SHRINK.json": "{",
+        "E=128,N=768,device_name=NVIDIA_H200.json": '{"1": {"BLOCK_SIZE_M": 16}}',
+        "results.json": '{"gpu": "NVIDIA H200"}',
+        "mine.json.bak": table_text(layer),
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    (folder / "binary.json").write_bytes(bytes(range(256)))
+    (folder / "folder.json").mkdir()
+    assert choose(Op.ADD, QKV).plan == ruled(Op.ADD, QKV)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("mine.json", table_text()[:-2]), ("mine.json", '{"lora_ops_table": 1}'), ("NVIDIA_H200.json", "")],
+)
+def test_a_broken_table_is_an_error_at_every_call(folder, name, text):
+    (folder / name).write_text(text)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=name):
+            choose(Op.ADD, QKV)
+
+
+def test_a_missing_folder_is_an_error(folder):
+    folder.rmdir()
+    with pytest.raises(ValueError, match=f"LORA_OPS_TUNED_CONFIG_FOLDER.*{folder.name}"):
+        choose(Op.ADD, QKV)

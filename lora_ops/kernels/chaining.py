@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lora_ops.batch import Batch
+from lora_ops.kernels import device
 from lora_ops.kernels.expanding import load_b, row_scales, slice_of_b
 from lora_ops.kernels.factors import is_aligned, strides_of
 from lora_ops.kernels.schedule import UNSPECIALIZED, load_owner, load_rows, load_tile, make_schedule
@@ -77,16 +78,19 @@ def chain_kernel(
         blocks = tl.cdiv(width, BLOCK_SIZE_N)
         if ADD:
             blocks = tl.where(rank > 0, blocks, 0)
+        n = tl.arange(0, BLOCK_SIZE_N)
+        b_columns = matrix + n * column_stride
+        y_tile = y + row[:, None] * y_strides[0] + (offset + n)[None, :].to(tl.int64) * y_strides[1]
         for block in tl.range(share * blocks // SPLIT, (share + 1) * blocks // SPLIT, num_stages=NUM_STAGES):
-            columns = (block * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N)).to(tl.int64)
-            is_column = columns < width
-            b_tile = load_b(matrix + columns * column_stride, rank_stride, is_column, r, rank, RANK)
-            y_pointers = y + row[:, None] * y_strides[0] + (offset + columns)[None, :] * y_strides[1]
-            mask = is_row[:, None] & is_column[None, :]
-            base = tl.load(y_pointers, mask=mask).to(tl.float32) if ADD else 0.0
-            tl.store(
-                y_pointers, tl.fma(tl.dot(hidden, b_tile, input_precision="ieee"), scales, base), mask=mask
+            first = tl.cast(block * BLOCK_SIZE_N, tl.int64)
+            is_column = block * BLOCK_SIZE_N + n < width
+            b_tile = load_b(
+                b_columns + first * column_stride, rank_stride, is_column, r, rank, RANK, ranks is not None
             )
+            y_pointers, mask = y_tile + first * y_strides[1], is_row[:, None] & is_column[None, :]
+            base = tl.load(y_pointers, mask=mask).to(tl.float32) if ADD else 0.0
+            delta = tl.dot(hidden, b_tile, input_precision="ieee")
+            tl.store(y_pointers, tl.fma(delta, scales, base), mask=mask)
 
 
 def launch_chain(
@@ -104,5 +108,5 @@ def launch_chain(
         SLOT_STRIDES=batch.slot_strides(), ADD=add,
         BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
         BLOCK_SIZE_R=max(16, 1 << (rank - 1).bit_length()), NUM_STAGES=tiles.num_stages, SPLIT=tiles.split,
-        num_warps=tiles.num_warps, num_stages=tiles.num_stages,
+        num_warps=tiles.num_warps, num_stages=tiles.num_stages, **device.register_limit(tiles.registers),
     )  # fmt: skip

@@ -38,8 +38,8 @@ def _find_slice(block: tl.tensor, WIDTHS: tl.constexpr, BLOCK_SIZE_N: tl.constex
 
 
 @triton.jit
-def _matrix(factor: tl.tensor, group: tl.tuple, STRIDES: tl.constexpr) -> tl.tensor:
-    return factor + group[0].to(tl.int64) * STRIDES[0] + group[1].to(tl.int64) * STRIDES[1]
+def _matrix(b: tl.tuple, group: tl.tuple, PART: tl.constexpr, STRIDES: tl.constexpr) -> tl.tensor:
+    return b[PART] + group[0].to(tl.int64) * STRIDES[PART][0] + group[1].to(tl.int64) * STRIDES[PART][1]
 
 
 @triton.jit
@@ -47,12 +47,12 @@ def slice_of_b(
     b: tl.tuple, group: tl.tuple, part: tl.tensor, WIDTHS: tl.constexpr, B_STRIDES: tl.constexpr
 ) -> tl.tuple:
     """A group's matrix in one slice and its two strides, then the slice's first column of y and its width."""
-    matrix, width, offset, first_column = _matrix(b[0], group, B_STRIDES[0]), WIDTHS[0], 0, 0
+    matrix, width, offset, first_column = _matrix(b, group, 0, B_STRIDES), WIDTHS[0], 0, 0
     column_stride = tl.full((), B_STRIDES[0][2], tl.int64)
     rank_stride = tl.full((), B_STRIDES[0][3], tl.int64)
     for i in tl.static_range(1, len(b)):
         first_column += WIDTHS[i - 1]
-        matrix = tl.where(part == i, _matrix(b[i], group, B_STRIDES[i]), matrix)
+        matrix = tl.where(part == i, _matrix(b, group, i, B_STRIDES), matrix)
         width = tl.where(part == i, WIDTHS[i], width)
         offset = tl.where(part == i, first_column, offset)
         column_stride = tl.where(part == i, B_STRIDES[i][2], column_stride)
@@ -75,10 +75,12 @@ def load_b(
     r: tl.tensor,
     rank: tl.tensor,
     RANK: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
 ) -> tl.tensor:
+    """IS_RAGGED says that a rank may end inside a run, whose rest must then be cleared."""
     mask = in_runs(r, rank, RANK)[:, None] & is_column[None, :]
     tile = tl.load(b_columns[None, :] + r[:, None].to(tl.int64) * rank_stride, mask=mask, other=0.0)
-    return tl.where(r[:, None] < rank, tile, tl.zeros_like(tile))
+    return tl.where(r[:, None] < rank, tile, tl.zeros_like(tile)) if IS_RAGGED else tile
 
 
 @triton.jit
@@ -149,7 +151,7 @@ def _expand_tile(
     columns += offset
     scales = row_scales(scale, row_weights, row, is_row & (rank > 0))
     r = tl.arange(0, BLOCK_SIZE_K)
-    b_tile = load_b(b_columns, rank_stride, is_column, r, rank, RANK)
+    b_tile = load_b(b_columns, rank_stride, is_column, r, rank, RANK, ranks is not None)
     if WAIT:
         gdc_wait()
 
@@ -170,7 +172,7 @@ def _expand_tile(
     delta = tl.dot(hidden_tile.to(b_tile.dtype), b_tile, input_precision="ieee")
     if RANK > BLOCK_SIZE_K:
         for first in range(BLOCK_SIZE_K, rank, BLOCK_SIZE_K):
-            next_b = load_b(b_columns, rank_stride, is_column, first + r, rank, RANK)
+            next_b = load_b(b_columns, rank_stride, is_column, first + r, rank, RANK, ranks is not None)
             next_hidden = _load_hidden(hidden_rows, is_row, hidden_size, first + r, rank, RANK, HIDDEN_PLANES)
             delta = tl.dot(next_hidden.to(next_b.dtype), next_b, delta, input_precision="ieee")
     # Spelled out, since this code is compiled twice and both copies must round alike.

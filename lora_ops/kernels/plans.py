@@ -53,8 +53,8 @@ def run_linear(
 
 
 def _may_overlap(x: Tensor, y: Tensor) -> bool:
-    """In one launch, some programs write y while others still read x."""
-    return x.data_ptr() < _end(y) and y.data_ptr() < _end(x)
+    """In one launch, some programs write y while others still read x. Meta tensors have no address."""
+    return not x.is_meta and x.data_ptr() < _end(y) and y.data_ptr() < _end(x)
 
 
 def _end(matrix: Tensor) -> int:

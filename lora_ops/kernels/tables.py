@@ -91,12 +91,15 @@ def place_rows(
     order, and for each height the first word of its entries.
     """
     lane = tl.arange(0, row.shape[0])
-    is_earlier_peer = (slot[:, None] == slot[None, :]) & (lane[None, :] < lane[:, None])
-    index = tl.gather(placed, slot, 0) + tl.sum(is_earlier_peer.to(tl.int32), 1)
+    # Unsigned, this is under a row's own lane for the earlier rows of its slot, and for no others.
+    distance = ((slot * row.shape[0] + lane)[:, None] - (slot * row.shape[0])[None, :]).to(tl.uint32)
+    index = tl.gather(placed, slot, 0) + tl.sum((distance < lane[None, :].to(tl.uint32)).to(tl.int32), 0)
     place = tl.gather(starts, slot, 0) + index
     tl.store(routing + place, row, mask=is_row)
     closes = closes_tile(index, index + 1 == tl.gather(totals, slot, 0), is_row)
-    entries = tl.gather(first_entries, tl.broadcast_to(slot[None, :], closes.shape), 1)
+    # Flat, since Triton 3.6 crashes on some gathers in two dimensions.
+    cells = tl.arange(0, HEIGHTS)[:, None] * placed.shape[0] + slot[None, :]
+    entries = tl.reshape(tl.gather(tl.ravel(first_entries), tl.ravel(cells), 0), cells.shape)
     entries += (tiles_in(index + 1) - 1) * ENTRY_WORDS
     write_entries(routing + entries, closes, place, index, tl.where(slot < num_slots, slot, -1), expert)
     return placed + tl.histogram(slot, placed.shape[0], mask=is_row)

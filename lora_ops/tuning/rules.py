@@ -14,17 +14,21 @@ from lora_ops.tuning.tiles import RANK_RUN, Method, Op, Plan, Shape, Target, Til
 @functools.lru_cache(maxsize=4096)
 def plan(op: Op, shape: Shape, target: Target, forced_shrink: Tiles, forced_expand: Tiles) -> Plan:
     """For a rounded shape. The fields of the forced tiles that are not 0 are kept."""
-    shrink, expand = _shrink(shape, target, forced_shrink), _expand(shape, target, forced_expand)
+    two = plain(shape, target, forced_shrink, forced_expand)
     if any(forced_shrink + forced_expand) or shape.itemsize != 2:
-        return Plan(Method.PLAIN, shrink, expand)
+        return two
     if op is Op.LINEAR and target.has_tma and (base := base_product.tiles(shape, target)):
-        return Plan(Method.PROJECTED, shrink_beside(base, shape, target), expand, base)
-    if op in (Op.ADD, Op.WRITE, Op.LINEAR) and (chain := _chain(shape, target)):
-        return Plan(Method.CHAINED, shrink, expand, chain)
-    return Plan(Method.PLAIN, shrink, expand)
+        return Plan(Method.PROJECTED, shrink_beside(base, shape, target), two.expand, base)
+    if op in (Op.ADD, Op.WRITE, Op.LINEAR) and can_chain(shape) and _chain_pays(shape, target):
+        return two._replace(method=Method.CHAINED, joint=chain(shape, target))
+    return two
 
 
-def _columns(shape: Shape) -> int:
+def plain(shape: Shape, target: Target, forced_shrink: Tiles, forced_expand: Tiles) -> Plan:
+    return Plan(Method.PLAIN, _shrink(shape, target, forced_shrink), _expand(shape, target, forced_expand))
+
+
+def columns(shape: Shape) -> int:
     return len(shape.widths) * cdiv(shape.rank, RANK_RUN) * RANK_RUN
 
 
@@ -43,7 +47,7 @@ def _height(shape: Shape) -> int:
 def _shrink(shape: Shape, target: Target, forced: Tiles) -> Tiles:
     is_tall = _rows(shape) // shape.experts >= 1024 and shape.itemsize == 2
     m = forced.block_size_m or (64 if is_tall else _height(shape))
-    n = forced.block_size_n or power_of_two(_columns(shape), 16, 32 if m == 16 else 64)
+    n = forced.block_size_n or power_of_two(columns(shape), 16, 32 if m == 16 else 64)
     deepest = 32 if shape.itemsize == 4 else 256 if m + n <= 48 else 128
     k = forced.block_size_k or power_of_two(shape.inputs, 16, deepest)
     fitting = target.shared_memory // ((m + n) * k * shape.itemsize)
@@ -58,20 +62,24 @@ def _split(shape: Shape, target: Target, m: int, n: int, k: int) -> int:
     """More parts shorten shrink's chain of loads, and each is read again by every block of expand."""
     rows, width = _rows(shape), sum(shape.widths) or shape.inputs or 1
     tiles = min(rows, 4 * shape.experts) if shape.top_k else 4
-    programs = max(tiles, rows // m) * cdiv(_columns(shape), n)
+    programs = max(tiles, rows // m) * cdiv(columns(shape), n)
     balanced = math.sqrt(5e5 * shape.inputs / (max(rows, 128) * shape.rank * width))
-    most = min(16 if _columns(shape) <= 16 else 8, shape.inputs // k, 2 * target.multiprocessors // programs)
-    if rows >= 4096:
-        # The planes stay under a tenth of the output.
-        most = min(most, width * shape.itemsize // (40 * _columns(shape)))
+    most = min(16 if columns(shape) <= 16 else 8, shape.inputs // k, 2 * target.multiprocessors // programs)
+    most = min(most, most_planes(shape))
     return min(
         nearest_power_of_two(max(balanced, 2 if shape.rank <= 16 else 1)), power_of_two(most + 1, 2, 32) // 2
     )
 
 
+def most_planes(shape: Shape) -> int:
+    """In a large batch, the planes of a split shrink stay under a tenth of the output."""
+    width = sum(shape.widths) or shape.inputs
+    return max(1, width * shape.itemsize // (40 * columns(shape))) if _rows(shape) >= 4096 else 16
+
+
 def shrink_beside(base: Tiles, shape: Shape, target: Target) -> Tiles:
     """Shrink in the launch of a base product: split just enough to end first, in the same shared memory."""
-    n = power_of_two(_columns(shape), 16, 32)
+    n = power_of_two(columns(shape), 16, 32)
     room = base.num_stages * (base.block_size_m + base.block_size_n) * base.block_size_k
     k = 256 if 3 * (16 + n) * 256 <= room else 128
     split = power_of_two(16384 // sum(shape.widths), 1, 8) * (
@@ -89,7 +97,16 @@ def _expand(shape: Shape, target: Target, forced: Tiles) -> Tiles:
     return Tiles(m, n, k, forced.group_size_m or 1, warps, stages, 1, 8 * target.multiprocessors)
 
 
-def _chain(shape: Shape, target: Target) -> Tiles | None:
-    if not shape.top_k or shape.rank > 128 or _rows(shape) < 2 * target.multiprocessors:
-        return None
-    return Tiles(_height(shape), 128, 128, 1, 4, 3, 1, 16 * target.multiprocessors)
+def can_chain(shape: Shape) -> bool:
+    return shape.itemsize == 2 and shape.rank <= 128
+
+
+def _chain_pays(shape: Shape, target: Target) -> bool:
+    return shape.top_k > 0 and _rows(shape) >= 2 * target.multiprocessors
+
+
+def chain(shape: Shape, target: Target) -> Tiles:
+    m, r = _height(shape), power_of_two(shape.rank, 16, 128)
+    n, k = power_of_two(max(shape.widths), 16, 128), power_of_two(shape.inputs, 16, 128)
+    stages = max(1, min(3, target.shared_memory // ((m + r) * max(n, k) * shape.itemsize) - 1))
+    return Tiles(m, n, k, 1, 4, stages, 1, 16 * target.multiprocessors)

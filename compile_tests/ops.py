@@ -5,41 +5,66 @@ The list comes from the namespace, not from the package, so an op without a samp
 
 import torch
 
-import lora_ops
+from fake_impls import layout
 from tests.support.layers import cycle, make_layer
 
 OPS = sorted(
     name.removeprefix("lora::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("lora::")
 )
-NUM_SLOTS = 3
+NUM_SLOTS, TOP_K = 3, 2
 
-# Where an argument has the batch's rows, or a length that follows from them.
-ROW_DIMENSIONS = {"slots": 0, "routing": 0, "x": 0, "y": 0, "hidden": 1}
-
-
-def overload(name):
-    return getattr(torch.ops.lora, name).default
+# A case is an op's name, and after a hyphen the projection if the layer has experts.
+EXPERT_CASES = ["route_moe-w13", "fused_moe_lora-w13", "fused_moe_lora-w2", "shrink-w13", "expand-w2"]
+CASES = [name for name in OPS if "moe" not in name] + EXPERT_CASES
 
 
-def mutates(name):
-    return overload(name)._schema.is_mutable
+def op_of(case):
+    return case.partition("-")[0]
 
 
-def sample(name, device, rows=20, seed=0, **layer_options):
-    """The op's arguments by name, in the schema's order, without the scalars. The seed moves the slots too."""
-    slots = cycle(rows, *[(0, -1, 2, 1), (-1,), (2, 2, 0, -1, 1)][seed % 3])
-    options = {"ranks": [16, 5, 9][seed % 3 :] + [16, 5, 9][: seed % 3], "biased": True} | layer_options
-    layer = make_layer(device, slots, seed=seed, **options)
+def overload(case):
+    return getattr(torch.ops.lora, op_of(case)).default
+
+
+def mutates(case):
+    return overload(case)._schema.is_mutable
+
+
+def row_dimensions(case, arguments, rows):
+    """Each tensor whose size follows from T, that dimension, and its size for `rows`."""
+    sizes = dict.fromkeys(("slots", "topk_ids", "topk_weights", "x", "y"), (0, rows))
+    sizes["hidden"] = 1, rows
+    if case in EXPERT_CASES:
+        sizes["routing"] = 1, layout.moe_shape(rows, TOP_K, NUM_SLOTS)[1]
+    else:
+        sizes["routing"] = 0, layout.length(rows, NUM_SLOTS)
+    return [(arguments[name], *sizes[name]) for name in sizes if arguments.get(name) is not None]
+
+
+def sample(case, device, rows=20, seed=0):
+    """The op's arguments by name, in the schema's order, without the scalars. The seed moves all ids too."""
+    turn, projection = seed % 3, case.partition("-")[2]
+    layer = make_layer(
+        device,
+        cycle(rows, *[(0, -1, 2, 1), (-1,), (2, 2, 0, -1, 1)][turn]),
+        ranks=cycle(6, 16, 5, 9)[turn : turn + 3],
+        biased=True,
+        seed=seed,
+        projection=projection,
+        top_k=TOP_K,
+        expert_map=cycle(10, 3, -1, 0, 2, 1)[turn : turn + 5],
+        weighted=torch.float32 if projection == "w2" else None,
+    )
     values = vars(layer) | layer.adapters._asdict()
     values |= {
-        "routing": lora_ops.route(layer.slots, NUM_SLOTS),
+        "routing": layer.routing,
         "num_slots": NUM_SLOTS,
         "offset": 0,
-        "add_inputs": True,
+        "add_inputs": projection != "w2",
     }
     return {
         argument.name: values[argument.name]
-        for argument in overload(name)._schema.arguments
+        for argument in overload(case)._schema.arguments
         if not argument.kwarg_only
     }
 
@@ -47,14 +72,14 @@ def sample(name, device, rows=20, seed=0, **layer_options):
 class Call(torch.nn.Module):
     """One call of an op, which returns what the op returns or what it mutated."""
 
-    def __init__(self, name):
+    def __init__(self, case):
         super().__init__()
-        self.op = overload(name)
+        self.op = overload(case)
 
     def forward(self, arguments):
         result = self.op(*arguments.values())
         return arguments["y"] if result is None else result
 
 
-def eager_result(name, arguments):
-    return Call(name)(arguments | ({"y": arguments["y"].clone()} if mutates(name) else {}))
+def eager_result(case, arguments):
+    return Call(case)(arguments | ({"y": arguments["y"].clone()} if mutates(case) else {}))

@@ -5,8 +5,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import lora_ops
-from compile_tests.ops import OPS, Call, eager_result, sample
-from tests.support.layers import cycle, make_layer
+from compile_tests.ops import CASES, Call, eager_result, sample
+from tests.support.layers import EXPERT_KINDS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right, assert_same_bits
 
 pytestmark = pytest.mark.gpu
@@ -20,18 +20,18 @@ def capture(step, pool=None):
     return graph, result
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("rows", [20, 300, 3000])
-def test_replay_with_other_slots_ranks_and_weights(name, rows):
-    static = sample(name, "cuda", rows, seed=1)  # no row has an adapter
-    graph, result = capture(lambda: Call(name)(static))
+def test_replay_with_other_slots_ranks_and_weights(case, rows):
+    static = sample(case, "cuda", rows, seed=1)  # no row has an adapter
+    graph, result = capture(lambda: Call(case)(static))
     for seed in (0, 2, 4):
-        fresh = sample(name, "cuda", rows, seed)
+        fresh = sample(case, "cuda", rows, seed)
         for old, new in zip(tree_leaves(static), tree_leaves(fresh), strict=True):
             if isinstance(old, torch.Tensor):
                 old.copy_(new)
         graph.replay()
-        assert_same_bits(result, eager_result(name, fresh))
+        assert_same_bits(result, eager_result(case, fresh))
 
 
 @pytest.mark.parametrize(("captured", "replayed"), [([0, 0, 0, 0], [0, 1, 2, -1]), ([-1, -1], [0, 1])])
@@ -41,6 +41,18 @@ def test_the_routing_is_part_of_the_graph(captured, replayed):
     layer.slots.copy_(torch.tensor(replayed))
     graph.replay()
     assert_right(layer, "linear", result)
+
+
+@pytest.mark.parametrize("kind", EXPERT_KINDS)
+@pytest.mark.parametrize("tokens", [5, 600])
+def test_the_routing_of_experts_is_part_of_the_graph(kind, tokens):
+    layer = make_layer("cuda", [-1] * tokens, topk_ids=[[0, 0]] * tokens, **KINDS[kind])
+    graph, result = capture(lambda: layer.run("add_lora"))
+    for slots in ((0, 1, 2, -1), (2,), (-1,), (-1, 0)):
+        layer.slots.copy_(torch.tensor(cycle(tokens, *slots)))
+        layer.topk_ids.copy_(torch.randint(-1, 5, (tokens, 2)))
+        graph.replay()
+        assert_right(layer, "add_lora", result)
 
 
 def test_two_graphs_that_share_a_memory_pool():

@@ -7,8 +7,7 @@ import torch
 from torch.export import Dim, ShapesCollection
 
 import lora_ops
-from compile_tests.ops import NUM_SLOTS, OPS, ROW_DIMENSIONS, Call, eager_result, sample
-from fake_impls import layout
+from compile_tests.ops import CASES, NUM_SLOTS, Call, eager_result, row_dimensions, sample
 from tests.support.back_ends import DEVICES
 from tests.support.layers import cycle, make_layer
 from tests.support.oracle import assert_right, assert_same_bits
@@ -16,17 +15,16 @@ from tests.support.oracle import assert_right, assert_same_bits
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_each_op_exports_for_all_sizes(device, name):
-    arguments, rows, shapes = sample(name, device), Dim("rows"), ShapesCollection()
-    for argument in arguments.keys() & ROW_DIMENSIONS:
-        size = layout.length(rows, NUM_SLOTS) if argument == "routing" else rows
-        shapes[arguments[argument]] = {ROW_DIMENSIONS[argument]: size}
-    program = torch.export.export(Call(name), (arguments,), dynamic_shapes=shapes)
+@pytest.mark.parametrize("case", CASES)
+def test_each_op_exports_for_all_sizes(device, case):
+    arguments, rows, shapes = sample(case, device), Dim("rows"), ShapesCollection()
+    for tensor, dimension, size in row_dimensions(case, arguments, rows):
+        shapes[tensor] = {dimension: size}
+    program = torch.export.export(Call(case), (arguments,), dynamic_shapes=shapes)
     for exported in (program, program.run_decompositions()):
         for seed, count in enumerate([2, 17, 300]):
-            arguments = sample(name, device, count, seed)
-            expected = eager_result(name, arguments)
+            arguments = sample(case, device, count, seed)
+            expected = eager_result(case, arguments)
             assert_same_bits(exported.module()(arguments), expected)
 
 

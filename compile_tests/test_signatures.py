@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fake_impls
-from compile_tests.ops import OPS, mutates, overload, sample
+import lora_ops
+from compile_tests.ops import CASES, OPS, mutates, op_of, overload, sample
 from tests.support.back_ends import DEVICES, needs_triton
 
 SCALARS = ["block_size_m", "block_size_n", "block_size_k", "group_size_m", "num_warps", "num_stages"]
@@ -16,15 +17,42 @@ SHRINK, EXPAND = ([f"{stage}_{scalar}" for scalar in SCALARS] for stage in ("shr
 # What programs are written against: an entry may gain optional arguments, and never change otherwise.
 PUBLIC = {
     "route": ("slots num_slots", []),
+    "route_moe": ("slots topk_ids num_slots num_experts expert_map=None", []),
     "shrink": ("x a routing scaling=None ranks=None", SHRINK),
     "expand": ("y hidden b routing ranks=None offset=0 add_inputs=True", EXPAND),
     "add_lora": ("y x a b routing scaling=None ranks=None offset=0", SHRINK + EXPAND),
+    "fused_moe_lora": (
+        "y x a b routing topk_weights=None scaling=None ranks=None offset=0 add_inputs=True",
+        SHRINK + EXPAND,
+    ),
     "linear": ("x weight a b routing bias=None scaling=None ranks=None", SHRINK + EXPAND),
 }
 
 
 def test_the_namespace_holds_the_fakes_and_nothing_else():
-    assert OPS == sorted(fake_impls.__all__) == sorted(PUBLIC)
+    assert OPS == sorted(fake_impls.__all__) == sorted(PUBLIC) == sorted({op_of(case) for case in CASES})
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("route", "slots num_slots"),
+        ("route_moe", "slots topk_ids num_slots num_experts expert_map=None"),
+        ("linear", "x weight adapters routing bias=None"),
+        ("add_lora_", "y x adapters routing offset=0"),
+        ("add_moe_lora_", "y x adapters routing topk_weights=None offset=0 add_inputs=True"),
+        ("shrink", "x adapters routing"),
+        ("expand_", "y hidden adapters routing offset=0 add_inputs=True"),
+        ("expand", "hidden adapters routing"),
+        ("explain", "call *args **kwargs"),
+    ],
+)
+def test_the_wrapper_is_the_public_one(name, arguments):
+    assert name in lora_ops.__all__
+    parameters = inspect.signature(getattr(lora_ops, name)).parameters.values()
+    assert [
+        str(parameter.replace(annotation=parameter.empty)) for parameter in parameters
+    ] == arguments.split()
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -59,10 +87,10 @@ def test_each_back_end_matches_the_fake(back_end, name):
     assert inspect.signature(function) == inspect.signature(getattr(fake_impls, name))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("device", DEVICES)
-def test_opcheck(device, name):
-    scalars = {scalar: 4 for scalar in PUBLIC[name][1] if scalar.endswith("num_warps")}
+def test_opcheck(device, case):
+    scalars = {scalar: 4 for scalar in PUBLIC[op_of(case)][1] if scalar.endswith("num_warps")}
     for rows, chosen in ((20, {}), (1, scalars)):
-        results = torch.library.opcheck(overload(name), tuple(sample(name, device, rows).values()), chosen)
+        results = torch.library.opcheck(overload(case), tuple(sample(case, device, rows).values()), chosen)
         assert set(results.values()) == {"SUCCESS"}

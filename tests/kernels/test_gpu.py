@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.layers import CALLS, cycle, make_layer
+from tests.support.layers import CALLS, EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right
 
 triton = pytest.importorskip("triton")
@@ -31,6 +31,28 @@ def test_no_batch_size_compiles_after_a_warm_up_on_powers_of_two():
             serve(rows)
 
 
+def test_no_number_of_tokens_compiles_after_a_warm_up_with_experts():
+    def serve(tokens):
+        layer = make_layer("cuda", cycle(tokens, 0, -1, 2), projection="w13", top_k=8)
+        assert_right(layer, "add_lora")
+
+    for power in range(10):
+        serve(1 << power)
+    with mock.patch.object(triton.JITFunction, "_do_compile", side_effect=AssertionError("compiled")):
+        for tokens in range(1, 301):
+            serve(tokens)
+
+
+@pytest.mark.parametrize("kind", EXPERT_KINDS)
+def test_experts_without_dependent_launch(kind):
+    from lora_ops.kernels import device
+
+    layer = make_layer("cuda", cycle(600, 0, -1, 2), **KINDS[kind])
+    older = device.target_of(layer.x.device)._replace(has_dependent_launch=False)
+    with mock.patch.object(device, "target_of", return_value=older):
+        assert_right(layer, "add_lora")
+
+
 @pytest.mark.parametrize("rows", [20, 300, 3000])
 def test_the_path_for_gpus_without_tma_or_dependent_launch(rows):
     from lora_ops.kernels import device
@@ -39,7 +61,7 @@ def test_the_path_for_gpus_without_tma_or_dependent_launch(rows):
     older = device.target_of(layer.x.device)._replace(
         has_tma=False, has_dependent_launch=False, shared_memory=64 * 1024
     )
-    with mock.patch.object(device, "target_of", lambda _: older):
+    with mock.patch.object(device, "target_of", return_value=older):
         assert_right(layer, "linear")
 
 
@@ -58,6 +80,14 @@ def run_ragged_shapes():
         )
         for call in CALLS:
             assert_right(layer, call)
+    for tokens in (7, 601):  # one for each way of routing
+        for kind in EXPERT_KINDS:
+            layer = make_layer(
+                "cuda", cycle(tokens, 2, -1, 0, 7, 2), 77, [33, 7], 7, ranks=[3, 0, 99],
+                num_experts=3, expert_map=[2, -1, 0, 1, 3], **KINDS[kind],
+            )  # fmt: skip
+            for call in JOINT_CALLS:
+                assert_right(layer, call)
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
@@ -67,7 +97,7 @@ def test_memcheck_is_clean_on_ragged_shapes():
         "compute-sanitizer",
         "--tool=memcheck",
         "--error-exitcode=1",
-        "--kernel-name=regex=^(route|shrink|expand|project)_kernel",
+        "--kernel-name=regex=^(route|(sort|collect|place)_pairs|shrink|expand|chain|project)_kernel",
     ]
     code = f"from {__name__} import run_ragged_shapes; run_ragged_shapes()"
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

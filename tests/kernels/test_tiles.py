@@ -1,14 +1,18 @@
 """The kernels under tiles that the rules would not give these small shapes."""
 
+import functools
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lora_ops.tuning import rules
+from fake_impls import layout
+from lora_ops.tuning import lookup
 from lora_ops.tuning.tiles import Method, Plan, Tiles
-from tests.support.layers import cycle, make_layer
+from tests.support.back_ends import running_on
+from tests.support.layers import EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right
 
 triton = pytest.importorskip("triton")
@@ -39,13 +43,38 @@ def tiles(splits, widths=(32, 16, 64)):
 
 @pytest.mark.parametrize("method", Method, ids=lambda method: method.name)
 @settings(max_examples=settings().max_examples // 2)
-@given(shrink=tiles([1, 2, 3]), expand=tiles([1]), base=tiles([1, 2, 3], widths=[64, 128]))
-def test_any_plan(device, method, shrink, expand, base):
+@given(shrink=tiles([1, 2, 3]), expand=tiles([1]), joint=tiles([1, 2, 3], widths=[64, 128]))
+def test_any_plan(device, method, shrink, expand, joint):
     """More tiles than lanes, ragged in every dimension, and some planes with no step of K."""
     slots = [*range(-1, 11), *cycle(17, 4)]
     layer = make_layer(device, slots, 88, [40, 8], 24, 11, ranks=cycle(11, 24, 0, 5, 17), biased=True)
-    with mock.patch.object(rules, "linear_plan", lambda *_: Plan(method, shrink, expand, base)):
+    with mock.patch.object(lookup, "plan", return_value=Plan(method, shrink, expand, joint)):
         assert_right(layer, "linear")
+
+
+@pytest.mark.parametrize("method", [Method.PLAIN, Method.CHAINED], ids=lambda method: method.name)
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    shrink=tiles([1, 2, 3]),
+    expand=tiles([1]),
+    joint=tiles([1, 2, 3]),
+    projection=st.sampled_from(["w13", "w2"]),
+    call=st.sampled_from(JOINT_CALLS),
+)
+def test_any_plan_with_experts(device, method, shrink, expand, joint, projection, call):
+    layer = crowded_layer(device, projection)
+    with mock.patch.object(lookup, "plan", return_value=Plan(method, shrink, expand, joint)):
+        assert_right(layer, call)
+
+
+def crowded_layer(device, projection):
+    """More tiles than lanes, a group that fills several, and pairs that lack a slot, a rank or an expert."""
+    slots = [*range(-1, 5), *cycle(18, 3)]
+    topk_ids = [*([t % 3, (t + 1) % 3] for t in range(6)), *([1, t % 4 - 1] for t in range(18))]
+    return make_layer(
+        device, slots, 88, [40, 8], 24, 5, ranks=[24, 0, 5, 17, 9],
+        projection=projection, num_experts=3, topk_ids=topk_ids, weighted=torch.float32,
+    )  # fmt: skip
 
 
 @pytest.fixture
@@ -73,8 +102,68 @@ def test_each_scalar_reaches_its_own_launch(device, launches, stage, name, value
         assert call == stage or launches[f"{other}_kernel"][name] != value
 
 
+@pytest.mark.parametrize(("projection", "call"), [("w13", "add_lora"), ("w2", "write")])
+def test_all_twelve_scalars_reach_their_own_launch_parameters(device, launches, projection, call):
+    """No value is given for two parameters that could be confused, so the tile heights differ too."""
+    chosen = {"shrink": SCALARS, "expand": dict(zip(SCALARS, (64, 32, 16, 7, 8, 2), strict=True))}
+    scalars = {f"{stage}_{name}": value for stage, own in chosen.items() for name, value in own.items()}
+    layer = crowded_layer(device, projection)
+    assert_right(layer, call, layer.run(call, **scalars))
+    for stage, own in chosen.items():
+        assert {name: launches[f"{stage}_kernel"][name] for name in own} == own
+
+
+@pytest.mark.parametrize("stage", ["shrink", "expand"])
+@pytest.mark.parametrize(("name", "value"), SCALARS.items())
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_one_scalar_selects_the_plain_launches_for_experts(stage, name, value, tokens):
+    """At a real layer's size, where the rules may prefer a chain. Nothing is launched."""
+    from lora_ops import kernels
+
+    empty, seen = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta"), {}
+    y, x = empty(tokens, 8, 1536), empty(tokens, 2048)
+    a, b = [empty(8, 128, 16, 2048)] * 2, [empty(8, 128, 768, 16)] * 2
+    routing = empty(layout.moe_shape(tokens, 8, 8), dtype=torch.int32)
+
+    def record(kernel, *_, **kwargs):
+        seen[kernel.__name__] = {name.lower(): value for name, value in kwargs.items()}
+
+    with running_on("interpreter"), mock.patch.object(triton.JITFunction, "run", record):
+        kernels.fused_moe_lora(y, x, a, b, routing, **{f"{stage}_{name}": value})
+    assert list(seen) == ["shrink_kernel", "expand_kernel"]
+    assert seen[f"{stage}_kernel"][name] == value
+
+
+@pytest.mark.parametrize("call", JOINT_CALLS)
+@pytest.mark.parametrize(("first", "is_chained"), [(0, False), (479, False), (480, True)])
+def test_a_chain_gives_way_to_two_launches_when_y_overlaps_x(device, launches, call, first, is_chained):
+    """y starts on x, on x's last element, or right behind it."""
+    layer = make_layer(device, **KINDS["chained"])
+    memory = torch.cat([layer.x.flatten(), layer.y.flatten()])
+    x, y = memory[:480].view_as(layer.x), memory[first : first + 480].view_as(layer.y)
+    before = layer.replace(y=y.clone())
+    layer.replace(x=x).run_onto(y, call, layer.routing)
+    assert_right(before, call, y)
+    assert ("chain_kernel" in launches) == is_chained
+
+
 @pytest.mark.gpu
 def test_tiles_that_do_not_fit_are_refused_by_name():
     layer = make_layer("cuda", inputs=8192)
     with pytest.raises(ValueError, match=r"shrink_block_size_k=512, shrink_num_stages=8 do not fit"):
         layer.run("add_lora", shrink_block_size_m=32, shrink_block_size_k=512, shrink_num_stages=8)
+
+
+@pytest.mark.parametrize("kind", EXPERT_KINDS)
+def test_slots_that_no_pair_uses_change_no_launch(device, kind):
+    run, grids = triton.JITFunction.run, []
+
+    def record(kernel, *args, grid, **kwargs):
+        grids[-1].append((kernel.__name__, grid))
+        return run(kernel, *args, grid=grid, **kwargs)
+
+    for num_slots in (8, 64):
+        grids.append([])
+        with mock.patch.object(triton.JITFunction, "run", record):
+            assert_right(make_layer(device, num_slots=num_slots, **KINDS[kind]), "add_lora")
+    assert grids[0] == grids[1]

@@ -1,15 +1,40 @@
 """Random layers and batches, and the ways in which the tests call the ops on them."""
 
 import dataclasses
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
 import lora_ops
+from lora_ops.tuning import lookup
+from lora_ops.tuning.tiles import Method, Tiles
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 LAYOUTS = ["packed", "padded", "unaligned", "transposed", "stepped"]
 CALLS = ["linear", "add_lora", "shrink", "expand", "expand_add"]
+# With experts, "add_lora" is fused_moe_lora, and "write" is the same with add_inputs=False.
+JOINT_CALLS = ["add_lora", "write"]
+EXPERT_CALLS = [*JOINT_CALLS, "shrink", "expand", "expand_add"]
+
+# Arguments for `make_layer`. Experts get each method of launching, whatever the rules would choose.
+KINDS = {
+    "dense": {},
+    "plain": {"projection": "w13", "method": Method.PLAIN},
+    "chained": {"projection": "w2", "method": Method.CHAINED, "weighted": torch.float32},
+}
+EXPERT_KINDS = ["plain", "chained"]
+CALLS_OF = {"dense": CALLS, "plain": EXPERT_CALLS, "chained": JOINT_CALLS}
+CASES = [(kind, call) for kind, calls in CALLS_OF.items() for call in calls]
+
+
+def planning(method):
+    """Ops take this method, and a chain gets tiles that make a small layer take several steps."""
+    if method is None:
+        return nullcontext()
+    chosen, chain = lookup.plan, Tiles(16, 32, 32, 1, 4, 2, split=2, programs=64)
+    return mock.patch.object(lookup, "plan", lambda *call: chosen(*call)._replace(method=method, joint=chain))
 
 
 def relaid(tensor, layout):
@@ -36,30 +61,62 @@ class Layer:
     y: torch.Tensor  # what the in-place calls start from
     hidden: torch.Tensor  # what expand is given: unrelated to x, and not zero past the ranks
 
+    topk_ids: torch.Tensor | None = None  # None in a dense layer
+    num_experts: int = 0
+    expert_map: torch.Tensor | None = None
+    topk_weights: torch.Tensor | None = None
+    method: Method | None = None  # None leaves it to the rules
+
     replace = dataclasses.replace
 
     @property
     def routing(self):
-        return lora_ops.route(self.slots, len(self.adapters.a[0]))
+        num_slots = len(self.adapters.a[0])
+        if self.topk_ids is None:
+            return lora_ops.route(self.slots, num_slots)
+        return lora_ops.route_moe(self.slots, self.topk_ids, num_slots, self.num_experts, self.expert_map)
+
+    @property
+    def experts(self):
+        """Each pair's local expert, or -1."""
+        if self.topk_ids is None:
+            return None
+        ids = self.topk_ids.flatten().tolist()
+        if self.expert_map is not None:
+            known = dict(enumerate(self.expert_map.tolist()))
+            ids = [known.get(own, -1) for own in ids]
+        local = [own if 0 <= own < self.num_experts else -1 for own in ids]
+        return self.topk_ids.new_tensor(local).view(self.topk_ids.shape)
 
     def has_adapter(self):
+        """[T], or [T, top_k]."""
         num_slots, ranks = len(self.adapters.a[0]), self.adapters.ranks
-        in_range = (self.slots >= 0) & (self.slots < num_slots)
-        return in_range if ranks is None else in_range & (ranks[self.slots.clamp(0, num_slots - 1)] > 0)
+        has_one = (self.slots >= 0) & (self.slots < num_slots)
+        if ranks is not None:
+            has_one &= ranks[self.slots.clamp(0, num_slots - 1)] > 0
+        return has_one if self.topk_ids is None else has_one[:, None] & (self.experts >= 0)
 
     def run(self, call, **scalars):
-        """The result of a call, with one entry per row of the batch in its first dimension."""
+        """The result of a call: [T, values], or [T, top_k, values]."""
         ops, (a, b, scaling, ranks), routing = torch.ops.lora, self.adapters, self.routing
         if call == "linear":
             return ops.linear(self.x, self.weight, a, b, routing, self.bias, scaling, ranks, **scalars)
         if call == "shrink":
-            return ops.shrink(self.x, a, routing, scaling, ranks, **scalars).transpose(0, 1).flatten(1)
+            return ops.shrink(self.x, a, routing, scaling, ranks, **scalars).movedim(0, -2).flatten(-2)
         y = self.y.new_empty_strided(self.y.shape, self.y.stride()).copy_(self.y)
-        if call == "add_lora":
-            ops.add_lora(y, self.x, a, b, routing, scaling, ranks, **scalars)
-        else:
-            ops.expand(y, self.hidden, b, routing, ranks, 0, call == "expand_add", **scalars)
+        self.run_onto(y, call, routing, **scalars)
         return y
+
+    def run_onto(self, y, call, routing, offset=0, **scalars):
+        ops, (a, b, scaling, ranks), add = torch.ops.lora, self.adapters, "add" in call
+        with planning(self.method):
+            if "expand" in call:
+                ops.expand(y, self.hidden, b, routing, ranks, offset, add, **scalars)
+            elif self.topk_ids is None:
+                ops.add_lora(y, self.x, a, b, routing, scaling, ranks, offset, **scalars)
+            else:
+                weights = self.topk_weights
+                ops.fused_moe_lora(y, self.x, a, b, routing, weights, scaling, ranks, offset, add, **scalars)
 
 
 def make_layer(
@@ -74,7 +131,19 @@ def make_layer(
     scaled=True,
     biased=False,
     seed=0,
+    projection=None,
+    num_experts=4,
+    top_k=2,
+    topk_ids=None,
+    expert_map=None,
+    shared="",
+    weighted=None,
+    method=None,
 ):
+    """A `projection` of "w13" or "w2" gives a layer with experts, for which the arguments after it are.
+
+    `shared` names the factors that all experts share, and `weighted` is the dtype of topk_weights.
+    """
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape, std=1.0, dtype=dtype):
@@ -83,21 +152,36 @@ def make_layer(
     def factor(*shape):
         return normal(*shape, std=max(1, shape[-1]) ** -0.5)
 
-    rows, width = len(slots), sum(widths)
+    def groups(name):
+        return (num_slots, 1 if name in shared else num_experts) if projection else (num_slots,)
+
+    rows, width = (len(slots), top_k) if projection else (len(slots),), sum(widths)
     adapters = lora_ops.Adapters(
-        [factor(num_slots, rank, inputs) for _ in widths],
-        [factor(num_slots, n, rank) for n in widths],
+        [factor(*groups("a"), rank, inputs) for _ in widths],
+        [factor(*groups("b"), n, rank) for n in widths],
         (torch.rand(num_slots, generator=generator) + 0.5).to(device) if scaled else None,
         None if ranks is None else torch.tensor(ranks, dtype=torch.int32, device=device),
     )
-    return Layer(
+    layer = Layer(
         slots=torch.tensor(slots, dtype=torch.int64, device=device),
-        x=normal(rows, inputs),
+        x=normal(*(rows if projection == "w2" else rows[:1]), inputs),
         weight=factor(width, inputs),
         bias=normal(width) if biased else None,
         adapters=adapters,
-        y=normal(rows, width),
-        hidden=normal(len(widths), rows, rank, dtype=torch.float32),
+        y=normal(*rows, width),
+        hidden=normal(len(widths), *rows, rank, dtype=torch.float32),
+    )
+    if not projection:
+        return layer
+    if topk_ids is None:
+        known = num_experts if expert_map is None else len(expert_map)
+        topk_ids = torch.randint(known, rows, generator=generator)
+    return layer.replace(
+        topk_ids=torch.as_tensor(topk_ids, device=device),
+        num_experts=num_experts,
+        expert_map=None if expert_map is None else torch.tensor(expert_map, dtype=torch.int32, device=device),
+        topk_weights=None if weighted is None else normal(*rows, dtype=weighted),
+        method=method,
     )
 
 
@@ -128,6 +212,29 @@ def layer_options(draw):
     }
 
 
+@st.composite
+def expert_options(draw):
+    """Likewise with experts, in a batch that mixes pairs with and without an adapter."""
+    options, num_experts = draw(layer_options()), draw(st.sampled_from([3, 1, 2, 5]))
+    maps = st.permutations([*range(num_experts), -1, num_experts])
+    return options | {
+        "slots": options["slots"][:40],
+        "inputs": min(options["inputs"], 136),
+        "projection": draw(st.sampled_from(["w13", "w2"])),
+        "num_experts": num_experts,
+        "top_k": draw(st.sampled_from([2, 1, 3])),
+        "expert_map": draw(st.none() | maps),
+        "shared": draw(st.sampled_from(["", "a", "b", "ab"])),
+        "weighted": draw(st.sampled_from([None, *DTYPES])),
+    }
+
+
+def expert_example(device, kind, options):
+    """A drawn layer under a kind's method, and its calls: just one on a GPU, where each is a compile."""
+    layer, calls = make_layer(device, method=KINDS[kind]["method"], **options), CALLS_OF[kind]
+    return layer, [calls[options["seed"] % len(calls)]] if device == "cuda" else calls
+
+
 def with_layouts(layer, choose):
     """Every tensor of the layer in a layout of its own, from `choose()`."""
     a, b, scaling, ranks = layer.adapters
@@ -137,7 +244,7 @@ def with_layouts(layer, choose):
         relaid(scaling, choose()),
         relaid(ranks, choose()),
     )
-    names = ["slots", "x", "weight", "bias", "y", "hidden"]
+    names = ["slots", "x", "weight", "bias", "y", "hidden", "topk_ids", "expert_map", "topk_weights"]
     return layer.replace(
         adapters=adapters, **{name: relaid(getattr(layer, name), choose()) for name in names}
     )

@@ -6,20 +6,21 @@ from lora_ops import Adapters, reference
 
 
 def exact(layer, call):
-    x, adapters, slots = layer.x, layer.adapters, layer.slots
+    x, adapters, ids = layer.x, layer.adapters, (layer.slots, layer.experts)
     if call == "linear":
-        return reference.linear(x, layer.weight, adapters, slots, layer.bias)
+        return reference.linear(x, layer.weight, adapters, layer.slots, layer.bias)
     if call == "shrink":
-        return reference.shrink(x, adapters, slots).transpose(0, 1).flatten(1)
-    if call == "add_lora":
-        return layer.y.double() + reference.delta(x, adapters, slots)
-    delta = reference.expand(layer.hidden, adapters, slots)
-    return layer.y.double() + delta if call == "expand_add" else delta
+        return reference.shrink(x, adapters, *ids).movedim(0, -2).flatten(-2)
+    if "expand" in call:
+        delta = reference.expand(layer.hidden, adapters, *ids)
+    else:
+        delta = reference.delta(x, adapters, *ids, layer.topk_weights)
+    return layer.y.double() + delta if "add" in call else delta
 
 
 def _mapped(layer, function):
     a, b, scaling, ranks = layer.adapters
-    tensors = {name: getattr(layer, name) for name in ("x", "weight", "bias", "y", "hidden")}
+    tensors = {name: getattr(layer, name) for name in ("x", "weight", "bias", "y", "hidden", "topk_weights")}
     return layer.replace(
         adapters=Adapters([function(part) for part in a], [function(part) for part in b], scaling, ranks),
         **{name: function(tensor) for name, tensor in tensors.items() if tensor is not None},
@@ -40,12 +41,15 @@ def assert_right(layer, call, actual=None):
     absolute = _mapped(layer, torch.abs)
     limit = 8 * torch.finfo(torch.float32).eps * exact(absolute, call)
     if call != "shrink":
-        hidden = layer.hidden if "expand" in call else reference.shrink(layer.x, layer.adapters, layer.slots)
-        terms = reference.expand(hidden.abs(), absolute.adapters, layer.slots)
+        ids = layer.slots, layer.experts
+        hidden = layer.hidden if "expand" in call else reference.shrink(layer.x, layer.adapters, *ids)
+        terms = reference.expand(hidden.abs(), absolute.adapters, *ids)
+        if "expand" not in call and layer.topk_weights is not None:
+            terms *= absolute.topk_weights[..., None].nan_to_num()
         kind = torch.finfo(actual.dtype)
         limit += kind.eps * (expected.abs() + 1.5 * terms + 8 * kind.tiny)
     wrong = ~((actual.double() - expected).abs() <= limit)
-    assert not wrong.any(), f"{call}: rows {wrong.any(1).nonzero().flatten().tolist()} are wrong"
+    assert not wrong.any(), f"{call}: rows {wrong.any(-1).nonzero().squeeze(1).tolist()} are wrong"
 
 
 def assert_same_bits(actual, expected):

@@ -11,10 +11,12 @@ from typing import NoReturn
 
 from lora_ops import demo
 from lora_ops.bench import command as bench
+from lora_ops.tuner import command as tune
 
 _COMMANDS = {
     "demo": (demo, "run a compiled batch of mixed adapters, check it against float64, and time it"),
     "bench": (bench, "time the adapters beside the base layer, their floors, vLLM and SGLang"),
+    "tune": (tune, "search for the fastest tiles of a model's layers on this GPU, and write them to a table"),
 }
 # A bad value, a file that cannot be read or written, a missing extra, a failed check of values.
 _USER_ERRORS = (ValueError, OSError, ImportError, ArithmeticError)

@@ -53,7 +53,7 @@ def _writes_over_x(arguments: dict[str, Any], width: int) -> bool:
     if "y" not in arguments:
         return False
     columns = arguments["y"].narrow(-1, arguments.get("offset", 0), width)
-    return plans._may_overlap(as_rows(arguments["x"]), as_rows(columns))
+    return plans.may_overlap(as_rows(arguments["x"]), as_rows(columns))
 
 
 def _step(kernel: str, tiles: Tiles, source: Source) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def run_add(
     pdl: bool,
     add: bool = True,
 ) -> None:
-    if plan.method is Method.CHAINED and not _may_overlap(x, y):
+    if plan.method is Method.CHAINED and not may_overlap(x, y):
         launch_chain(y, x, a, b, batch, plan.joint, add)
     else:
         launch_expand(y, launch_shrink(x, a, batch, plan.shrink, pdl), b, batch, plan.expand, pdl, add)
@@ -52,7 +52,7 @@ def run_linear(
     run_add(plan, y, x, a, b, batch, pdl)
 
 
-def _may_overlap(x: Tensor, y: Tensor) -> bool:
+def may_overlap(x: Tensor, y: Tensor) -> bool:
     """In one launch, some programs write y while others still read x. Meta tensors have no address."""
     return not x.is_meta and x.data_ptr() < _end(y) and y.data_ptr() < _end(x)
 

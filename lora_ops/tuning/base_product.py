@@ -23,6 +23,11 @@ def tiles(shape: Shape, target: Target) -> Tiles | None:
     return _streaming(shape, target) if shape.rows <= 64 else _in_one_wave(shape, target)
 
 
+def usual(shape: Shape) -> Tiles:
+    """For a table or a search that wants our product where `tiles` would not choose it."""
+    return Tiles(min(shape.rows, 128), 128, 64, 1, 4, 4, 1)
+
+
 def _streaming(shape: Shape, target: Target) -> Tiles:
     """Reading the weight is all that takes time. About two programs to a multiprocessor do that best.
 

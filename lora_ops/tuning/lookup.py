@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from lora_ops.tuning import rules
+from lora_ops.tuning import base_product, rules
 from lora_ops.tuning.folders import Entry, Folder, Source, kernels_of
 from lora_ops.tuning.table_file import JOINT_KERNELS
 from lora_ops.tuning.tiles import Call, Method, Op, Plan, Shape, Target, Tiles
@@ -153,4 +153,4 @@ def _usual_joint(method: Method, shape: Shape, target: Target, ruled: Plan) -> T
         return ruled.joint
     if method is Method.CHAINED:
         return rules.chain(shape, target)
-    return Tiles(min(shape.rows, 128), 128, 64, 1, 4, 4, 1)
+    return base_product.usual(shape)

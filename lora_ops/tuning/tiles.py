@@ -62,7 +62,7 @@ class Tiles(NamedTuple):
     num_stages: int = 0
     split: int = 0  # parts of K that are summed apart, each into a float32 plane; for a chain, parts of N
     programs: int = 0  # beyond this many, programs take several tiles rather than more being launched
-    registers: int = 0  # for expand, the most that a thread may use; 0 leaves it to the compiler
+    registers: int = 0  # for expand and a chain, the most that a thread may use; 0 leaves it to the compiler
 
 
 class Method(enum.Enum):

@@ -1,6 +1,6 @@
-"""Random layers, and the check that comes before any timing."""
+"""Random layers and batches, and the check that comes before any timing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,8 +8,20 @@ from torch import Tensor
 
 from lora_ops import Adapters, reference
 
+BlockShape = Sequence[tuple[int, tuple[int, ...]]]
+Linear = Callable[[Tensor], Tensor]
+
+
+class ExpertShape(NamedTuple):
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+
+
 # Inputs and slice widths of q/k/v, o, gate/up and down.
 LLAMA_3_8B_BLOCK = ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,)))
+QWEN3_30B_A3B = ExpertShape(hidden=2048, inner=768, experts=128, top_k=8)
 
 
 class Layer(NamedTuple):
@@ -17,28 +29,104 @@ class Layer(NamedTuple):
     adapters: Adapters
 
 
+class ExpertBatch(NamedTuple):
+    slots: Tensor  # int32 [T]
+    topk_ids: Tensor  # int32 [T, top_k]
+    topk_weights: Tensor  # float32 [T, top_k]
+    num_slots: int
+    num_experts: int
+
+
+class Projection(NamedTuple):
+    x: Tensor  # w13: [T, K]; w2: [T, top_k, K]
+    y: Tensor  # [T, top_k, N]
+    adapters: Adapters
+
+    @property
+    def is_w2(self) -> bool:
+        return self.x.dim() == 3
+
+
+ExpertBlock = tuple[Projection, Projection]  # w13, w2
+
+
+class WrongRowError(ArithmeticError):
+    """A row differs from the reference by more than rounding."""
+
+
 def random_weight(shape: Sequence[int], like: Tensor) -> Tensor:
     """Scaled so that a product is as large as its input."""
     return like.new_empty(shape).normal_(std=shape[-1] ** -0.5)
 
 
+def random_input(shape: Sequence[int], like: Tensor) -> Tensor:
+    return like.new_empty(shape).normal_()
+
+
 def random_adapters(
-    inputs: int, widths: Sequence[int], ranks: Sequence[int], capacity: int, like: Tensor
+    inputs: int,
+    widths: Sequence[int],
+    ranks: Sequence[int],
+    capacity: int,
+    like: Tensor,
+    experts: int | None = None,
 ) -> Adapters:
-    """One slot for each of `ranks`, in the dtype and on the device of `like`."""
-    return Adapters(
-        [random_weight((len(ranks), capacity, inputs), like) for _ in widths],
-        [random_weight((len(ranks), width, capacity), like) for width in widths],
-        torch.ones(len(ranks), device=like.device),
-        torch.tensor(ranks, dtype=torch.int32, device=like.device),
+    """One slot for each of `ranks`, in the dtype and on the device of `like`.
+
+    They are zero past each rank, for the libraries that know only the capacity.
+    """
+    groups = (len(ranks),) if experts is None else (len(ranks), experts)
+    a = [random_weight((*groups, capacity, inputs), like) for _ in widths]
+    b = [random_weight((*groups, width, capacity), like) for width in widths]
+    for slot, rank in enumerate(ranks):
+        if rank < capacity:
+            for factor in (*a, *(factor.mT for factor in b)):
+                factor[slot, ..., rank:, :] = 0
+    scaling = torch.ones(len(ranks), device=like.device)
+    return Adapters(a, b, scaling, torch.tensor(ranks, dtype=torch.int32, device=like.device))
+
+
+def random_expert_adapters(
+    shape: ExpertShape, ranks: Sequence[int], capacity: int, like: Tensor
+) -> tuple[Adapters, Adapters]:
+    """Those of w13 and of w2."""
+    return (
+        random_adapters(shape.hidden, (shape.inner, shape.inner), ranks, capacity, like, shape.experts),
+        random_adapters(shape.inner, (shape.hidden,), ranks, capacity, like, shape.experts),
     )
 
 
-def checked_error(y: Tensor, x: Tensor, layer: Layer, slots: Tensor) -> float:
-    """The worst row's relative error against float64. Raises if rounding cannot explain it."""
-    expected = reference.linear(x, layer.weight, layer.adapters, slots)
+def random_expert_block(shape: ExpertShape, tokens: int, w13: Adapters, w2: Adapters) -> ExpertBlock:
+    like, pairs = w13.a[0], (tokens, shape.top_k)
+    return (
+        Projection(random_input((tokens, shape.hidden), like), like.new_zeros(*pairs, 2 * shape.inner), w13),
+        Projection(random_input((*pairs, shape.inner), like), like.new_zeros(*pairs, shape.hidden), w2),
+    )
+
+
+def random_expert_batch(shape: ExpertShape, slots: Tensor, num_slots: int) -> ExpertBatch:
+    """Every token picks its experts uniformly."""
+    scores, ids = torch.rand(len(slots), shape.experts, device=slots.device).topk(shape.top_k)
+    return ExpertBatch(slots, ids.int(), scores.softmax(1), num_slots, shape.experts)
+
+
+def sampled_rows(slots: Tensor, spread: int) -> Tensor:
+    """Rows to check: `spread` at even distances, and the first and last of each adapter and of none."""
+    ids = slots.tolist()
+    last = {slot: row for row, slot in enumerate(ids)}
+    even = (step * len(ids) // spread for step in range(spread))
+    return torch.tensor(sorted({*even, *map(ids.index, last), *last.values()}), device=slots.device)
+
+
+def row_error(y: Tensor, expected: Tensor) -> float:
+    """The worst row's relative error. Raises if rounding cannot explain it."""
     error = float(((y - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
     limit = max(2 * torch.finfo(y.dtype).eps, 1e-5)
     if not error <= limit:
-        raise ArithmeticError(f"the worst row is off by {error:.2g}, and rounding explains only {limit:.2g}")
+        raise WrongRowError(f"the worst row is off by {error:.2g}, and rounding explains only {limit:.2g}")
     return error
+
+
+def checked_error(y: Tensor, x: Tensor, layer: Layer, slots: Tensor) -> float:
+    """`row_error` of a linear layer against float64."""
+    return row_error(y, reference.linear(x, layer.weight, layer.adapters, slots))

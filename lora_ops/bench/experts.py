@@ -1,0 +1,154 @@
+"""The experts' suite: the adapters' own time in a Qwen3-30B-A3B block, that is routing, w13 and w2."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import lora_ops
+from lora_ops import Adapters, reference
+from lora_ops.bench import workload
+from lora_ops.bench.cases import Case
+from lora_ops.bench.peers import sglang, vllm
+from lora_ops.bench.race import Entrant, Entry, Race
+from lora_ops.bench.timing import Step
+from lora_ops.bench.workload import QWEN3_30B_A3B, ExpertBatch, ExpertBlock, ExpertShape, Projection
+
+BLOCKS = 4  # with adapters of their own, so that none stays in the L2 cache
+_ADAPTER_BYTES = 5 << 29  # larger adapters get fewer blocks
+_CPU_SHAPE = ExpertShape(hidden=256, inner=96, experts=8, top_k=2)
+_CHECKED_TOKENS = 16
+
+
+def in_turn(steps: Sequence[Step]) -> None:
+    for step in steps:
+        step()
+
+
+def ours(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> list[Step]:
+    def step(w13: Projection, w2: Projection) -> None:
+        routing = lora_ops.route_moe(batch.slots, batch.topk_ids, batch.num_slots, batch.num_experts)
+        lora_ops.add_moe_lora_(w13.y, w13.x, w13.adapters, routing)
+        lora_ops.add_moe_lora_(w2.y, w2.x, w2.adapters, routing, batch.topk_weights)
+
+    return [functools.partial(step, *block) for block in blocks]
+
+
+def single_adapter(projection: Projection) -> Step:
+    """The factors of slot 0's first expert on every pair, by plain products."""
+    x, y, adapters = projection
+    a, b = torch.cat([a[0, 0] for a in adapters.a]).T, [b[0, 0].T for b in adapters.b]
+    inputs, slices = x.flatten(0, -2), y.flatten(0, 1).chunk(len(b), 1)
+
+    def step() -> None:
+        hidden = torch.mm(inputs, a).view(len(y), -1, a.shape[1]).expand(-1, y.shape[1], -1).flatten(0, 1)
+        for columns, part, factor in zip(slices, hidden.contiguous().chunk(len(b), 1), b, strict=True):
+            columns.addmm_(part, factor)
+
+    return step
+
+
+def grouped_product(x: Tensor, weight: Tensor, counts: Tensor) -> Step:
+    """The product of x, whose rows are sorted by expert, with `weight` [E, N, K]."""
+    # Elsewhere grouped_mm reads its offsets on the host, and cannot be captured.
+    if x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability()[0] in (9, 10):
+        ends = counts.cumsum(0).int()
+        return lambda: F.grouped_mm(x, weight.mT, offs=ends)
+    groups = [(rows, own) for rows, own in zip(x.split(counts.tolist()), weight, strict=True) if len(rows)]
+    return lambda: [F.linear(rows, own) for rows, own in groups]
+
+
+def checker(block: ExpertBlock, batch: ExpertBatch) -> Callable[[Step, bool], None]:
+    """Checks the step of `block`, given whether it applies the router's weights."""
+    rows = workload.sampled_rows(batch.slots, _CHECKED_TOKENS)
+    starts = [0.3 * workload.random_input((len(rows), *y.shape[1:]), y) for _, y, _ in block]
+    deltas = [reference.delta(x[rows], own, batch.slots[rows], batch.topk_ids[rows]) for x, _, own in block]
+
+    def check(step: Step, is_weighted: bool) -> None:
+        for projection, start in zip(block, starts, strict=True):
+            projection.y[rows] = start
+        step()
+        for projection, start, delta in zip(block, starts, deltas, strict=True):
+            weights = batch.topk_weights[rows, :, None] if is_weighted and projection.is_w2 else 1
+            workload.row_error(projection.y[rows], start + weights * delta)
+
+    return check
+
+
+class Experts:
+    metric: Literal["tax", "us"] = "us"
+
+    def __init__(self, like: Tensor) -> None:
+        self.title = "Experts, Qwen3-30B-A3B block" + ("" if like.is_cuda else ", scaled down")
+        self._has_peers = like.is_cuda
+        self._shape = hidden, inner, experts, _ = QWEN3_30B_A3B if like.is_cuda else _CPU_SHAPE
+        self._most_blocks = BLOCKS if like.is_cuda else 1
+        self._weights = [
+            workload.random_weight((experts, *shape), like)
+            for shape in ((2 * inner, hidden), (hidden, inner))
+        ]
+        self._bytes_per_rank = 3 * (hidden + inner) * like.itemsize  # of one expert
+        self._ranks: tuple[int, ...] = ()
+        self._adapters: list[tuple[Adapters, Adapters]] = []
+
+    def _blocks(self, case: Case) -> list[ExpertBlock]:
+        if case.ranks != self._ranks:
+            self._ranks, self._adapters = (), []  # frees the old ones first
+            block_bytes = case.num_slots * self._shape.experts * case.rank * self._bytes_per_rank
+            self._adapters = [
+                workload.random_expert_adapters(self._shape, case.ranks, case.rank, self._weights[0])
+                for _ in range(max(1, min(self._most_blocks, _ADAPTER_BYTES // block_bytes)))
+            ]
+            self._ranks = case.ranks
+        return [workload.random_expert_block(self._shape, case.rows, *own) for own in self._adapters]
+
+    def _base(self, batch: ExpertBatch, blocks: int) -> list[Step]:
+        """The blocks share the weights, and each shifts the experts so as to find none in the cache."""
+        ids, experts = batch.topk_ids.flatten(), batch.num_experts
+        inputs = [workload.random_input((len(ids), weight.shape[2]), weight) for weight in self._weights]
+        counts = ids.bincount(minlength=experts)
+        return [
+            grouped_product(x, weight, counts.roll(block * experts // blocks))
+            for block in range(blocks)
+            for x, weight in zip(inputs, self._weights, strict=True)
+        ]
+
+    def _floor_bytes(self, case: Case, block: ExpertBlock, batch: ExpertBatch) -> int:
+        """Each factor in use and each adapted row of x is read once; those of y are read and written."""
+        groups = (batch.slots[:, None] * batch.num_experts + batch.topk_ids)[batch.slots >= 0].unique()
+        ranks = case.ranks
+        factors = self._bytes_per_rank * sum(ranks[group // batch.num_experts] for group in groups.tolist())
+        return factors + (case.rows - case.bare_rows) * sum(
+            x[0].nbytes + 2 * y[0].nbytes for x, y, _ in block
+        )
+
+    def race(self, case: Case) -> Race:
+        blocks = self._blocks(case)
+        batch = workload.random_expert_batch(self._shape, case.slots(self._weights[0].device), case.num_slots)
+        check = checker(blocks[-1], batch)
+
+        def plain(steps: Sequence[Step]) -> dict[str, Entry]:
+            return {"": Entry(lambda: in_turn(steps))}
+
+        def checked(tilings: Mapping[str, Sequence[Step]], is_weighted: bool = True) -> dict[str, Entry]:
+            return {
+                name: Entry(
+                    functools.partial(in_turn, steps), functools.partial(check, steps[-1], is_weighted)
+                )
+                for name, steps in tilings.items()
+            }
+
+        entrants = {
+            "base": Entrant(lambda: plain(self._base(batch, len(blocks))), may_fail=True),
+            "torch.mm": Entrant(lambda: plain([single_adapter(own) for block in blocks for own in block])),
+            "lora-ops": Entrant(lambda: checked({"": ours(blocks, batch)})),
+        }
+        if self._has_peers:
+            entrants |= {
+                "vllm": Entrant(lambda: checked(vllm.experts(blocks, batch)), may_fail=True),
+                "sglang": Entrant(lambda: checked(sglang.experts(blocks, batch), False), may_fail=True),
+            }
+        return Race(entrants, len(blocks), self._floor_bytes(case, blocks[0], batch))

@@ -1,0 +1,30 @@
+"""What the peers' callers share."""
+
+import functools
+import importlib
+from typing import Any
+
+# For experts a peer runs the best of these: the rows of a tile, and the depth of a shrink step.
+TILINGS = ((16, 64), (16, 256), (32, 128), (64, 64))
+
+
+@functools.cache
+def _attempt(module: str) -> Any:
+    """A second try at a failed import is slow, and trips over what the first one registered."""
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        return f"cannot import {module} ({type(error).__name__}: {error})"
+
+
+def load(module: str) -> Any:
+    """The module, or an ImportError, whatever went wrong."""
+    loaded = _attempt(module)
+    if isinstance(loaded, str):
+        raise ImportError(loaded)
+    return loaded
+
+
+def rank_tile(rank: int) -> int:
+    """Triton's products need at least 16."""
+    return max(rank, 16)

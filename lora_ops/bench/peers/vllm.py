@@ -1,0 +1,83 @@
+"""vLLM's kernels. They know no rank but the slots' capacity."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_ops.bench.peers.common import TILINGS, load, rank_tile
+from lora_ops.bench.timing import Step
+from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear
+
+_OPS = "vllm.lora.ops.triton_ops"
+
+
+def _routing(slots: Tensor, num_slots: int) -> tuple[Any, ...]:
+    """With the grid specialised to the number of active adapters."""
+    meta = load(_OPS).LoRAKernelMeta.make(num_slots, len(slots), slots.device)
+    meta.prepare_tensors(slots)
+    return meta.meta_args(len(slots), True)
+
+
+def dense(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
+    """Its default tiles."""
+    ops, utils = load(_OPS), load(f"{_OPS}.utils")
+    # These are keyed by address alone, so they go stale between cases.
+    utils._LORA_A_PTR_DICT.clear()
+    utils._LORA_B_PTR_DICT.clear()
+    routing = _routing(slots, len(layers[0].adapters.a[0]))
+
+    def linear(layer: Layer, x: Tensor) -> Tensor:
+        a, b, *_ = layer.adapters
+        y = F.linear(x, layer.weight)
+        hidden = x.new_empty((len(a), len(x), a[0].shape[1]), dtype=torch.float32)
+        ops.lora_shrink(x, a, hidden, *routing, 1.0)
+        ops.lora_expand(hidden, b, y, *routing, offset_start=0, add_inputs=True)
+        return y
+
+    return [functools.partial(linear, layer) for layer in layers]
+
+
+def aligned_tables(batch: ExpertBatch, height: int) -> tuple[Tensor, Tensor, Tensor]:
+    """What its alignment kernel would write for each slot: pairs in padded tiles, experts, and length."""
+    pairs, experts = batch.topk_ids.numel(), batch.num_experts
+    capacity = pairs * height if pairs < experts else pairs + experts * (height - 1)
+    groups, members = (batch.slots[:, None].long() * experts + batch.topk_ids).flatten().sort(stable=True)
+    groups, members = groups[groups >= 0], members[groups >= 0]
+    counts = groups.bincount(minlength=batch.num_slots * experts)
+    padded = ((counts + height - 1) // height * height).view(batch.num_slots, experts)
+    shifts = (padded.cumsum(1) - padded).flatten() - (counts.cumsum(0) - counts)
+    places = torch.arange(len(groups), device=groups.device) + shifts[groups]
+    tile_pairs = batch.topk_ids.new_full((batch.num_slots, capacity), pairs)
+    tile_experts = batch.topk_ids.new_full((batch.num_slots, -(-capacity // height)), -1)
+    tile_pairs[groups // experts, places] = members.int()
+    tile_experts[groups // experts, places // height] = (groups % experts).int()
+    return tile_pairs, tile_experts, padded.sum(1).int()
+
+
+def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list[Step]]:
+    """A step for each block, by tiling. Its routing needs a compiled kernel, so it gets the tables free."""
+    fused_moe_lora = load(_OPS).fused_moe_lora
+    load(f"{_OPS}.fused_moe_lora_op")._LORA_PTR_DICT.clear()
+    mapping, _, _, _, slot_ids, _, active = _routing(batch.slots, batch.num_slots)
+    enabled = batch.slots.new_ones(batch.num_slots + 1)
+    rank, top_k = blocks[0][0].adapters.a[0].shape[2], batch.topk_ids.shape[1]
+    is_sparse = 8 * batch.topk_ids.numel() <= batch.num_experts * batch.num_slots  # then it does not sort
+
+    def steps(height: int, depth: int) -> list[Step]:
+        tables = (None, batch.topk_ids.flatten(), None) if is_sparse else aligned_tables(batch, height)
+        routing = (batch.topk_weights, *tables, mapping, rank, top_k, slot_ids, active, enabled)
+        rest = (1, 4, 3, 1)  # group size, warps, stages, split of K
+        tiles = (height, rank_tile(rank), depth, *rest, height, 128, rank_tile(rank), *rest)
+
+        def step(block: ExpertBlock) -> None:
+            for own in block:
+                a, b, *_ = own.adapters
+                fused_moe_lora(own.y, own.x.flatten(0, -2), a, b, *routing, *tiles, own.is_w2)
+
+        return [functools.partial(step, block) for block in blocks]
+
+    return {f"{height}x{depth}": steps(height, depth) for height, depth in TILINGS}

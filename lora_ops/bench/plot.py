@@ -1,0 +1,146 @@
+"""Draws results: a picture for each sweep and mode, with a panel for each suite. Needs matplotlib."""
+
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lora_ops.bench.results import Record, Results, describe, figures, replace_file
+
+_INK, _FAINT = "#222222", "#666666"
+_OURS = {"color": "#0057b8", "marker": "o", "linewidth": 2.6, "zorder": 5}
+# In the legend's order. The colours stay apart for colour-blind readers, and the markers differ too.
+_STYLES: dict[str, dict[str, Any]] = {
+    "linear": {**_OURS, "label": "lora-ops, linear"},
+    "lora-ops": {**_OURS, "label": "lora-ops"},
+    "add_lora_": {"label": "lora-ops, add_lora_", "color": "#56b4e9", "marker": "o", "zorder": 4},
+    "sglang": {"label": "SGLang", "color": "#e69f00", "marker": "s", "zorder": 3},
+    "vllm": {"label": "vLLM", "color": "#c2447a", "marker": "^", "zorder": 3},
+    "torch.mm": {"label": "torch.mm, one adapter", "color": "#777777", "linestyle": "--", "linewidth": 1.2},
+    "base": {"label": "base experts", "color": _INK, "linestyle": "-.", "linewidth": 1.0},
+    "floor": {"label": "byte floor", "color": "#999999", "linestyle": ":", "linewidth": 1.6},
+}
+_AXES = {"rows": "rows (tokens)", "steps": "rows (tokens)", "adapters": "adapters in the batch", "mix": ""}
+_OVER_ROWS = ("rows", "steps")
+_UNITS = {"tax": "time added to the base layers", "us": "µs per block"}
+_MODES = {"graph": "CUDA graphs", "eager": "eager"}
+_LINEAR_TAX = 0.1  # the tax's axis is linear below this, since a tax can be zero or less
+
+
+def _series(records: Sequence[Record], metric: str) -> dict[str, list[float]]:
+    shown = [figures(record, metric) for record in records]
+    names = dict.fromkeys([*_STYLES, *(name for own in shown for name in own)])
+    series = {name: [own.get(name, math.nan) for own in shown] for name in names}
+    return {name: values for name, values in series.items() if not all(map(math.isnan, values))}
+
+
+def _failures(records: Sequence[Record]) -> str:
+    """A missing point must not pass for one that was never tried."""
+    counts: dict[str, int] = {}
+    for record in records:
+        for name, outcome in record["entrants"].items():
+            if outcome["status"] != "ok":
+                text = f"{_STYLES.get(name, {}).get('label', name)} {outcome['status']}"
+                counts[text] = counts.get(text, 0) + 1
+    return "; ".join(f"{text} in {count} of {len(records)} cases" for text, count in counts.items())
+
+
+def _conditions(records: Sequence[Record], sweep: str) -> str:
+    cases = [record["case"] for record in records]
+    most = max(case["adapters"] for case in cases)
+    varies = any(case["adapters"] != most for case in cases)
+    parts = {
+        "rows": f"{cases[0]['rows']:,} rows",
+        "adapters": f"{'up to ' if varies else ''}{most} adapter{'s' if most > 1 else ''}",
+        "rank": f"rank {cases[0]['rank']}",
+    }
+    parts.pop("rows" if sweep in _OVER_ROWS else sweep, None)
+    return ", ".join(parts.values())
+
+
+def _set_x(axes: Axes, sweep: str, places: Sequence[int | str]) -> Sequence[float]:
+    numbers = [place for place in places if isinstance(place, int)]
+    axes.set_xlabel(_AXES.get(sweep, sweep), color=_INK)
+    if len(numbers) < len(places):
+        axes.set_xticks(range(len(places)), [str(place).replace(" ", "\n") for place in places])
+        return range(len(places))
+    if sweep != "steps":
+        axes.set_xscale("log", base=2)
+    ticks = numbers[:: -1 if len(numbers) <= 14 else -math.ceil(len(numbers) / 14)]
+    axes.set_xticks(ticks, [f"{n // 1024}k" if n % 1024 == 0 else str(n) for n in ticks])
+    return numbers
+
+
+def _set_y(axes: Axes, metric: str, values: Sequence[float]) -> None:
+    axes.set_ylabel(f"{_UNITS[metric]} (lower is better)", color=_INK)
+    low, high = min(values), max(values)
+    if metric == "tax":
+        steps = [step * 10.0**power for power in range(-1, 4) for step in (1, 2, 5)]
+        axes.set_yscale("symlog", linthresh=_LINEAR_TAX, linscale=0.6)
+        axes.set_yticks(sorted({sign * tick for tick in (0, 0.05, *steps) for sign in (1, -1)}))
+        axes.set_ylim(min(0, 1.2 * low), 1.25 * max(high, _LINEAR_TAX))
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+    else:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 3) if high > 100 * low else (1, 2, 5)))
+        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+
+
+def _panel(axes: Axes, records: Sequence[Record], suite: dict[str, str]) -> None:
+    sweep, places = records[0]["sweep"], [record["place"] for record in records]
+    xs, series = _set_x(axes, sweep, places), _series(records, suite["metric"])
+    for name, values in series.items():
+        style = {"label": name, "linewidth": 1.7, "markersize": 4.5, **_STYLES.get(name, {})}
+        if isinstance(places[0], str) or len(places) == 1:
+            # A line would suggest something between the points.
+            marker = style.get("marker", {"floor": "_", "base": "+"}.get(name, "x"))
+            style |= {"linestyle": "none", "marker": marker, "markersize": 7}
+        axes.plot(xs, values, **style)
+    _set_y(
+        axes, suite["metric"], [value for own in series.values() for value in own if not math.isnan(value)]
+    )
+    axes.set_title(suite["title"], loc="left", fontweight="bold", color=_INK, pad=20)
+    subtitle = "; ".join(filter(None, [_conditions(records, sweep), _failures(records)]))
+    axes.annotate(subtitle, (0, 1), (0, 6), "axes fraction", "offset points", color=_FAINT, fontsize=9)
+    axes.minorticks_off()
+    axes.grid(color="#e8e8e8")
+    axes.tick_params(length=0, labelsize=9, labelcolor=_INK)
+    for side, spine in axes.spines.items():
+        spine.set(visible=side == "bottom", color="#bbbbbb")
+    axes.legend(
+        loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=3, frameon=False, fontsize=9, handlelength=2.4
+    )
+
+
+def _picture(results: Results, records: Sequence[Record]) -> bytes:
+    panels: dict[tuple[int, str], list[Record]] = {}
+    for record in records:
+        rows = 0 if record["sweep"] in _OVER_ROWS else record["case"]["rows"]
+        panels.setdefault((rows, record["suite"]), []).append(record)
+    lines, suites = sorted({rows for rows, _ in panels}), list(dict.fromkeys(suite for _, suite in panels))
+    figure = Figure(figsize=(6 * len(suites), 5 * len(lines) + 0.2), layout="constrained")
+    grid = figure.add_gridspec(len(lines), len(suites), wspace=0.05, hspace=0.06)
+    for (rows, suite), own in panels.items():
+        _panel(
+            figure.add_subplot(grid[lines.index(rows), suites.index(suite)]), own, results["suites"][suite]
+        )
+    mode = records[0]["mode"]
+    figure.supxlabel(f"{describe(results)}; {_MODES.get(mode, mode)}", color=_FAINT, fontsize=9)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=150, facecolor="white", bbox_inches="tight", pad_inches=0.2)
+    return picture.getvalue()
+
+
+def draw(results: Results, folder: Path) -> list[Path]:
+    pictures: dict[Path, list[Record]] = {}
+    for record in results["records"]:
+        name = Path(f"{record['sweep']}-{record['mode']}.png").name
+        pictures.setdefault(folder / name, []).append(record)
+    for path, records in pictures.items():
+        replace_file(path, _picture(results, records))
+    return list(pictures)

@@ -1,0 +1,129 @@
+import json
+import sys
+
+import pytest
+import torch
+
+import lora_ops
+from lora_ops import cli
+from lora_ops.bench import dense, results, sweeping
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def no_matplotlib(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "lora_ops.bench.plot", raising=False)
+    monkeypatch.delattr(lora_ops.bench, "plot", raising=False)
+
+
+@pytest.mark.usefixtures("no_matplotlib")
+def test_every_sweep_of_every_suite_is_printed_and_saved_without_matplotlib(bench, capsys, tmp_path):
+    saved = bench("--rows 5")
+    assert (saved["version"], saved["complete"], saved["machine"]["torch"]) == (1, True, torch.__version__)
+    assert {(record["suite"], record["sweep"]) for record in saved["records"]} == {
+        (suite, sweep) for suite in ("dense", "experts") for sweep in ("rows", "rank", "adapters", "mix")
+    }
+    assert all(own["us"] > 0 for record in saved["records"] for own in record["entrants"].values())
+    printed = capsys.readouterr().out
+    assert printed.count(" eager ") == len(saved["records"])
+    assert "No plot: plots need matplotlib" in printed
+    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+    with pytest.raises(SystemExit, match="need matplotlib"):
+        bench(f"--plot {tmp_path}/results.json")
+
+
+def test_saved_results_are_drawn_again_with_failures_and_negative_taxes(bench, tmp_path):
+    pytest.importorskip("matplotlib")
+    saved = bench("--sweep rows --rows 1 4")
+    first = (tmp_path / "rows-eager.png").read_bytes()
+    for record in saved["records"]:
+        record["entrants"] |= {"vllm": {"status": "wrong"}, "sglang": {"status": "ok", "us": 1.0}}
+    saved["records"].append(saved["records"][0] | {"sweep": "mix", "place": "bare rows"})
+    results.write(saved, tmp_path / "results.json")
+    bench(f"--plot {tmp_path}/results.json")
+    assert (tmp_path / "rows-eager.png").read_bytes() != first
+    assert (tmp_path / "mix-eager.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("suite", "op"), [("dense", "add_lora_"), ("experts", "add_moe_lora_")])
+def test_a_wrong_row_of_ours_ends_the_run_and_earlier_cases_stay(bench, monkeypatch, tmp_path, suite, op):
+    right = getattr(lora_ops, op)
+
+    def drops_the_last_row(y, *arguments):
+        before = y[-1].clone()
+        right(y, *arguments)
+        if len(y) > 200:
+            y[-1] = before
+
+    monkeypatch.setattr(lora_ops, op, drops_the_last_row)
+    with pytest.raises(SystemExit, match=r"wrong values at 201 rows.*worst row"):
+        bench(f"--suite {suite} --sweep rows --rows 2 201")
+    saved = results.read(tmp_path / "results.json")
+    assert ([record["place"] for record in saved["records"]], saved["complete"]) == ([2], False)
+
+
+@pytest.mark.usefixtures("no_matplotlib")
+def test_a_case_too_large_for_the_memory_is_skipped(bench, monkeypatch, capsys):
+    race = dense.Dense.race
+
+    def short_of_memory(suite, case):
+        if case.rows == 2:
+            raise torch.OutOfMemoryError
+        return race(suite, case)
+
+    monkeypatch.setattr(dense.Dense, "race", short_of_memory)
+    saved = bench("--suite dense --sweep rows --rows 2 3")
+    assert ([record["place"] for record in saved["records"]], saved["complete"]) == ([3], False)
+    assert "skipped, out of memory" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("no_matplotlib")
+@pytest.mark.parametrize("suite", ["dense", "experts"])
+def test_peers_that_cannot_be_imported_are_reported(bench, monkeypatch, capsys, suite):
+    def with_peers(like, make=sweeping.SUITES[suite]):
+        made = make(like)
+        made._has_peers = True
+        return made
+
+    monkeypatch.setitem(sweeping.SUITES, suite, with_peers)
+    for peer in ("vllm", "sglang"):
+        monkeypatch.setitem(sys.modules, peer, None)
+    entrants = bench(f"--suite {suite} --sweep rows --rows 2 3")["records"][-1]["entrants"]
+    assert entrants["vllm"]["status"] == entrants["sglang"]["status"] == "absent"
+    printed = capsys.readouterr().out
+    assert (printed.count("absent"), printed.count("cannot import vllm")) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rows 0", "from 1 to 65536, got '0'"),
+        ("--rows 1,2", "got '1,2'"),
+        ("--suite moe", "invalid choice"),
+        ("--mode graph", "needs a GPU"),
+        ("--output file", "folder file: it is a file"),
+        ("--output file/below", "cannot write to the folder"),
+        ("--plot missing", "cannot read missing"),
+        ("--plot file", "file does not hold results"),
+        ("--plot partial", "partial does not hold results"),
+        ("--plot newer", "format version 2"),
+        ("--plot file --rows 1", "cannot be used with --rows"),
+    ],
+)
+def test_bad_flags_are_refused_in_one_line_before_any_work(flags, message, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(sweeping, "run")
+    (tmp_path / "file").write_text("text")
+    (tmp_path / "partial").write_text(json.dumps({"version": 1}))
+    (tmp_path / "newer").write_text(json.dumps({"version": 2}))
+    with pytest.raises(SystemExit) as stopped:
+        cli.main(["bench", *flags.split()])
+    (line,) = (capsys.readouterr().err or stopped.value.code).splitlines()
+    assert message in line

@@ -6,6 +6,7 @@ Results are scattered into buffers with one more row, which takes what is to be 
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ops.batch import Batch, batch_of
@@ -19,6 +20,16 @@ def _own_dtypes(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
+def _products(rows: Tensor, matrices: Tensor) -> Tensor:
+    """rows @ matrices.mT for each tile, with every row aligned to 64 bytes.
+
+    The order of BLAS's sums depends on a row's alignment, which would tie its bits to its place in a tile.
+    """
+    if padding := -rows.shape[-1] % 16:
+        rows, matrices = F.pad(rows, (0, padding)), F.pad(matrices, (0, padding))
+    return torch.bmm(rows, matrices.mT)
+
+
 def _shrink(x: Tensor, a: list[Tensor], batch: Batch) -> Tensor:
     x, (rank, inputs) = as_rows(x), a[0].shape[-2:]
     hidden = x.new_zeros((len(a), batch.rows + 1, rank), dtype=torch.float32)
@@ -26,7 +37,7 @@ def _shrink(x: Tensor, a: list[Tensor], batch: Batch) -> Tensor:
         for tiles in tile_batches(batch, rank, inputs):
             x_tiles = x[tiles.sources // (batch.rows // len(x))].float()
             for factor, part in zip(a, hidden, strict=True):
-                product = torch.bmm(x_tiles, tiles.of(factor).float().mT)
+                product = _products(x_tiles, tiles.of(factor).float())
                 if batch.scaling is not None:
                     product *= batch.scaling[tiles.slots, None, None]
                 if batch.row_weights is not None:
@@ -46,7 +57,7 @@ def _expand(y: Tensor, hidden: Tensor, b: list[Tensor], batch: Batch, offset: in
             in_rank = tiles.in_rank[:, None]
             for factor, part, columns in zip(b, hidden, result.split(widths, 1), strict=True):
                 b_tiles = torch.where(in_rank, tiles.of(factor), 0).float()
-                delta = torch.bmm(torch.where(in_rank, part[tiles.sources], 0), b_tiles.mT).flatten(0, 1)
+                delta = _products(torch.where(in_rank, part[tiles.sources], 0), b_tiles).flatten(0, 1)
                 if add_inputs:
                     delta += columns[tiles.targets]
                 columns[tiles.targets] = delta.to(y.dtype)
@@ -170,6 +181,6 @@ def linear(
     expand_num_stages: int = 0,
 ) -> Tensor:
     with _own_dtypes(x.device):
-        y = torch.nn.functional.linear(as_rows(x), weight, bias)
+        y = F.linear(as_rows(x), weight, bias)
     add_lora(y, x, a, b, routing, scaling, ranks)
     return y.view(*x.shape[:-1], len(weight))

@@ -100,15 +100,15 @@ def check_routing(
     routing: Tensor, tokens: int, top_k: int | None, num_slots: int, device: torch.device
 ) -> tuple[int, int]:
     checks.placed("routing", routing, torch.int32, device)
-    if top_k is not None and routing.shape == layout.moe_shape(tokens, top_k, num_slots):
+    if top_k is not None and top_k > 0 and routing.shape == layout.moe_shape(tokens, top_k, num_slots):
         return tokens, top_k
     tokens, num_slots, shape = int(tokens), int(num_slots), checks.shape_of(routing)
     came = f"a tensor of shape {shape}" + (", which may be from route()" if len(shape) == 1 else "")
-    if len(shape) == 2:
+    if len(shape) == 2 and shape[0] > 0:
         surplus = shape[1] - layout.moe_shape(tokens, shape[0], num_slots)[1]
         if built_for := checks.sizes_with(surplus, tokens, "tokens", layout.PAIR_WORDS, num_slots, 1):
             came = f"one with top_k = {shape[0]} for {built_for}"
-    wanted = "" if top_k is None else f" with top_k = {int(top_k)}"
+    wanted = "" if not top_k else f" with top_k = {int(top_k)}"
     raise ValueError(
         f"routing must come from route_moe(){wanted} for {tokens} tokens and {num_slots} slots, got {came}"
     )

@@ -6,34 +6,55 @@ import pkgutil
 import pytest
 import torch
 
-from compile_tests.ops import OPS, overload
+from compile_tests.ops import overload
 from fake_impls import layout
+from lora_ops.tuning.tiles import Method
+from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")
 
 from lora_ops import kernels  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compiling_for  # noqa: E402
 
+# Of each model: experts, top_k, and the inputs and widths of w13 and of w2.
+MODELS = {
+    "Qwen3-30B-A3B": (128, 8, {"w13": (2048, [768, 768]), "w2": (768, [2048])}),
+    "GPT-OSS-120B": (128, 4, {"w13": (2880, [2880, 2880]), "w2": (2880, [2880])}),
+}
 
-def launch(name, rows, inputs, widths, rank, dtype=torch.bfloat16):
+
+def launch(
+    name, rows, inputs, widths, rank, dtype=torch.bfloat16, projection=None, experts=0, top_k=0, slots=8
+):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
+    pairs, groups = ((rows, top_k), (slots, experts)) if projection else ((rows,), (slots,))
+    words = layout.moe_shape(rows, top_k, slots) if projection else [layout.length(rows, slots)]
     values = {
         "slots": empty(rows, dtype=torch.int64),
-        "num_slots": 8,
-        "routing": empty(layout.length(rows, 8), dtype=torch.int32),
-        "x": empty(rows, inputs),
-        "y": empty(rows, sum(widths)),
-        "hidden": empty(len(widths), rows, rank, dtype=torch.float32),
+        "topk_ids": empty(rows, top_k, dtype=torch.int32),
+        "num_slots": slots,
+        "num_experts": experts,
+        "expert_map": empty(2 * experts, dtype=torch.int32),
+        "topk_weights": empty(*pairs, dtype=torch.float32) if projection == "w2" else None,
+        "routing": empty(*words, dtype=torch.int32),
+        "x": empty(*(pairs if projection == "w2" else [rows]), inputs),
+        "y": empty(*pairs, sum(widths)),
+        "hidden": empty(len(widths), *pairs, rank, dtype=torch.float32),
         "weight": empty(sum(widths), inputs),
-        "a": [empty(8, rank, inputs) for _ in widths],
-        "b": [empty(8, width, rank) for width in widths],
-        "scaling": empty(8, dtype=torch.float32),
-        "ranks": empty(8, dtype=torch.int32),
+        "a": [empty(*groups, rank, inputs) for _ in widths],
+        "b": [empty(*groups, width, rank) for width in widths],
+        "scaling": empty(slots, dtype=torch.float32),
+        "ranks": empty(slots, dtype=torch.int32),
     }
     names = [argument.name for argument in overload(name)._schema.arguments]
     getattr(kernels, name)(**{name: values[name] for name in names if name in values})
+
+
+def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat16):
+    experts, top_k, projections = MODELS[model]
+    launch(name, tokens, *projections[projection], rank, dtype, projection, experts, top_k)
 
 
 def all_kernels():
@@ -46,16 +67,35 @@ def all_kernels():
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_kernel_compiles_and_fits(gpu):
-    # Only Hopper is given the fused launch, but it has to stay portable for the day another GPU is.
-    with compiling_for(gpu, has_tma=True) as compiled:
-        for name in OPS:
+    with compiling_for(gpu) as compiled:
+        for name in ("route", "shrink", "expand", "linear"):
             launch(name, 32, 4096, [4096, 1024], 16)
         launch("linear", 128, 4096, [14336, 14336], 64, torch.float16)
         launch("linear", 8192, 4096, [4096, 1024, 1024], 512)
         launch("linear", 8192, 4096, [4096], 64, torch.float32)
-    assert {kernel.name for kernel in compiled} == all_kernels()
+        launch_experts("route_moe", "Qwen3-30B-A3B", "w13", 4)
+        launch_experts("route_moe", "GPT-OSS-120B", "w13", 512)
+        launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w13", 1)
+        launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
+        with planning(Method.CHAINED):
+            launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
+    assert_fit(compiled, gpu)
+    # Only Hopper is given the fused launch, but it has to stay portable for the day another GPU is.
+    with compiling_for(gpu, has_tma=True) as with_tma:
+        launch("linear", 32, 4096, [4096, 1024], 16)
+    assert {kernel.name for kernel in compiled + with_tma} == all_kernels()
+
+
+def assert_fit(compiled, gpu):
     for kernel in compiled:
         assert kernel.metadata.shared <= GPUS[gpu][1].shared_memory, kernel.name
+
+
+def test_routing_for_the_most_slots_and_experts_fits_the_smallest_gpu():
+    with compiling_for("gfx942") as compiled:
+        launch("route_moe", 8192, 0, [], 0, projection="w13", experts=1024, top_k=8, slots=1024)
+    assert len(compiled) == 2
+    assert_fit(compiled, "gfx942")
 
 
 @pytest.mark.parametrize(("rows", "rank"), [(32, 8), (8192, 64)])
@@ -63,7 +103,19 @@ def test_aligned_layers_are_read_in_vectors(rows, rank):
     """A lost alignment costs several times the speed, and no test of values sees it."""
     with compiling_for("sm90") as compiled:
         launch("linear", rows, 4096, [4096, 1024, 1024], rank)
-    assert len(compiled) == 2
+        launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", rows, rank)
+        with planning(Method.CHAINED):
+            launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", rows, rank)
+    assert len(compiled) >= 3
     for kernel in compiled:
-        assert "griddepcontrol.wait" in kernel.asm["ptx"]
         assert "ld.global.b16" not in kernel.asm["ptx"], kernel.name
+
+
+@pytest.mark.parametrize("name", ["route_moe", "fused_moe_lora"])
+@pytest.mark.parametrize("is_on", [True, False])
+def test_an_ops_first_launch_triggers_and_only_its_second_starts_early(name, is_on):
+    with compiling_for("sm90", has_dependent_launch=is_on) as compiled, planning(Method.PLAIN):
+        launch_experts(name, "GPT-OSS-120B", "w13", 8192)
+    assert ["griddepcontrol.launch_dependents" in kernel.asm["ptx"] for kernel in compiled] == [is_on, False]
+    assert ["griddepcontrol.wait" in kernel.asm["ptx"] for kernel in compiled] == [False, is_on]
+    assert [kernel.metadata.launch_pdl for kernel in compiled] == [False, is_on]

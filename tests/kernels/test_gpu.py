@@ -72,7 +72,7 @@ def test_the_switch_turns_dependent_launch_off(monkeypatch):
     assert not device.target_of.__wrapped__(torch.device("cuda", 0)).has_dependent_launch
 
 
-def run_ragged_shapes():
+def run_ragged_dense():
     for rows, inputs, widths, rank in [(5, 264, [40, 8], 24), (77, 1032, [136], 8), (333, 77, [33, 7, 1], 7),
                                        (2501, 136, [72, 24], 70)]:  # fmt: skip
         layer = make_layer(
@@ -80,6 +80,9 @@ def run_ragged_shapes():
         )
         for call in CALLS:
             assert_right(layer, call)
+
+
+def run_ragged_experts():
     for tokens in (7, 601):  # one for each way of routing
         for kind in EXPERT_KINDS:
             layer = make_layer(
@@ -91,7 +94,8 @@ def run_ragged_shapes():
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean_on_ragged_shapes():
+@pytest.mark.parametrize("run", ["run_ragged_dense", "run_ragged_experts"])
+def test_memcheck_is_clean_on_ragged_shapes(run):
     """Without PyTorch's caching, each tensor is an allocation of its own, whose ends the tool sees."""
     tool = [
         "compute-sanitizer",
@@ -99,7 +103,7 @@ def test_memcheck_is_clean_on_ragged_shapes():
         "--error-exitcode=1",
         "--kernel-name=regex=^(route|(sort|collect|place)_pairs|shrink|expand|chain|project)_kernel",
     ]
-    code = f"from {__name__} import run_ragged_shapes; run_ragged_shapes()"
+    code = f"from {__name__} import {run}; {run}()"
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(
         [*tool, sys.executable, "-c", code], env=environment, capture_output=True, text=True

@@ -33,7 +33,7 @@ def planning(method):
     """Ops take this method, and a chain gets tiles that make a small layer take several steps."""
     if method is None:
         return nullcontext()
-    chosen, chain = lookup.plan, Tiles(16, 32, 32, 1, 4, 2, split=2, programs=64)
+    chosen, chain = lookup.plan, Tiles(16, 32, 32, 1, 4, 2, split=1, programs=64)
     return mock.patch.object(lookup, "plan", lambda *call: chosen(*call)._replace(method=method, joint=chain))
 
 
@@ -213,12 +213,12 @@ def layer_options(draw):
 
 
 @st.composite
-def expert_options(draw):
-    """Likewise with experts, in a batch that mixes pairs with and without an adapter."""
+def expert_options(draw, kind):
+    """Likewise with experts, under the method of a kind."""
     options, num_experts = draw(layer_options()), draw(st.sampled_from([3, 1, 2, 5]))
     maps = st.permutations([*range(num_experts), -1, num_experts])
     return options | {
-        "slots": options["slots"][:40],
+        "slots": options["slots"][:24],
         "inputs": min(options["inputs"], 136),
         "projection": draw(st.sampled_from(["w13", "w2"])),
         "num_experts": num_experts,
@@ -226,13 +226,8 @@ def expert_options(draw):
         "expert_map": draw(st.none() | maps),
         "shared": draw(st.sampled_from(["", "a", "b", "ab"])),
         "weighted": draw(st.sampled_from([None, *DTYPES])),
+        "method": KINDS[kind]["method"],
     }
-
-
-def expert_example(device, kind, options):
-    """A drawn layer under a kind's method, and its calls: just one on a GPU, where each is a compile."""
-    layer, calls = make_layer(device, method=KINDS[kind]["method"], **options), CALLS_OF[kind]
-    return layer, [calls[options["seed"] % len(calls)]] if device == "cuda" else calls
 
 
 def with_layouts(layer, choose):

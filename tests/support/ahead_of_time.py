@@ -16,6 +16,6 @@ GPUS = {
 }
 
 
-def compiling_for(name, **features):
+def compiling_for(name, /, **features):
     gpu, target = GPUS[name]
     return compiling(gpu, target._replace(**features))

@@ -1,9 +1,10 @@
 """Where things are in a routing, for T rows and L slots.
 
-    order     a word for each row: the row numbers, with the rows of each group together and ascending
+    order     a word for each row: the row numbers, with the rows of each group together
     tables    one per tile height, of (start, tag): a tile is the rows order[start : start + count]
     padding   zeros
 
+The order within a group is the same on every run, and ascending in a dense routing.
 A tile holds rows of one group. Its tag packs its count, its slot (-1 for no adapter) and its expert.
 A table lists the adapters' tiles by expert, then by slot; then the tiles without an adapter; then
 zeros, which read as empty tiles.

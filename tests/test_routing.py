@@ -79,7 +79,7 @@ def groups_of(slots, topk_ids, num_slots, num_experts, expert_map):
 
 
 def check_experts(device, slots, topk_ids, num_slots, num_experts, expert_map=None):
-    """Back ends may cut the pairs without an adapter into different tiles, so the routing is decoded."""
+    """Back ends may order a group's pairs differently, so the routing is decoded."""
     slots, topk_ids = slots.to(device), topk_ids.to(device)
     arguments = slots, topk_ids, num_slots, num_experts, None if expert_map is None else expert_map.to(device)
     routing, (groups, bare) = lora_ops.route_moe(*arguments), groups_of(*arguments)
@@ -97,11 +97,13 @@ def check_experts(device, slots, topk_ids, num_slots, num_experts, expert_map=No
             assert 0 <= start <= pairs - count
             tiles.append((expert, slot, words[start : start + count]))
         adapted = [
-            (*group, own[first : first + height])
+            (*group, min(height, len(own) - first))
             for group, own in sorted(groups.items())
             for first in range(0, len(own), height)
         ]
-        assert tiles[: len(adapted)] == adapted
+        assert [(*group, len(own)) for *group, own in tiles[: len(adapted)]] == adapted
+        found = sorted((*group, pair) for *group, own in tiles[: len(adapted)] for pair in own)
+        assert found == sorted((*group, pair) for group, own in groups.items() for pair in own)
         assert all(slot == -1 for _, slot, _ in tiles[len(adapted) :])
         assert sorted(pair for *_, own in tiles[len(adapted) :] for pair in own) == bare
         assert not any(entries[len(tiles) * layout.ENTRY_WORDS :])
@@ -119,7 +121,7 @@ def scattered(tokens, top_k, num_slots, num_experts):
     return slots, topk_ids
 
 
-# The kernels sort up to 1,024 pairs in one program, and more with a program for each expert.
+# The kernels sort a few hundred pairs in one program, and more with a program for each expert.
 BOTH_SORTS = pytest.mark.parametrize("tokens", [64, 600])
 
 
@@ -144,8 +146,9 @@ def test_any_runs_of_pairs(device, tokens, runs, num_slots, num_experts):
         (0, 2, 1, 1),
         (1, 1, 1, 1),
         (11, 3, 1024, 1024),
-        (512, 2, 2, 3),
-        (1025, 1, 1, 1),
+        (128, 2, 2, 3),
+        (257, 1, 1, 1),
+        (8300, 1, 2, 20),
         (171, 6, 64, 5),
         (513, 2, 1024, 3),
         (2100, 2, 3, 3),

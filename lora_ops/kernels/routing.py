@@ -9,8 +9,20 @@ import triton.language as tl
 from torch import Tensor
 
 from fake_impls import layout
-from lora_ops.kernels import device, tables
-from lora_ops.kernels.tables import ENTRY_WORDS, HEIGHTS, clear, heights, load_slots, place_rows, tiles_in
+from lora_ops.kernels import device
+from lora_ops.kernels.tables import (
+    ENTRY_WORDS,
+    HEIGHTS,
+    LOWEST,
+    bins_for,
+    clear,
+    load_slots,
+    place_rows,
+    tiles_in,
+)
+
+_WARPS = 8
+_CHUNK = 32 * _WARPS
 
 
 @triton.jit
@@ -47,35 +59,29 @@ def route_kernel(
     own_stop = tl.minimum(own_start + share, rows)
     placed = _count(slots, stride, 0, own_start, num_slots, BINS, SCAN)
     totals = placed + _count(slots, stride, own_start, rows, num_slots, BINS, SCAN)
-    starts, tiles = tl.cumsum(totals, 0) - totals, tiles_in(totals)
-    table_words = (rows // heights() + num_slots + 1) * ENTRY_WORDS
-    table_stops = rows + tl.cumsum(table_words, 0)
-    first_entries = table_stops - table_words + (tl.cumsum(tiles, 1) - tiles) * ENTRY_WORDS
+    tables, table = (), rows
+    for level in tl.static_range(HEIGHTS):
+        tables += (routing + table,)
+        unused = table + tl.sum(tiles_in(totals, level)) * ENTRY_WORDS
+        table += ((rows // LOWEST >> level) + num_slots + 1) * ENTRY_WORDS
+        clear(routing, unused, length if level == HEIGHTS - 1 else table, CHUNK)
 
     for first in range(own_start, own_stop, CHUNK):
         row = first + tl.arange(0, CHUNK)
         slot = load_slots(slots, stride, row, row < own_stop, num_slots)
-        placed = place_rows(
-            routing, row, row < own_stop, slot, 0, num_slots, placed, totals, starts, first_entries
-        )
-
-    unused = table_stops - table_words + tl.sum(tiles, 1, keep_dims=True) * ENTRY_WORDS
-    for i in tl.static_range(HEIGHTS):
-        is_own = tl.arange(0, HEIGHTS)[:, None] == i
-        stop = length if i == HEIGHTS - 1 else tl.sum(tl.where(is_own, table_stops, 0))
-        clear(routing, tl.sum(tl.where(is_own, unused, 0)), stop, SCAN)
+        placed = place_rows(routing, tables, row, row < own_stop, slot, 0, num_slots, 0, placed, totals)
 
 
 def route(slots: Tensor, num_slots: int) -> Tensor:
-    rows, bins = len(slots), tables.bins_for(num_slots)
+    rows, bins = len(slots), bins_for(num_slots)
     routing = slots.new_empty(layout.length(rows, num_slots), dtype=torch.int32)
-    chunks = max(1, -(-rows // tables.CHUNK))
+    chunks = max(1, -(-rows // _CHUNK))
     chunks_each = -(-chunks // device.target_of(slots.device).multiprocessors)
     with torch.cuda.device_of(slots):
         route_kernel[(-(-chunks // chunks_each),)](
-            slots, routing, slots.stride(0), rows, num_slots, len(routing), chunks_each * tables.CHUNK,
-            BINS=bins, CHUNK=tables.CHUNK,
-            SCAN=2048 if bins <= 128 else 512,  # a histogram unrolls to SCAN * BINS steps
-            num_warps=8,
+            slots, routing, slots.stride(0), rows, num_slots, len(routing), chunks_each * _CHUNK,
+            BINS=bins, CHUNK=_CHUNK,
+            SCAN=2048 if bins <= 128 else _CHUNK,  # a histogram unrolls to SCAN * BINS steps
+            num_warps=_WARPS,
         )  # fmt: skip
     return routing

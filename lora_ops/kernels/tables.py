@@ -1,6 +1,7 @@
 """The steps that the routing kernels share in writing what fake_impls/layout.py describes.
 
-All tile heights are handled at once, along the first dimension of a tensor.
+Each tile height is handled on its own. Given a dimension of heights, the compiler picks layouts that hold
+every bin in every thread.
 """
 
 import triton
@@ -10,27 +11,20 @@ from fake_impls import layout
 
 ENTRY_WORDS = tl.constexpr(layout.ENTRY_WORDS)
 HEIGHTS = tl.constexpr(len(layout.TILE_HEIGHTS))
-_LOWEST = tl.constexpr(layout.TILE_HEIGHTS[0])
+LOWEST = tl.constexpr(layout.TILE_HEIGHTS[0])  # the heights double from here
 _SLOT_UNIT = tl.constexpr(1 << layout.COUNT_BITS)
 _EXPERT_UNIT = tl.constexpr(1 << (layout.COUNT_BITS + layout.SLOT_BITS))
-
-CHUNK = 128  # rows that `place_rows` takes at once
 
 
 def bins_for(num_slots: int) -> int:
     """A histogram with a bin for each slot, and one for no adapter."""
-    return max(64, 1 << num_slots.bit_length())
+    return max(32, 1 << num_slots.bit_length())
 
 
 @triton.jit
-def heights() -> tl.tensor:
-    return _LOWEST << tl.arange(0, HEIGHTS)[:, None]
-
-
-@triton.jit
-def tiles_in(counts: tl.tensor) -> tl.tensor:
-    """[heights, groups], from each group's number of rows. It shifts, since the heights double."""
-    return (counts[None, :] + heights() - 1) // _LOWEST >> tl.arange(0, HEIGHTS)[:, None]
+def tiles_in(counts: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
+    """For the height at this place in TILE_HEIGHTS."""
+    return (counts + LOWEST * 2**LEVEL - 1) // LOWEST >> LEVEL
 
 
 @triton.jit
@@ -51,9 +45,9 @@ def clear(words: tl.tensor, start: tl.tensor, stop: tl.tensor, STEP: tl.constexp
 
 
 @triton.jit
-def closes_tile(index: tl.tensor, is_last: tl.tensor, is_row: tl.tensor) -> tl.tensor:
-    """[heights, rows], from each row's index in its group and whether it is the group's last."""
-    return is_row[None, :] & (is_last[None, :] | ((index[None, :] + 1) & (heights() - 1) == 0))
+def closes_tile(index: tl.tensor, is_last: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
+    """From each row's index in its group, and whether it is the group's last."""
+    return is_last | ((index + 1) & (LOWEST * 2**LEVEL - 1) == 0)
 
 
 @triton.jit
@@ -64,42 +58,42 @@ def write_entries(
     index: tl.tensor,
     slot: tl.tensor,
     expert: tl.tensor,
+    LEVEL: tl.constexpr,
 ) -> None:
     """The last row of a tile writes the tile's entry."""
-    earlier = index[None, :] & (heights() - 1)
-    owner = (slot + 1) * _SLOT_UNIT + expert * _EXPERT_UNIT
-    tl.store(entries, place[None, :] - earlier, mask=closes)
-    tl.store(entries + 1, earlier + 1 + owner[None, :], mask=closes)
+    earlier = index & (LOWEST * 2**LEVEL - 1)
+    tl.store(entries, place - earlier, mask=closes)
+    tl.store(entries + 1, earlier + 1 + (slot + 1) * _SLOT_UNIT + expert * _EXPERT_UNIT, mask=closes)
 
 
 @triton.jit
 def place_rows(
     routing: tl.tensor,
+    tables: tl.tuple,
     row: tl.tensor,
     is_row: tl.tensor,
     slot: tl.tensor,
     expert: tl.tensor,
     num_slots: tl.tensor,
+    start: tl.tensor,
     placed: tl.tensor,
     totals: tl.tensor,
-    starts: tl.tensor,
-    first_entries: tl.tensor,
 ) -> tl.tensor:
-    """A step of a stable counting sort. Returns `placed` with these rows counted in.
+    """A step of a stable counting sort, whose order begins at `start`. Give it a row for each thread.
 
-    The last four arguments go by slot: its rows before these, all its rows, its first place in the
-    order, and for each height the first word of its entries.
+    `placed` and `totals` go by slot: its rows before these, and all its rows. Returns `placed` with these
+    rows counted in.
     """
     lane = tl.arange(0, row.shape[0])
     # Unsigned, this is under a row's own lane for the earlier rows of its slot, and for no others.
     distance = ((slot * row.shape[0] + lane)[:, None] - (slot * row.shape[0])[None, :]).to(tl.uint32)
     index = tl.gather(placed, slot, 0) + tl.sum((distance < lane[None, :].to(tl.uint32)).to(tl.int32), 0)
-    place = tl.gather(starts, slot, 0) + index
+    place = start + tl.gather(tl.cumsum(totals, 0) - totals, slot, 0) + index
     tl.store(routing + place, row, mask=is_row)
-    closes = closes_tile(index, index + 1 == tl.gather(totals, slot, 0), is_row)
-    # Flat, since Triton 3.6 crashes on some gathers in two dimensions.
-    cells = tl.arange(0, HEIGHTS)[:, None] * placed.shape[0] + slot[None, :]
-    entries = tl.reshape(tl.gather(tl.ravel(first_entries), tl.ravel(cells), 0), cells.shape)
-    entries += (tiles_in(index + 1) - 1) * ENTRY_WORDS
-    write_entries(routing + entries, closes, place, index, tl.where(slot < num_slots, slot, -1), expert)
+    is_last, named = index + 1 == tl.gather(totals, slot, 0), tl.where(slot < num_slots, slot, -1)
+    for level in tl.static_range(HEIGHTS):
+        tiles = tiles_in(totals, level)
+        entry = tl.gather(tl.cumsum(tiles, 0) - tiles, slot, 0) + tiles_in(index + 1, level) - 1
+        closes = is_row & closes_tile(index, is_last, level)
+        write_entries(tables[level] + entry * ENTRY_WORDS, closes, place, index, named, expert, level)
     return placed + tl.histogram(slot, placed.shape[0], mask=is_row)

@@ -14,6 +14,7 @@ from lora_ops.batch import Batch
 from lora_ops.kernels import device
 from lora_ops.kernels.expanding import load_b, row_scales, slice_of_b
 from lora_ops.kernels.factors import is_aligned, strides_of
+from lora_ops.kernels.launching import launch
 from lora_ops.kernels.schedule import UNSPECIALIZED, load_owner, load_rows, load_tile, make_schedule
 from lora_ops.kernels.shrinking import columns_of_a, product
 from lora_ops.tuning.tiles import Tiles
@@ -99,8 +100,8 @@ def launch_chain(
     """`tiles.split` programs share a slice's columns, and each shrinks for itself. y must not overlap x."""
     (rank, inputs), columns = a[0].shape[-2:], len(a) * tiles.split
     schedule = make_schedule(batch, tiles, columns)
-    chain_kernel[(schedule.lanes * columns,)](
-        y, y.stride(), x, x.stride(), tuple(a), tuple(b),
+    launch(
+        chain_kernel, schedule.lanes * columns, y, y.stride(), x, x.stride(), tuple(a), tuple(b),
         batch.routing, batch.scaling, batch.ranks, batch.row_weights, *schedule,
         INPUTS=inputs, WIDTHS=tuple(factor.shape[-2] for factor in b), RANK=rank,
         EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],

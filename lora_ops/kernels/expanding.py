@@ -14,6 +14,7 @@ from triton.language.extra.cuda import gdc_wait
 from lora_ops.batch import Batch
 from lora_ops.kernels import device
 from lora_ops.kernels.factors import strides_of
+from lora_ops.kernels.launching import launch
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
     in_runs,
@@ -253,8 +254,8 @@ def launch_expand(
     widths = tuple(factor.shape[-2] for factor in b)
     blocks = sum(-(-width // tiles.block_size_n) for width in widths)
     schedule = make_schedule(batch, tiles, blocks)
-    expand_kernel[(schedule.lanes * blocks,)](
-        y, y.stride(), hidden, tuple(b), partials,
+    launch(
+        expand_kernel, schedule.lanes * blocks, y, y.stride(), hidden, tuple(b), partials,
         batch.routing, batch.scaling, batch.ranks, batch.row_weights, *schedule,
         WIDTHS=widths, WIDTH=y.shape[1], RANK=rank, EXPERTS=batch.experts,
         B_STRIDES=strides_of(b), SLOT_STRIDES=batch.slot_strides(),

@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fake_impls import checks, layout
 from lora_ops.kernels import device
+from lora_ops.kernels.launching import launch
 from lora_ops.kernels.tables import (
     ENTRY_WORDS,
     HEIGHTS,
@@ -196,7 +197,8 @@ def list_tiles_kernel(
         _pair, slot = _load_members(members, place, stop, ids, slots, stride, num_slots, TOP_K)
         totals += tl.histogram(slot, BINS, mask=place < stop)
 
-    is_bare, tables = tl.arange(0, BINS) == num_slots, ()
+    tables: tl.tuple = ()
+    is_bare = tl.arange(0, BINS) == num_slots
     bare = tl.sum(tl.where(is_bare, totals, 0))
     for level in tl.static_range(HEIGHTS):
         tables += (lists + (level * pairs + start) * ENTRY_WORDS,)
@@ -224,7 +226,7 @@ def join_lists_kernel(
     """A program copies one list of one height: the adapters' tiles, then the others."""
     if PDL:
         gdc_wait()
-    own, level, other = tl.program_id(0), tl.program_id(1), tl.arange(0, LISTS)
+    own, level, other = tl.program_id(0) % LISTS, tl.program_id(0) // LISTS, tl.arange(0, LISTS)
     fields = summaries + 2 * level * LISTS
     adapted, bare = tl.load(fields + other), tl.load(fields + LISTS + other)
     own_adapted, own_bare = tl.load(fields + own), tl.load(fields + LISTS + own)
@@ -257,7 +259,7 @@ def route_moe(
     warps = _warps(block)
     with torch.cuda.device_of(slots):
         if pairs <= MOST_SORTED:
-            sort_pairs_kernel[(1,)](*arguments, TOP_K=top_k, BLOCK=block, num_warps=warps)
+            launch(sort_pairs_kernel, 1, *arguments, TOP_K=top_k, BLOCK=block, num_warps=warps)
             return routing
         target = device.target_of(slots.device)
         count = power_of_two(max(num_experts, target.multiprocessors // 2), 1, checks.MAX_EXPERTS)
@@ -270,11 +272,13 @@ def route_moe(
             )
         )
         pdl = target.has_dependent_launch
-        list_tiles_kernel[(count,)](
-            members, lists, summaries, *arguments, TOP_K=top_k, LISTS=count, BINS=bins_for(num_slots),
+        launch(
+            list_tiles_kernel, count, members, lists, summaries, *arguments,
+            TOP_K=top_k, LISTS=count, BINS=bins_for(num_slots),
             THREADS=32 * warps, LOADS=power_of_two(block // (128 * warps), 1, 8), PDL=pdl, num_warps=warps,
         )  # fmt: skip
-        join_lists_kernel[(count, len(layout.TILE_HEIGHTS))](
-            lists, summaries, routing, pairs, LISTS=count, STEP=64, num_warps=1, **device.dependent_launch(pdl)
+        launch(
+            join_lists_kernel, count * len(layout.TILE_HEIGHTS), lists, summaries, routing, pairs,
+            LISTS=count, STEP=64, num_warps=1, **device.dependent_launch(pdl)
         )  # fmt: skip
     return routing

@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lora_ops.batch import Batch
+from lora_ops.kernels.launching import launch
 from lora_ops.kernels.schedule import UNSPECIALIZED
 from lora_ops.kernels.shrinking import prepare_shrink, shrink_lane
 from lora_ops.tuning.tiles import Plan
@@ -127,16 +128,16 @@ def launch_project(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the planes of hidden, and those of the base product unless it went straight to y."""
     (rows, width), tiles = y.shape, plan.joint
-    hidden, shrink_programs, arguments = prepare_shrink(x, a, batch, plan.shrink, standalone=False)
+    shrink_programs, arguments, constants = prepare_shrink(x, a, batch, plan.shrink, standalone=False)
     partials = None if tiles.split == 1 else y.new_empty((tiles.split, rows, width), dtype=torch.float32)
     row_blocks = -(-rows // tiles.block_size_m)
     base_programs = row_blocks * tiles.split * -(-width // tiles.block_size_n)
-    project_kernel[(base_programs + shrink_programs,)](
-        y if partials is None else partials,
+    launch(
+        project_kernel, base_programs + shrink_programs, y if partials is None else partials,
         TensorDescriptor.from_tensor(x, [tiles.block_size_m, tiles.block_size_k]),
         TensorDescriptor.from_tensor(weight, [tiles.block_size_n, tiles.block_size_k]),
-        bias, **arguments,
+        bias, *arguments, **constants,
         WIDTH=width, ROW_BLOCKS=row_blocks, BASE_SPLIT=tiles.split, BASE_PROGRAMS=base_programs,
         PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages,
     )  # fmt: skip
-    return hidden, partials
+    return arguments[0], partials

@@ -59,7 +59,8 @@ def route_kernel(
     own_stop = tl.minimum(own_start + share, rows)
     placed = _count(slots, stride, 0, own_start, num_slots, BINS, SCAN)
     totals = placed + _count(slots, stride, own_start, rows, num_slots, BINS, SCAN)
-    tables, table = (), rows
+    tables: tl.tuple = ()
+    table = rows
     for level in tl.static_range(HEIGHTS):
         tables += (routing + table,)
         unused = table + tl.sum(tiles_in(totals, level)) * ENTRY_WORDS

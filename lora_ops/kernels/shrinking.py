@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from lora_ops.batch import Batch
 from lora_ops.kernels.factors import is_aligned, strides_of
+from lora_ops.kernels.launching import launch
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
     in_runs,
@@ -205,10 +206,10 @@ def shrink_kernel(
 
 def prepare_shrink(
     x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, standalone: bool
-) -> tuple[Tensor, int, dict[str, Any]]:
-    """The planes of hidden, [split, S, rows, R], with the program count and arguments that fill them.
+) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+    """The program count, arguments and constants. The first argument is hidden, [split, S, rows, R].
 
-    Standalone, they are float32, scaled and written whole. As scratch for expand, only what it will
+    Standalone, its planes are float32, scaled and written whole. As scratch for expand, only what it will
     read is written, and a single plane is rounded at once to the dtype that expand multiplies in.
     Expand then applies the scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
     """
@@ -217,22 +218,25 @@ def prepare_shrink(
     hidden = x.new_empty((tiles.split, slices, batch.rows, rank), dtype=dtype)
     blocks = -(-slices * -(-rank // RANK_RUN) * RANK_RUN // tiles.block_size_n)
     schedule = make_schedule(batch, tiles, blocks * tiles.split)
-    arguments = dict(
-        schedule._asdict(), hidden=hidden, x=x, x_strides=x.stride(), a=tuple(a),
-        routing=batch.routing, scaling=batch.scaling if standalone else None, ranks=batch.ranks,
+    scaling = batch.scaling if standalone else None
+    arguments = (hidden, x, x.stride(), tuple(a), batch.routing, scaling, batch.ranks, *schedule)
+    constants = dict(
         INPUTS=inputs, RANK=rank, EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],
         A_STRIDES=strides_of(a), A_ALIGNED=is_aligned(a),
         SLOT_STRIDES=batch.slot_strides(), ZERO_FILL=standalone,
         BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
         GROUP_SIZE_M=tiles.group_size_m, NUM_STAGES=tiles.num_stages, BLOCKS=blocks, SPLIT=tiles.split,
     )  # fmt: skip
-    return hidden, schedule.lanes * blocks * tiles.split, arguments
+    return schedule.lanes * blocks * tiles.split, arguments, constants
 
 
 def launch_shrink(
     x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, pdl: bool, standalone: bool = False
 ) -> Tensor:
     """`pdl` lets an expand right behind this launch start early."""
-    hidden, programs, arguments = prepare_shrink(x, a, batch, tiles, standalone)
-    shrink_kernel[(programs,)](**arguments, PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages)
-    return hidden
+    programs, arguments, constants = prepare_shrink(x, a, batch, tiles, standalone)
+    launch(
+        shrink_kernel, programs, *arguments, **constants,
+        PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages,
+    )  # fmt: skip
+    return arguments[0]

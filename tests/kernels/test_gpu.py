@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+import lora_ops
 from tests.support.layers import CALLS, EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right
 
@@ -65,6 +66,20 @@ def test_the_path_for_gpus_without_tma_or_dependent_launch(rows):
         assert_right(layer, "linear")
 
 
+def test_a_launch_like_an_earlier_one_skips_triton_but_not_an_unaligned_one():
+    layer = make_layer("cuda")
+    first = layer.run("linear")
+    with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("bound anew")):
+        a, b, scaling, _ = layer.adapters
+        routing = lora_ops.route(layer.slots.cpu(), 3).cuda()
+        assert torch.equal(
+            torch.ops.lora.linear(layer.x.clone(), layer.weight, a, b, routing, None, scaling), first
+        )
+    shifted = layer.x.new_empty(layer.x.numel() + 1)[1:].view_as(layer.x).copy_(layer.x)
+    for x in (layer.x, shifted):
+        assert_right(layer.replace(x=x), "add_lora")
+
+
 def test_the_switch_turns_dependent_launch_off(monkeypatch):
     from lora_ops.kernels import device
 
@@ -72,38 +87,37 @@ def test_the_switch_turns_dependent_launch_off(monkeypatch):
     assert not device.target_of.__wrapped__(torch.device("cuda", 0)).has_dependent_launch
 
 
-def run_ragged_dense():
-    for rows, inputs, widths, rank in [(5, 264, [40, 8], 24), (77, 1032, [136], 8), (333, 77, [33, 7, 1], 7),
-                                       (2501, 136, [72, 24], 70)]:  # fmt: skip
-        layer = make_layer(
-            "cuda", cycle(rows, 2, -1, 0, 7, 2), inputs, widths, rank, ranks=[3, 0, 99], biased=True
-        )
-        for call in CALLS:
-            assert_right(layer, call)
+MAPPED = {"num_experts": 3, "expert_map": [2, -1, 0, 1, 3]}
+RAGGED = {
+    "5 rows": (5, 264, [40, 8], 24, {"biased": True}),
+    "77 rows": (77, 1032, [136], 8, {"biased": True}),
+    "333 rows": (333, 77, [33, 7, 1], 7, {"biased": True}),
+    "2501 rows": (2501, 136, [72, 24], 70, {"biased": True}),
+    **{
+        f"{tokens} tokens, {kind}": (tokens, 77, [33, 7], 7, KINDS[kind] | MAPPED)
+        for kind, tokens in zip(EXPERT_KINDS * 2, (7, 601, 601, 7), strict=False)
+    },
+}
 
 
-def run_ragged_experts():
-    for tokens in (7, 601):  # one for each way of routing
-        for kind in EXPERT_KINDS:
-            layer = make_layer(
-                "cuda", cycle(tokens, 2, -1, 0, 7, 2), 77, [33, 7], 7, ranks=[3, 0, 99],
-                num_experts=3, expert_map=[2, -1, 0, 1, 3], **KINDS[kind],
-            )  # fmt: skip
-            for call in JOINT_CALLS:
-                assert_right(layer, call)
+def run_ragged(name):
+    rows, *sizes, options = RAGGED[name]
+    layer = make_layer("cuda", cycle(rows, 2, -1, 0, 7, 2), *sizes, ranks=[3, 0, 99], **options)
+    for call in JOINT_CALLS if "tokens" in name else CALLS:
+        assert_right(layer, call)
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("run", ["run_ragged_dense", "run_ragged_experts"])
-def test_memcheck_is_clean_on_ragged_shapes(run):
+@pytest.mark.parametrize("name", RAGGED)
+def test_memcheck_is_clean_on_ragged_shapes(name):
     """Without PyTorch's caching, each tensor is an allocation of its own, whose ends the tool sees."""
     tool = [
         "compute-sanitizer",
         "--tool=memcheck",
         "--error-exitcode=1",
-        "--kernel-name=regex=^(route|(sort|collect|place)_pairs|shrink|expand|chain|project)_kernel",
+        "--kernel-name=regex=^(route|sort_pairs|list_tiles|join_lists|shrink|expand|chain|project)_kernel",
     ]
-    code = f"from {__name__} import {run}; {run}()"
+    code = f"from {__name__} import run_ragged; run_ragged({name!r})"
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(
         [*tool, sys.executable, "-c", code], env=environment, capture_output=True, text=True

@@ -78,7 +78,13 @@ def crowded_layer(device, projection):
 
 
 @pytest.fixture
-def launches(device):
+def through_triton(monkeypatch):
+    """On a GPU, a launch like an earlier one would otherwise pass by `JITFunction.run`."""
+    monkeypatch.setattr("lora_ops.kernels.launching.known", mock.MagicMock(get=lambda _: None))
+
+
+@pytest.fixture
+def launches(device, through_triton):
     """The keyword arguments of each launch, by the kernel's name."""
     seen, run = {}, triton.JITFunction.run
 
@@ -155,7 +161,7 @@ def test_tiles_that_do_not_fit_are_refused_by_name():
 
 
 @pytest.mark.parametrize("kind", EXPERT_KINDS)
-def test_slots_that_no_pair_uses_change_no_launch(device, kind):
+def test_slots_that_no_pair_uses_change_no_launch(device, through_triton, kind):
     run, grids = triton.JITFunction.run, []
 
     def record(kernel, *args, grid, **kwargs):

@@ -7,12 +7,11 @@ from lora_ops.tuning import base_product, rules
 from lora_ops.tuning.arithmetic import power_of_two
 from lora_ops.tuning.tiles import Method, Op, Plan, Shape, Target, Tiles
 
-_HEIGHTS = (16, 32, 64, 128)
 _WARPS = (2, 4, 8)
 _STAGES = (2, 3, 4, 6)
 _SPLITS = (1, 2, 4, 8, 16)
+_REGISTERS = (64, 88, 128, 168, 0)
 _WAVES = (2, 4, 8, 16, 32, 64)  # programs for each multiprocessor
-_MOST_SUMS = 128  # for each thread: more spill, and compile slowly
 
 Ladders = dict[str, Sequence[int]]
 
@@ -40,11 +39,12 @@ def _ladders(method: Method, shape: Shape, target: Target) -> dict[str, Ladders]
     heights, depths = _blocks(16, 128, sharing // 2), _blocks(64, 512, shape.inputs)
     widths = _blocks(64, 512, max(shape.widths))
     common: Ladders = {"programs": [waves * target.multiprocessors for waves in _WAVES], "num_warps": _WARPS}
-    expand = {**common, "block_size_m": heights, "block_size_n": widths, "registers": (64, 96, 128, 0)}
+    expand = {**common, "block_size_m": heights, "block_size_n": widths, "registers": _REGISTERS}
     shrink: Ladders = {"block_size_n": _blocks(16, 128, rules.columns(shape)), "split": _SPLITS}
     looped = {**common, "block_size_m": heights, "block_size_k": depths, "num_stages": _STAGES}
     if method is Method.CHAINED:
-        return {"joint": {**looped, "block_size_n": widths, "split": _SPLITS}}
+        chain: Ladders = {"block_size_m": heights[:2], "block_size_n": widths, "registers": _REGISTERS[1:]}
+        return {"joint": {**looped, **chain, "split": _SPLITS}}
     if method is Method.PLAIN:
         return {"shrink": {**looped, **shrink}, "expand": expand}
     base: Ladders = {"block_size_n": (64, 128), "block_size_k": (64, 128), "num_stages": range(3, 9)}
@@ -57,12 +57,16 @@ def _adjacent(ladder: Sequence[int], value: int) -> list[int]:
     return rungs[max(0, place - 1) : place] + rungs[place + 1 : place + 2]
 
 
-def neighbours(plan: Plan, shape: Shape, target: Target) -> Iterator[Plan]:
-    """The plans that differ in one field, by one step."""
+def neighbours(plan: Plan, shape: Shape, target: Target, origin: Plan | None = None) -> Iterator[Plan]:
+    """The plans one step away in one field. Given an `origin`, only in the fields that have left it."""
     for kernel, ladders in _ladders(plan.method, shape, target).items():
         tiles = getattr(plan, kernel)
         for field, ladder in ladders.items():
-            for value in _adjacent(ladder, getattr(tiles, field)):
+            now = getattr(tiles, field)
+            if origin and origin.method is plan.method and now == getattr(getattr(origin, kernel), field):
+                continue
+            # A limit on registers changes nothing until it binds, so one step would not show its worth.
+            for value in ladder if field == "registers" else _adjacent(ladder, now):
                 yield _with(plan, kernel, tiles._replace(**{field: value}))
 
 
@@ -83,9 +87,13 @@ def merged(origin: Plan, steps: Sequence[Plan]) -> Iterator[Plan]:
             yield plan
 
 
+def _holds_its_sums(tiles: Tiles) -> bool:
+    """Otherwise they spill from the registers, which is slow to compile and to run."""
+    sums = tiles.block_size_m * tiles.block_size_n // (32 * tiles.num_warps)
+    return 2 * sums <= (tiles.registers or 256)
+
+
 def is_sound(plan: Plan, shape: Shape) -> bool:
     """Whether a plan keeps to the limit on scratch, and is worth compiling."""
     kernels = [plan.joint] if plan.method is Method.CHAINED else [plan.shrink, plan.expand]
-    return plan.shrink.split <= rules.most_planes(shape) and all(
-        tiles.block_size_m * tiles.block_size_n <= _MOST_SUMS * 32 * tiles.num_warps for tiles in kernels
-    )
+    return plan.shrink.split <= rules.most_planes(shape) and all(map(_holds_its_sums, kernels))

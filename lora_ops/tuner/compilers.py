@@ -45,7 +45,7 @@ class Compilers:
 def compilers(dtype: torch.dtype, gpu: GPUTarget, target: Target) -> Iterator[Compilers]:
     # A plain fork would inherit the CUDA context, and a spawn would import PyTorch once for each worker.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([__name__, "torch._dynamo"])  # meta tensors import the latter
     workers = max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_WORKERS))
     pool = ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
     try:

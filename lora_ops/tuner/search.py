@@ -10,7 +10,7 @@ from lora_ops.tuner import candidates
 from lora_ops.tuner.trial import Problem, Trial
 from lora_ops.tuning.tiles import Plan, Target
 
-_STEPS = 2
+_STEPS = 3
 _LEAST_GAIN = 0.01  # less is noise
 _IN_FLIGHT = 24  # problems: enough that the compilers always have work
 
@@ -39,14 +39,18 @@ def _descend(problem: Problem, target: Target, leaders: dict[Problem, Plan]) -> 
     times = yield seeds
     best = leaders[problem] = [*_faster(times, first), first][0]
     nearby = [Problem(op, shape._replace(rows=rows)) for rows in (shape.rows // 2, shape.rows * 2)]
+    origin = None
     for _step in range(_STEPS):
         borrowed = [leaders[other] for other in nearby if other in leaders]
-        times = yield [best, first, *borrowed, *candidates.neighbours(best, shape, target)]
+        times = yield [best, first, *borrowed, *candidates.neighbours(best, shape, target, origin)]
         if not (steps := _faster(times, best)[:4]):
             break
         # The best step is timed again, since the least of many noisy times is too low.
         times = yield [best, first, steps[0], *candidates.merged(best, steps)]
-        best = leaders[problem] = [*_faster(times, best), best][0]
+        origin, best = best, [*_faster(times, best), best][0]
+        leaders[problem] = best
+        if best == origin:
+            break
     return Result(problem, best, times[best], times[first])
 
 

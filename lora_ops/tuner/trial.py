@@ -18,7 +18,7 @@ from lora_ops.tuning.tiles import Op, Plan, Shape, Target
 
 # A plan must serve any traffic, so it is timed over one call for each of these numbers of adapters.
 # No two calls share a weight, which would otherwise come from the L2 cache.
-_ACTIVE = (8, 1, 4, 3)
+_ACTIVE = (8, 1, 8, 4)
 _SLOTS = sum(_ACTIVE)
 
 

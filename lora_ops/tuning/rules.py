@@ -36,39 +36,60 @@ def _rows(shape: Shape) -> int:
     return shape.rows * (shape.top_k or 1)
 
 
+def _sharing(shape: Shape) -> int:
+    """The rows of an expert, which the adapters in the batch then divide."""
+    return _rows(shape) // shape.experts
+
+
+def _likely_tiles(shape: Shape, height: int) -> int:
+    """With four adapters in the batch."""
+    return max(min(_rows(shape), 4 * shape.experts), _rows(shape) // height)
+
+
 def _height(shape: Shape) -> int:
     """A taller tile reads its adapter less often, but is mostly empty when many adapters share the rows."""
-    rows = _rows(shape) // shape.experts
+    rows = _sharing(shape)
     if (rows * shape.rank <= 8192 and rows <= 256) or rows <= 128:
         return 16
     return 64 if rows >= 512 and rows * shape.rank > 16384 and shape.rank > 16 and shape.itemsize == 2 else 32
 
 
 def _shrink(shape: Shape, target: Target, forced: Tiles) -> Tiles:
-    is_tall = _rows(shape) // shape.experts >= 1024 and shape.itemsize == 2
+    is_tall = _sharing(shape) >= (128 if shape.top_k else 1024) and shape.itemsize == 2
     m = forced.block_size_m or (64 if is_tall else _height(shape))
     n = forced.block_size_n or power_of_two(columns(shape), 16, 32 if m == 16 else 64)
-    deepest = 32 if shape.itemsize == 4 else 256 if m + n <= 48 else 128
+    # Experts make many tiles, which small programs keep streaming best.
+    is_lean = shape.top_k > 0 and m + n <= 48
+    deepest = 32 if shape.itemsize == 4 else 256 if m + n <= 48 and not is_lean else 128
     k = forced.block_size_k or power_of_two(shape.inputs, 16, deepest)
     fitting = target.shared_memory // ((m + n) * k * shape.itemsize)
     stages = forced.num_stages or max(1, min(3 if k >= 256 or _rows(shape) > 4096 else 4, fitting))
-    split = _split(shape, target, m, n, k)
+    warps, split = forced.num_warps or (2 if is_lean else 4), _split(shape, target, m, n, k)
     return Tiles(
-        m, n, k, forced.group_size_m or 1, forced.num_warps or 4, stages, split, 4 * target.multiprocessors
+        m,
+        n,
+        k,
+        forced.group_size_m or 1,
+        warps,
+        stages,
+        split,
+        (16 if is_lean else 4) * target.multiprocessors,
     )
 
 
 def _split(shape: Shape, target: Target, m: int, n: int, k: int) -> int:
     """More parts shorten shrink's chain of loads, and each is read again by every block of expand."""
-    rows, width = _rows(shape), sum(shape.widths) or shape.inputs or 1
-    tiles = min(rows, 4 * shape.experts) if shape.top_k else 4
-    programs = max(tiles, rows // m) * cdiv(columns(shape), n)
-    balanced = math.sqrt(5e5 * shape.inputs / (max(rows, 128) * shape.rank * width))
-    most = min(16 if columns(shape) <= 16 else 8, shape.inputs // k, 2 * target.multiprocessors // programs)
-    most = min(most, most_planes(shape))
-    return min(
-        nearest_power_of_two(max(balanced, 2 if shape.rank <= 16 else 1)), power_of_two(most + 1, 2, 32) // 2
-    )
+    tiles, width = _likely_tiles(shape, m), sum(shape.widths) or shape.inputs or 1
+    balanced = math.sqrt(5e5 * shape.inputs / (max(_rows(shape), 128) * shape.rank * width))
+    if shape.top_k:
+        balanced = max(1.0, min(balanced, math.sqrt(shape.inputs / (1.5 * tiles))))
+        most = min(8, 4 * target.multiprocessors // tiles)
+    else:
+        balanced = max(balanced, 2 if shape.rank <= 16 else 1)
+        room = 2 * target.multiprocessors // (tiles * cdiv(columns(shape), n))
+        most = min(16 if columns(shape) <= 16 else 8, room)
+    most = min(most, shape.inputs // k, most_planes(shape))
+    return min(nearest_power_of_two(balanced), power_of_two(most + 1, 2, 32) // 2)
 
 
 def most_planes(shape: Shape) -> int:
@@ -94,7 +115,16 @@ def _expand(shape: Shape, target: Target, forced: Tiles) -> Tiles:
     n = forced.block_size_n or power_of_two(max(shape.widths), 16, 64 if shape.itemsize == 4 else 128)
     k = forced.block_size_k or power_of_two(shape.rank, 16, 16 if shape.itemsize == 4 else 64)
     warps, stages = forced.num_warps or 4, forced.num_stages or 1
-    return Tiles(m, n, k, forced.group_size_m or 1, warps, stages, 1, 8 * target.multiprocessors)
+    return Tiles(
+        m,
+        n,
+        k,
+        forced.group_size_m or 1,
+        warps,
+        stages,
+        1,
+        (16 if shape.top_k else 8) * target.multiprocessors,
+    )
 
 
 def can_chain(shape: Shape) -> bool:
@@ -102,11 +132,14 @@ def can_chain(shape: Shape) -> bool:
 
 
 def _chain_pays(shape: Shape, target: Target) -> bool:
-    return shape.top_k > 0 and _rows(shape) >= 2 * target.multiprocessors
+    return shape.top_k > 0 and shape.rank <= 64 and _likely_tiles(shape, 32) >= 3 * target.multiprocessors
 
 
 def chain(shape: Shape, target: Target) -> Tiles:
-    m, r = _height(shape), power_of_two(shape.rank, 16, 128)
+    m, r = 32 if _sharing(shape) >= 128 else 16, power_of_two(shape.rank, 16, 128)
     n, k = power_of_two(max(shape.widths), 16, 128), power_of_two(shape.inputs, 16, 128)
-    stages = max(1, min(3, target.shared_memory // ((m + r) * max(n, k) * shape.itemsize) - 1))
-    return Tiles(m, n, k, 1, 4, stages, 1, 16 * target.multiprocessors)
+    warps = 2 if m + r == 32 else 4
+    stages = max(1, min(4, target.shared_memory // ((m + r) * max(n, k) * shape.itemsize) - 1))
+    # Left alone, the assembler takes so many registers that fewer programs fit than shared memory allows.
+    registers = 0 if r > 64 else 128 if m + r == 48 else 168
+    return Tiles(m, n, k, 1, warps, stages, 1, 16 * target.multiprocessors, registers)

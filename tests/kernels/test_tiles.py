@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fake_impls import layout
 from lora_ops.tuning import lookup
+from lora_ops.tuning.table_file import VALUES
 from lora_ops.tuning.tiles import Method, Plan, Tiles
 from tests.support.back_ends import running_on
 from tests.support.layers import EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
@@ -41,6 +42,11 @@ def tiles(splits, widths=(32, 16, 64)):
     )
 
 
+def plan_of(method, shrink, expand, joint):
+    tallest = max(VALUES["chain" if method is Method.CHAINED else "base"]["block_size_m"])
+    return Plan(method, shrink, expand, joint._replace(block_size_m=min(joint.block_size_m, tallest)))
+
+
 @pytest.mark.parametrize("method", Method, ids=lambda method: method.name)
 @settings(max_examples=settings().max_examples // 2)
 @given(shrink=tiles([1, 2, 3]), expand=tiles([1]), joint=tiles([1, 2, 3], widths=[64, 128]))
@@ -48,7 +54,7 @@ def test_any_plan(device, method, shrink, expand, joint):
     """More tiles than lanes, ragged in every dimension, and some planes with no step of K."""
     slots = [*range(-1, 11), *cycle(17, 4)]
     layer = make_layer(device, slots, 88, [40, 8], 24, 11, ranks=cycle(11, 24, 0, 5, 17), biased=True)
-    with mock.patch.object(lookup, "plan", return_value=Plan(method, shrink, expand, joint)):
+    with mock.patch.object(lookup, "plan", return_value=plan_of(method, shrink, expand, joint)):
         assert_right(layer, "linear")
 
 
@@ -63,7 +69,7 @@ def test_any_plan(device, method, shrink, expand, joint):
 )
 def test_any_plan_with_experts(device, method, shrink, expand, joint, projection, call):
     layer = crowded_layer(device, projection)
-    with mock.patch.object(lookup, "plan", return_value=Plan(method, shrink, expand, joint)):
+    with mock.patch.object(lookup, "plan", return_value=plan_of(method, shrink, expand, joint)):
         assert_right(layer, call)
 
 

@@ -148,7 +148,9 @@ def routing(tensor: Tensor, rows: int, num_slots: int, device: torch.device) -> 
     if tensor.dim() == 1 and tensor.shape[0] == layout.length(rows, num_slots):
         return
     rows, num_slots = int(rows), int(num_slots)
-    came = f"a tensor of shape {shape_of(tensor)}"
+    came = f"a tensor of shape {shape_of(tensor)}" + (
+        ", which may be from route_moe()" if tensor.dim() == 2 else ""
+    )
     if tensor.dim() == 1:
         surplus = int(tensor.numel()) - layout.length(rows, num_slots)
         if built_for := sizes_with(surplus, rows, "rows", layout.ROW_WORDS, num_slots, layout.SLOT_WORDS):
@@ -201,7 +203,7 @@ def no_gradient(**arguments: Tensor | Sequence[Tensor] | None) -> None:
         tensors = [argument] if isinstance(argument, Tensor) else argument or ()
         if any(tensor.requires_grad for tensor in tensors):
             raise ValueError(
-                f"{name} requires grad, and this op writes in place, so its gradient would be lost: "
+                f"{name} requires grad, and this call has no gradient, so it would be lost: "
                 "call it under torch.no_grad()"
             )
 

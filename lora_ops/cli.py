@@ -1,7 +1,7 @@
 """The `lora-ops` command.
 
-Each command is a module with `add_arguments(parser)` and `run(options)`. A bad flag is refused by the
-parser, with exit status 2. What `run` raises from `_USER_ERRORS` becomes one line and exit status 1.
+Each command is a module with `add_arguments(parser)` and `run(options)`. What the parser refuses ends with
+exit status 2. What `run` raises from `_USER_ERRORS` becomes one line and exit status 1.
 """
 
 import argparse

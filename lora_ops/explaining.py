@@ -23,7 +23,7 @@ def explain(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[d
     kernel: "shrink", "expand", "chain", "base", or "pytorch" for work that is left to PyTorch.
     tiles: the fields that a tuned table would have for it.
     source: "scalars", "folder", "shipped" or "rules"; None for PyTorch.
-    entry: the file and key of the table that was used, or None.
+    file, key: the table that was used and the entry in it, or None.
     """
     if not callable(call):
         raise TypeError(f"call must be a function such as lora_ops.linear, got {type(call).__name__}")
@@ -62,7 +62,7 @@ def _runs_on_triton(routing: Tensor) -> bool:
 
 def _describe(name: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
     if not _runs_on_triton(arguments["routing"]):
-        return [{"kernel": "pytorch", "tiles": {}, "source": None, "entry": None}]
+        return [{"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None}]
     from lora_ops.kernels.describing import describe  # imports Triton
 
     return describe(name, arguments)

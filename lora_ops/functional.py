@@ -1,6 +1,7 @@
 """`Adapters`, and the wrappers that unpack it into the ops' plain arguments."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -49,7 +50,7 @@ def _require_optional(name: str, value: object) -> None:
 
 
 def _require_int(name: str, value: object) -> None:
-    _require(name, value, (int, torch.SymInt), "an int")
+    _require(name, value, (int, torch.SymInt, Integral), "an int")
 
 
 def _unpack(adapters: Adapters) -> Adapters:
@@ -159,6 +160,7 @@ def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     _require_tensors(hidden=hidden)
     b = _unpack(adapters).b
     checks.slots_of_b(b)
+    checks.activations("b[0]", b[0])
     checks.hidden(hidden, b[0].device, checks.has_experts(b))
     delta = b[0].new_empty((*hidden.shape[1:-1], sum(factor.shape[-2] for factor in b)))
     expand_(delta, hidden, adapters, routing, add_inputs=False)

@@ -17,7 +17,6 @@ import fake_impls
 from lora_ops import portable
 
 _library = torch.library.Library("lora", "DEF")
-_ORDINARY = torch.DispatchKeySet(torch.DispatchKey.CUDA).add(torch.DispatchKey.AutogradCUDA).raw_repr()
 
 
 @functools.cache
@@ -50,21 +49,21 @@ def _refuse_backward(name: str, *_: Any) -> None:
     raise NotImplementedError(f"lora.{name} has no gradient: run it under torch.no_grad()")
 
 
-def _skip_autograd(name: str, call: Callable[..., Any]) -> None:
+def skip_autograd(library: torch.library.Library, name: str, device: str, call: Callable[..., Any]) -> None:
     """PyTorch's autograd layer enters the dispatcher a second time, which takes a fifth of an eager call.
 
-    Ordinary GPU tensors that need no gradient go straight to the back end instead.
+    Ordinary tensors on this kind of device go straight to `call` instead, if they need no gradient.
     """
-    general = torch.library.get_kernel(f"lora::{name}", "AutogradCUDA")
+    general = torch.library.get_kernel(f"lora::{name}", f"Autograd{device}")
+    device_key, autograd_key = (getattr(torch.DispatchKey, key) for key in (device, f"Autograd{device}"))
+    ordinary = torch.DispatchKeySet(device_key).add(autograd_key).raw_repr()
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **scalars: int) -> Any:
-        if keys.raw_repr() == _ORDINARY and not (
-            torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        ):
-            return call(*args, **scalars)
-        return general.call_boxed(keys, *args, **scalars)
+        if keys.raw_repr() != ordinary or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return general.call_boxed(keys, *args, **scalars)
+        return call(*args, **scalars)
 
-    _library.impl(name, kernel, "AutogradCUDA", with_keyset=True)
+    library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
 
 
 def _register(name: str) -> None:
@@ -77,7 +76,7 @@ def _register(name: str) -> None:
     if not _mutates(name):
         backward = functools.partial(_refuse_backward, name)
         torch.library.register_autograd(f"lora::{name}", backward, lib=_library)
-        _skip_autograd(name, implementation(name, gpu_back_end))
+        skip_autograd(_library, name, "CUDA", implementation(name, gpu_back_end))
 
 
 for _name in fake_impls.__all__:

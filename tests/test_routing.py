@@ -14,6 +14,14 @@ from tests.support.layers import relaid
 from tests.support.memory import LargestTensor
 
 
+@pytest.fixture(autouse=True)
+def poisoned():
+    """PyTorch then fills new tensors with the largest integer, so that a word left unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def written_out(slots, num_slots):
     """The routing that fake_impls/layout.py describes, built with lists."""
     groups = {slot: [] for slot in [*range(num_slots), -1]}

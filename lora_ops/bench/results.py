@@ -11,6 +11,8 @@ from typing import Any, TypedDict
 
 import torch
 
+from lora_ops.files import replace_file
+
 VERSION = 1
 
 
@@ -59,6 +61,7 @@ def start(like: torch.Tensor, bytes_per_us: float) -> Results:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         **{package: _installed(package) for package in ("triton", "lora-ops", "vllm", "sglang")},
+        "environment": {name: value for name, value in os.environ.items() if name.startswith("LORA_OPS_")},
     }
     return {"version": VERSION, "complete": False, "machine": machine, "suites": {}, "records": []}
 
@@ -85,16 +88,6 @@ def require_writable(folder: Path) -> None:
     except OSError as error:
         reason = "it is a file" if folder.is_file() else error.strerror
         raise OSError(f"cannot write to the folder {folder}: {reason}") from None
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, whenever the writer stops."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write(results: Results, path: Path) -> None:

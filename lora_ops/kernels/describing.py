@@ -34,7 +34,7 @@ def describe(name: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
         kernels = ("chain",)
     steps = [_step(kernel, tiles[kernel], sources[kernel]) for kernel in kernels]
     if name == "linear" and plan.method is not Method.PROJECTED:
-        steps.insert(0, {"kernel": "pytorch", "tiles": {}, "source": None, "entry": None})
+        steps.insert(0, {"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None})
     return steps
 
 
@@ -61,5 +61,6 @@ def _step(kernel: str, tiles: Tiles, source: Source) -> dict[str, Any]:
         "kernel": kernel,
         "tiles": {field: value for field, value in tiles._asdict().items() if value},
         "source": source.kind,
-        "entry": f"{source.path}: {source.key}" if source.path else None,
+        "file": str(source.path) if source.path else None,
+        "key": source.key or None,
     }

@@ -37,8 +37,8 @@ def launch(kernel: JITFunction, programs: int, output: Tensor, *arguments: Any, 
         found[0][programs, 1, 1](*arguments, *found[1])
         return
     compiled = kernel[(programs,)](*arguments, **settings)
-    # For AMD, Triton also specialises on the size of each tensor's storage.
-    if output.is_cuda and torch.version.hip is None:
+    # The interpreter compiles nothing. For AMD, Triton also specialises on the size of each storage.
+    if compiled is not None and output.is_cuda and torch.version.hip is None:
         if len(known) >= _MOST_KNOWN:
             known.clear()
         known[key] = compiled, [settings[name] for name in kernel.arg_names[len(arguments) :]]

@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from fake_impls import checks, layout
 from lora_ops.kernels import device
 from lora_ops.kernels.launching import launch
-from lora_ops.kernels.tables import (
+from lora_ops.kernels.sorting import (
     ENTRY_WORDS,
     HEIGHTS,
     bins_for,
@@ -27,7 +27,7 @@ from lora_ops.kernels.tables import (
 )
 from lora_ops.tuning.arithmetic import power_of_two
 
-MOST_SORTED = 256  # up to 1,024, a group and a pair's number fit one int32 key
+MOST_SORTED = 256  # beyond, two launches are faster; beyond 1,024, the keys would overflow
 _MAX_SLOTS = tl.constexpr(checks.MAX_SLOTS)
 _NO_GROUP = tl.constexpr(checks.MAX_SLOTS * checks.MAX_EXPERTS)
 # Of each list: for each height its adapters' tiles, then its other tiles; last, its first place.
@@ -241,8 +241,8 @@ def join_lists_kernel(
         tl.store(routing + pairs + (level * pairs + shift) * ENTRY_WORDS + word, entries, mask=word < words)
 
 
-def _warps(pairs: int) -> int:
-    return pairs // 32 if pairs <= MOST_SORTED else 4 if pairs <= 4096 else 8
+def _warps(block: int) -> int:
+    return block // 32 if block <= MOST_SORTED else 4 if block <= 4096 else 8
 
 
 def route_moe(

@@ -130,7 +130,8 @@ def launch_project(
     (rows, width), tiles = y.shape, plan.joint
     shrink_programs, arguments, constants = prepare_shrink(x, a, batch, plan.shrink, standalone=False)
     partials = None if tiles.split == 1 else y.new_empty((tiles.split, rows, width), dtype=torch.float32)
-    row_blocks = -(-rows // tiles.block_size_m)
+    # It is a constant of the kernel, so it may change only where the tiles do.
+    row_blocks = -(-(1 << (rows - 1).bit_length()) // tiles.block_size_m)
     base_programs = row_blocks * tiles.split * -(-width // tiles.block_size_n)
     launch(
         project_kernel, base_programs + shrink_programs, y if partials is None else partials,

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fake_impls import layout
 from lora_ops.kernels import device
-from lora_ops.kernels.tables import (
+from lora_ops.kernels.launching import launch
+from lora_ops.kernels.sorting import (
     ENTRY_WORDS,
     HEIGHTS,
     LOWEST,
@@ -79,7 +80,8 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
     chunks = max(1, -(-rows // _CHUNK))
     chunks_each = -(-chunks // device.target_of(slots.device).multiprocessors)
     with torch.cuda.device_of(slots):
-        route_kernel[(-(-chunks // chunks_each),)](
+        launch(
+            route_kernel, -(-chunks // chunks_each),
             slots, routing, slots.stride(0), rows, num_slots, len(routing), chunks_each * _CHUNK,
             BINS=bins, CHUNK=_CHUNK,
             SCAN=2048 if bins <= 128 else _CHUNK,  # a histogram unrolls to SCAN * BINS steps

@@ -17,13 +17,13 @@ _ROWS = [1 << power for power in range(14)]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", nargs="?", type=Path, help="a Hugging Face config.json, or its folder")
+    add("config", nargs="?", type=Path, help="a local Hugging Face config.json, or its folder; put it first")
     add("--dense", action="append", default=[], metavar="K:N,...", help="a layer's inputs and slice widths")
     add("--experts", action="append", default=[], metavar="HIDDEN:INNER:EXPERTS:TOP_K", help="w13 and w2")
     add("--rank", nargs="+", type=int, default=[16], help="the slots' rank capacities (default: 16)")
     add("--rows", nargs="+", type=int, default=_ROWS, help="batch sizes (default: 1, 2, 4, ... 8192)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--out", type=Path, metavar="FOLDER", help=f"where the table goes (default: ${FOLDER_VARIABLE})")
+    add("--output", type=Path, metavar="FOLDER", help=f"where the table goes (default: ${FOLDER_VARIABLE})")
 
 
 def _shapes(options: argparse.Namespace, itemsize: int) -> list[Shape]:
@@ -47,8 +47,8 @@ def _shapes(options: argparse.Namespace, itemsize: int) -> list[Shape]:
 def run(options: argparse.Namespace) -> None:
     dtype = getattr(torch, options.dtype)
     shapes = _shapes(options, dtype.itemsize)
-    if not (folder := options.out or os.environ.get(FOLDER_VARIABLE)):
-        raise ValueError(f"name a folder for the table with --out, or set {FOLDER_VARIABLE}")
+    if not (folder := options.output or os.environ.get(FOLDER_VARIABLE)):
+        raise ValueError(f"name a folder for the table with --output, or set {FOLDER_VARIABLE}")
     if not torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         raise ValueError("tuning needs a GPU and Triton; on other devices the ops use no tiles")
     from lora_ops.tuner.filling import fill_table

@@ -6,6 +6,12 @@ from typing import Any, NamedTuple
 
 from fake_impls import checks
 
+# The models whose block `of_config` describes. Others differ in ways that a config does not tell.
+_MODEL_TYPES = (
+    "deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "glm4_moe", "gpt_oss", "granite", "llama",
+    "mistral", "mixtral", "olmo2", "olmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
+)  # fmt: skip
+
 
 class Layer(NamedTuple):
     """The fields of a `Shape` that a model fixes."""
@@ -40,11 +46,8 @@ def parse_experts(text: str) -> list[Layer]:
 
 
 def _experts(source: str, hidden: int, inner: int, experts: int, top_k: int) -> list[Layer]:
-    if not top_k <= experts <= checks.MAX_EXPERTS:
-        raise ValueError(
-            f"{source}: with top_k = {top_k} there must be {top_k} to {checks.MAX_EXPERTS} experts, "
-            f"got {experts}"
-        )
+    if experts > checks.MAX_EXPERTS:
+        raise ValueError(f"{source}: there must be at most {checks.MAX_EXPERTS} experts, got {experts}")
     return [Layer(hidden, (inner, inner), top_k, experts), Layer(inner, (hidden,), top_k, experts, True)]
 
 
@@ -56,7 +59,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())  # as bytes, so that any byte-order mark is understood
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+        raise ValueError(f"cannot read {path}: {error.strerror} (nothing is downloaded)") from error
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from error
     if not isinstance(config, dict):
@@ -68,6 +71,10 @@ def of_config(path: Path) -> list[Layer]:
     """A Llama-like block as engines run it, with q, k and v as one layer, and gate and up as another."""
     path = path / "config.json" if path.is_dir() else path
     config = _read(path)
+    if (kind := config.get("model_type", "llama")) not in _MODEL_TYPES:
+        raise ValueError(
+            f"{path}: the layers of model_type {kind!r} are not known: give --dense or --experts"
+        )
 
     def size(*names: str, default: int | None = None) -> int:
         for name in names:

@@ -3,16 +3,23 @@
 import collections
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent import futures
 from typing import NamedTuple
+
+import torch
+from triton.runtime.errors import OutOfResources
 
 from lora_ops.tuner import candidates
 from lora_ops.tuner.trial import Problem, Trial
 from lora_ops.tuning.tiles import Plan, Target
 
 _STEPS = 3
-_LEAST_GAIN = 0.01  # less is noise
+# A smaller gain is noise.
+_LEAST_SHARE = 0.01
+_LEAST_US = 0.05
 _IN_FLIGHT = 24  # problems: enough that the compilers always have work
+_MOST_WEIGHT_BYTES = 8 << 30  # of the problems in flight, unless they are of one layer
+_FAULTS = (ArithmeticError, OutOfResources, torch.OutOfMemoryError)
 
 
 class Result(NamedTuple):
@@ -22,13 +29,18 @@ class Result(NamedTuple):
     rules_time: float
 
 
+class Failure(NamedTuple):
+    problem: Problem
+    reason: str
+
+
 # Yields the plans to time, and is sent the times of those that run and are right.
 _Descent = Generator[list[Plan], Mapping[Plan, float], Result]
 
 
 def _faster(times: Mapping[Plan, float], than: Plan) -> list[Plan]:
     """The fastest first."""
-    limit = times[than] * (1 - _LEAST_GAIN)
+    limit = times[than] - max(times[than] * _LEAST_SHARE, _LEAST_US)
     return sorted((plan for plan in times if times[plan] < limit), key=times.__getitem__)
 
 
@@ -58,11 +70,11 @@ class _Turn(NamedTuple):
     problem: Problem
     trial: Trial
     descent: _Descent
-    compiled: dict[Plan, Future[bool]]
+    compiled: dict[Plan, futures.Future[bool]]
 
 
 def _usable(turn: _Turn) -> Iterator[Plan]:
-    """The first plan has the standing of the rules' own, so any fault in it ends the search."""
+    """The others are compared with the first plan, so a fault in that one ends the problem's search."""
     for index, (plan, fits) in enumerate(turn.compiled.items()):
         if index and (error := fits.exception()):
             warnings.warn(f"left out, since it does not compile: {plan}: {error!r}", stacklevel=1)
@@ -72,30 +84,58 @@ def _usable(turn: _Turn) -> Iterator[Plan]:
             elif index:
                 warnings.warn(f"left out, since it gives wrong rows: {plan} for {turn.problem}", stacklevel=1)
             else:
-                raise ArithmeticError(f"{plan} gives wrong rows for {turn.problem}")
+                raise ArithmeticError(f"{plan} gives wrong rows")
+
+
+def _has_room(turns: list[_Turn], problem: Problem) -> bool:
+    layers = {turn.problem.layer() for turn in turns} | {problem.layer()}
+    is_small = len(layers) == 1 or sum(layer.weight_bytes() for layer in layers) <= _MOST_WEIGHT_BYTES
+    return len(turns) < _IN_FLIGHT and is_small
+
+
+def _oldest_ready(turns: list[_Turn]) -> int:
+    while True:
+        pending = [[job for job in turn.compiled.values() if not job.done()] for turn in turns]
+        if [] in pending:
+            return pending.index([])
+        futures.wait({job for own in pending for job in own}, return_when=futures.FIRST_COMPLETED)
 
 
 def search(
     problems: Iterable[Problem],
     target: Target,
     trial_of: Callable[[Problem], Trial],
-    fits: Callable[[Problem, Plan], Future[bool]],
-) -> Iterator[Result]:
-    """Yields each problem's result as soon as it is final."""
-    waiting, turns = collections.deque(problems), collections.deque[_Turn]()
+    fits: Callable[[Problem, Plan], futures.Future[bool]],
+) -> Iterator[Result | Failure]:
+    """Yields each problem's outcome as soon as it is final."""
+    waiting = collections.deque(problems)
+    turns: list[_Turn] = []
     leaders: dict[Problem, Plan] = {}
 
-    def queue(problem: Problem, trial: Trial, descent: _Descent, plans: list[Plan]) -> None:
+    def compile_all(problem: Problem, plans: list[Plan]) -> dict[Plan, futures.Future[bool]]:
         sound = [plans[0], *(plan for plan in plans[1:] if candidates.is_sound(plan, problem.shape))]
-        turns.append(_Turn(problem, trial, descent, {plan: fits(problem, plan) for plan in sound}))
+        return {plan: fits(problem, plan) for plan in sound}
+
+    def admit(problem: Problem) -> None:
+        descent = _descend(problem, target, leaders)
+        compiled = compile_all(problem, next(descent))
+        turns.append(_Turn(problem, trial_of(problem), descent, compiled))
+
+    def advance(index: int) -> None:
+        turn = turns.pop(index)
+        plans = turn.descent.send(turn.trial.times(list(_usable(turn))))
+        turns.insert(index, turn._replace(compiled=compile_all(turn.problem, plans)))
 
     while waiting or turns:
-        while waiting and len(turns) < _IN_FLIGHT:
-            problem = waiting.popleft()
-            descent = _descend(problem, target, leaders)
-            queue(problem, trial_of(problem), descent, next(descent))
-        turn = turns.popleft()
         try:
-            queue(*turn[:3], turn.descent.send(turn.trial.times(list(_usable(turn)))))
+            if waiting and _has_room(turns, waiting[0]):
+                admit(problem := waiting.popleft())
+            else:
+                index = _oldest_ready(turns)
+                problem = turns[index].problem
+                advance(index)
         except StopIteration as end:
             yield end.value
+        except _FAULTS as error:
+            leaders.pop(problem, None)
+            yield Failure(problem, str(error).partition("\n")[0])

@@ -28,8 +28,17 @@ class Problem(NamedTuple):
     op: Op  # ADD or LINEAR
     shape: Shape
 
+    def layer(self) -> "Problem":
+        return Problem(self.op, self.shape._replace(rows=0))
 
-@functools.lru_cache(maxsize=2)
+    def weight_bytes(self) -> int:
+        """Of a trial. A layer's row counts share them."""
+        shape, width = self.shape, sum(self.shape.widths)
+        factors = _SLOTS * shape.experts * shape.rank * (len(shape.widths) * shape.inputs + width)
+        return (factors + (self.op is Op.LINEAR) * len(_ACTIVE) * width * shape.inputs) * shape.itemsize
+
+
+@functools.lru_cache(maxsize=1)
 def _weights(layer: Problem, dtype: torch.dtype, device: str) -> tuple[list[Tensor], ...]:
     """The base weights, A and B, which all of a layer's row counts share."""
     shape, like = layer.shape, torch.empty(0, dtype=dtype, device=device)
@@ -45,7 +54,7 @@ class Trial:
     def __init__(self, problem: Problem, dtype: torch.dtype, device: str, target: Target) -> None:
         shape = self._shape = problem.shape
         self._pdl = target.has_dependent_launch
-        self._bases, self._a, self._b = _weights(Problem(problem.op, shape._replace(rows=0)), dtype, device)
+        self._bases, self._a, self._b = _weights(problem.layer(), dtype, device)
         rows = (shape.rows, shape.top_k) if shape.top_k else (shape.rows,)
         self._x = torch.randn(*rows[: 1 + shape.is_w2], shape.inputs, dtype=dtype, device=device)
         self._y = self._x.new_empty(*rows, sum(shape.widths))
@@ -53,17 +62,18 @@ class Trial:
         ranks = torch.full((_SLOTS,), shape.rank, dtype=torch.int32, device=device)
         weights = torch.rand(rows, device=device) if shape.is_w2 else None
         self._batches = [
-            batch_of(self._routing(stop - active, active), self._a, scaling, ranks, weights)
+            batch_of(self._routing(stop - active, active).to(device), self._a, scaling, ranks, weights)
             for active, stop in zip(_ACTIVE, itertools.accumulate(_ACTIVE), strict=True)
         ]
 
     def _routing(self, first_slot: int, active: int) -> Tensor:
-        shape, device = self._shape, self._x.device
-        turn = torch.randperm(shape.rows, device=device)
+        """On the CPU, where it needs no compile."""
+        shape = self._shape
+        turn = torch.randperm(shape.rows)
         slots = torch.where(turn % 17 == 2, -1, first_slot + turn % active)
         if not shape.top_k:
             return lora_ops.route(slots, _SLOTS)
-        topk_ids = torch.rand(shape.rows, shape.experts, device=device).topk(shape.top_k).indices
+        topk_ids = torch.randint(shape.experts, (shape.rows, shape.top_k))
         return lora_ops.route_moe(slots, topk_ids, _SLOTS, shape.experts)
 
     def run(self, plan: Plan, call: int = 0) -> Tensor:
@@ -97,14 +107,14 @@ class Trial:
         return bool((error <= limit).all())
 
     def times(self, candidates: Sequence[Plan]) -> dict[Plan, float]:
-        """Microseconds for a call."""
+        """Microseconds for a call, less what stands for the base product."""
 
-        def calls(plan: Plan) -> None:
+        def calls(plan: Plan | None) -> None:
             for call in range(len(_ACTIVE)):
-                self.run(plan, call)
+                self.run(plan, call) if plan else self._y.zero_()
 
         graphs: dict[str, torch.cuda.CUDAGraph] = {}
-        for plan in candidates:
+        for plan in [*candidates] if self._bases else [*candidates, None]:
             graphs[str(plan)] = capture(functools.partial(calls, plan), next(iter(graphs.values()), None))
-        times = replay_times(graphs, rounds=9 if self._y.nbytes < 1 << 24 else 3)
-        return {plan: times[str(plan)] / len(_ACTIVE) for plan in candidates}
+        times = replay_times(graphs, rounds=9 if self._y.nbytes < 1 << 24 else 5)
+        return {plan: (times[str(plan)] - times.get("None", 0)) / len(_ACTIVE) for plan in candidates}

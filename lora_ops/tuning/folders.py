@@ -37,7 +37,8 @@ class Folder:
         gpus = [_spelling(gpu) for gpu in (target.name, target.architecture) if gpu]
         vllm_kinds = {_spelling(f"{target.name}_{own}"): own for own in vllm_file.KINDS if target.name}
         roots = []
-        for path in sorted(folder.iterdir()):
+        # The file that `lora-ops tune` writes comes first, so that a copy left beside it cannot shadow it.
+        for path in sorted(folder.iterdir(), key=lambda path: (_spelling(path.stem) not in gpus, path.name)):
             if path.suffix.lower() != ".json" or path.name.startswith(".") or not path.is_file():
                 continue
             if vllm_kind := vllm_kinds.get(_spelling(path.stem)):
@@ -108,5 +109,9 @@ def _root_if_for(gpus: list[str], path: Path) -> Node | None:
         return None
     named = re.findall(r'"gpu"\s*:\s*"([^"\\]+)"', text)
     if named and not any(_spelling(gpu) in gpus for gpu in named):
+        if is_named_so:
+            raise ValueError(
+                f'{path}: gpu is "{named[0]}", but the file is named after this GPU: change either'
+            )
         return None
     return parse(path, text)

@@ -128,15 +128,11 @@ def _combine(op: Op, shape: Shape, target: Target, forced: dict[str, Tiles], ent
 
 def _usable(entries: list[Entry], ruled: Plan, may_project: bool) -> list[Entry]:
     """Only an entry for `linear` itself turns our base product on or off, and the two never share tiles."""
-    for entry in entries:
-        if entry.op is Op.LINEAR and entry.plan.method is not Method.PROJECTED:
-            break
-        if entry.op is Op.LINEAR and may_project:
-            return [entry]
-    else:
-        if ruled.method is Method.PROJECTED:
-            return []
-    return [entry for entry in entries if entry.plan.method is not Method.PROJECTED]
+    others = [entry for entry in entries if entry.plan.method is not Method.PROJECTED]
+    deciding = next((entry for entry in (entries if may_project else others) if entry.op is Op.LINEAR), None)
+    if deciding is None:
+        return [] if ruled.method is Method.PROJECTED else others
+    return [deciding] if deciding.plan.method is Method.PROJECTED else others
 
 
 def _over(given: Tiles, others: Tiles) -> Tiles:

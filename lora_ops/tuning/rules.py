@@ -8,7 +8,7 @@ import math
 
 from lora_ops.tuning import base_product
 from lora_ops.tuning.arithmetic import cdiv, nearest_power_of_two, power_of_two
-from lora_ops.tuning.tiles import RANK_RUN, Method, Op, Plan, Shape, Target, Tiles
+from lora_ops.tuning.tiles import MOST_CHAINED_RANK, RANK_RUN, Method, Op, Plan, Shape, Target, Tiles
 
 
 @functools.lru_cache(maxsize=4096)
@@ -128,7 +128,7 @@ def _expand(shape: Shape, target: Target, forced: Tiles) -> Tiles:
 
 
 def can_chain(shape: Shape) -> bool:
-    return shape.itemsize == 2 and shape.rank <= 128
+    return shape.itemsize == 2 and shape.rank <= MOST_CHAINED_RANK
 
 
 def _chain_pays(shape: Shape, target: Target) -> bool:
@@ -136,7 +136,7 @@ def _chain_pays(shape: Shape, target: Target) -> bool:
 
 
 def chain(shape: Shape, target: Target) -> Tiles:
-    m, r = 32 if _sharing(shape) >= 128 else 16, power_of_two(shape.rank, 16, 128)
+    m, r = 32 if _sharing(shape) >= 128 else 16, power_of_two(shape.rank, 16, MOST_CHAINED_RANK)
     n, k = power_of_two(max(shape.widths), 16, 128), power_of_two(shape.inputs, 16, 128)
     warps = 2 if m + r == 32 else 4
     stages = max(1, min(4, target.shared_memory // ((m + r) * max(n, k) * shape.itemsize) - 1))

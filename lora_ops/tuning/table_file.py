@@ -6,22 +6,18 @@ stay as they are in every version, so that any release can tell whose table it h
 """
 
 import json
-import os
 import re
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fake_impls import checks
+from lora_ops.files import replace_file
 from lora_ops.tuning.documents import Node, parse, read_text
-from lora_ops.tuning.tiles import Method, Op, Plan, Shape, Tiles
+from lora_ops.tuning.tiles import MOST_CHAINED_RANK, Method, Op, Plan, Shape, Tiles
 
 VERSION_KEY = "lora_ops_table"
 VERSION = 1
-
-# A chain holds all of a slice's ranks in registers.
-MOST_CHAINED_RANK = 128
 
 SIZES = range(1, 1 << 31)
 _ANY_KERNEL: dict[str, Sequence[int]] = {
@@ -49,6 +45,7 @@ class Table(NamedTuple):
 
     gpu: str  # a device's name, or an architecture such as "sm90"
     plans: dict[tuple[Op, Shape], Plan]
+    notes: object = None  # any JSON, kept for the user
 
 
 def file_name(gpu: str) -> str:
@@ -77,7 +74,8 @@ def table_of(root: Node) -> tuple[Table, dict[tuple[Op, Shape], str]]:
     members = root.members([VERSION_KEY, "gpu", "notes", "layers"], required=["gpu", "layers"])
     if not isinstance(members["gpu"].value, str) or not members["gpu"].value.strip():
         members["gpu"].refuse("the name of a GPU or of an architecture")
-    table, places = Table(members["gpu"].value, {}), dict[tuple[Op, Shape], str]()
+    notes = members["notes"].value if "notes" in members else None
+    table, places = Table(members["gpu"].value, {}, notes), dict[tuple[Op, Shape], str]()
     for layer in members["layers"].elements():
         for shape, entries in _row_counts(layer):
             for key, plan in _plans(shape, entries):
@@ -147,19 +145,11 @@ def _tiles(kernel: str, node: Node) -> Tiles:
 
 def write_table(path: Path, table: Table) -> None:
     """Replaces the file in one step. A table that could not be read back is refused, with nothing written."""
-    text = _format({VERSION_KEY: VERSION, "gpu": table.gpu, "layers": _layers(table)}, "") + "\n"
+    notes = {} if table.notes is None else {"notes": table.notes}
+    text = _format({VERSION_KEY: VERSION, "gpu": table.gpu, **notes, "layers": _layers(table)}, "") + "\n"
     if lost := table.plans.keys() - table_of(parse(path, text))[0].plans.keys():
         raise ValueError(f"{path}: a table has no entry for {lost.pop()}")
-    path = path.resolve()  # a link keeps pointing at the table
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with scratch.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    replace_file(path, text.encode())
 
 
 def _layers(table: Table) -> list[dict[str, Any]]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 # Shrink lays the slices of A side by side in runs of this many ranks, and both kernels mask by whole
 # runs. Eight 16-bit values are one 16-byte load.
 RANK_RUN = 8
+# A chain holds all of a slice's ranks in registers.
+MOST_CHAINED_RANK = 128
 
 
 class Target(NamedTuple):

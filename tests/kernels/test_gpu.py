@@ -80,6 +80,26 @@ def test_a_launch_like_an_earlier_one_skips_triton_but_not_an_unaligned_one():
         assert_right(layer.replace(x=x), "add_lora")
 
 
+def test_a_call_without_gradients_enters_the_dispatcher_once():
+    layer = make_layer("cuda")
+    with mock.patch.object(torch._ops.OpOverload, "redispatch", side_effect=AssertionError("twice")):
+        assert_right(layer, "linear")
+
+
+@pytest.mark.parametrize("kind", EXPERT_KINDS)
+def test_replays_of_a_routing_in_two_launches_see_each_new_batch(kind):
+    layer = make_layer("cuda", cycle(600, 0, -1, 2), **KINDS[kind])
+    layer.run("add_lora")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer.run("add_lora")
+    for _ in range(50):
+        layer.slots.random_(-1, 3)
+        layer.topk_ids.random_(-1, layer.num_experts)
+        graph.replay()
+        assert_right(layer, "add_lora", y)
+
+
 def test_the_switch_turns_dependent_launch_off(monkeypatch):
     from lora_ops.kernels import device
 

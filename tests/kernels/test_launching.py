@@ -1,4 +1,6 @@
+import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from triton.compiler import make_backend  # noqa: E402
 from triton.runtime.jit import create_function_from_signature  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
+from fake_impls import layout  # noqa: E402
+from lora_ops import kernels  # noqa: E402
 from lora_ops.kernels.launching import _traits  # noqa: E402
 from tests.support.ahead_of_time import GPUS  # noqa: E402
 
@@ -35,3 +39,25 @@ def test_arguments_that_count_as_alike_are_alike_to_triton():
         specialization = bind(value)[1]
         assert seen.setdefault(_traits((value,)), specialization) == specialization
     assert len(seen) < len(values) / 4
+
+
+@pytest.mark.parametrize(("inputs", "width"), [(4096, 1024), (896, 896), (4096, 28672), (14336, 4096)])
+def test_powers_of_two_meet_every_constant_that_other_batch_sizes_do(inputs, width):
+    empty, seen = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta"), set()
+    weight, a, b = empty(width, inputs), [empty(8, 16, inputs)], [empty(8, width, 16)]
+
+    def serve(sizes):
+        for rows in sizes:
+            kernels.linear(
+                empty(rows, inputs), weight, a, b, empty(layout.length(rows, 8), dtype=torch.int32)
+            )
+        return len(seen)
+
+    def record(kernel, *_, grid, **settings):
+        seen.add((kernel.__name__, *settings.items()))
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", record),
+        mock.patch.object(kernels.device, "target_of", return_value=GPUS["sm90"][1]),
+    ):
+        assert 0 < serve(1 << power for power in range(10)) == serve(range(1, 301))

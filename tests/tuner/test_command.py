@@ -7,8 +7,9 @@ import torch
 import lora_ops
 from lora_ops import cli
 from lora_ops.tuning import lookup, rules
-from lora_ops.tuning.table_file import read_table
-from lora_ops.tuning.tiles import Op, Target, Tiles
+from lora_ops.tuning.folders import Folder
+from lora_ops.tuning.table_file import Table, read_table, write_table
+from lora_ops.tuning.tiles import Op, Shape, Target, Tiles
 from tests.support.layers import cycle, make_layer
 from tests.support.oracle import assert_right
 
@@ -22,11 +23,11 @@ TARGET = Target(132, 227 * 1024, True, True, "NVIDIA H200", "sm90")
         (["--dense", "4096"], "as in 4096:4096,1024,1024, got '4096'"),
         (["--dense", "8:8,0"], "got '8:8,0'"),
         (["--experts", "8:8:8"], "HIDDEN:INNER:EXPERTS:TOP_K"),
-        (["--experts", "8:8:2:4"], "4 to 1024 experts, got 2"),
+        (["--experts", "8:8:2000:4"], "at most 1024 experts, got 2000"),
         (["--dense", "8:8", "--rank", "16", "513"], "--rank must be 1 to 512, got 513"),
         (["--dense", "8:8", "--rows", "0"], "--rows must be 1 to"),
-        (["--dense", "8:8"], "--out, or set LORA_OPS_TUNED_CONFIG_FOLDER"),
-        (["--dense", "8:8", "--out", "tables"], "needs a GPU"),
+        (["--dense", "8:8"], "--output, or set LORA_OPS_TUNED_CONFIG_FOLDER"),
+        (["--dense", "8:8", "--output", "tables"], "needs a GPU"),
     ],
 )
 def test_bad_arguments_write_nothing(tmp_path, monkeypatch, arguments, message):
@@ -38,10 +39,47 @@ def test_bad_arguments_write_nothing(tmp_path, monkeypatch, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_interrupted_run_resumes(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def filling(monkeypatch):
+    """With an H200 and its compilers stood in for."""
     pytest.importorskip("triton")
     from lora_ops.tuner import filling
 
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(filling.device, "target_of", lambda _: TARGET)
+    monkeypatch.setattr(filling, "triton", mock.Mock())
+    monkeypatch.setattr(filling, "compilers", lambda *_: nullcontext(mock.Mock()))
+    return filling
+
+
+def test_what_others_wrote_meanwhile_is_kept(tmp_path, monkeypatch, filling):
+    path, other = tmp_path / "NVIDIA_H200.json", (Op.ADD, Shape(16, 8, (8,), 4, 2))
+    plan = rules.plan(*other, TARGET, Tiles(), Tiles())
+
+    def search(problems, *_):
+        write_table(path, Table(TARGET.name, {other: plan}, notes={"by": ["hand"]}))
+        path.chmod(0o600)
+        yield filling.Failure(problems[0], "out of memory")
+        yield filling.Result(problems[1], plan, 1.0, 2.0)
+
+    monkeypatch.setattr(filling, "search", search)
+    with pytest.raises(SystemExit, match="1 of 2 entries were left out"):
+        cli.main(["tune", "--dense", "64:64", "--rows", "16", "--output", str(tmp_path)])
+    plans = {other: plan, (Op.LINEAR, Shape(16, 64, (64,), 16, 2)): plan}
+    assert read_table(path) == Table(TARGET.name, plans, {"by": ["hand"]})
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_another_gpus_table_under_this_ones_name_is_refused(tmp_path, filling):
+    write_table(tmp_path / "NVIDIA_H200.json", Table("NVIDIA H100", {}))
+    with pytest.raises(SystemExit, match='gpu is "NVIDIA H100", but the file is named after this GPU'):
+        cli.main(["tune", "--dense", "64:64", "--output", str(tmp_path)])
+    with pytest.raises(ValueError, match='gpu is "NVIDIA H100", but the file is named after this GPU'):
+        Folder(tmp_path, TARGET, "folder")
+
+
+def test_an_interrupted_run_resumes(tmp_path, monkeypatch, capsys, filling):
     done = []
 
     def search(problems, *_):
@@ -51,14 +89,9 @@ def test_an_interrupted_run_resumes(tmp_path, monkeypatch, capsys):
         if problems[3:]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(filling.device, "target_of", lambda _: TARGET)
-    monkeypatch.setattr(filling, "triton", mock.Mock())
-    monkeypatch.setattr(filling, "compilers", lambda *_: nullcontext(mock.Mock()))
     monkeypatch.setattr(filling, "search", search)
     folder = tmp_path / "new"
-    arguments = ["tune", "--dense", "64:32,16", "--rows", "1", "9", "100", "512", "--out", str(folder)]
+    arguments = ["tune", "--dense", "64:32,16", "--rows", "1", "9", "100", "512", "--output", str(folder)]
 
     with pytest.raises(SystemExit, match="130"):
         cli.main(arguments)

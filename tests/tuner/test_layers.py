@@ -70,7 +70,11 @@ def test_a_byte_order_mark_and_crlf(tmp_path, encoding):
         ("[]", "got a JSON list"),
         ('{"n_embd": 768}', "has no hidden_size: give its shapes with --dense"),
         (json.dumps(LLAMA | {"intermediate_size": [8, 16]}), "intermediate_size must be a positive integer"),
-        (json.dumps(LLAMA | {"num_experts": 4096, "num_experts_per_tok": 2}), "2 to 1024 experts, got 4096"),
+        (
+            json.dumps(LLAMA | {"num_experts": 4096, "num_experts_per_tok": 2}),
+            "at most 1024 experts, got 4096",
+        ),
+        (json.dumps(LLAMA | {"model_type": "gpt_neox"}), "'gpt_neox' are not known"),
     ],
 )
 def test_a_bad_config_is_named(tmp_path, text, message):

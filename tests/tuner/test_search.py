@@ -76,9 +76,20 @@ def test_a_faulty_plan_is_left_out_with_a_warning(fault, message):
         assert is_narrow(searched(**fault)[0].plan)
 
 
-def test_wrong_rows_from_the_rules_end_the_search():
-    with pytest.raises(ArithmeticError, match="wrong rows"):
-        searched(is_right=lambda plan: plan != RULED)
+def test_a_fault_in_one_problem_spares_the_others():
+    problems = [Problem(Op.ADD, PROBLEM.shape._replace(rows=rows)) for rows in (16, 32, 64)]
+
+    def trial_of(problem):
+        if problem.shape.rows == 16:
+            raise torch.OutOfMemoryError("out of memory")
+        return SimpleNamespace(
+            is_right=lambda _: problem == PROBLEM, times=lambda plans: dict.fromkeys(plans, 1)
+        )
+
+    short, wrong, fine = search(problems, TARGET, trial_of, lambda *_: answered(True))
+    assert short == (problems[0], "out of memory")
+    assert wrong.reason.endswith("gives wrong rows")
+    assert fine.plan == RULED
 
 
 @given(
@@ -127,6 +138,16 @@ def test_a_trial_notices_one_wrong_row(back_end, problem):
 
         with mock.patch.object(plans, "launch_expand", spoiling):
             assert not trial.is_right(plan)
+
+
+def test_a_trial_times_each_plan_without_its_stand_in_for_the_base(monkeypatch):
+    problem = Problem(Op.ADD, Shape(16, 32, (16,), 16, 2))
+    plan = rules.plain(problem.shape, TARGET, Tiles(), Tiles())
+    monkeypatch.setattr("lora_ops.tuner.trial.capture", lambda step, _: step())
+    monkeypatch.setattr("lora_ops.tuner.trial.replay_times", lambda *_, rounds: {str(plan): 50, "None": 10})
+    with mock.patch.object(plans, "run_add") as run_add:
+        assert Trial(problem, torch.bfloat16, "cpu", TARGET).times([plan]) == {plan: 10}
+    assert run_add.call_count == 4
 
 
 def test_other_processes_compile_and_say_what_fits():

@@ -68,7 +68,8 @@ def test_tables_reach_the_launches_as_explained(folder, launches, call):
         assert name == f"{kernel}_kernel"
         assert {field: arguments[field] for field in tiles} == tiles
         assert tiles.items() <= step["tiles"].items()
-        assert (step["source"], step["entry"]) == ("folder", f"{path}: layers[0].rows.16.{kernel}")
+        assert (step["source"], step["file"]) == ("folder", str(path))
+        assert step["key"] == f"layers[0].rows.16.{kernel}"
 
 
 @pytest.mark.parametrize(
@@ -107,8 +108,11 @@ def test_explain_with_experts_writes_nothing(folder, launches):
         return lora_ops.explain(lora_ops.add_moe_lora_, y, x, adapters, routing, add_inputs=False)
 
     w13, w2, in_place = explain(y[:, 0].clone()), explain(y.clone()), explain(y)
-    assert [step["entry"] for step in w13] == [f"{path}: layers[0].rows.4.w13_shrink", None]
-    assert [step["entry"] for step in w2] == [f"{path}: layers[0].rows.4.w2_chain"]
+    assert [(step["file"], step["key"]) for step in w13] == [
+        (str(path), "layers[0].rows.4.w13_shrink"),
+        (None, None),
+    ]
+    assert [step["key"] for step in w2] == ["layers[0].rows.4.w2_chain"]
     assert [step["kernel"] for step in in_place] == ["shrink", "expand"]
     assert (y == 1).all()
     assert not launches
@@ -116,14 +120,16 @@ def test_explain_with_experts_writes_nothing(folder, launches):
 
 def test_explain_scalars_and_an_empty_batch(launches):
     steps = explained(make_layer("cpu"), "add_lora", expand_num_warps=8)
-    assert [(step["source"], step["entry"]) for step in steps] == [("rules", None), ("scalars", None)]
+    assert [(step["source"], step["file"]) for step in steps] == [("rules", None), ("scalars", None)]
     assert steps[1]["tiles"]["num_warps"] == 8
     assert explained(make_layer("cpu", slots=[]), "add_lora") == []
 
 
 def test_explain_on_the_cpu_and_with_bad_arguments():
     layer = make_layer("cpu")
-    assert explained(layer, "linear") == [{"kernel": "pytorch", "tiles": {}, "source": None, "entry": None}]
+    assert explained(layer, "linear") == [
+        {"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None}
+    ]
     with pytest.raises(ValueError, match="shrink_num_warps"):
         explained(layer, "linear", shrink_num_warps=3)
     with pytest.raises(ValueError, match="has tiles"):

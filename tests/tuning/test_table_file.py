@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 from unittest import mock
@@ -60,7 +61,7 @@ def test_version_1_keeps_its_meaning():
         (Op.ADD, experts._replace(is_w2=True)): Plan(Method.CHAINED, warps[8], warps[16], Tiles(split=3)),
         (Op.ADD, Shape(8192, 7, (5,), 512, 4)): Plan(Method.PLAIN, NONE, Tiles(num_stages=2)),
     }
-    assert read_table(STORED) == Table("NVIDIA H200", plans)
+    assert read_table(STORED) == Table("NVIDIA H200", plans, json.loads(STORED.read_text())["notes"])
 
 
 @pytest.mark.parametrize("path", sorted(lookup.SHIPPED_FOLDER.glob("*.json")), ids=lambda path: path.stem)

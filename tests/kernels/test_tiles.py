@@ -39,6 +39,7 @@ def tiles(splits, widths=(32, 16, 64)):
         num_stages=st.integers(1, 3),
         split=st.sampled_from(splits),
         programs=st.just(1),
+        registers=st.sampled_from([0, 168]),
     )
 
 

@@ -242,7 +242,7 @@ def join_lists_kernel(
 
 
 def _warps(block: int) -> int:
-    return block // 32 if block <= MOST_SORTED else 4 if block <= 4096 else 8
+    return block // 32 if block <= MOST_SORTED else power_of_two(block // 1024, 2, 8)
 
 
 def route_moe(

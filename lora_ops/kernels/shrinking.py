@@ -95,7 +95,9 @@ def product(
             total = tl.dot(x_tile, a_tile, total)
         x_pointers += tl.full((), BLOCK_SIZE_K, tl.int64) * x_stride
         a_pointers += BLOCK_SIZE_K * a_strides[None, :]
-    return total.to(tl.float32)
+    # The factor changes no value. If a rounding to 16 bits is the first to read the sums, ptxas 12.8 can move
+    # it before the wait for Hopper's last asynchronous product. It keeps a multiplication in its place.
+    return total.to(tl.float32) * (start < stop).to(tl.float32)
 
 
 @triton.jit

@@ -115,16 +115,10 @@ def _expand(shape: Shape, target: Target, forced: Tiles) -> Tiles:
     n = forced.block_size_n or power_of_two(max(shape.widths), 16, 64 if shape.itemsize == 4 else 128)
     k = forced.block_size_k or power_of_two(shape.rank, 16, 16 if shape.itemsize == 4 else 64)
     warps, stages = forced.num_warps or 4, forced.num_stages or 1
-    return Tiles(
-        m,
-        n,
-        k,
-        forced.group_size_m or 1,
-        warps,
-        stages,
-        1,
-        (16 if shape.top_k else 8) * target.multiprocessors,
-    )
+    programs = (16 if shape.top_k else 8) * target.multiprocessors
+    # With several slices, the assembler would take so many that only two programs fit a multiprocessor.
+    registers = 168 if (m, n, k) == (64, 128, 64) and not any(forced) else 0
+    return Tiles(m, n, k, forced.group_size_m or 1, warps, stages, 1, programs, registers)
 
 
 def can_chain(shape: Shape) -> bool:

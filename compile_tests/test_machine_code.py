@@ -1,0 +1,68 @@
+"""On Hopper, no instruction may read the sums of an asynchronous product before the wait for it.
+
+The assembler has been seen to order them so, which gives wrong rows only now and then.
+"""
+
+import functools
+import re
+import subprocess
+
+import pytest
+import torch
+
+from fake_impls import layout
+from lora_ops.batch import batch_of
+from lora_ops.tuning.tiles import Method, Plan, Tiles
+
+triton = pytest.importorskip("triton")
+
+from lora_ops.kernels import plans  # noqa: E402
+from tests.support.ahead_of_time import compiling_for  # noqa: E402
+
+INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\w+ )?([A-Z]\S*) ?([^;]*);")
+
+
+def early_reads(listing):
+    in_flight, found = set(), []
+    for name, operands in INSTRUCTION.findall(listing):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        if name.startswith("HGMMA"):
+            in_flight.update(range(registers[0], registers[0] + int(name.split("x")[1]) // 2))
+        elif name.startswith("WARPGROUP.DEPBAR") and operands.strip().endswith("0x0"):
+            in_flight.clear()
+        elif in_flight.intersection(registers[1:] if re.match(r"R\d", operands) else registers):
+            found.append(f"{name} {operands}")
+    return found
+
+
+def test_the_check_sees_an_early_read():
+    product = "/*0*/ HGMMA.64x16x16.F32.BF16 R24, gdesc[UR52], R24, gsb0 ;"
+    read, wait = "/*1*/ F2FP.BF16.F32.PACK_AB R34, R31, R30 ;", "/*2*/ WARPGROUP.DEPBAR.LE gsb0, 0x0 ;"
+    assert len(early_reads(product + read + wait)) == 1
+    assert not early_reads(product + wait + read)
+
+
+@pytest.mark.parametrize(
+    ("method", "inputs", "rank", "warps", "stages"),
+    [
+        (Method.PLAIN, 1024, 16, 4, 2),
+        (Method.PLAIN, 512, 32, 8, 2),
+        (Method.PLAIN, 256, 128, 4, 3),
+        (Method.CHAINED, 768, 16, 8, 4),
+        (Method.PROJECTED, 512, 16, 4, 3),
+    ],
+)
+def test_sums_are_read_after_their_wait(tmp_path, method, inputs, rank, warps, stages):
+    empty = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    y, x, a, b = empty(256, 2048), empty(256, inputs), [empty(8, rank, inputs)], [empty(8, 2048, rank)]
+    batch = batch_of(empty(layout.length(256, 8), dtype=torch.int32), a, None, empty(8, dtype=torch.int32))
+    tiles = Tiles(64, 128, 64, 1, warps, stages, 1, 528)
+    plan = Plan(method, tiles._replace(block_size_n=rank), tiles._replace(block_size_k=min(rank, 64)), tiles)
+    with compiling_for("sm90") as compiled:
+        plans.run_linear(plan, y, x, empty(2048, inputs), None, a, b, batch, pdl=True)
+    for kernel in compiled:
+        (tmp_path / "kernel").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel"]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert "HGMMA" in listing
+        assert not early_reads(listing), kernel.name

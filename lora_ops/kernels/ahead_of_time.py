@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
@@ -39,5 +40,6 @@ def compiling(gpu: GPUTarget, target: Target) -> Iterator[list[CompiledKernel]]:
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(device, "target_of", return_value=target),
+        mock.patch.object(torch.version, "hip", (torch.version.hip or "0") if gpu.backend == "hip" else None),
     ):
         yield compiled

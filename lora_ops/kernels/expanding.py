@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
+from triton.language.target_info import is_hip
 
 from lora_ops.batch import Batch
 from lora_ops.kernels import device
@@ -44,6 +45,15 @@ def _matrix(b: tl.tuple, group: tl.tuple, PART: tl.constexpr, STRIDES: tl.conste
 
 
 @triton.jit
+def _choose_pointer(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """AMD's compiler cannot choose between pointers. Choosing integers instead hides their alignment."""
+    if is_hip():
+        return tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(first.dtype)
+    else:
+        return tl.where(condition, first, second)
+
+
+@triton.jit
 def slice_of_b(
     b: tl.tuple, group: tl.tuple, part: tl.tensor, WIDTHS: tl.constexpr, B_STRIDES: tl.constexpr
 ) -> tl.tuple:
@@ -53,7 +63,7 @@ def slice_of_b(
     rank_stride = tl.full((), B_STRIDES[0][3], tl.int64)
     for i in tl.static_range(1, len(b)):
         first_column += WIDTHS[i - 1]
-        matrix = tl.where(part == i, _matrix(b, group, i, B_STRIDES), matrix)
+        matrix = _choose_pointer(part == i, _matrix(b, group, i, B_STRIDES), matrix)
         width = tl.where(part == i, WIDTHS[i], width)
         offset = tl.where(part == i, first_column, offset)
         column_stride = tl.where(part == i, B_STRIDES[i][2], column_stride)

@@ -17,7 +17,8 @@ from lora_ops.kernels.factors import is_aligned, strides_of
 from lora_ops.kernels.launching import launch
 from lora_ops.kernels.schedule import UNSPECIALIZED, load_owner, load_rows, load_tile, make_schedule
 from lora_ops.kernels.shrinking import columns_of_a, product
-from lora_ops.tuning.tiles import Tiles
+from lora_ops.tuning.arithmetic import power_of_two
+from lora_ops.tuning.tiles import MOST_CHAINED_RANK, Tiles
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -108,6 +109,7 @@ def launch_chain(
         A_STRIDES=strides_of(a), A_ALIGNED=is_aligned(a), B_STRIDES=strides_of(b),
         SLOT_STRIDES=batch.slot_strides(), ADD=add,
         BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
-        BLOCK_SIZE_R=max(16, 1 << (rank - 1).bit_length()), NUM_STAGES=tiles.num_stages, SPLIT=tiles.split,
+        BLOCK_SIZE_R=power_of_two(rank, 16, MOST_CHAINED_RANK),
+        NUM_STAGES=tiles.num_stages, SPLIT=tiles.split,
         num_warps=tiles.num_warps, num_stages=tiles.num_stages, **device.register_limit(tiles.registers),
     )  # fmt: skip

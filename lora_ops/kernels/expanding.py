@@ -25,6 +25,7 @@ from lora_ops.kernels.schedule import (
     load_tile,
     make_schedule,
 )
+from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.tiles import Tiles
 
 
@@ -262,7 +263,7 @@ def launch_expand(
     """
     planes, _, _, rank = hidden.shape
     widths = tuple(factor.shape[-2] for factor in b)
-    blocks = sum(-(-width // tiles.block_size_n) for width in widths)
+    blocks = sum(cdiv(width, tiles.block_size_n) for width in widths)
     schedule = make_schedule(batch, tiles, blocks)
     launch(
         expand_kernel, schedule.lanes * blocks, y, y.stride(), hidden, tuple(b), partials,

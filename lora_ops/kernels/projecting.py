@@ -18,6 +18,7 @@ from lora_ops.batch import Batch
 from lora_ops.kernels.launching import launch
 from lora_ops.kernels.schedule import UNSPECIALIZED
 from lora_ops.kernels.shrinking import prepare_shrink, shrink_lane
+from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.tiles import Plan
 
 
@@ -131,8 +132,8 @@ def launch_project(
     shrink_programs, arguments, constants = prepare_shrink(x, a, batch, plan.shrink, standalone=False)
     partials = None if tiles.split == 1 else y.new_empty((tiles.split, rows, width), dtype=torch.float32)
     # It is a constant of the kernel, so it may change only where the tiles do.
-    row_blocks = -(-(1 << (rows - 1).bit_length()) // tiles.block_size_m)
-    base_programs = row_blocks * tiles.split * -(-width // tiles.block_size_n)
+    row_blocks = cdiv(1 << (rows - 1).bit_length(), tiles.block_size_m)
+    base_programs = row_blocks * tiles.split * cdiv(width, tiles.block_size_n)
     launch(
         project_kernel, base_programs + shrink_programs, y if partials is None else partials,
         TensorDescriptor.from_tensor(x, [tiles.block_size_m, tiles.block_size_k]),

@@ -21,6 +21,7 @@ from lora_ops.kernels.sorting import (
     place_rows,
     tiles_in,
 )
+from lora_ops.tuning.arithmetic import cdiv
 
 _WARPS = 8
 _CHUNK = 32 * _WARPS
@@ -77,11 +78,11 @@ def route_kernel(
 def route(slots: Tensor, num_slots: int) -> Tensor:
     rows, bins = len(slots), bins_for(num_slots)
     routing = slots.new_empty(layout.length(rows, num_slots), dtype=torch.int32)
-    chunks = max(1, -(-rows // _CHUNK))
-    chunks_each = -(-chunks // device.target_of(slots.device).multiprocessors)
+    chunks = max(1, cdiv(rows, _CHUNK))
+    chunks_each = cdiv(chunks, device.target_of(slots.device).multiprocessors)
     with torch.cuda.device_of(slots):
         launch(
-            route_kernel, -(-chunks // chunks_each),
+            route_kernel, cdiv(chunks, chunks_each),
             slots, routing, slots.stride(0), rows, num_slots, len(routing), chunks_each * _CHUNK,
             BINS=bins, CHUNK=_CHUNK,
             SCAN=2048 if bins <= 128 else _CHUNK,  # a histogram unrolls to SCAN * BINS steps

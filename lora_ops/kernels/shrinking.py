@@ -25,6 +25,7 @@ from lora_ops.kernels.schedule import (
     load_tile,
     make_schedule,
 )
+from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.tiles import RANK_RUN, Tiles
 
 _RANK_RUN = tl.constexpr(RANK_RUN)
@@ -218,7 +219,7 @@ def prepare_shrink(
     (rank, inputs), slices = a[0].shape[-2:], len(a)
     dtype = torch.float32 if standalone or tiles.split > 1 else x.dtype
     hidden = x.new_empty((tiles.split, slices, batch.rows, rank), dtype=dtype)
-    blocks = -(-slices * -(-rank // RANK_RUN) * RANK_RUN // tiles.block_size_n)
+    blocks = cdiv(slices * cdiv(rank, RANK_RUN) * RANK_RUN, tiles.block_size_n)
     schedule = make_schedule(batch, tiles, blocks * tiles.split)
     scaling = batch.scaling if standalone else None
     arguments = (hidden, x, x.stride(), tuple(a), batch.routing, scaling, batch.ranks, *schedule)

@@ -35,8 +35,7 @@ def _blocks(low: int, high: int, size: int) -> list[int]:
 
 def _ladders(method: Method, shape: Shape, target: Target) -> dict[str, Ladders]:
     """For each of a plan's kernels, the values that its fields may take."""
-    sharing = shape.rows * (shape.top_k or 1) // shape.experts
-    heights, depths = _blocks(16, 128, sharing // 2), _blocks(64, 512, shape.inputs)
+    heights, depths = _blocks(16, 128, rules.sharing(shape) // 2), _blocks(64, 512, shape.inputs)
     widths = _blocks(64, 512, max(shape.widths))
     common: Ladders = {"programs": [waves * target.multiprocessors for waves in _WAVES], "num_warps": _WARPS}
     expand = {**common, "block_size_m": heights, "block_size_n": widths, "registers": _REGISTERS}
@@ -44,7 +43,9 @@ def _ladders(method: Method, shape: Shape, target: Target) -> dict[str, Ladders]
     looped = {**common, "block_size_m": heights, "block_size_k": depths, "num_stages": _STAGES}
     if method is Method.CHAINED:
         chain: Ladders = {"block_size_m": heights[:2], "block_size_n": widths, "registers": _REGISTERS[1:]}
-        return {"joint": {**looped, **chain, "split": _SPLITS}}
+        # Experts fill a number of tiles that depends on the traffic, and a split chain wins only while
+        # its programs fit one wave.
+        return {"joint": {**looped, **chain, "split": (1,) if shape.top_k else _SPLITS}}
     if method is Method.PLAIN:
         return {"shrink": {**looped, **shrink}, "expand": expand}
     base: Ladders = {"block_size_n": (64, 128), "block_size_k": (64, 128), "num_stages": range(3, 9)}

@@ -36,7 +36,7 @@ def _rows(shape: Shape) -> int:
     return shape.rows * (shape.top_k or 1)
 
 
-def _sharing(shape: Shape) -> int:
+def sharing(shape: Shape) -> int:
     """The rows of an expert, which the adapters in the batch then divide."""
     return _rows(shape) // shape.experts
 
@@ -48,14 +48,14 @@ def _likely_tiles(shape: Shape, height: int) -> int:
 
 def _height(shape: Shape) -> int:
     """A taller tile reads its adapter less often, but is mostly empty when many adapters share the rows."""
-    rows = _sharing(shape)
+    rows = sharing(shape)
     if (rows * shape.rank <= 8192 and rows <= 256) or rows <= 128:
         return 16
     return 64 if rows >= 512 and rows * shape.rank > 16384 and shape.rank > 16 and shape.itemsize == 2 else 32
 
 
 def _shrink(shape: Shape, target: Target, forced: Tiles) -> Tiles:
-    is_tall = _sharing(shape) >= (128 if shape.top_k else 1024) and shape.itemsize == 2
+    is_tall = sharing(shape) >= (128 if shape.top_k else 1024) and shape.itemsize == 2
     m = forced.block_size_m or (64 if is_tall else _height(shape))
     n = forced.block_size_n or power_of_two(columns(shape), 16, 32 if m == 16 else 64)
     # Experts make many tiles, which small programs keep streaming best.
@@ -130,7 +130,7 @@ def _chain_pays(shape: Shape, target: Target) -> bool:
 
 
 def chain(shape: Shape, target: Target) -> Tiles:
-    m, r = 32 if _sharing(shape) >= 128 else 16, power_of_two(shape.rank, 16, MOST_CHAINED_RANK)
+    m, r = 32 if sharing(shape) >= 128 else 16, power_of_two(shape.rank, 16, MOST_CHAINED_RANK)
     n, k = power_of_two(max(shape.widths), 16, 128), power_of_two(shape.inputs, 16, 128)
     warps = 2 if m + r == 32 else 4
     stages = max(1, min(4, target.shared_memory // ((m + r) * max(n, k) * shape.itemsize) - 1))

@@ -10,7 +10,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lora_ops.bench.results import Record, Results, describe, figures
+from lora_ops.bench.results import Record, Results, describe, figures, plot_name
 from lora_ops.files import replace_file
 
 _INK, _FAINT = "#222222", "#666666"
@@ -140,8 +140,7 @@ def _picture(results: Results, records: Sequence[Record]) -> bytes:
 def draw(results: Results, folder: Path) -> list[Path]:
     pictures: dict[Path, list[Record]] = {}
     for record in results["records"]:
-        name = Path(f"{record['sweep']}-{record['mode']}.png").name
-        pictures.setdefault(folder / name, []).append(record)
+        pictures.setdefault(folder / plot_name(record["sweep"], record["mode"]), []).append(record)
     for path, records in pictures.items():
         replace_file(path, _picture(results, records))
     return list(pictures)

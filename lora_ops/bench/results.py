@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import tempfile
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
@@ -52,21 +53,25 @@ def _installed(package: str) -> str | None:
         return None
 
 
-def start(like: torch.Tensor, bytes_per_us: float) -> Results:
+def machine_of(like: torch.Tensor, *libraries: str) -> dict[str, Any]:
+    """What the figures were measured on, with the versions of these libraries too."""
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    machine = {
+    return {
         "device": torch.cuda.get_device_name() if like.is_cuda else cpu,
         "dtype": str(like.dtype).removeprefix("torch."),
-        "copy_gb_per_s": bytes_per_us / 1e3,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        **{package: _installed(package) for package in ("triton", "lora-ops", "vllm", "sglang")},
+        **{package: _installed(package) for package in ("triton", "lora-ops", *libraries)},
         "environment": {name: value for name, value in os.environ.items() if name.startswith("LORA_OPS_")},
     }
+
+
+def start(like: torch.Tensor, bytes_per_us: float) -> Results:
+    machine = machine_of(like, "vllm", "sglang") | {"copy_gb_per_s": bytes_per_us / 1e3}
     return {"version": VERSION, "complete": False, "machine": machine, "suites": {}, "records": []}
 
 
-def describe(results: Results) -> str:
+def describe(results: Mapping[str, Any]) -> str:
     machine = results["machine"]
     triton = f", Triton {machine['triton']}" if machine["triton"] else ""
     return f"{machine['device']}, {machine['dtype']}, torch {machine['torch']}{triton}"
@@ -81,6 +86,11 @@ def figures(record: Record, metric: str) -> dict[str, float]:
     return {"floor": record["floor_us"] / base, **{name: time / base - 1 for name, time in times.items()}}
 
 
+def plot_name(sweep: str, mode: str) -> str:
+    """Both may come from a file, and must not lead out of the folder."""
+    return Path(f"{sweep}-{mode}.png").name
+
+
 def require_writable(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,7 +100,7 @@ def require_writable(folder: Path) -> None:
         raise OSError(f"cannot write to the folder {folder}: {reason}") from None
 
 
-def write(results: Results, path: Path) -> None:
+def write(results: Mapping[str, Any], path: Path) -> None:
     replace_file(path, f"{json.dumps(results, indent=1)}\n".encode())
 
 

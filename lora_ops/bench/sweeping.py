@@ -25,7 +25,8 @@ class Plan(NamedTuple):
     modes: Sequence[str]
 
 
-def _like() -> Tensor:
+def usual_like() -> Tensor:
+    """An empty tensor with the device and the dtype that are timed."""
     if not torch.cuda.is_available():
         return torch.empty(0)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -69,7 +70,7 @@ def _run_suite(name: str, plan: Plan, like: Tensor, found: Results, path: Path) 
                     "entrants": entrants,
                 }
                 found["records"].append(record)
-                table.add(case.name, record)
+                table.add(case.name if isinstance(place, int) else f"{case.rows} rows, {place}", record)
             results.write(found, path)
             if any("note" in outcome for own in outcomes.values() for outcome in own.values()):
                 gc.collect()  # a traceback may hold the case's tensors in a cycle
@@ -78,7 +79,7 @@ def _run_suite(name: str, plan: Plan, like: Tensor, found: Results, path: Path) 
 
 def run(plan: Plan, path: Path) -> Results:
     """If it raises, `path` holds the cases that ended before."""
-    like = _like()
+    like = usual_like()
     # Capture needs a stream other than the default one, and SGLang must be warmed on the same.
     with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream() if like.is_cuda else None):
         found = results.start(like, timing.copy_speed(like.device))

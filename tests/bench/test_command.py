@@ -25,6 +25,8 @@ def no_matplotlib(monkeypatch):
 
 @pytest.mark.usefixtures("no_matplotlib")
 def test_every_sweep_of_every_suite_is_printed_and_saved_without_matplotlib(bench, capsys, tmp_path):
+    for earlier in ("steps-graph.png", "mine.png"):
+        (tmp_path / earlier).touch()
     saved = bench("--rows 5")
     assert (saved["version"], saved["complete"], saved["machine"]["torch"]) == (1, True, torch.__version__)
     assert {(record["suite"], record["sweep"]) for record in saved["records"]} == {
@@ -34,7 +36,8 @@ def test_every_sweep_of_every_suite_is_printed_and_saved_without_matplotlib(benc
     printed = capsys.readouterr().out
     assert printed.count(" eager ") == len(saved["records"])
     assert "No plot: plots need matplotlib" in printed
-    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+    assert all(f"5 rows, {mix} " in printed for mix in ("identical", "bare rows", "combined"))
+    assert {path.name for path in tmp_path.iterdir()} == {"results.json", "mine.png"}
     with pytest.raises(SystemExit, match="need matplotlib"):
         bench(f"--plot {tmp_path}/results.json")
 

@@ -32,7 +32,7 @@ def mutates(case):
 
 def row_dimensions(case, arguments, rows):
     """Each tensor whose size follows from T, that dimension, and its size for `rows`."""
-    sizes = dict.fromkeys(("slots", "topk_ids", "topk_weights", "x", "y"), (0, rows))
+    sizes = dict.fromkeys(("slots", "topk_ids", "topk_weights", "token_ids", "x", "y"), (0, rows))
     sizes["hidden"] = 1, rows
     if case in EXPERT_CASES:
         sizes["routing"] = 1, layout.moe_shape(rows, TOP_K, NUM_SLOTS)[1]
@@ -58,6 +58,7 @@ def sample(case, device, rows=20, seed=0):
     values = vars(layer) | layer.adapters._asdict()
     values |= {
         "routing": layer.routing,
+        "token_ids": (torch.arange(rows, device=device) * 7 + seed) % 50 - 1,
         "num_slots": NUM_SLOTS,
         "offset": 0,
         "add_inputs": projection != "w2",

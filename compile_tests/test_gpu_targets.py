@@ -33,6 +33,7 @@ def launch(
     words = layout.moe_shape(rows, top_k, slots) if projection else [layout.length(rows, slots)]
     values = {
         "slots": empty(rows, dtype=torch.int64),
+        "token_ids": empty(rows, dtype=torch.int64),
         "topk_ids": empty(rows, top_k, dtype=torch.int32),
         "num_slots": slots,
         "num_experts": experts,
@@ -48,6 +49,8 @@ def launch(
         "scaling": empty(slots, dtype=torch.float32),
         "ranks": empty(slots, dtype=torch.int32),
     }
+    if "embedding" in name:
+        values["a"] = [empty(slots, inputs, rank).mT for _ in widths]
     names = [argument.name for argument in overload(name)._schema.arguments]
     getattr(kernels, name)(**{name: values[name] for name in names if name in values})
 
@@ -68,7 +71,7 @@ def all_kernels():
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_kernel_compiles_and_fits(gpu):
     with compiling_for(gpu) as compiled:
-        for name in ("route", "shrink", "expand", "linear"):
+        for name in ("route", "shrink", "shrink_embedding", "expand", "linear"):
             launch(name, 32, 4096, [4096, 1024], 16)
         launch("linear", 128, 4096, [14336, 14336], 64, torch.float16)
         launch("linear", 8192, 4096, [4096, 1024, 1024], 512)
@@ -103,6 +106,7 @@ def test_aligned_layers_are_read_in_vectors(rows, rank):
     """A lost alignment costs several times the speed, and no test of values sees it."""
     with compiling_for("sm90") as compiled:
         launch("linear", rows, 4096, [4096, 1024, 1024], rank)
+        launch("shrink_embedding", rows, 50257, [768], rank)
         launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", rows, rank)
         with planning(Method.CHAINED):
             launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", rows, rank)

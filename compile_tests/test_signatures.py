@@ -19,6 +19,7 @@ PUBLIC = {
     "route": ("slots num_slots", []),
     "route_moe": ("slots topk_ids num_slots num_experts expert_map=None", []),
     "shrink": ("x a routing scaling=None ranks=None", SHRINK),
+    "shrink_embedding": ("token_ids a routing scaling=None ranks=None", []),
     "expand": ("y hidden b routing ranks=None offset=0 add_inputs=True", EXPAND),
     "add_lora": ("y x a b routing scaling=None ranks=None offset=0", SHRINK + EXPAND),
     "fused_moe_lora": (
@@ -42,6 +43,7 @@ def test_the_namespace_holds_the_fakes_and_nothing_else():
         ("add_lora_", "y x adapters routing offset=0"),
         ("add_moe_lora_", "y x adapters routing topk_weights=None offset=0 add_inputs=True"),
         ("shrink", "x adapters routing"),
+        ("shrink_embedding", "token_ids adapters routing"),
         ("expand_", "y hidden adapters routing offset=0 add_inputs=True"),
         ("expand", "hidden adapters routing"),
         ("explain", "call *args **kwargs"),

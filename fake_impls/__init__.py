@@ -6,7 +6,17 @@ This package is internal to lora-ops: call the ops, not these functions.
 """
 
 from fake_impls.dense import add_lora, expand, linear, shrink
+from fake_impls.embedding import shrink_embedding
 from fake_impls.experts import fused_moe_lora
 from fake_impls.routing import route, route_moe
 
-__all__ = ["add_lora", "expand", "fused_moe_lora", "linear", "route", "route_moe", "shrink"]
+__all__ = [
+    "add_lora",
+    "expand",
+    "fused_moe_lora",
+    "linear",
+    "route",
+    "route_moe",
+    "shrink",
+    "shrink_embedding",
+]

@@ -61,6 +61,11 @@ def activations(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must have a dimension of features, got a scalar")
 
 
+def ids(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
 def hidden(tensor: Tensor, device: torch.device, has_experts: bool) -> None:
     placed("hidden", tensor, torch.float32, device)
     if tensor.dim() != 3 + has_experts:
@@ -104,6 +109,17 @@ def factors_a(a: Sequence[Tensor], x: Tensor, has_experts: bool = False) -> tupl
     for index, factor in enumerate(a):
         shape = (num_slots, factor.shape[1], rank, inputs) if has_experts else (num_slots, rank, inputs)
         shaped(f"a[{index}]", factor, form, shape, dtype, device)
+    return num_slots, rank
+
+
+def tables_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
+    """Check the slices of an embedding's A, which has no x to agree with. Returns L and R."""
+    _slices("a", a, "R, V", has_experts=False)
+    activations("a[0]", a[0])
+    num_slots, rank, _ = shape = a[0].shape
+    _capacity("a", num_slots, rank)
+    for index, factor in enumerate(a):
+        shaped(f"a[{index}]", factor, "[L, R, V] of a[0]", shape, a[0].dtype, device)
     return num_slots, rank
 
 

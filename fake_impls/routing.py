@@ -44,8 +44,7 @@ def route_moe(
 
 
 def _check_ids(name: str, ids: Tensor, dimensions: int, form: str, device: torch.device) -> None:
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, got {ids.dtype}")
+    checks.ids(name, ids)
     if ids.dim() != dimensions:
         raise ValueError(f"{name} must be {form}, got shape {checks.shape_of(ids)}")
     checks.placed(name, ids, ids.dtype, device)

@@ -14,6 +14,7 @@ from lora_ops.functional import (
     route,
     route_moe,
     shrink,
+    shrink_embedding,
 )
 from lora_ops.pool import attach
 
@@ -29,4 +30,5 @@ __all__ = [
     "route",
     "route_moe",
     "shrink",
+    "shrink_embedding",
 ]

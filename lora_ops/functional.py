@@ -141,6 +141,16 @@ def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks)
 
 
+def shrink_embedding(token_ids: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
+    """`shrink` for an embedding: each token's column of A [L, R, V], scaled, as float32 [S, T, R].
+
+    token_ids: int32 or int64, of any shape with T elements. An id outside [0, V) gives zeros.
+    """
+    _require_tensors(token_ids=token_ids, routing=routing)
+    a, _, scaling, ranks = _unpack(adapters)
+    return torch.ops.lora.shrink_embedding.default(token_ids, a, routing, scaling, ranks)
+
+
 def expand_(
     y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0, add_inputs: bool = True
 ) -> None:

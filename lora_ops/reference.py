@@ -54,6 +54,17 @@ def shrink(x: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None 
     return hidden
 
 
+def shrink_embedding(token_ids: Tensor, adapters: Adapters, slots: Tensor) -> Tensor:
+    token_ids, (_, capacity, vocabulary) = token_ids.flatten().long(), adapters.a[0].shape
+    hidden = token_ids.new_zeros(len(adapters.a), len(slots), capacity, dtype=torch.float64)
+    for group in _groups(adapters, slots, None):
+        scale = 1.0 if adapters.scaling is None else float(adapters.scaling[group.slot])
+        rows = group.rows & (token_ids >= 0) & (token_ids < vocabulary)
+        for index, a in enumerate(adapters.a):
+            hidden[index, rows, : group.rank] = scale * group.matrix(a)[: group.rank, token_ids[rows]].T
+    return hidden
+
+
 def expand(hidden: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None = None) -> Tensor:
     deltas = [hidden.new_zeros(*hidden.shape[1:-1], b.shape[-2], dtype=torch.float64) for b in adapters.b]
     for group in _groups(adapters, slots, experts):

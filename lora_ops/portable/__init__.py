@@ -1,6 +1,16 @@
 """The PyTorch back end, for every device without Triton. It has no use for the tuning scalars."""
 
+from lora_ops.portable.embedding import shrink_embedding
 from lora_ops.portable.products import add_lora, expand, fused_moe_lora, linear, shrink
 from lora_ops.portable.routing import route, route_moe
 
-__all__ = ["add_lora", "expand", "fused_moe_lora", "linear", "route", "route_moe", "shrink"]
+__all__ = [
+    "add_lora",
+    "expand",
+    "fused_moe_lora",
+    "linear",
+    "route",
+    "route_moe",
+    "shrink",
+    "shrink_embedding",
+]

@@ -137,3 +137,9 @@ def chain(shape: Shape, target: Target) -> Tiles:
     # Left alone, the assembler takes so many registers that fewer programs fit than shared memory allows.
     registers = 0 if r > 64 else 128 if m + r == 48 else 168
     return Tiles(m, n, k, 1, warps, stages, 1, 16 * target.multiprocessors, registers)
+
+
+def embedding(rank: int) -> Tiles:
+    """A gather has no sums and few bytes: short tiles spread it widest, with a vector for each thread."""
+    n = power_of_two(rank, RANK_RUN, 64)
+    return Tiles(block_size_m=16, block_size_n=n, num_warps=max(1, n // 16), programs=1024)

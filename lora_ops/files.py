@@ -1,9 +1,31 @@
-"""Writing a file that others may be reading."""
+"""Reading a JSON file from anywhere, and writing a file that others may be reading."""
 
+import json
 import os
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
+
+_MAX_JSON_BYTES = 8 << 20
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Any failure is a ValueError that names the file."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > _MAX_JSON_BYTES:
+        raise ValueError(f"{path} is too large for a config: the limit is {_MAX_JSON_BYTES:,} bytes")
+    try:
+        fields = json.loads(content)  # as bytes, so that any byte-order mark is understood
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(fields).__name__}")
+    return fields
 
 
 def replace_file(path: Path, content: bytes) -> None:

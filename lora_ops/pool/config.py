@@ -1,22 +1,28 @@
-"""PEFT's adapter config: the fields that decide ranks and scalings, and the refusal of all others."""
+"""PEFT's adapter config: the fields that the pool acts on, and the refusal of all others."""
 
 import math
 import re
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from lora_ops.pool.patterns import Budget, Patterns
 
 _Number = TypeVar("_Number", int, float)
 
 # Their values cannot change the result: the tensors' keys say which layers are adapted, and
 # `init_lora_weights` says whether an initialiser's settings were used.
 _INERT = frozenset({
-    "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type",
+    "auto_mapping", "base_model_name_or_path", "inference_mode", "revision", "task_type",
     "ensure_weight_tying", "exclude_modules", "layers_pattern", "layers_to_transform", "target_modules",
     "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
     "fan_in_fan_out", "lora_dropout", "megatron_core", "merge_weights", "qalora_group_size",
     "runtime_config", "velora_config",
 })  # fmt: skip
+# PEFT takes even an empty dict in these for a variant with its default settings.
+_VARIANTS = ("arrow_config", "kasa_config", "monteclora_config", "use_bdlora")
+_BIASES = ("none", "all", "lora_only")
 _PLAIN_INITS = ("eva", "gaussian", "mica", "nora", "orthogonal")
 _BASE_ALTERING_INITS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
@@ -26,10 +32,13 @@ class _PerLayer(Generic[_Number]):
     """A number that the first pattern to match a layer's path, or its tail, overrides."""
 
     default: _Number
-    patterns: list[tuple[re.Pattern[str], _Number]]
+    patterns: Patterns
+    overrides: list[_Number]
 
     def at(self, path: str) -> _Number:
-        return next((value for pattern, value in self.patterns if pattern.fullmatch(path)), self.default)
+        """Raises ValueError, without the file's name, if the patterns take too long."""
+        index = self.patterns.first(path)
+        return self.default if index is None else self.overrides[index]
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,10 @@ class Config:
     rank: _PerLayer[int]
     alpha: _PerLayer[float]
     use_rslora: bool
+    use_dora: bool
+    lora_bias: bool
+    target_parameters: tuple[str, ...]
+    peft_version: tuple[int, ...] | None
 
     def scaling(self, path: str) -> float:
         rank = self.rank.at(path)
@@ -47,20 +60,52 @@ def parse(fields: Mapping[str, Any], source: str) -> Config:
     """Check a config's fields. `source` names it in errors. A missing field has PEFT's default."""
     rest = {field: value for field, value in fields.items() if field not in _INERT}
     try:
-        for field, only in (("peft_type", "LORA"), ("bias", "none")):
-            if (value := rest.pop(field, only)) != only:
-                raise ValueError(f"{field} = {value!r} is not supported, only {only!r}")
+        _check_choice("peft_type", rest.pop("peft_type", "LORA"), ("LORA",))
+        _check_choice("bias", rest.pop("bias", "none"), _BIASES)
         _check_init(rest.pop("init_lora_weights", True))
+        _names("modules_to_save", rest.pop("modules_to_save", None))
+        budget = Budget()
         config = Config(
-            rank=_per_layer(rest, "r", "rank_pattern", _rank),
-            alpha=_per_layer(rest, "lora_alpha", "alpha_pattern", _alpha),
+            rank=_per_layer(rest, "r", "rank_pattern", _rank, budget),
+            alpha=_per_layer(rest, "lora_alpha", "alpha_pattern", _alpha, budget),
             use_rslora=_flag("use_rslora", rest.pop("use_rslora", False)),
+            use_dora=_flag("use_dora", rest.pop("use_dora", False)),
+            lora_bias=_flag("lora_bias", rest.pop("lora_bias", False)),
+            target_parameters=_names("target_parameters", rest.pop("target_parameters", None)),
+            peft_version=_version(rest.pop("peft_version", None)),
         )
-        if switched_on := [f"{field} = {value!r}" for field, value in rest.items() if value]:
-            raise ValueError(f"{', '.join(switched_on)} is not supported: the pool runs plain LoRA only")
+        if config.use_dora and config.lora_bias:
+            raise ValueError("use_dora and lora_bias are both on, which PEFT does not define")
+        _check_switched_off(rest)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
     return config
+
+
+def _check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{field} = {reprlib.repr(value)} is not supported, only {', '.join(choices)}")
+
+
+def _check_switched_off(rest: Mapping[str, Any]) -> None:
+    on = [field for field, value in rest.items() if value or (field in _VARIANTS and value == {})]
+    if on:
+        shown = ", ".join(f"{field!s:.80} = {reprlib.repr(rest[field])}" for field in on[:8])
+        raise ValueError(f"{shown} is not supported, and ignoring it could change the results")
+
+
+def _names(field: str, value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, (list, tuple, set)) or not all(isinstance(name, str) for name in value):
+        raise ValueError(f"{field} must be a list of names, got {reprlib.repr(value)}")
+    return tuple(value)
+
+
+def _version(value: object) -> tuple[int, ...] | None:
+    """The leading numbers: a build from source writes "0.18.1.dev0@<commit>"."""
+    found = re.match(r"\d{1,9}(\.\d{1,9}){1,3}", value) if isinstance(value, str) else None
+    return tuple(map(int, found[0].split("."))) if found else None
 
 
 def _check_init(init: object) -> None:
@@ -68,43 +113,45 @@ def _check_init(init: object) -> None:
         return
     if str(init).lower().startswith(_BASE_ALTERING_INITS):
         raise ValueError(
-            f"init_lora_weights = {init!r} is not supported, because the adapter was trained against altered "
-            "base weights. PEFT's save_pretrained(path_initial_model_for_weight_conversion=...) converts it"
+            f"init_lora_weights = {reprlib.repr(init)} is not supported, because the adapter was trained "
+            "against altered base weights. "
+            "PEFT's save_pretrained(path_initial_model_for_weight_conversion=...) converts it"
         )
-    raise ValueError(f"init_lora_weights = {init!r} is unknown, and may have altered the base weights")
+    raise ValueError(
+        f"init_lora_weights = {reprlib.repr(init)} is unknown, and may have altered the base weights"
+    )
 
 
 def _flag(field: str, value: object) -> bool:
     if value not in (None, False, True):
-        raise ValueError(f"{field} must be true or false, got {value!r}")
+        raise ValueError(f"{field} must be true or false, got {reprlib.repr(value)}")
     return bool(value)
 
 
 def _rank(field: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{field} must be a positive integer, got {value!r}")
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value < 2**31:
+        raise ValueError(f"{field} must be a positive 32-bit integer, got {reprlib.repr(value)}")
     return value
 
 
 def _alpha(field: str, value: object) -> float:
     # The bound keeps the scaling finite in float32, and NaN fails it too.
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not abs(value) < 1e38:
-        raise ValueError(f"{field} must be a finite number, got {value!r}")
+        raise ValueError(f"{field} must be a finite number, got {reprlib.repr(value)}")
     return value
 
 
 def _per_layer(
-    rest: dict[str, Any], field: str, pattern_field: str, check: Callable[[str, object], _Number]
+    rest: dict[str, Any],
+    field: str,
+    pattern_field: str,
+    check: Callable[[str, object], _Number],
+    budget: Budget,
 ) -> _PerLayer[_Number]:
     """Take a field and its overrides out of `rest`. PEFT's default for both r and alpha is 8."""
     overrides = rest.pop(pattern_field, None) or {}
     if not isinstance(overrides, Mapping):
-        raise ValueError(f"{pattern_field} must map patterns to numbers, got {overrides!r}")
-    patterns = []
-    for key, value in overrides.items():
-        try:
-            pattern = re.compile(rf"(?:.*\.)?(?:{key})")
-        except re.error as error:
-            raise ValueError(f"{pattern_field} key {key!r} is no regular expression: {error.msg}") from None
-        patterns.append((pattern, check(f"{pattern_field}[{key!r}]", value)))
-    return _PerLayer(check(field, rest.pop(field, 8)), patterns)
+        raise ValueError(f"{pattern_field} must map patterns to numbers, got {reprlib.repr(overrides)}")
+    patterns = Patterns(pattern_field, overrides, budget)
+    values = [check(f"{pattern_field}[{key!r:.200}]", value) for key, value in overrides.items()]
+    return _PerLayer(check(field, rest.pop(field, 8)), patterns, values)

@@ -1,55 +1,76 @@
-"""Reads the files of a PEFT folder, without running any code from them."""
+"""Finds and reads the two files of a PEFT adapter. No code in them is run."""
 
-import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors.torch
-import torch
+from lora_ops.files import read_json_object
+from lora_ops.pool import hub, weights_file
 
-_CONFIG = ("adapter_config.json",)
+_CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
-def locate(folder: Path) -> tuple[Path, Path]:
-    """The folder's config file and weights file."""
+class Saved(NamedTuple):
+    """The names are the files' paths, for errors. The tensors may map their file: copy what is kept."""
+
+    fields: Mapping[str, Any]
+    config_name: str
+    tensors: Mapping[str, Any]
+    tensors_name: str
+
+
+def read(source: str | os.PathLike[str]) -> Saved:
+    """source: a local folder, or a hub id as a string, "owner/name[/subfolder][@revision]"."""
+    try:
+        config, weights = locate(source)
+        for file in (config, weights):
+            _check_not_a_pointer(file)
+        return Saved(read_json_object(config), str(config), weights_file.read(weights), str(weights))
+    except OSError as error:
+        raise ValueError(f"cannot read {error.filename or source}: {error.strerror}") from error
+
+
+def locate(source: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """The config file and the weights file."""
+    if isinstance(source, str) and (address := hub.address(source)):
+        try:
+            return hub.fetch(address, _CONFIG, _WEIGHTS)
+        except ValueError as error:
+            raise ValueError(f"{source} is not a local folder, and {error}") from error.__cause__
+    if source == "":
+        raise ValueError("the source is an empty string: give a folder or a hub id")
+    folder = Path(os.path.expanduser(source))
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file: give the folder that holds {_CONFIG} and the weights")
     if not folder.is_dir():
         raise ValueError(
-            f"{folder} is not a folder. load takes a local folder, not a file or a hub id: "
-            "huggingface_hub.snapshot_download fetches one"
+            f"{folder} is not a folder. A hub id is a string such as 'owner/name', "
+            "or 'owner/name@main' if a local folder has the owner's name"
         )
-    return _first_present(folder, _CONFIG), _first_present(folder, _WEIGHTS)
+    return _first_present(folder, [_CONFIG]), _first_present(folder, _WEIGHTS)
 
 
-def _first_present(folder: Path, names: tuple[str, ...]) -> Path:
+def _first_present(folder: Path, names: Sequence[str]) -> Path:
     for file in (folder / name for name in names):
         if file.is_file():
-            with file.open("rb") as stream:
-                if stream.read(len(_LFS_SIGNATURE)) == _LFS_SIGNATURE:
-                    raise ValueError(f"{file} is a Git LFS pointer: `git lfs pull` fetches the real file")
             return file
+        if os.path.lexists(file):
+            raise ValueError(f"cannot read {file}: it is a broken link, or not a regular file")
     raise ValueError(f"{folder} has no {' or '.join(names)}")
 
 
-def read_config(file: Path) -> Mapping[str, Any]:
-    try:
-        fields = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise ValueError(f"{file} must hold a JSON object, got {type(fields).__name__}")
-    return fields
+def _check_not_a_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_SIGNATURE)) == _LFS_SIGNATURE:
+            raise ValueError(f"{file} is a Git LFS pointer: `git lfs pull` fetches the real file")
+
+
+read_config = read_json_object
 
 
 def read_tensors(file: Path) -> Mapping[str, Any]:
-    try:
-        if file.suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged pickle can raise nearly any type.
-        raise ValueError(f"{file} is cut off, damaged, or holds more than tensors") from error
-    if not isinstance(tensors, Mapping):
-        raise ValueError(f"{file} must hold a dict of tensors, got {type(tensors).__name__}")
-    return tensors
+    _check_not_a_pointer(file)
+    return weights_file.read(file)

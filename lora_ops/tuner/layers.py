@@ -1,10 +1,11 @@
 """The layers to tune, from a Hugging Face config or from the command line."""
 
-import json
+import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fake_impls import checks
+from lora_ops.files import read_json_object
 
 # The models whose block `of_config` describes. Others differ in ways that a config does not tell.
 _MODEL_TYPES = (
@@ -55,22 +56,14 @@ def _mlp(hidden: int, inner: int) -> list[Layer]:
     return [Layer(hidden, (inner, inner)), Layer(inner, (hidden,))] if inner else []
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())  # as bytes, so that any byte-order mark is understood
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror} (nothing is downloaded)") from error
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} must hold a model's config, got a JSON {type(config).__name__}")
-    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
-
-
 def of_config(path: Path) -> list[Layer]:
     """A Llama-like block as engines run it, with q, k and v as one layer, and gate and up as another."""
     path = path / "config.json" if path.is_dir() else path
-    config = _read(path)
+    if not os.path.exists(path):
+        raise ValueError(f"cannot read {path}: there is no such file, and nothing is downloaded")
+    config = read_json_object(path)
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
     if (kind := config.get("model_type", "llama")) not in _MODEL_TYPES:
         raise ValueError(
             f"{path}: the layers of model_type {kind!r} are not known: give --dense or --experts"

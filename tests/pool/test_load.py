@@ -133,11 +133,7 @@ def test_a_full_pool_refuses_until_a_slot_is_freed(model, base, pool, sql, chat)
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"init_lora_weights": "olora"}, "olora.*path_initial_model_for_weight_conversion"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens, which is not adapted.*Embedding"),
         ({"rank_pattern": {"v_proj": 17}}, "v_proj has rank 17, above the pool's max_rank of 16"),
     ],
     ids=str,
@@ -155,12 +151,12 @@ def test_another_models_adapter(assert_refused, tmp_path):
     ("field", "value"),
     [
         ("peft_type", "IA3"),
-        ("bias", "all"),
+        ("bias", "some"),
         ("init_lora_weights", "pissa_niter_4"),
         ("init_lora_weights", "novel"),
         ("alora_invocation_tokens", [0]),
         ("layer_replication", [[0, 2]]),
-        ("target_parameters", ["experts.down_proj"]),
+        ("target_parameters", "experts.down_proj"),
         ("trainable_token_indices", [0]),
         ("use_something_new", True),
         ("use_rslora", "false"),
@@ -207,8 +203,8 @@ def test_bad_tensors(assert_refused, chat, folder, key, tensor, message):
         (WEIGHTS, lambda data: b"", "is cut off"),
         (WEIGHTS, lambda data: LFS_POINTER, "is a Git LFS pointer"),
         (WEIGHTS, lambda data: safetensors.torch.save({}), "no LoRA tensors"),
-        (CONFIG, lambda data: data[:-9], "is not valid JSON"),
-        (CONFIG, lambda data: b"\x80\x81", "is not valid JSON"),
+        (CONFIG, lambda data: data[:-9], "is not JSON"),
+        (CONFIG, lambda data: b"\x80\x81", "is not JSON"),
         (CONFIG, lambda data: b"[]", "must hold a JSON object"),
     ],
 )
@@ -218,7 +214,7 @@ def test_bad_files(assert_refused, folder, file, damage, message):
 
 
 def test_missing_files(assert_refused, folder):
-    assert_refused("someone/sql-lora", "takes a local folder")
+    assert_refused(folder / "nowhere", "nowhere is not a folder")
     for file in (WEIGHTS, CONFIG):
         (folder / file).unlink()
         assert_refused(folder, f"has no {file}")

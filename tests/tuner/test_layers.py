@@ -67,7 +67,7 @@ def test_a_byte_order_mark_and_crlf(tmp_path, encoding):
     [
         (None, "cannot read"),
         ('{"hidden_size": 4', "is not JSON"),
-        ("[]", "got a JSON list"),
+        ("[]", "JSON object, got list"),
         ('{"n_embd": 768}', "has no hidden_size: give its shapes with --dense"),
         (json.dumps(LLAMA | {"intermediate_size": [8, 16]}), "intermediate_size must be a positive integer"),
         (

@@ -1,0 +1,60 @@
+"""Fetches an adapter's two files from the Hugging Face hub, or from its cache."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_ID = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<subfolder>(?:/\w[\w.+= -]*)*)(?:@(?P<revision>\w[\w./+-]*))?", re.ASCII
+)
+
+
+class Address(NamedTuple):
+    repo: str
+    subfolder: str
+    revision: str | None
+
+
+def address(source: str) -> Address | None:
+    """The parts of "owner/name/subfolder@revision", or None for a path.
+
+    A slip in "adapters/sql" must not fetch a stranger's adapter, so a source that begins with a local
+    folder is a path unless it names a revision.
+    """
+    found = _ID.fullmatch(source)
+    if not found or ".." in source or os.path.lexists(source):
+        return None
+    if not found["revision"] and os.path.isdir(source.partition("/")[0]):
+        return None
+    return Address(found["repo"], found["subfolder"].lstrip("/"), found["revision"])
+
+
+def fetch(where: Address, config: str, weights: Sequence[str]) -> tuple[Path, Path]:
+    """The cached config, and the first of `weights` that the same commit has."""
+    config_file = _first_present(where, [config])
+    # The cache keeps a file at snapshots/<commit>/<subfolder>/<name>.
+    commit = config_file.parents[len(Path(where.subfolder).parts)].name
+    return config_file, _first_present(where._replace(revision=commit), weights)
+
+
+def _first_present(where: Address, names: Sequence[str]) -> Path:
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise ValueError("a hub id needs huggingface_hub: pip install 'lora-ops[hf]'") from None
+    failures: list[Exception] = []
+    for name in names:
+        try:
+            return Path(hf_hub_download(where.repo, name, subfolder=where.subfolder, revision=where.revision))
+        except errors.EntryNotFoundError as error:
+            failures.append(error)
+        except Exception as error:  # Each transport under huggingface_hub has its own types.
+            raise ValueError(f"the download of {name} from the hub failed: {error}") from error
+    wanted = " or ".join(names)
+    if any(isinstance(error, errors.LocalEntryNotFoundError) for error in failures):
+        raise ValueError(f"the hub is offline or out of reach, and its cache has no {wanted}") from failures[
+            0
+        ]
+    raise ValueError(f"the hub's repository has no {wanted}") from failures[0]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lora_ops.bench import cases, results, sweeping
+from lora_ops.bench.model import suite as model
 
 _MODES = ("graph", "eager")
 _MOST_ROWS = 65536
@@ -23,7 +24,9 @@ class _Standalone(NamedTuple):
     flags: Mapping[str, Mapping[str, Any]] = {}  # `add_argument`'s keywords for each; they default to None
 
 
-_STANDALONE: dict[str, _Standalone] = {}
+_STANDALONE = {
+    "model": _Standalone(model.run, model.FLAGS),
+}
 
 
 def _row_count(text: str) -> int:

@@ -85,11 +85,11 @@ def host_times(steps: Mapping[str, Step], rounds: int = 25) -> dict[str, float]:
     return _clock_times(steps, rounds, lambda: None, lambda: None)
 
 
-def eager_times(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
+def eager_times(steps: Mapping[str, Step], device: torch.device, rounds: int = 0) -> dict[str, float]:
     """Median microseconds until each step's work is done, the host's part included."""
     if device.type == "cuda":
-        return _clock_times(steps, 15, _evictor(device).sum, _synchronize)
-    return _clock_times(steps, 5, lambda: None, lambda: None)
+        return _clock_times(steps, rounds or 15, _evictor(device).sum, _synchronize)
+    return _clock_times(steps, rounds or 5, lambda: None, lambda: None)
 
 
 def copy_speed(device: torch.device) -> float:

@@ -1,0 +1,89 @@
+"""A prefill and a decode step of one model on a static cache. The base and the pool run the same code."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_ops.bench import timing
+from lora_ops.bench.model.setups import NEW_TOKENS
+
+
+class _LayerCache:
+    """One layer's part of a cache. Indexing the whole one would compile each layer for its own number."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
+        return self._layer.update(keys, values)
+
+
+def _cache_keyword(model: Any) -> str:
+    """It depends on the version of transformers."""
+    parameters = inspect.signature(model.get_decoder().forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
+
+
+def _call_layer(forward: Callable[..., Any], keyword: str, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    kwargs[keyword] = _LayerCache(kwargs[keyword].layers[index])
+    return forward(*args, **kwargs)
+
+
+def compile_layers(model: Any) -> None:
+    """Regional compilation: the first decoder layer's graph serves all the others."""
+    for index, layer in enumerate(model.model.layers):
+        compiled = torch.compile(layer.forward, fullgraph=True, dynamic=False)
+        layer.forward = functools.partial(_call_layer, compiled, _cache_keyword(model), index)
+
+
+class Step:
+    """One forward pass, which can be repeated: it always writes the same places of the cache."""
+
+    logits: Tensor  # [sequences, vocabulary], from the last run
+
+    def __init__(self, model: Any, cache: Any, tokens: Tensor, start: int, options: dict[str, Any]) -> None:
+        places = torch.arange(cache.layers[0].max_cache_len, device=tokens.device)
+        positions = places[None, start : start + tokens.shape[1]]
+        # As `generate` does for a static cache, the mask is made outside the forward pass.
+        mask = (places <= positions[..., None]).repeat(len(tokens), 1, 1, 1)
+        self._lengths, self._start = [layer.cumulative_length for layer in cache.layers], start
+        self._forward = functools.partial(
+            model,
+            input_ids=tokens.contiguous(),
+            attention_mask=mask,
+            position_ids=positions.clone(),
+            use_cache=True,
+            logits_to_keep=1,
+            **{_cache_keyword(model): cache},
+            **options,
+        )
+
+    def __call__(self) -> None:
+        torch._foreach_zero_(self._lengths)
+        torch._foreach_add_(self._lengths, self._start)
+        self.logits = self._forward().logits[:, 0]
+
+    def capture(self) -> torch.cuda.CUDAGraph:
+        """Leaves the logits of a replay, so that what is checked is what is timed."""
+        self()
+        graph = timing.capture(self)
+        graph.replay()
+        return graph
+
+
+def steps_of(model: Any, tokens: Tensor, **options: Any) -> dict[str, Step]:
+    """In the order in which they must first run. The last column of `tokens` is the one that is decoded."""
+    from transformers import StaticCache
+
+    config, (sequences, length) = model.config, tokens.shape
+    cache = StaticCache(config=config, max_cache_len=length - 1 + NEW_TOKENS)
+    heads = config.num_key_value_heads
+    cache.early_initialization(sequences, heads, config.head_dim, model.dtype, tokens.device)
+    return {
+        "prefill": Step(model, cache, tokens[:, :-1], 0, options),
+        "decode": Step(model, cache, tokens[:, -1:], length - 1, options),
+    }

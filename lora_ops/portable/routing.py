@@ -9,9 +9,12 @@ from torch import Tensor
 
 from fake_impls import layout
 from lora_ops.batch import Batch
+from lora_ops.tuning.arithmetic import cdiv
 
 # Gathered weights and activations are held for one batch of tiles at a time, of about this size.
 _BATCH_ELEMENTS = 1 << 20
+# Up to here, a copy of the weights for each row costs less than the calls that gather rows into tiles.
+_FEW_ROWS = 32
 
 
 def route(slots: Tensor, num_slots: int) -> Tensor:
@@ -57,6 +60,32 @@ def _fill(routing: Tensor, groups: Tensor, num_slots: int, num_experts: int, has
         routing[start : start + capacity * layout.ENTRY_WORDS] = F.pad(entries, (0, 0, 0, 1))[first].flatten()
 
 
+class FewRows(NamedTuple):
+    """A batch in which each row is a tile of its own, and stays where it is."""
+
+    slots: Tensor  # [T]: safe to index with, even where the row has no adapter
+    in_rank: Tensor  # bool [T, 1, R]
+
+
+def few_rows(batch: Batch, rank: int, features: int) -> FewRows | None:
+    """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits.
+
+    A decode step runs this in every layer, and its time is that of its PyTorch calls: add none.
+    """
+    rows, routing = batch.rows, batch.routing
+    if batch.top_k or not 0 < rows <= _FEW_ROWS or rows * rank * features > _BATCH_ELEMENTS:
+        return None
+    start, tiles = batch.table(layout.TILE_HEIGHTS[0])
+    tags = routing[start + 1 : start + tiles * layout.ENTRY_WORDS : layout.ENTRY_WORDS]
+    # Without the last tile's end, the search finds a tile whatever the routing holds.
+    ends = (tags[:-1] & ((1 << layout.COUNT_BITS) - 1)).cumsum(0)
+    tile = torch.searchsorted(ends, routing[:rows].argsort(), right=True)
+    slots = (tags.index_select(0, tile) >> layout.COUNT_BITS) - 1  # a dense tag has no expert
+    safe_slots = slots.clamp(0, batch.num_slots - 1)
+    ranks = (slots == safe_slots) * (rank if batch.ranks is None else batch.ranks.index_select(0, safe_slots))
+    return FewRows(safe_slots, torch.arange(rank, device=routing.device) < ranks.view(rows, 1, 1))
+
+
 class TileBatch(NamedTuple):
     slots: Tensor  # [tiles]: safe to index with, even where the tile has no adapter
     experts: Tensor  # [tiles]: likewise
@@ -65,9 +94,9 @@ class TileBatch(NamedTuple):
     targets: Tensor  # [tiles * height]: the rows to write; one past the last for padding and bare rows
 
     def of(self, factor: Tensor) -> Tensor:
-        """Each tile's matrix."""
+        """A copy of each tile's matrix."""
         if factor.dim() == 3:
-            return factor[self.slots]
+            return factor.index_select(0, self.slots)
         return factor[self.slots, self.experts % factor.shape[1]]
 
 
@@ -84,8 +113,8 @@ def tile_batches(batch: Batch, rank: int, features: int) -> Iterator[TileBatch]:
     # Each group may end in a nearly empty tile, so tiles grow only as far as that stays a small share.
     height = max((h for h in layout.TILE_HEIGHTS if 4 * h * groups <= rows), default=layout.TILE_HEIGHTS[0])
     tiles = layout.most_tiles(rows, groups, height)
-    batches = min(tiles, max(1, -(-tiles * (height + rank) * features // _BATCH_ELEMENTS)))
-    per_batch = -(-tiles // batches)
+    batches = min(tiles, max(1, cdiv(tiles * (height + rank) * features, _BATCH_ELEMENTS)))
+    per_batch = cdiv(tiles, batches)
     entries = routing[batch.table(height)[0] :][: tiles * layout.ENTRY_WORDS].view(tiles, -1).long()
     start, tag = F.pad(entries, (0, 0, 0, -tiles % per_batch)).unbind(1)
     count, slot, expert = layout.untag(tag)

@@ -1,9 +1,11 @@
 """Runs PEFT adapters on a whole model.
 
-files, config, tensors   read an adapter, and check it against the model
-targets, layer           choose the layers to adapt, and hold their slots
-assignment               the slot of each sequence, and the routings that follow from it
-pool                     names, and the calls that users make
+files, config, patterns          read an adapter
+keys, tensors, expert_tensors    check its tensors against the model
+targets, layers/, adapted        choose the layers, and stand in for their forwards
+bank, paging                     the slots, and the adapters that wait in host memory
+assignment                       the slot of each sequence, and the routings that follow from it
+pool                             the calls that users make
 """
 
 from lora_ops.pool.pool import attach

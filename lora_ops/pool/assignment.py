@@ -1,86 +1,169 @@
-"""Which slot each sequence of the batch uses, kept so that changing it never changes a compiled graph."""
+"""Which slot each row of a layer's input uses, kept so that changing it never changes a compiled graph."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
 from lora_ops.functional import route
+from lora_ops.pool.bank import static_zeros
 
 NO_ADAPTER = -1
 MAX_SEQUENCES = 1 << 16
 
+_TOKEN_ARGUMENTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 
-def static_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor that CUDA graphs read in place, and that can be written in or out of inference mode."""
-    with torch.inference_mode(False):
-        tensor = torch.zeros(shape, dtype=dtype, device=device)
-    torch._dynamo.mark_static_address(tensor, guard=False)
-    return tensor
+
+class Rows:
+    """The rows of a layer's input: `length` of them for each sequence in turn."""
+
+    def __init__(self, slots: Tensor, length: int, num_slots: int) -> None:
+        self.slots, self.length, self.num_slots = slots, length, num_slots
+        self._routing: Tensor | None = None
+
+    @property
+    def sequences(self) -> int:
+        return self.slots.shape[0]
+
+    def row_slots(self) -> Tensor:
+        return self.slots[:, None].expand(self.sequences, self.length).flatten()
+
+    def routing(self) -> Tensor:
+        if self._routing is None:
+            self._routing = route(self.row_slots(), self.num_slots)
+        return self._routing
+
+    def by_sequence(self, tensor: Tensor) -> Tensor:
+        """[sequences, length, features], from any shape with these rows."""
+        return tensor.reshape(self.sequences, self.length, tensor.shape[-1])
+
+
+class _Input(NamedTuple):
+    """What the model, or a model within it, was called on."""
+
+    sequences: int
+    tokens: int | None  # of each sequence; None for images, sound or plain rows
 
 
 class Assignment:
     def __init__(self, num_slots: int, device: torch.device) -> None:
         self._num_slots = num_slots
-        self._slots = static_zeros([MAX_SEQUENCES], torch.int32, device)
-        # The state of the forward pass that is running; None when a part of the model is called alone.
-        self._routings: list[tuple[int, int, Tensor]] | None = None
-        self._input_is_rows = False
+        # The number of entries, and then the entries.
+        self._entries = static_zeros(1 + MAX_SEQUENCES, torch.int32, device)
+        # The state of the forward pass that is running. There is none when a layer is called alone.
+        self._inputs: list[_Input] = []
+        self._rows: list[Rows] | None = None
         self.set(NO_ADAPTER)
 
     def set(self, slots: int | Sequence[int]) -> None:
         """Give each sequence its slot, or one slot to a batch of any size. Does not wait for the device."""
-        if isinstance(slots, int):
-            self._slots.fill_(slots)
-        else:
-            staged = torch.tensor(slots, dtype=torch.int32, device="cpu", pin_memory=self._slots.is_cuda)
-            self._slots[: len(slots)].copy_(staged, non_blocking=self._slots.is_cuda)
-        # 0 stands for any batch size. A graph would be specialised to the value of a plain int.
-        self._count: int = DynamicInt(0 if isinstance(slots, int) else len(slots))
+        entries = [slots] if isinstance(slots, int) else slots
+        is_cuda = self._entries.is_cuda
+        staged = torch.tensor([len(entries), *entries], dtype=torch.int32, device="cpu", pin_memory=is_cuda)
+        self._entries[: len(staged)].copy_(staged, non_blocking=is_cuda)
+        # A graph would be specialised to the value of a plain int.
+        self._count: int = DynamicInt(len(entries))
+        # The size that a batch must have, or 0 for any multiple of the count.
+        self._exact: int = DynamicInt(0 if isinstance(slots, int) else len(entries))
 
-    def forward_pass(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run the model's forward, with its layers sharing routings.
+    def forward_pass(
+        self, forward: Callable[..., Any], main_input: str | None, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a model's forward, with its layers sharing routings. Only Hugging Face's have a `main_input`.
 
-        None outlives the pass, so a graph always builds its own, and keeps them out of its outputs.
+        No routing outlives the pass, so a graph always builds its own, and keeps them out of its outputs.
         """
-        first = args[0] if args else None
-        self._input_is_rows = isinstance(first, Tensor) and first.dim() == 2 and first.is_floating_point()
-        self._routings = []
+        inputs = _inputs_of(main_input, args, kwargs)
+        if self._rows is not None:
+            self._inputs += inputs
+            return forward(*args, **kwargs)
+        self._inputs, self._rows = inputs, []
         try:
             return forward(*args, **kwargs)
         finally:
-            self._routings, self._input_is_rows = None, False
+            self._inputs, self._rows = [], None
 
-    def routing(self, x: Tensor, path: str) -> Tensor:
-        """The routing for the input of the layer at `path`."""
-        self._check_rows(x, path)
-        sequences, length = math.prod(x.shape[:-1][:1]), math.prod(x.shape[1:-1])
-        # A list, since hashing a symbolic size would pin it.
-        for known_sequences, known_length, routing in self._routings or ():
-            if known_sequences == sequences and known_length == length:
-                return routing
-        # A batch beyond the buffer has passed the check only if all its entries are the same.
-        index = torch.arange(sequences, device=self._slots.device).clamp(max=MAX_SEQUENCES - 1)
-        routing = route(self._slots[index][:, None].expand(sequences, length).flatten(), self._num_slots)
-        if self._routings is not None:
-            self._routings.append((sequences, length, routing))
-        return routing
+    def generation(self, generate: Callable[..., Any], main_input: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Run `generate`, which repeats each prompt in place for its beams or its returned sequences."""
+        prompts = _inputs_of(main_input, args or (kwargs.get("inputs"),), kwargs)
+        exact = self._exact
+        if prompts and prompts[0].sequences == exact:
+            self._exact = DynamicInt(0)
+        try:
+            return generate(*args, **kwargs)
+        finally:
+            self._exact = exact
 
-    def _check_rows(self, x: Tensor, path: str) -> None:
-        count = self._count
-        if x.dim() < (2 if self._input_is_rows else 3):
-            # Even with as many rows as names, these may be tokens gathered from anywhere in the batch.
-            if count != 0:
-                raise ValueError(
-                    f"{path} got rows without a dimension of sequences, so it cannot tell their adapters. "
-                    "Leave it out of attach's targets, or use one name for the whole batch"
-                )
-        # `|` makes this one guard, true for every fitting count. `or` would compile each side apart.
-        elif not ((count == 0) | (count == x.shape[0])):
-            raise ValueError(
-                f"pool.use got {int(count)} names, but {path} got a batch of {int(x.shape[0])}. "
-                "Give one entry for each sequence that the model runs, beams included"
+    def sequences_with(self, tokens: int) -> int:
+        """The batch size, for ids of shape [1, tokens] that all sequences share; 1 if it is not known."""
+        for known in self._inputs:
+            if known.tokens is not None and known.tokens == tokens:
+                return known.sequences
+        return 1
+
+    def rows(self, shape: Sequence[int]) -> Rows | None:
+        """For an input with these dimensions before its features. None if its rows cannot be told apart."""
+        count, exact, split = self._count, self._exact, self._split(shape)
+        if split is None:
+            # With one entry for all, any split will do.
+            return self._rows_of(1, math.prod(shape)) if count == 1 else None
+        # `|` and `&` make one guard, true for every fitting count. `or` would compile each side apart.
+        sequences = split[0]
+        if any(known.tokens is not None and known.sequences == sequences for known in self._inputs):
+            fits = (sequences % count == 0) & ((exact == 0) | (exact == sequences))
+        else:
+            fits = (count == sequences) | ((count == 1) & (exact == 0))
+        return self._rows_of(*split) if fits else None
+
+    def refusal(self, shape: Sequence[int], path: str) -> ValueError:
+        """Why `rows` gave None."""
+        if (split := self._split(shape)) is None:
+            return ValueError(
+                f"{path} got rows without a dimension of sequences, so it cannot tell their adapters. "
+                "Use one name for the whole batch, or adapters that leave this layer alone"
             )
+        return ValueError(
+            f"pool.use got {int(self._count)} names, but {path} got a batch of {int(split[0])}. "
+            "Give one entry for each sequence, or in generate for each prompt"
+        )
+
+    def _split(self, shape: Sequence[int]) -> tuple[int, int] | None:
+        """The number of sequences and of rows in each."""
+        if len(shape) > 1:
+            return shape[0], math.prod(shape[1:])
+        # Any other number of flattened rows may have been gathered from anywhere in the batch.
+        for known in self._inputs[::-1] if shape else ():
+            if known.tokens is not None and shape[0] == known.sequences * known.tokens:
+                return known.sequences, known.tokens
+            if shape[0] == known.sequences:
+                return known.sequences, 1
+        return None
+
+    def _rows_of(self, sequences: int, length: int) -> Rows:
+        # A list, since hashing a symbolic size would pin it.
+        for known in self._rows or ():
+            if known.sequences == sequences and known.length == length:
+                return known
+        index = torch.arange(sequences, device=self._entries.device) * self._entries[0] // sequences
+        rows = Rows(self._entries[index + 1], length, self._num_slots)
+        if self._rows is not None:
+            self._rows.append(rows)
+        return rows
+
+
+def _inputs_of(main_input: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> list[_Input]:
+    first = args[0] if args else None
+    if main_input is None:
+        # Nothing says how any other model flattens its sequences.
+        is_rows = isinstance(first, Tensor) and first.dim() == 2 and first.is_floating_point()
+        return [_Input(first.shape[0], None)] if is_rows and first is not None else []
+    named = [(main_input, kwargs.get(main_input, first))]
+    named += [(name, kwargs.get(name)) for name in _TOKEN_ARGUMENTS if name != main_input]
+    return [
+        _Input(tensor.shape[0], tensor.shape[1] if name in _TOKEN_ARGUMENTS else None)
+        for name, tensor in named
+        if isinstance(tensor, Tensor) and tensor.dim() > 1
+    ]

@@ -1,64 +1,156 @@
-"""Chooses the layers to adapt, and says why the others cannot be."""
+"""Tells what kind of layer a module is, or why it cannot be adapted, and chooses the layers to adapt."""
 
+import inspect
 import re
 from collections.abc import Collection
-from typing import cast
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fake_impls import checks
+from lora_ops.pool.layers.base import Layer
+from lora_ops.pool.layers.embedding import Embedding
+from lora_ops.pool.layers.experts import DOWN, GATE_UP, Experts
+from lora_ops.pool.layers.linear import Conv1D, Linear, OwnForward, Router
+from lora_ops.pool.layers.replaced import Replaced
 
 
-def obstacle(model: nn.Module, path: str) -> str | None:
-    """Why the module at `path` cannot be adapted, or None if it can."""
-    module = model.get_submodule(path)
-    kind = type(module).__name__
+class Obstacle(ValueError):
+    """Why a module cannot be adapted."""
+
+
+def layer_at(model: nn.Module, path: str, max_rank: int) -> Layer:
+    """A layer that takes LoRA. It changes nothing until a pool installs it."""
+    module: Any = model.get_submodule(path)
+    kind, is_leaf = type(module).__name__, not any(module.children())
+    if hasattr(module, "_apply_gate"):
+        _check_experts(module)
+        return Experts(path, module, max_rank)
     if "experts" in path.split("."):
-        return "experts are not supported"
-    if not isinstance(module, nn.Linear):
-        return f"only nn.Linear is supported, not {kind}"
-    if type(module).forward is not nn.Linear.forward:
-        return f"{kind} has a forward of its own"
-    if "forward" in vars(module):
-        return "its forward has been replaced, as by accelerate's hooks"
+        raise Obstacle("only the fused experts of transformers are supported")
+    if isinstance(module, nn.Embedding):
+        _check_embedding(module, path)
+        return Embedding(path, module, max_rank)
     if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.MultiheadAttention):
-        return "nn.MultiheadAttention reads its weight without calling it"
-    weight = module.weight
-    if type(weight) not in (nn.Parameter, Tensor):
-        return f"its weight is a {type(weight).__name__}, not a plain tensor"
+        raise Obstacle("nn.MultiheadAttention reads its weight without calling it")
+    weight = getattr(module, "weight", None)
+    if type(module).forward is nn.Linear.forward and _is_plain(weight):
+        _check_weight(weight)
+        return Linear(path, module, max_rank)
+    if isinstance(module, nn.Linear) or (
+        is_leaf and hasattr(module, "in_features") and hasattr(module, "out_features")
+    ):
+        _check_present(*module.parameters(), *module.buffers())
+        return OwnForward(path, module, max_rank, _activations_dtype(module, model))
+    if (
+        is_leaf
+        and isinstance(weight, Tensor)
+        and weight.dim() == 2
+        and kind.endswith(("Conv1D", "Router", "Gate"))
+    ):
+        _check_weight(weight)
+        return (Conv1D if kind == "Conv1D" else Router)(path, module, max_rank)
+    raise Obstacle(f"{kind} is no linear layer, embedding, router or set of experts")
+
+
+def replaceable_at(model: nn.Module, path: str, max_rank: int) -> Layer:
+    """A layer for a module whose tensors an adapter replaces."""
+    try:
+        return layer_at(model, path, max_rank)
+    except Obstacle:
+        module = model.get_submodule(path)
+        # One that holds others would be run as a whole, without their adapters.
+        if (
+            any(module.children())
+            or isinstance(module, (nn.Linear, nn.Embedding))
+            or "experts" in path.split(".")
+        ):
+            raise
+    if len(inspect.signature(module.forward).parameters) != 1 or "forward" in vars(module):
+        raise Obstacle(f"{type(module).__name__} is not a plain function of one tensor")
+    _check_present(*module.parameters(), *module.buffers())
+    return Replaced(path, module)
+
+
+def _is_plain(weight: object) -> bool:
+    return type(weight) in (nn.Parameter, Tensor)
+
+
+def _check_present(*tensors: Tensor) -> None:
+    if not tensors:
+        raise Obstacle("it has no weights")
+    if any(tensor.is_meta or nn.parameter.is_lazy(tensor) for tensor in tensors):
+        raise Obstacle("its weight is on the meta device, or is not made yet")
+
+
+def _check_weight(weight: Any) -> None:
+    if not _is_plain(weight):
+        raise Obstacle(f"its weight is a {type(weight).__name__}, not a plain tensor")
     if weight.dtype not in checks.FLOAT_DTYPES:
-        return f"its weight is {weight.dtype}, not float16, bfloat16 or float32"
-    if weight.is_meta:
-        return "its weight is on the meta device"
-    return None
+        raise Obstacle(f"its weight is {weight.dtype}, not float16, bfloat16 or float32")
+    _check_present(weight)
 
 
-def select(model: nn.Module, targets: str | Collection[str] | None) -> dict[str, nn.Linear]:
-    """The layers that `targets` names, by path; for None, all that can be adapted."""
-    obstacles = {path: obstacle(model, path) for path, _ in model.named_modules() if path}
+def _check_embedding(module: nn.Embedding, path: str) -> None:
+    if type(module).forward is not nn.Embedding.forward and not hasattr(module, "embed_scale"):
+        raise Obstacle(f"{type(module).__name__} has a forward of its own")
+    if module.max_norm is not None:
+        raise Obstacle("it has a max_norm")
+    if re.search(r"relative|distance|(^|_)rel_", path.rpartition(".")[2]):
+        raise Obstacle("its ids are distances between positions, which all sequences share")
+    _check_weight(module.weight)
+
+
+def _check_experts(module: Any) -> None:
+    if not all(hasattr(module, name) for name in (GATE_UP, DOWN, "is_transposed", "has_bias")):
+        raise Obstacle(f"{type(module).__name__} does not hold gated experts in the usual way")
+    for weight in (module.gate_up_proj, module.down_proj):
+        _check_weight(weight)
+    if getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False):
+        raise Obstacle("experts with a norm of their own, or spread over processes, are not supported")
+    if len(module.down_proj) > checks.MAX_EXPERTS:
+        raise Obstacle(f"it has more than {checks.MAX_EXPERTS} experts")
+
+
+def _activations_dtype(module: nn.Module, model: nn.Module) -> torch.dtype:
+    """A quantised weight does not tell, but the model's other parameters do."""
+    for owner in (module, model):
+        for parameter in owner.parameters():
+            if _is_plain(parameter) and parameter.dtype in checks.FLOAT_DTYPES and parameter.dim() > 1:
+                return parameter.dtype
+    return getattr(module, "compute_dtype", None) or torch.float32
+
+
+def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: int) -> list[Layer]:
+    """The layers that `targets` names; for None, all that can be adapted."""
+    paths = [path for path, _ in model.named_modules() if path]
+    layers: dict[str, Layer] = {}
     if targets is None:
-        paths = [path for path, reason in obstacles.items() if reason is None]
-        if not paths:
-            raise ValueError(
-                f"{type(model).__name__} contains no plain nn.Linear in float16, bfloat16 or float32 to adapt"
-            )
-    else:
-        paths = []
-        for target, pattern in _patterns(targets).items():
-            matches = [path for path in obstacles if pattern.fullmatch(path)]
-            if not matches:
-                raise ValueError(f"target {target!r} matches no module of the model")
-            for path in matches:
-                if obstacles[path]:
-                    raise ValueError(f"target {target!r} cannot be adapted at {path}: {obstacles[path]}")
-            paths += matches
-    return {path: cast(nn.Linear, model.get_submodule(path)) for path in paths}
+        for path in paths:
+            try:
+                layers[path] = layer_at(model, path, max_rank)
+            except Obstacle:
+                continue
+        if not layers:
+            raise ValueError(f"{type(model).__name__} contains no layer that can be adapted")
+        return list(layers.values())
+    for target, pattern in _patterns(targets).items():
+        matches = [path for path in paths if pattern.fullmatch(path)]
+        if not matches:
+            raise ValueError(f"target {target!r} matches no module of the model")
+        for path in matches:
+            try:
+                layers[path] = layer_at(model, path, max_rank)
+            except Obstacle as reason:
+                raise ValueError(f"target {target!r} cannot be adapted at {path}: {reason}") from None
+    return list(layers.values())
 
 
 def _patterns(targets: str | Collection[str]) -> dict[str, re.Pattern[str]]:
     """As in PEFT, a string is a regular expression for whole paths, and a list holds paths or their tails."""
     if targets == "all-linear":
-        raise ValueError("targets='all-linear' is not supported: targets=None adapts every linear layer")
+        raise ValueError("targets='all-linear' is not supported: targets=None adapts all that it can")
     if isinstance(targets, str):
         try:
             return {targets: re.compile(targets)}

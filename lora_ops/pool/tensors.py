@@ -1,97 +1,162 @@
 """Matches PEFT's tensors to the model's layers. Every tensor is used, equals the base's, or is refused."""
 
-import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lora_ops.pool import expert_tensors, keys, targets
+from lora_ops.pool.adapted import AdaptedModel
 from lora_ops.pool.config import Config
-from lora_ops.pool.layer import AdaptedLinear, Factors
-from lora_ops.pool.targets import obstacle
+from lora_ops.pool.keys import Entry, Parts
+from lora_ops.pool.layers.base import Layer, Values
+from lora_ops.pool.layers.embedding import Embedding
+from lora_ops.pool.layers.experts import Experts
+from lora_ops.pool.layers.low_rank import Factors
+from lora_ops.pool.layers.matrix import MatrixLayer
+from lora_ops.pool.layers.replaced import Replaced
 
-_PREFIX = "base_model.model."
-_LORA_KEY = re.compile(re.escape(_PREFIX) + r"(?P<path>.+)\.(?P<part>lora_.+)")
-_PARTS = ("lora_A.weight", "lora_B.weight")
-
-
-def match(
-    tensors: Mapping[str, Any],
-    config: Config,
-    model: nn.Module,
-    layers: Mapping[str, AdaptedLinear],
-    source: str,
-) -> dict[str, Factors]:
-    """The checked factors for each layer that the adapter touches. `source` names it in errors."""
-    try:
-        paths = [_layer_of(key, tensor, model, layers) for key, tensor in tensors.items()]
-        factors = {path: _factors(tensors, config, layers[path]) for path in dict.fromkeys(paths) if path}
-        if not factors:
-            raise ValueError("there are no LoRA tensors")
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
-    return factors
+# Transformers renames this in Mixtral's checkpoints, and older adapters have the old name.
+_RENAMED = (".block_sparse_moe.", ".mlp.")
 
 
-def _layer_of(key: str, tensor: object, model: nn.Module, layers: Mapping[str, AdaptedLinear]) -> str | None:
-    """The path of the layer that a tensor adapts, or None for a copy of one of the model's own."""
-    if not isinstance(key, str):
-        raise ValueError(f"keys must be strings, got {key!r}")
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"{key} must be a tensor, got {type(tensor).__name__}")
-    if tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
-        came = f"{tensor.dtype}, {tensor.layout}, on {tensor.device}"
-        raise ValueError(f"{key} must hold dense floating-point values, got {came}")
-    found = _LORA_KEY.fullmatch(key)
-    if not found:
-        _check_copy_of_base(key, tensor, model)
-        return None
-    path = found["path"]
-    if path not in layers:
+def match(tensors: Mapping[str, Any], config: Config, adapted: AdaptedModel) -> dict[Layer, Values]:
+    """The checked values for each layer that the adapter touches. Nothing is written."""
+    parts: dict[str, Parts] = {}
+    lora: dict[Layer, list[Parts]] = defaultdict(list)
+    replaced: dict[nn.Module, tuple[Layer, Values]] = {}
+    for key, tensor in tensors.items():
+        entry = keys.entry_of(key, tensor)
+        if not (split := keys.split_lora_key(key)):
+            _add_replacement(entry, adapted, replaced)
+            continue
+        path, part = split
+        if path not in parts:
+            parts[path] = Parts(path)
+            lora[_target_of(key, path, adapted)].append(parts[path])
+        parts[path].add(part, entry)
+    if not lora:
+        raise ValueError("there are no LoRA tensors")
+
+    adapter: dict[Layer, Values] = {}
+    own = dict(replaced.values())
+    for layer in dict.fromkeys([*lora, *own]):
+        if isinstance(layer, Experts):
+            adapter[layer] = expert_tensors.values(layer, lora[layer], config, adapted.max_rank)
+        elif isinstance(layer, MatrixLayer):
+            adapter[layer] = _matrix_values(layer, lora[layer], own.get(layer, {}), config)
+        elif isinstance(layer, Replaced):
+            adapter[layer] = layer.values(own[layer])
+    for layer_parts in parts.values():
+        layer_parts.check_taken()
+    return adapter
+
+
+def _find(model: nn.Module, path: str) -> tuple[str, nn.Module] | None:
+    """PEFT wraps the modules that it adapts, and the wrapper calls the original its `base_layer`."""
+    path = ".".join(step for step in path.split(".") if step != "base_layer")
+    for own in (path, f"{path}.".replace(*_RENAMED)[:-1]):
         try:
-            model.get_submodule(path)
+            return own, model.get_submodule(own)
         except AttributeError:
-            raise ValueError(f"{key} matches nothing: the model has no {path}") from None
-        reason = obstacle(model, path) or "it is not among the targets given to attach"
-        raise ValueError(f"{key} is for {path}, which is not adapted: {reason}")
-    if found["part"] not in _PARTS:
-        raise ValueError(f"{key} is not supported: a layer takes only {' and '.join(_PARTS)}")
-    return path
+            continue
+    return None
 
 
-def _check_copy_of_base(key: str, tensor: Tensor, model: nn.Module) -> None:
-    """PEFT saves the base weight of a targeted head along with its factors."""
+def _target_of(key: str, path: str, adapted: AdaptedModel) -> Layer:
+    found = _find(adapted.model, path)
+    if not found and (one_expert := expert_tensors.ONE_EXPERT.fullmatch(path)):
+        found = _find(adapted.model, one_expert["experts"])
+    if not found:
+        raise ValueError(f"{key} matches nothing: the model has no {path}")
+    path, module = found
+    if module in adapted.targets:
+        return adapted.targets[module]
+    reason = "it is not among the targets given to attach"
     try:
-        base = model.get_parameter(key.removeprefix(_PREFIX).replace(".base_layer.", "."))
-    except AttributeError:
-        raise ValueError(f"{key} matches nothing in the model") from None
+        targets.layer_at(adapted.model, path, adapted.max_rank)
+    except targets.Obstacle as obstacle:
+        reason = str(obstacle)
+    raise ValueError(f"{key} is for {path}, which is not adapted: {reason}")
+
+
+def _matrix_values(layer: MatrixLayer, found: list[Parts], replaced: Values, config: Config) -> Values:
+    if not found:
+        return layer.values(None, None, None, replaced)
+    if len(found) > 1:
+        raise ValueError(
+            f"{found[0].path} and {found[1].path} are one module, which takes one set of factors"
+        )
+    parts, low_rank = found[0], layer.low_rank
+    # For a targeted parameter, the patterns see its name too.
+    path = f"{parts.path}.weight"
+    if not any(f".{path}".endswith(f".{name}") for name in config.target_parameters):
+        path = parts.path
+    rank = config.rank.at(path)
+    keys.check_rank(parts.path, rank, low_rank.max_rank, low_rank.max_rank)
+    a, b = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)
+    reason = f"this model and the config's rank of {rank}"
+    factors = Factors(
+        parts.take(a).checked([rank, low_rank.inputs], low_rank.dtype, reason),
+        parts.take(b).checked([low_rank.outputs, rank], low_rank.dtype, reason),
+        config.scaling(path),
+    )
+
+    def vector(part: str, field: str) -> Tensor:
+        return parts.take(part, f"{field} is on").checked([low_rank.outputs], torch.float32)
+
+    magnitude = vector(keys.MAGNITUDE, "use_dora") if config.use_dora else None
+    return layer.values(
+        factors, magnitude, vector(keys.BIAS, "lora_bias") if config.lora_bias else None, replaced
+    )
+
+
+def _add_replacement(
+    entry: Entry, adapted: AdaptedModel, replaced: dict[nn.Module, tuple[Layer, Values]]
+) -> None:
+    """For a tensor that takes the place of one of the model's own, if it differs."""
+    key, tensor = entry
+    path, _, name = key.removeprefix(keys.PREFIX).rpartition(".")
+    found = _find(adapted.model, path)
+    base = found and _own_tensors(found[1]).get(name)
+    if found is None or base is None:
+        raise ValueError(f"{key} matches nothing in the model")
     if tensor.shape != base.shape:
         raise ValueError(
             f"{key} is {list(tensor.shape)}, but the model's is {list(base.shape)}: "
-            "the adapter is for another model, or for a resized vocabulary"
+            "the adapter is for another model, another number of labels, or a resized vocabulary"
         )
-    if base.is_meta or not torch.equal(tensor.to(base), base):
-        raise ValueError(f"{key} differs from the model's, and replacing base weights is not supported")
-
-
-def _factors(tensors: Mapping[str, Tensor], config: Config, layer: AdaptedLinear) -> Factors:
-    path, rank = layer.path, config.rank.at(layer.path)
-    if rank > layer.max_rank:
-        raise ValueError(f"{path} has rank {rank}, above the pool's max_rank of {layer.max_rank}")
-    outputs, inputs = layer.base.weight.shape
-    pair = []
-    for part, shape in zip(_PARTS, ([rank, inputs], [outputs, rank]), strict=True):
-        key = f"{_PREFIX}{path}.{part}"
-        if key not in tensors:
-            raise ValueError(f"{key} is missing, though the layer's other factor is there")
-        if list(tensors[key].shape) != shape:
+    if not base.is_meta and torch.equal(tensor.to(base.device, base.dtype), base):
+        return
+    owners = [(*found, name)]
+    # PEFT copies the modules in `modules_to_save`, but loads these into the model, and so into all tied ones.
+    if name == "bias" or ".base_layer." in key:
+        owners = _owners_of(base, adapted.model) or owners
+    for path, module, name in owners:
+        try:
+            layer = replaced[module][0] if module in replaced else adapted.replaceable(path)
+            if isinstance(layer, Experts) or (
+                isinstance(layer, MatrixLayer) and name not in ("weight", "bias")
+            ):
+                raise targets.Obstacle(f"the pool keeps no copies of its {name}")
+        except targets.Obstacle as obstacle:
             raise ValueError(
-                f"{key} must be {shape} for this model and the config's rank of {rank}, "
-                f"got {list(tensors[key].shape)}"
-            )
-        factor = tensors[key].detach().to(layer.a.dtype)
-        if not factor.isfinite().all():
-            raise ValueError(f"{key} has values that are not finite in {factor.dtype}")
-        pair.append(factor)
-    return Factors(pair[0], pair[1], config.scaling(path))
+                f"{key} differs from the model's, and {path} cannot be replaced: {obstacle}"
+            ) from None
+        replaced.setdefault(module, (layer, {}))[1][name] = entry.checked(base.shape, base.dtype)
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+
+
+def _owners_of(tensor: Tensor, model: nn.Module) -> list[tuple[str, nn.Module, str]]:
+    """The innermost modules that hold it. BERT's head keeps a second reference to its decoder's bias."""
+    return [
+        (path, module, name)
+        for path, module in model.named_modules()
+        for name, parameter in module._parameters.items()
+        if parameter is tensor and not any(module.children())
+    ]

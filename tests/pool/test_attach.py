@@ -6,7 +6,6 @@ import sys
 import accelerate.hooks
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import lora_ops
@@ -24,8 +23,9 @@ def assorted_layers():
             "plain": nn.Linear(4, 4),
             "doubled": Doubled(4, 4),
             "hooked": accelerate.hooks.add_hook_to_module(nn.Linear(4, 4), accelerate.hooks.ModelHook()),
-            "conv": transformers.pytorch_utils.Conv1D(4, 4),
-            "embedding": nn.Embedding(4, 4),
+            "conv": nn.Conv1d(4, 4, 1),
+            "normed": nn.Embedding(4, 4, max_norm=1),
+            "relative_attention_bias": nn.Embedding(4, 4),
             "experts": nn.ModuleDict({"up": nn.Linear(4, 4)}),
             "attention": nn.MultiheadAttention(4, 1),
             "wide": nn.Linear(4, 4, dtype=torch.float64),
@@ -84,11 +84,10 @@ def test_targets_limit_what_loads(model, base, sql, chat, targets):
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        ("doubled", "forward of its own"),
-        ("hooked", "accelerate"),
-        ("conv", "Conv1D"),
-        ("embedding", "Embedding"),
-        ("experts.up", "experts are not"),
+        ("conv", "Conv1d is no linear layer"),
+        ("normed", "max_norm"),
+        ("relative_attention_bias", "distances"),
+        ("experts.up", "only the fused experts"),
         ("attention.out_proj", "MultiheadAttention"),
         ("wide", "float64"),
         ("absent", "meta"),
@@ -107,7 +106,7 @@ def test_other_layers_are_refused_by_name(target, reason):
     ("arguments", "error", "message"),
     [
         ({"model": "llama"}, TypeError, "model must be"),
-        ({"model": nn.Sequential(nn.ReLU())}, ValueError, "no plain nn.Linear"),
+        ({"model": nn.Sequential(nn.ReLU())}, ValueError, "no layer that can be adapted"),
         ({"num_slots": 0}, ValueError, "num_slots must be 1 to"),
         ({"num_slots": 2.0}, TypeError, "num_slots must be an int"),
         ({"max_rank": 513}, ValueError, "max_rank must be 1 to 512"),
@@ -122,6 +121,27 @@ def test_other_layers_are_refused_by_name(target, reason):
 def test_bad_arguments(model, arguments, error, message):
     with pytest.raises(error, match=message):
         lora_ops.attach(**{"model": model, "num_slots": 2, "max_rank": 8, **arguments})
+
+
+@pytest.mark.parametrize("name", ["doubled", "hooked"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_layer_keeps_a_forward_of_its_own(name, mode):
+    layers, x = assorted_layers(), torch.randn(2, 3, 4)
+    expected = layers[name](x) + x * torch.tensor([1, 0]).view(2, 1, 1)
+    pool = lora_ops.attach(layers, 1, 8)
+    identity = {f"base_model.model.{name}.lora_{factor}.weight": torch.eye(4) for factor in "AB"}
+    pool.load("a", identity, config={"r": 4, "lora_alpha": 4})
+    with mode(), pool.use(["a", None]):
+        torch.testing.assert_close(layers[name](x), expected)
+
+
+def test_the_memory_is_reported(caplog):
+    with caplog.at_level("INFO", "lora_ops"):
+        pool = lora_ops.attach(nn.Sequential(nn.Linear(1024, 3072)), num_slots=4, max_rank=16)
+    assert "1 layers, 4 slots of rank 16 in 1.0 MiB" in caplog.text
+    factors = {"lora_A.weight": torch.ones(2, 1024), "lora_B.weight": torch.ones(3072, 2)}
+    pool.load("a", {f"base_model.model.0.{key}": t for key, t in factors.items()}, config={"r": 2})
+    assert pool.memory() == pytest.approx({"slots": 4 * 16 * 4096 * 4, "host": 2 * 4096 * 4}, rel=1e-3)
 
 
 def test_a_cast_after_attach_is_refused(model, pool):

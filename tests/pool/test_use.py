@@ -4,7 +4,7 @@ from torch import nn
 
 import lora_ops
 from lora_ops.pool import assignment
-from tests.pool.models import assert_matches_peft, llama, tokens, with_peft
+from tests.pool.models import assert_matches_peft, llama, save_adapter, tokens, with_peft
 
 
 def adds_one_more_input(model):
@@ -43,7 +43,7 @@ def test_nesting_and_exceptions_restore(model, base, pool, sql, chat):
 def test_generate_gives_pefts_tokens(model, base, pool, sql, chat, options):
     ids, mask = tokens(3), torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [0, 1, 1, 1, 1]])
     options = {"attention_mask": mask, "max_new_tokens": 4, "pad_token_id": 0, **options}
-    with pool.use([name for name in ("sql", None, "chat") for _ in range(options.get("num_beams", 1))]):
+    with pool.use(["sql", None, "chat"]):
         result = model.generate(ids, **options)
     for row, folder in enumerate([sql, None, chat]):
         assert torch.equal(result[row], with_peft(base, folder).generate(input_ids=ids, **options)[row])
@@ -54,8 +54,12 @@ def test_a_batch_that_does_not_fit_the_names_is_refused(model, pool):
         for sequences in (1, 3, 4):
             with pytest.raises(ValueError, match=f"2 names, but .* a batch of {sequences}"):
                 model(tokens(sequences))
-        with pytest.raises(ValueError, match="beams"):
-            model.generate(tokens(2), num_beams=2, max_new_tokens=2)
+        # As many sequences as two beams of two prompts, but they are four prompts.
+        with pytest.raises(ValueError, match="for each prompt"):
+            model.generate(tokens(4), max_new_tokens=2)
+        model.generate(tokens(2), num_beams=2, max_new_tokens=2)
+        with pytest.raises(ValueError, match="a batch of 4"):
+            model(tokens(4))
 
 
 def test_flattened_tokens_are_refused_unless_all_share_an_adapter():
@@ -92,7 +96,8 @@ def test_a_part_of_the_model_can_be_called_alone(model, base, pool, sql, chat):
             torch.testing.assert_close(model.lm_head(model.model(ids)[0]), model(ids).logits)
 
 
-def test_routing_is_built_once_per_pass_and_row_count(model, pool, monkeypatch):
+def test_routing_is_built_once_per_pass_and_row_count(model, base, pool, monkeypatch, tmp_path):
+    pool.load("head", save_adapter(base, tmp_path, target_modules=["lm_head", "embed_tokens"]))
     built = []
 
     def route(slots, num_slots):
@@ -103,7 +108,32 @@ def test_routing_is_built_once_per_pass_and_row_count(model, pool, monkeypatch):
     with pool.use(["sql", None]):
         model(tokens(2, 5), logits_to_keep=1)
         model(tokens(2, 5))
-    assert built == [10, 2, 10]
+        model.model(tokens(2, 3))
+    assert built == [10, 2, 10, 6]
+
+
+def test_a_layer_that_no_adapter_uses_keeps_its_own_forward(model, base, pool):
+    def products():
+        with torch.profiler.profile() as profile, pool.use("sql"):
+            model(tokens(2))
+        return sum(event.name == "lora::linear" and not event.cpu_parent for event in profile.events())
+
+    with torch.no_grad():
+        assert products() == 14
+        pool.unload("chat")
+        assert products() == 4
+        pool.unload("sql")
+        assert torch.equal(model(tokens(2)).logits, base(tokens(2)).logits)
+
+
+def test_rows_that_cannot_be_told_apart_matter_only_to_an_adapter_on_their_layer():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Flatten(0, 1), nn.Linear(8, 8)), torch.randn(2, 3, 8)
+    expected = model[1:](model[0](x) + x * torch.tensor([0, 1]).view(2, 1, 1))
+    pool = lora_ops.attach(model, 1, 8)
+    pool.load("a", {f"base_model.model.0.lora_{factor}.weight": torch.eye(8) for factor in "AB"}, config={})
+    with torch.no_grad(), pool.use([None, "a"]):
+        torch.testing.assert_close(model(x), expected)
+        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
 
 
 def test_inference_mode_can_come_and_go(model, base, sql, chat):
@@ -119,14 +149,17 @@ def test_inference_mode_can_come_and_go(model, base, sql, chat):
         assert_matches_peft(model, base, [chat, sql])
 
 
-def test_autocast_must_be_to_the_models_dtype(model, pool):
-    half = llama().bfloat16()
-    with torch.autocast("cpu", torch.bfloat16):
-        plain = half.lm_head(torch.ones(1, 1, 32))
-        lora_ops.attach(half, 1, 4)
-        torch.testing.assert_close(half.lm_head(torch.ones(1, 1, 32)), plain)
-        with pytest.raises(ValueError, match="autocast"):
-            model(tokens(1))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast(base, chat, dtype):
+    model, ids = llama().to(dtype), tokens(1)
+    pool = lora_ops.attach(model, 1, 8)
+    pool.load("chat", chat)
+    with torch.no_grad():
+        exact = with_peft(base, chat)(ids).logits
+        with torch.autocast("cpu", torch.bfloat16), pool.use("chat"):
+            ours, theirs = model(ids).logits, with_peft(llama().to(dtype), chat)(ids).logits
+    assert ours.dtype == theirs.dtype
+    assert (ours - exact).norm() < 2 * (theirs - exact).norm()
 
 
 def test_what_is_in_use_cannot_be_taken_away(pool):
@@ -155,8 +188,9 @@ def test_bad_names(model, base, pool, names, error, message):
 
 
 @pytest.mark.gpu
-def test_use_does_not_synchronise(model, sql):
+def test_use_does_not_synchronise_even_to_page_in(model, sql):
     pool = lora_ops.attach(model.cuda(), 1, 4)
+    pool.load("other", sql)
     pool.load("sql", sql)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -164,4 +198,4 @@ def test_use_does_not_synchronise(model, sql):
             pass
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert pool._assignment._slots.eq(assignment.NO_ADAPTER).all()
+    assert pool._parts[0].assignment._entries[:2].tolist() == [1, assignment.NO_ADAPTER]

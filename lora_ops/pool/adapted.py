@@ -1,0 +1,90 @@
+"""A model with our forwards in place of its own, and the cells that they read."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lora_ops.pool import targets
+from lora_ops.pool.assignment import Assignment
+from lora_ops.pool.bank import Bank, Cell, Image
+from lora_ops.pool.layers.base import Layer, Values
+from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
+
+# Set on every module with methods that a pool has replaced: their earlier instance attributes, or None.
+_REPLACED = "_lora_ops_replaced"
+
+
+def has_pool(model: nn.Module) -> bool:
+    return any(_REPLACED in vars(module) for module in model.modules())
+
+
+class AdaptedModel:
+    def __init__(self, model: nn.Module, layers: list[Layer], num_slots: int, max_rank: int) -> None:
+        devices = {layer.device for layer in layers}
+        if len(devices) > 1:
+            raise ValueError(f"the adapted layers must be on one device, got {sorted(map(str, devices))}")
+        self.model, self.max_rank = model, max_rank
+        self.bank = Bank(num_slots, devices.pop())
+        self.assignment = Assignment(num_slots, self.bank.device)
+        # The targets, which take LoRA. `_layers` adds the modules that adapters only replace.
+        self.targets = {layer.module: layer for layer in layers}
+        self._layers: dict[nn.Module, Layer] = {}
+        self._install((layer, name) for layer in layers for own in layer.low_ranks() for name in own.specs())
+        for module in model.modules():
+            main_input = getattr(module, "main_input_name", None)
+            # `generate` calls an encoder without the model around it.
+            if module is model or main_input:
+                self._wrap(module, "forward", Assignment.forward_pass, main_input)
+            if main_input and hasattr(module, "generate"):
+                self._wrap(module, "generate", Assignment.generation, main_input)
+
+    def replaceable(self, path: str) -> Layer:
+        """The layer that would serve an adapter's own copy of a module."""
+        layer = self._layers.get(self.model.get_submodule(path))
+        layer = layer or targets.replaceable_at(self.model, path, self.max_rank)
+        if layer.device != self.bank.device:
+            raise targets.Obstacle(
+                f"it is on {layer.device}, and the adapted layers are on {self.bank.device}"
+            )
+        return layer
+
+    def image_of(self, adapter: Mapping[Layer, Values]) -> Image:
+        """Makes the cells that no adapter has needed so far, which is all that can cause a recompile."""
+        wanted = [(layer, name) for layer, values in adapter.items() for name in values]
+        if any(name in AFFINE for _, name in wanted):
+            # For all layers at once, so that the next such adapter costs no compile.
+            matrices = [layer for layer in self.targets.values() if isinstance(layer, MatrixLayer)]
+            wanted += [(layer, name) for layer in matrices for name in AFFINE]
+        self._install(wanted)
+        cells: dict[Cell, Tensor] = {
+            layer.cells[name]: value for layer, values in adapter.items() for name, value in values.items()
+        }
+        return self.bank.pack(cells)
+
+    def restore(self) -> None:
+        for module in self.model.modules():
+            for name, earlier in vars(module).pop(_REPLACED, {}).items():
+                vars(module).pop(name, None)
+                if earlier is not None:
+                    vars(module)[name] = earlier
+
+    def _install(self, wanted: Iterable[tuple[Layer, str]]) -> None:
+        specs = {(layer, name): layer.specs()[name] for layer, name in wanted if name not in layer.cells}
+        for (layer, name), cell in self.bank.allocate(specs).items():
+            layer.cells[name] = cell
+            if layer.module not in self._layers:
+                layer.assignment, self._layers[layer.module] = self.assignment, layer
+                _replace(layer.module, "forward", layer.forward)
+
+    def _wrap(self, module: nn.Module, name: str, around: Callable[..., Any], main_input: str | None) -> None:
+        method = getattr(module, name)
+        # A partial follows its model into a deep copy. `generate` reads the signature to see what to pass.
+        wrapped = functools.partial(around, self.assignment, method, main_input)
+        _replace(module, name, functools.update_wrapper(wrapped, method, updated=()))
+
+
+def _replace(module: nn.Module, name: str, method: object) -> None:
+    vars(module).setdefault(_REPLACED, {}).setdefault(name, vars(module).get(name))
+    vars(module)[name] = method

@@ -1,0 +1,85 @@
+"""What every adapted module has: its cells, and the choice between its own forward and ours."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora_ops.pool.assignment import Assignment, Rows
+from lora_ops.pool.bank import Cell, Spec
+from lora_ops.pool.layers.low_rank import LowRank
+
+Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
+Values = dict[str, Tensor]  # what one adapter puts in a layer's cells, by their names
+
+REPLACED = "replaced"  # the cell that is not 0 where the slot has its own copy of the module's weights
+
+
+class Layer:
+    def __init__(self, path: str, module: nn.Module) -> None:
+        self.path, self.original = path, module.forward
+        self.module: Any = module
+        self.cells: dict[str, Cell] = {}
+        self.assignment: Assignment
+        self._parameter_names = list(inspect.signature(self.original).parameters)
+        self.device = next(iter((*module.parameters(), *module.buffers()))).device
+
+    def low_ranks(self) -> list[LowRank]:
+        """One for each weight that takes LoRA."""
+        return []
+
+    def specs(self) -> dict[str, Spec]:
+        """Every cell that the layer may come to have."""
+        specs = {name: spec for own in self.low_ranks() for name, spec in own.specs().items()}
+        return specs | {REPLACED: Spec((), torch.int32, neutral=0)}
+
+    def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def shape_of_rows(self, x: Tensor) -> Sequence[int]:
+        return x.shape[:-1]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_recorded() or self.is_used()):
+            return self.original(*args, **kwargs)
+        inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
+        shape = self.shape_of_rows(inputs[0])
+        rows = self.assignment.rows(shape)
+        if rows is not None:
+            return self.adapted(rows, functools.partial(self.original, *args, **kwargs), *inputs)
+        if self.is_used():
+            raise self.assignment.refusal(shape, self.path)
+        return self.original(*args, **kwargs)
+
+    def is_used(self) -> bool:
+        """By any loaded adapter. A graph that asks this is compiled again when the answer changes."""
+        return any(cell.users for cell in self.cells.values())
+
+    def needs(self, name: str) -> bool:
+        """Whether this call has to apply a cell."""
+        return name in self.cells and (self._is_recorded() or self.cells[name].users > 0)
+
+    def _is_recorded(self) -> bool:
+        """A graph must also serve the adapters that are loaded after it."""
+        if torch.compiler.is_compiling():
+            return True
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def check_unmoved(self, weight: Tensor, dtype: torch.dtype) -> None:
+        if weight.dtype != dtype or weight.device != self.device:
+            raise ValueError(f"{self.path} was moved or cast after attach: detach, and attach again")
+
+    def where_replaced(self, rows: Rows, own: Tensor, others: Tensor) -> Tensor:
+        """Of two results with the same rows, `own` in the sequences whose adapter replaces the module."""
+        is_replaced = self.cells[REPLACED].of(rows.slots) != 0
+        split = (rows.sequences, others.numel() // torch.sym_max(rows.sequences, 1))
+        chosen = torch.where(is_replaced[:, None], own.reshape(split).to(others.dtype), others.reshape(split))
+        return chosen.view(others.shape)
+
+
+def tracks_gradient(*tensors: Tensor) -> bool:
+    """The calls that write in place refuse such tensors."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -1,0 +1,83 @@
+"""The fused experts of transformers, as in Qwen3-MoE, Mixtral and GPT-OSS.
+
+Their own forward has no place for a delta between its two products, so this one runs instead. It sorts
+the (token, expert) pairs by expert for the base products, and our ops see each pair as a token.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fake_impls import checks
+from lora_ops.functional import add_moe_lora_, expand, route_moe, shrink
+from lora_ops.pool.assignment import Rows
+from lora_ops.pool.layers.base import Base, Layer, tracks_gradient
+from lora_ops.pool.layers.low_rank import LowRank
+
+GATE_UP, DOWN = "gate_up_proj", "down_proj"
+
+
+class Experts(Layer):
+    def __init__(self, path: str, module: Any, max_rank: int) -> None:
+        # It picks PyTorch's grouped product where that exists and compiles, and a loop elsewhere.
+        from transformers.integrations.moe import _grouped_mm
+
+        super().__init__(path, module)
+        self._grouped_mm = _grouped_mm
+        self.count, dtype = len(module.down_proj), module.down_proj.dtype
+        # Gate and up of rank r each are one matrix of rank 2r, and PEFT's "all-linear" saves them so.
+        max_ranks = {GATE_UP: min(2 * max_rank, checks.MAX_RANK), DOWN: max_rank}
+        self.weights = {}
+        for name, rank in max_ranks.items():
+            _, inputs, outputs = self._weight(name).shape
+            self.weights[name] = LowRank(outputs, inputs, rank, dtype, (self.count,), f"{name}.")
+        # Elsewhere on a GPU the grouped product waits for the device, which a CUDA graph cannot.
+        self._grouping_syncs = self.device.type == "cuda" and not (
+            dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+        )
+
+    def low_ranks(self) -> list[LowRank]:
+        return list(self.weights.values())
+
+    def _weight(self, name: str) -> Tensor:
+        """[E, K, N]"""
+        weight = getattr(self.module, name)
+        return weight if self.module.is_transposed else weight.mT
+
+    def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        module = self.module
+        tokens, topk_ids, topk_weights = inputs
+        self.check_unmoved(module.down_proj, self.weights[DOWN].dtype)
+        experts, order = topk_ids.flatten().sort(stable=True)
+        token = order // topk_ids.shape[-1]
+        routing = route_moe(rows.row_slots()[token], experts[:, None], rows.num_slots, self.count)
+        ends = torch.searchsorted(
+            experts, torch.arange(self.count, device=self.device), right=True, out_int32=True
+        )
+
+        x = self._project(GATE_UP, tokens.flatten(0, -2)[token], experts, ends, routing)
+        y = self._project(DOWN, module._apply_gate(x), experts, ends, routing)
+        place = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=self.device))
+        weighted = y[place.view(topk_ids.shape)] * topk_weights[..., None]
+        return weighted.sum(-2).to(tokens.dtype).view(tokens.shape)
+
+    def _project(self, name: str, x: Tensor, experts: Tensor, ends: Tensor, routing: Tensor) -> Tensor:
+        module = self.module
+        weight, low_rank = self._weight(name), self.weights[name]
+        x = x.to(weight.dtype)
+        if self._grouping_syncs and (
+            module.config._experts_implementation == "batched_mm" or len(x) <= self.count
+        ):
+            y = torch.bmm(x[:, None], weight[experts])[:, 0]
+        else:
+            y = self._grouped_mm(x, weight, ends)
+        if module.has_bias:
+            y = y + getattr(module, f"{name}_bias")[experts]
+        if not self.needs(low_rank.rank_cell):
+            return y
+        adapters = low_rank.adapters(self.cells)
+        if y.dtype != x.dtype or tracks_gradient(x, y):
+            return y + expand(shrink(x, adapters, routing), adapters, routing)[:, 0].to(y.dtype)
+        add_moe_lora_(y[:, None], x, adapters, routing)
+        return y

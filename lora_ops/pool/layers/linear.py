@@ -1,0 +1,146 @@
+"""Layers that multiply their input by one matrix: nn.Linear, GPT-2's Conv1D, quantised layers, routers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fake_impls import checks
+from lora_ops.functional import Adapters, add_lora_, expand, linear, route_moe, shrink
+from lora_ops.pool.assignment import Rows
+from lora_ops.pool.bank import Spec
+from lora_ops.pool.layers.base import REPLACED, Base, Values, tracks_gradient
+from lora_ops.pool.layers.low_rank import LowRank
+from lora_ops.pool.layers.matrix import MatrixLayer
+from lora_ops.tuning.arithmetic import cdiv
+
+
+class Linear(MatrixLayer):
+    """Its forward is known, so the base product and the adapters are one op."""
+
+    def __init__(self, path: str, module: Any, max_rank: int) -> None:
+        weight = module.weight
+        outputs, inputs = self.as_matrix(weight).shape
+        super().__init__(path, module, LowRank(outputs, inputs, max_rank, weight.dtype))
+        self._is_hooked = "forward" in vars(module)  # as by accelerate
+        # A replaced weight is cut into pieces of this many rows. Each is then the A of one "expert", so
+        # that `shrink` multiplies every row by its own slot's weight, and reads no other slot's.
+        self._piece = min(outputs, checks.MAX_RANK)
+        self._pieces = cdiv(outputs, self._piece)
+
+    def specs(self) -> dict[str, Spec]:
+        weight = Spec((self._pieces * self._piece, self.low_rank.inputs), self.low_rank.dtype)
+        return super().specs() | {"weight": weight}
+
+    def replacement(self, weight: Tensor) -> Values:
+        return {"weight": self.as_matrix(weight), REPLACED: torch.tensor(self._piece, device="cpu")}
+
+    def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        return self.product(rows, base, inputs[0], is_plain=not self._is_hooked)
+
+    def product(self, rows: Rows, base: Base, x: Tensor, is_plain: bool) -> Tensor:
+        """`is_plain` says that `base` is the product of x with the module's weight and bias as they are."""
+        module = self.module
+        self.check_unmoved(module.weight, self.low_rank.dtype)
+        has_lora = self.needs("rank")
+        if self.needs(REPLACED):
+            y = self.where_replaced(rows, self._own_product(rows, x), base())
+        elif has_lora and is_plain:
+            weight, adapters = self.as_matrix(module.weight), self.low_rank.adapters(self.cells)
+            return self.affine(
+                rows, linear(x, weight, adapters, rows.routing(), getattr(module, "bias", None))
+            )
+        else:
+            y = base()
+        return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
+
+    def _own_product(self, rows: Rows, x: Tensor) -> Tensor:
+        slots, weights = rows.row_slots(), self.cells["weight"].tensor
+        pieces = torch.arange(self._pieces, device=x.device).expand(slots.shape[0], self._pieces)
+        a = weights.unflatten(1, (self._pieces, self._piece))
+        y = shrink(
+            x.reshape(slots.shape[0], x.shape[-1]).to(a.dtype),
+            Adapters([a], [], ranks=self.cells[REPLACED].tensor),
+            route_moe(slots, pieces, rows.num_slots, self._pieces),
+        )
+        y, bias = y[0].flatten(1)[:, : self.low_rank.outputs], getattr(self.module, "bias", None)
+        return y if bias is None else y + bias
+
+
+class Conv1D(Linear):
+    def as_matrix(self, weight: Tensor) -> Tensor:
+        return weight.T
+
+
+class Router(Linear):
+    """Each model's router treats its logits in its own way. It keeps its forward, and we step in for
+    the product."""
+
+    def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        redirect = _Redirect(self, rows)
+        with redirect:
+            result = base()
+        if not redirect.has_run and self.is_used():
+            raise ValueError(f"{self.path} cannot be adapted: it does not pass its weight to F.linear")
+        return result
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, layer: Router, rows: Rows) -> None:
+        super().__init__()
+        self.layer, self.rows, self.has_run = layer, rows, False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        module = self.layer.module
+        if func is not F.linear or len(args) < 2 or args[1].shape != module.weight.shape:
+            return func(*args, **(kwargs or {}))
+        self.has_run = True
+        bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+        is_plain = args[1] is module.weight and bias is getattr(module, "bias", None)
+        return self.layer.product(
+            self.rows, functools.partial(func, *args, **(kwargs or {})), args[0], is_plain
+        )
+
+
+class OwnForward(MatrixLayer):
+    """A quantised layer, or another linear one with a forward of its own: the adapters are added onto it."""
+
+    # Large enough that a weight is not lost in the rounding of the bias that is added to it.
+    _PROBE = 256
+
+    def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype) -> None:
+        super().__init__(path, module, LowRank(module.out_features, module.in_features, max_rank, dtype))
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        """Only the forward knows the weight: it is given unit vectors, and then zeros for the bias."""
+        x = torch.zeros(stop - start + 1, self.low_rank.inputs, dtype=self.low_rank.dtype, device=self.device)
+        x[:-1].diagonal(start).fill_(self._PROBE)
+        y = self.original(x).float()
+        return (y[:-1] - y[-1]).T / self._PROBE
+
+    def replacement(self, weight: Tensor) -> Values:
+        raise ValueError(f"{self.path} has a forward of its own, so its weight cannot be replaced")
+
+    def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        x, y = inputs[0], base()
+        if isinstance(y, Tensor) and y.shape == (*x.shape[:-1], self.low_rank.outputs):
+            return self.affine(rows, _add_lora(self, rows, y, x) if self.needs("rank") else y)
+        if self.is_used():
+            raise ValueError(f"{self.path} cannot be adapted: it returns more than a linear layer's product")
+        return y
+
+
+def _add_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
+    adapters, x = layer.low_rank.adapters(layer.cells), x.to(layer.low_rank.dtype)
+    if y.dtype != x.dtype or tracks_gradient(x, y):
+        return y + expand(shrink(x, adapters, rows.routing()), adapters, rows.routing()).view(y.shape).to(
+            y.dtype
+        )
+    add_lora_(y, x, adapters, rows.routing())
+    return y

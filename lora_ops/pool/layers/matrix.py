@@ -1,0 +1,90 @@
+"""What layers with one weight matrix share: LoRA's cells, and a gain and a shift for each output.
+
+The two serve DoRA, `lora_bias` and replaced biases alike: y becomes y * gain + shift.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from lora_ops.pool.assignment import Rows
+from lora_ops.pool.bank import Spec
+from lora_ops.pool.layers.base import Layer, Values
+from lora_ops.pool.layers.low_rank import Factors, LowRank
+
+AFFINE = ("gain", "shift")
+
+_BLOCK_ELEMENTS = 1 << 24
+
+
+class MatrixLayer(Layer):
+    # What the module multiplies its product with, and so the adapter's too.
+    output_scale = 1.0
+
+    def __init__(self, path: str, module: nn.Module, low_rank: LowRank) -> None:
+        super().__init__(path, module)
+        self.low_rank = low_rank
+
+    def low_ranks(self) -> list[LowRank]:
+        return [self.low_rank]
+
+    def as_matrix(self, weight: Tensor) -> Tensor:
+        """[N, K], from a weight as the module stores it."""
+        return weight
+
+    def columns(self, start: int, stop: int) -> Tensor:
+        """Of the base weight as a matrix."""
+        return self.as_matrix(self.module.weight)[:, start:stop]
+
+    def replacement(self, weight: Tensor) -> Values:
+        raise NotImplementedError
+
+    def specs(self) -> dict[str, Spec]:
+        outputs = (self.low_rank.outputs,)
+        affine = {
+            "gain": Spec(outputs, torch.float32, neutral=1),
+            "shift": Spec(outputs, torch.float32, neutral=0),
+        }
+        return super().specs() | affine
+
+    def values(
+        self, factors: Factors | None, magnitude: Tensor | None, lora_bias: Tensor | None, replaced: Values
+    ) -> Values:
+        """`magnitude` is DoRA's. `replaced` may hold a weight and a bias."""
+        weight = replaced.get("weight")
+        values = {} if weight is None else self.replacement(weight)
+        if factors is not None:
+            values |= self.low_rank.values(factors._replace(scaling=factors.scaling * self.output_scale))
+        if magnitude is None and lora_bias is None and "bias" not in replaced:
+            return values
+
+        gain = torch.ones(self.low_rank.outputs, dtype=torch.float32, device=self.device)
+        if factors is not None and magnitude is not None:
+            gain = magnitude.to(gain) / self._row_norms(factors, weight)
+        base_bias = getattr(self.module, "bias", None)
+        base_bias = torch.zeros_like(gain) if base_bias is None else base_bias.to(gain)
+        # The gain reaches the base's bias with the rest of y, so the shift takes that out again.
+        shift = replaced.get("bias", base_bias).to(gain) - gain * base_bias
+        if factors is not None and lora_bias is not None:
+            shift += gain * factors.scaling * lora_bias.to(gain)
+        if not (gain.isfinite() & shift.isfinite()).all():
+            raise ValueError(f"{self.path} would not be finite: DoRA cannot normalise a row of zeros")
+        return values | {"gain": gain, "shift": shift}
+
+    def _row_norms(self, factors: Factors, weight: Tensor | None) -> Tensor:
+        """Of W + sBA, by expanding the square, since that matrix would be as large as W."""
+        a, b = (factor.to(self.device, torch.float32) for factor in factors[:2])
+        b = b * factors.scaling
+        squares = (b @ (a @ a.T) * b).sum(1)
+        step = max(1, _BLOCK_ELEMENTS // max(self.low_rank.outputs, self.low_rank.inputs))
+        for start in range(0, a.shape[1], step):
+            stop = min(start + step, a.shape[1])
+            block = self.columns(start, stop) if weight is None else self.as_matrix(weight)[:, start:stop]
+            block = block.to(a)
+            squares += block.square().sum(1) + 2 * (block @ a[:, start:stop].T * b).sum(1)
+        return squares.sqrt()
+
+    def affine(self, rows: Rows, y: Tensor) -> Tensor:
+        if not self.needs("gain"):
+            return y
+        gain, shift = (self.cells[name].of(rows.slots)[:, None] for name in AFFINE)
+        return torch.addcmul(shift, rows.by_sequence(y), gain).to(y.dtype).view(y.shape)

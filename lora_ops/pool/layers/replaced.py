@@ -1,0 +1,38 @@
+"""A small module, such as a norm, of which adapters bring their own copy."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora_ops.pool.assignment import Rows
+from lora_ops.pool.bank import Spec
+from lora_ops.pool.layers.base import REPLACED, Base, Layer, Values
+
+
+class Replaced(Layer):
+    def __init__(self, path: str, module: nn.Module) -> None:
+        super().__init__(path, module)
+        # It runs with the slots' tensors in place of its own, and the model's module stays untouched.
+        self._twin = copy.copy(module).eval()
+        self._twin._parameters, self._twin._buffers = dict(module._parameters), dict(module._buffers)
+        self._twin._forward_hooks, self._twin._forward_pre_hooks = {}, {}
+        self._names = list(module.state_dict())
+
+    def specs(self) -> dict[str, Spec]:
+        tensors = self._twin.state_dict()
+        specs = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+        return super().specs() | specs
+
+    def values(self, replaced: Values) -> Values:
+        return {**self.module.state_dict(), **replaced, REPLACED: torch.tensor(1, device="cpu")}
+
+    def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        x = inputs[0]
+        tensors = {name: self.cells[name].of(rows.slots) for name in self._names}
+        sequences = x[None] if rows.sequences == 1 else x.unflatten(0, (rows.sequences, -1))
+        return self.where_replaced(rows, torch.vmap(self._run)(tensors, sequences), base())
+
+    def _run(self, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
+        return torch.func.functional_call(self._twin, tensors, (x,))

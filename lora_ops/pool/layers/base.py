@@ -75,7 +75,7 @@ class Layer:
     def where_replaced(self, rows: Rows, own: Tensor, others: Tensor) -> Tensor:
         """Of two results with the same rows, `own` in the sequences whose adapter replaces the module."""
         is_replaced = self.cells[REPLACED].of(rows.slots) != 0
-        split = (rows.sequences, others.numel() // torch.sym_max(rows.sequences, 1))
+        split = (rows.sequences or 1, -1)
         chosen = torch.where(is_replaced[:, None], own.reshape(split).to(others.dtype), others.reshape(split))
         return chosen.view(others.shape)
 

@@ -25,7 +25,7 @@ class Saved(NamedTuple):
 def read(source: str | os.PathLike[str]) -> Saved:
     """source: a local folder, or a hub id as a string, "owner/name[/subfolder][@revision]"."""
     try:
-        config, weights = locate(source)
+        config, weights = _locate(source)
         for file in (config, weights):
             _check_not_a_pointer(file)
         return Saved(read_json_object(config), str(config), weights_file.read(weights), str(weights))
@@ -33,7 +33,7 @@ def read(source: str | os.PathLike[str]) -> Saved:
         raise ValueError(f"cannot read {error.filename or source}: {error.strerror}") from error
 
 
-def locate(source: str | os.PathLike[str]) -> tuple[Path, Path]:
+def _locate(source: str | os.PathLike[str]) -> tuple[Path, Path]:
     """The config file and the weights file."""
     if isinstance(source, str) and (address := hub.address(source)):
         try:
@@ -66,11 +66,3 @@ def _check_not_a_pointer(file: Path) -> None:
     with file.open("rb") as stream:
         if stream.read(len(_LFS_SIGNATURE)) == _LFS_SIGNATURE:
             raise ValueError(f"{file} is a Git LFS pointer: `git lfs pull` fetches the real file")
-
-
-read_config = read_json_object
-
-
-def read_tensors(file: Path) -> Mapping[str, Any]:
-    _check_not_a_pointer(file)
-    return weights_file.read(file)

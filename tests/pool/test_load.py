@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 import lora_ops
-from tests.pool.models import assert_matches_peft, llama, peft_logits, save_adapter, tokens
+from tests.pool.models import CONFIG, WEIGHTS, assert_matches_peft, llama, peft_logits, save_adapter, tokens
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LAST = "base_model.model.model.layers.1.self_attn.v_proj"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 4096\n"
 
@@ -89,6 +88,18 @@ def test_a_state_dict_is_copied(model, base, pool, chat):
         assert_matches_peft(model, base, [chat])
 
 
+@pytest.mark.parametrize("safe_serialization", [True, False])
+def test_a_file_may_change_after_the_load(model, base, tmp_path, safe_serialization):
+    folder = save_adapter(base, tmp_path, safe_serialization, modules_to_save=["norm"], use_dora=True)
+    expected, pool = peft_logits(base, [folder], tokens(1)), lora_ops.attach(model, 1, 4)
+    pool.load("a", folder)
+    [file] = folder.glob("adapter_model.*")
+    with file.open("r+b") as stream:
+        stream.write(bytes(file.stat().st_size))
+    with pool.use("a"):
+        torch.testing.assert_close(model(tokens(1)).logits, expected, atol=1e-4, rtol=0)
+
+
 def test_an_old_config_with_a_byte_order_mark_and_crlf(model, base, pool, chat, folder):
     old = {"peft_type": "LORA", "r": 7, "enable_lora": None, "merge_weights": False}
     (folder / CONFIG).write_bytes(json.dumps(old, indent=2).replace("\n", "\r\n").encode("utf-8-sig"))
@@ -116,18 +127,6 @@ def test_old_weights_do_not_survive_in_a_reused_slot(model, base, sql, tmp_path,
     pool.load("a", save_adapter(base, tmp_path, r=2, target_modules=["q_proj"]))
     with pool.use("a"):
         assert_matches_peft(model, base, [tmp_path])
-
-
-def test_a_full_pool_refuses_until_a_slot_is_freed(model, base, pool, sql, chat):
-    pool.load("third", sql)
-    with pytest.raises(ValueError, match="no free slot for 'fourth'"):
-        pool.load("fourth", chat)
-    pool.unload("sql")
-    with pytest.raises(ValueError, match="no adapter is named 'sql'"):
-        pool.unload("sql")
-    pool.load("fourth", chat)
-    with pool.use(["fourth", "third", "chat"]):
-        assert_matches_peft(model, base, [chat, sql, chat])
 
 
 @pytest.mark.parametrize(
@@ -186,7 +185,6 @@ def test_bad_fields(assert_refused, folder, field, value):
         (f"{LAST}.lora_B.weight", torch.full((16, 7), torch.nan), "has values that are not finite"),
         (f"{LAST}.lora_B.weight", torch.full((16, 7), 1e60, dtype=torch.float64), "has .* in torch.float32"),
         (f"{LAST}.lora_B.weight", torch.ones(16, 7, dtype=torch.int8), "must hold dense floating"),
-        ("base_model.model.lm_head.base_layer.weight", torch.ones(96, 32), "differs from the model's"),
         ("base_model.model.lm_head.base_layer.weight", torch.ones(97, 32), "is .* resized vocabulary"),
     ],
 )

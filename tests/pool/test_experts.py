@@ -1,0 +1,204 @@
+"""Adapters on routers and experts, in each layout that PEFT has saved."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.pool.models import (
+    CONFIG,
+    WEIGHTS,
+    assert_mix_matches_peft,
+    edit_config,
+    logits,
+    pooled,
+    read_tensors,
+    save_adapter,
+    save_adapters,
+    tiny,
+    tokens,
+    write_tensors,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+
+EXPERTS = 4
+GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+LAYERS = [f"base_model.model.model.layers.{layer}" for layer in range(2)]
+OLD_NAMES = {
+    "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
+    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
+}
+
+
+def on(*parameters, **fields):
+    return {"target_modules": [], "target_parameters": list(parameters), **fields}
+
+
+@pytest.mark.parametrize(
+    ("family", "router"), [("qwen3_moe", "gate"), ("mixtral", "gate"), ("gpt_oss", "router")]
+)
+def test_matches_peft(tmp_path, family, router):
+    base = tiny(family)
+    folders = save_adapters(
+        base,
+        tmp_path,
+        on(DOWN, GATE_UP, target_modules=["q_proj"]),
+        on(GATE_UP, r=3, use_rslora=True),
+        on(DOWN, f"mlp.{router}.weight"),
+        on(f"layers.0.{GATE_UP}", f"layers.1.{DOWN}"),
+        on(GATE_UP, DOWN, rank_pattern={"gate_up_proj": 16, f"1.{DOWN}": 1}, alpha_pattern={"down_proj": 3}),
+        dict(target_modules="all-linear", r=8),
+        dict(use_dora=True),
+    )
+    assert_mix_matches_peft(base, folders)
+
+
+def test_square_experts_are_told_apart_by_the_config(tmp_path):
+    base = tiny("gpt_oss", intermediate_size=32)
+    assert_mix_matches_peft(base, save_adapters(base, tmp_path, on(GATE_UP, DOWN), on(DOWN), on(GATE_UP)))
+
+
+def test_routers_with_patterns_and_replaced_routers(tmp_path):
+    base = tiny("gpt_oss")
+    folders = save_adapters(
+        base,
+        tmp_path,
+        on("mlp.router.weight", rank_pattern={"0.mlp.router.weight": 2}, alpha_pattern={"weight": 20}),
+        dict(modules_to_save=["router"]),
+        dict(bias="all"),
+    )
+    assert_mix_matches_peft(base, folders)
+
+
+def per_expert(base, family, folder, parts, router=False, **fields):
+    """An adapter as PEFT saved it when each expert was three linear layers. `parts` indexes those."""
+    block, *names = OLD_NAMES[family]
+    _, hidden, inner = base.model.layers[0].mlp.experts.down_proj.shape
+    shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+    layers = {f"experts.{e}.{names[part]}": shapes[part] for e in range(EXPERTS) for part in parts}
+    layers.update({"gate": (EXPERTS, hidden)} if router else {})
+    tensors = {}
+    for start in LAYERS:
+        for path, (outputs, inputs) in layers.items():
+            tensors[f"{start}.{block}.{path}.lora_A.weight"] = torch.randn(8, inputs) * inputs**-0.5
+            tensors[f"{start}.{block}.{path}.lora_B.weight"] = torch.randn(outputs, 8) * 0.1
+    folder.mkdir()
+    write_tensors(folder, tensors)
+    targets = sorted({path.rpartition(".")[2] for path in layers})
+    config = dict(peft_type="LORA", r=8, lora_alpha=12, target_modules=targets, **fields)
+    (folder / CONFIG).write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("family", OLD_NAMES)
+def test_a_key_per_expert(tmp_path, family):
+    base = tiny(family)
+    folders = [
+        per_expert(base, family, tmp_path / "all", [0, 1, 2], router=True),
+        per_expert(base, family, tmp_path / "down", [2]),
+        save_adapter(base, tmp_path / "fused", **on(GATE_UP, DOWN)),
+    ]
+    assert_mix_matches_peft(base, folders)
+
+
+def test_a_key_per_expert_for_some_experts_only(tmp_path):
+    """PEFT converts only complete files, so it runs a twin with zeros for the rest."""
+    base = tiny("qwen3_moe")
+    twin = per_expert(base, "qwen3_moe", tmp_path / "twin", [0, 1, 2])
+    folder, tensors = shutil.copytree(twin, tmp_path / "some"), read_tensors(twin)
+    kept = {key: t for key, t in tensors.items() if "gate_proj" not in key and "experts.2" not in key}
+    write_tensors(folder, kept)
+    edit_config(folder, alpha_pattern={"experts.1.up_proj": 36})
+    tripled = {key: 3 * t for key, t in kept.items() if "experts.1.up_proj.lora_B" in key}
+    write_tensors(twin, {key: 0 * t for key, t in tensors.items()} | kept | tripled)
+    assert_mix_matches_peft(base, [folder], references=[twin])
+
+
+def swapped(folder, copy):
+    """The same deltas with inputs and outputs exchanged, as PEFT 0.18 saved them."""
+    tensors, old = read_tensors(folder), {}
+    for key_a in (key for key in tensors if "lora_A" in key):
+        key_b = key_a.replace("lora_A", "lora_B")
+        a, b = tensors[key_a].unflatten(0, (EXPERTS, -1)), tensors[key_b].unflatten(1, (-1, EXPERTS))
+        old[key_a], old[key_b] = b.permute(2, 1, 0).flatten(0, 1), a.permute(2, 1, 0).flatten(1)
+    write_tensors(shutil.copytree(folder, copy), old)
+    edit_config(copy, peft_version="0.18.1")
+    return copy
+
+
+@pytest.mark.parametrize("inner", [24, 16, 32], ids=["oblong", "square gate_up", "square down"])
+def test_the_swapped_shapes_of_an_older_peft(tmp_path, inner):
+    base = tiny("qwen3_moe", moe_intermediate_size=inner)
+    new = save_adapters(base, tmp_path, on(GATE_UP, DOWN), on(DOWN if inner == 32 else GATE_UP))
+    old = [swapped(folder, tmp_path / f"old{folder.name}") for folder in new]
+    assert_mix_matches_peft(base, [*old, new[0]], references=[*new, new[0]])
+
+
+def test_an_older_peft_did_not_swap_gpt_oss(tmp_path):
+    base = tiny("gpt_oss", intermediate_size=32)
+    edit_config(save_adapter(base, tmp_path, **on(GATE_UP, DOWN)), peft_version="0.18.1")
+    assert_mix_matches_peft(base, [tmp_path])
+
+
+@pytest.fixture(scope="module")
+def serving(tmp_path_factory):
+    base = tiny("qwen3_moe")
+    folder = save_adapter(base, tmp_path_factory.mktemp("serving"), **on(GATE_UP, DOWN))
+    return base, folder, *pooled(base, [folder])
+
+
+@pytest.fixture
+def assert_refused(serving):
+    _, name, model, pool = serving
+
+    def check(folder, message):
+        with pool.use(str(name)):
+            before = logits(model, tokens(1))
+        with pytest.raises(ValueError, match=f"{WEIGHTS}: .*{message}"):
+            pool.load(str(name), folder)
+        with pool.use(str(name)):
+            assert torch.equal(logits(model, tokens(1)), before)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter", "message"),
+    [
+        ({}, on(DOWN, r=9), "rank 9.*max_rank"),
+        ({}, on(GATE_UP, r=17), "rank 17.*max_rank"),
+        (dict(num_experts=8), on(GATE_UP, DOWN), "experts.*got"),
+        (dict(moe_intermediate_size=40), on(DOWN), "experts.*got"),
+    ],
+)
+def test_adapters_that_do_not_fit(assert_refused, tmp_path, model, adapter, message):
+    assert_refused(save_adapter(tiny("qwen3_moe", **model), tmp_path, **adapter), message)
+
+
+def test_replaced_experts_are_refused(assert_refused, tmp_path):
+    save_adapter(tiny("qwen3_moe"), tmp_path, modules_to_save=["experts"])
+    assert_refused(tmp_path, "experts cannot be replaced")
+
+
+@pytest.mark.parametrize(
+    ("old", "key", "tensor", "cause"),
+    [
+        (False, "base_layer.lora_B.weight", None, "missing"),
+        (False, "lora_A.weight", torch.full((16, 24), torch.nan), "not finite"),
+        (False, "lora_magnitude_vector", torch.ones(32), "is not supported"),
+        (True, "3.up_proj.lora_A.weight", None, "missing"),
+        (True, "3.up_proj.lora_B.weight", torch.full((24, 8), torch.inf), "not finite"),
+        (True, "3.up_proj.lora_B.bias", torch.ones(24), "is not supported"),
+        (True, "4.up_proj.lora_A.weight", torch.ones(8, 32), "matches nothing"),
+        (True, "3.w3.lora_A.weight", torch.ones(8, 32), "matches nothing"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_tensors(serving, assert_refused, tmp_path, old, key, tensor, cause):
+    base, fused, *_ = serving
+    folder = tmp_path / "edited"
+    per_expert(base, "qwen3_moe", folder, [0, 1, 2]) if old else shutil.copytree(fused, folder)
+    write_tensors(folder, {**read_tensors(folder), f"{LAYERS[1]}.mlp.experts.{key}": tensor})
+    assert_refused(folder, f"experts.{key.partition('.lora_')[0]}.*{cause}")

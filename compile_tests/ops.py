@@ -15,7 +15,12 @@ NUM_SLOTS, TOP_K = 3, 2
 
 # A case is an op's name, and after a hyphen the projection if the layer has experts.
 EXPERT_CASES = ["route_moe-w13", "fused_moe_lora-w13", "fused_moe_lora-w2", "shrink-w13", "expand-w2"]
-CASES = [name for name in OPS if "moe" not in name] + EXPERT_CASES
+CASES = [name for name in OPS if "moe" not in name and not name.startswith("_")] + EXPERT_CASES
+# Programs reach these only through autograd, which is how test_training.py compiles them.
+INTERNAL_CASES = [name for name in OPS if name.startswith("_")] + [
+    "_factor_gradient-w13",
+    "_input_gradient-w2",
+]
 
 
 def op_of(case):
@@ -62,7 +67,12 @@ def sample(case, device, rows=20, seed=0):
         "num_slots": NUM_SLOTS,
         "offset": 0,
         "add_inputs": projection != "w2",
+        "scalars": [0] * 12,
+        "transposed": bool(projection),
     }
+    if "gradient" in case:
+        values["hidden"] = layer.hidden.to(layer.x.dtype)
+        values |= {"y": None, "weight": None} if projection else {}
     return {
         argument.name: values[argument.name]
         for argument in overload(case)._schema.arguments

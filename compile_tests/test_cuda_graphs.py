@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import lora_ops
-from compile_tests.ops import CASES, Call, eager_result, sample
+from compile_tests.ops import CASES, INTERNAL_CASES, Call, eager_result, sample
 from tests.support.layers import EXPERT_KINDS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right, assert_same_bits
 
@@ -20,7 +20,7 @@ def capture(step, pool=None):
     return graph, result
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES + INTERNAL_CASES)
 @pytest.mark.parametrize("rows", [20, 300, 3000])
 def test_replay_with_other_slots_ranks_and_weights(case, rows):
     static = sample(case, "cuda", rows, seed=1)  # no row has an adapter
@@ -31,7 +31,8 @@ def test_replay_with_other_slots_ranks_and_weights(case, rows):
             if isinstance(old, torch.Tensor):
                 old.copy_(new)
         graph.replay()
-        assert_same_bits(result, eager_result(case, fresh))
+        for actual, expected in zip(tree_leaves(result), tree_leaves(eager_result(case, fresh)), strict=True):
+            assert_same_bits(actual, expected)
 
 
 @pytest.mark.parametrize(("captured", "replayed"), [([0, 0, 0, 0], [0, 1, 2, -1]), ([-1, -1], [0, 1])])

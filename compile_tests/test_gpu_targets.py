@@ -24,7 +24,17 @@ MODELS = {
 
 
 def launch(
-    name, rows, inputs, widths, rank, dtype=torch.bfloat16, projection=None, experts=0, top_k=0, slots=8
+    name,
+    rows,
+    inputs,
+    widths,
+    rank,
+    dtype=torch.bfloat16,
+    projection=None,
+    experts=0,
+    top_k=0,
+    slots=8,
+    **given,
 ):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -51,6 +61,9 @@ def launch(
     }
     if "embedding" in name:
         values["a"] = [empty(slots, inputs, rank).mT for _ in widths]
+    if "gradient" in name:
+        values |= {"hidden": values["hidden"].to(dtype), "transposed": False, "y": None, "weight": None}
+    values |= {"scalars": [0] * 12, **given}
     names = [argument.name for argument in overload(name)._schema.arguments]
     getattr(kernels, name)(**{name: values[name] for name in names if name in values})
 
@@ -58,6 +71,15 @@ def launch(
 def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat16):
     experts, top_k, projections = MODELS[model]
     launch(name, tokens, *projections[projection], rank, dtype, projection, experts, top_k)
+
+
+def launch_gradients(rows, inputs, widths, rank, dtype=torch.bfloat16):
+    """One launch of each kind in the backward pass of `linear`."""
+    b = torch.empty(8, widths[0], rank, dtype=dtype, device="meta")
+    launch("shrink", rows, widths[0], [0], rank, dtype, a=[b.mT])
+    launch("_factor_gradient", rows, widths[0], [0], rank, dtype, transposed=True)
+    launch("_factor_gradient", rows, inputs, widths, rank, dtype)
+    launch("_input_gradient", rows, inputs, widths, rank, dtype)
 
 
 def all_kernels():
@@ -82,6 +104,11 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
         with planning(Method.CHAINED):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
+        launch("_factor_gradient", 8192, 4096, [0, 0, 0], 16)
+        launch("_input_gradient", 8192, 4096, [0, 0, 0], 16)
+        token_ids = torch.empty(512, dtype=torch.int64, device="meta")
+        launch("_factor_gradient", 512, 50257, [0], 16, x=token_ids, transposed=True)
+        launch("_factor_gradient", 64, 2048, [0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)
     # Only Hopper is given the fused launch, but it has to stay portable for the day another GPU is.
     with compiling_for(gpu, has_tma=True) as with_tma:
@@ -92,6 +119,15 @@ def test_every_kernel_compiles_and_fits(gpu):
 def assert_fit(compiled, gpu):
     for kernel in compiled:
         assert kernel.metadata.shared <= GPUS[gpu][1].shared_memory, kernel.name
+
+
+@pytest.mark.parametrize(("rank", "dtype"), [(512, torch.float16), (64, torch.float32)])
+def test_the_largest_tiles_of_the_gradients_fit_the_smallest_gpu(rank, dtype):
+    with compiling_for("gfx942") as compiled:
+        for name in ("_factor_gradient", "_input_gradient"):
+            launch(name, 8192, 4096, [0], rank, dtype)
+    assert len(compiled) == 2
+    assert_fit(compiled, "gfx942")
 
 
 def test_routing_for_the_most_slots_and_experts_fits_the_smallest_gpu():
@@ -113,6 +149,14 @@ def test_aligned_layers_are_read_in_vectors(rows, rank):
     assert len(compiled) >= 3
     for kernel in compiled:
         assert "ld.global.b16" not in kernel.asm["ptx"], kernel.name
+
+
+def test_the_backward_pass_reads_and_writes_in_vectors():
+    with compiling_for("sm90") as compiled:
+        launch_gradients(8192, 4096, [4096, 1024, 1024], 16)
+    assert len(compiled) == 4
+    for kernel in compiled:
+        assert ".global.b16" not in kernel.asm["ptx"], kernel.name
 
 
 @pytest.mark.parametrize("name", ["route_moe", "fused_moe_lora"])

@@ -8,7 +8,7 @@ import torch
 
 import fake_impls
 import lora_ops
-from compile_tests.ops import CASES, OPS, mutates, op_of, overload, sample
+from compile_tests.ops import CASES, INTERNAL_CASES, OPS, mutates, op_of, overload, sample
 from tests.support.back_ends import DEVICES, needs_triton
 
 SCALARS = ["block_size_m", "block_size_n", "block_size_k", "group_size_m", "num_warps", "num_stages"]
@@ -31,7 +31,8 @@ PUBLIC = {
 
 
 def test_the_namespace_holds_the_fakes_and_nothing_else():
-    assert OPS == sorted(fake_impls.__all__) == sorted(PUBLIC) == sorted({op_of(case) for case in CASES})
+    assert OPS == sorted(fake_impls.__all__) == sorted({op_of(case) for case in CASES + INTERNAL_CASES})
+    assert [name for name in OPS if not name.startswith("_")] == sorted(PUBLIC)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_the_wrapper_is_the_public_one(name, arguments):
     ] == arguments.split()
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_the_schema_is_the_public_one(name):
     arguments = overload(name)._schema.arguments
     spelled = [f"{a.name}={a.default_value}" if a.has_default_value() else a.name for a in arguments]
@@ -96,3 +97,13 @@ def test_opcheck(device, case):
     for rows, chosen in ((20, {}), (1, scalars)):
         results = torch.library.opcheck(overload(case), tuple(sample(case, device, rows).values()), chosen)
         assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("case", INTERNAL_CASES)
+@pytest.mark.parametrize("device", DEVICES)
+def test_opcheck_of_the_internal_ops(device, case):
+    arguments = sample(case, device)
+    if "gradient" not in case:
+        arguments["b"][0].requires_grad_()
+    results = torch.library.opcheck(overload(case), tuple(arguments.values()))
+    assert set(results.values()) == {"SUCCESS"}

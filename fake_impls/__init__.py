@@ -2,15 +2,21 @@
 
 Each holds the op's signature, equation, argument checks and output shapes, and computes nothing.
 The schema is inferred from it, and it runs before every real call as well as under tracing.
-This package is internal to lora-ops: call the ops, not these functions.
+This package is internal to lora-ops: call the ops, not these functions. So are the ops with a leading
+underscore.
 """
 
 from fake_impls.dense import add_lora, expand, linear, shrink
 from fake_impls.embedding import shrink_embedding
 from fake_impls.experts import fused_moe_lora
 from fake_impls.routing import route, route_moe
+from fake_impls.training import _expanded, _factor_gradient, _input_gradient, _linear_with_hidden
 
 __all__ = [
+    "_expanded",
+    "_factor_gradient",
+    "_input_gradient",
+    "_linear_with_hidden",
     "add_lora",
     "expand",
     "fused_moe_lora",

@@ -82,7 +82,7 @@ def _form(last_two: str, has_experts: bool) -> str:
     return f"[L, E, {last_two}]" if has_experts else f"[L, {last_two}]"
 
 
-def _slices(name: str, factors: Sequence[Tensor], last_two: str, has_experts: bool) -> None:
+def dimensions(name: str, factors: Sequence[Tensor], last_two: str, has_experts: bool) -> None:
     if not 1 <= len(factors) <= MAX_SLICES:
         raise ValueError(f"{name} must have 1 to {MAX_SLICES} slices, got {len(factors)}")
     for index, factor in enumerate(factors):
@@ -102,7 +102,7 @@ def _capacity(name: str, num_slots: int, rank: int) -> None:
 def factors_a(a: Sequence[Tensor], x: Tensor, has_experts: bool = False) -> tuple[int, int]:
     """Check `x` and the slices of A against it. Returns L and R."""
     activations("x", x)
-    _slices("a", a, "R, K", has_experts)
+    dimensions("a", a, "R, K", has_experts)
     num_slots, rank = a[0].shape[0], a[0].shape[-2]
     _capacity("a", num_slots, rank)
     form, inputs, dtype, device = _form("R, K of x", has_experts), x.shape[-1], x.dtype, x.device
@@ -114,7 +114,7 @@ def factors_a(a: Sequence[Tensor], x: Tensor, has_experts: bool = False) -> tupl
 
 def tables_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
     """Check the slices of an embedding's A, which has no x to agree with. Returns L and R."""
-    _slices("a", a, "R, V", has_experts=False)
+    dimensions("a", a, "R, V", has_experts=False)
     activations("a[0]", a[0])
     num_slots, rank, _ = shape = a[0].shape
     _capacity("a", num_slots, rank)
@@ -125,7 +125,7 @@ def tables_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
 
 def slots_of_b(b: Sequence[Tensor]) -> int:
     """L, for the op that has no A to take it from."""
-    _slices("b", b, "N_s, R", has_experts(b))
+    dimensions("b", b, "N_s, R", has_experts(b))
     _capacity("b", b[0].shape[0], b[0].shape[-1])
     return b[0].shape[0]
 
@@ -140,7 +140,7 @@ def factors_b(
     has_experts: bool = False,
 ) -> int:
     """Check the slices of B against the S and R of `source`. Returns N."""
-    _slices("b", b, "N_s, R", has_experts)
+    dimensions("b", b, "N_s, R", has_experts)
     if len(b) != slices:
         raise ValueError(f"b must have {int(slices)} slices like {source}, got {len(b)}")
     form, dtype, device, width = _form(f"N_s, rank R of {source}", has_experts), like.dtype, like.device, 0
@@ -220,7 +220,7 @@ def no_gradient(**arguments: Tensor | Sequence[Tensor] | None) -> None:
         if any(tensor.requires_grad for tensor in tensors):
             raise ValueError(
                 f"{name} requires grad, and this call has no gradient, so it would be lost: "
-                "call it under torch.no_grad()"
+                "call it under torch.no_grad(), or use linear, or shrink and expand"
             )
 
 

@@ -6,6 +6,8 @@ In the equations, row t is in slot l, and r is `ranks[l]` clamped to 0..R, or R 
 A row with no slot, or with r = 0, has no adapter.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -90,6 +92,14 @@ def expand(
         expand_block_size_m, expand_block_size_n, expand_block_size_k,
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
+
+
+def new_delta(hidden: Tensor, b: Sequence[Tensor]) -> Tensor:
+    """An empty y for `expand` to fill: [T, N], or [T, top_k, N]."""
+    checks.slots_of_b(b)
+    checks.activations("b[0]", b[0])
+    checks.hidden(hidden, b[0].device, checks.has_experts(b))
+    return b[0].new_empty((*hidden.shape[1:-1], sum(factor.shape[-2] for factor in b)))
 
 
 def add_lora(

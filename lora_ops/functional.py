@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from fake_impls import checks
+from fake_impls import dense
+from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import registry  # noqa: F401  (defines the ops)
+from lora_ops.autocasting import autocast_dtype
 
 
 class Adapters(NamedTuple):
@@ -64,6 +66,17 @@ def _unpack(adapters: Adapters) -> Adapters:
     return adapters
 
 
+# Far less host time than asking about one device, but it overlooks MPS.
+_may_autocast = (lambda: True) if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
+
+
+def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
+    """Tensors, lists of them and None. Like autocast, it leaves float64 and integers alone."""
+    return _pytree.tree_map_only(
+        Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype in FLOAT_DTYPES else tensor, list(arguments)
+    )
+
+
 def route(slots: Tensor, num_slots: int) -> Tensor:
     """Build the routing of a batch, once per forward pass, for every layer to use.
 
@@ -96,6 +109,8 @@ def linear(
     _require_tensors(x=x, weight=weight, routing=routing)
     _require_optional("bias", bias)
     a, b, scaling, ranks = _unpack(adapters)
+    if _may_autocast() and (dtype := autocast_dtype(x.device)):
+        x, weight, bias, a, b = _cast(dtype, x, weight, bias, a, b)
     return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks)
 
 
@@ -104,6 +119,8 @@ def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset:
     _require_tensors(y=y, x=x, routing=routing)
     _require_int("offset", offset)
     a, b, scaling, ranks = _unpack(adapters)
+    if _may_autocast() and autocast_dtype(y.device):
+        x, a, b = _cast(y.dtype, x, a, b)
     torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
 
 
@@ -126,6 +143,8 @@ def add_moe_lora_(
     _require_int("offset", offset)
     _require("add_inputs", add_inputs, bool, "a bool")
     a, b, scaling, ranks = _unpack(adapters)
+    if _may_autocast() and autocast_dtype(y.device):
+        x, a, b = _cast(y.dtype, x, a, b)
     torch.ops.lora.fused_moe_lora.default(
         y, x, a, b, routing, topk_weights, scaling, ranks, offset, add_inputs
     )
@@ -138,6 +157,8 @@ def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     """
     _require_tensors(x=x, routing=routing)
     a, _, scaling, ranks = _unpack(adapters)
+    if _may_autocast() and (dtype := autocast_dtype(x.device)):
+        x, a = _cast(dtype, x, a)
     return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks)
 
 
@@ -162,16 +183,19 @@ def expand_(
     _require_int("offset", offset)
     _require("add_inputs", add_inputs, bool, "a bool")
     _, b, _, ranks = _unpack(adapters)
+    if _may_autocast() and autocast_dtype(y.device):
+        (b,) = _cast(y.dtype, b)
     torch.ops.lora.expand.default(y, hidden, b, routing, ranks, offset, add_inputs)
 
 
 def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     """The product of `hidden` with B as a new [T, N] or [T, top_k, N], zero on rows with no adapter."""
-    _require_tensors(hidden=hidden)
-    b = _unpack(adapters).b
-    checks.slots_of_b(b)
-    checks.activations("b[0]", b[0])
-    checks.hidden(hidden, b[0].device, checks.has_experts(b))
-    delta = b[0].new_empty((*hidden.shape[1:-1], sum(factor.shape[-2] for factor in b)))
-    expand_(delta, hidden, adapters, routing, add_inputs=False)
+    _require_tensors(hidden=hidden, routing=routing)
+    _, b, _, ranks = _unpack(adapters)
+    if _may_autocast() and (dtype := autocast_dtype(hidden.device)):
+        (b,) = _cast(dtype, b)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *b)):
+        return torch.ops.lora._expanded.default(hidden, b, routing, ranks)
+    delta = dense.new_delta(hidden, b)
+    torch.ops.lora.expand.default(delta, hidden, b, routing, ranks, 0, False)
     return delta

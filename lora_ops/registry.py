@@ -1,4 +1,4 @@
-"""Defines the ops under `torch.ops.lora` from their fakes, and attaches the back ends.
+"""Defines the ops under `torch.ops.lora` from their fakes, and attaches the back ends and the gradients.
 
 `Library.define` and `impl` are used over `custom_op`, which costs several times as much per call.
 """
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import fake_impls
-from lora_ops import portable
+from lora_ops import gradients, portable
 
 _library = torch.library.Library("lora", "DEF")
 
@@ -39,14 +39,20 @@ def implementation(name: str, back_end: Callable[[], ModuleType]) -> Callable[..
         result = getattr(back_end(), name)(*args, **scalars)
         if mutates:
             torch.autograd.graph.increment_version(args[0])
-        return result
+        # Autograd would forbid the caller to change a view in place.
+        return result.detach() if isinstance(result, torch.Tensor) and result._is_view() else result
 
     return call
 
 
-def _refuse_backward(name: str, *_: Any) -> None:
-    """Without a formula, autograd would only warn, and leave the gradients out."""
-    raise NotImplementedError(f"lora.{name} has no gradient: run it under torch.no_grad()")
+def _linear_autograd(keys: torch.DispatchKeySet, *args: Any, **scalars: Any) -> Any:
+    """`linear` has no formula of its own: it hands over to an op that also returns hidden."""
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        return gradients.trained_linear(*args, **scalars)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.lora.linear.default.redispatch(
+            keys & torch._C._after_autograd_keyset, *args, **scalars
+        )
 
 
 def skip_autograd(library: torch.library.Library, name: str, device: str, call: Callable[..., Any]) -> None:
@@ -73,10 +79,14 @@ def _register(name: str) -> None:
     _library.impl(name, implementation(name, lambda: portable), "CompositeExplicitAutograd")
     _library.impl(name, implementation(name, gpu_back_end), "CUDA")
     torch.library.register_fake(f"lora::{name}", fake, lib=_library)
-    if not _mutates(name):
-        backward = functools.partial(_refuse_backward, name)
-        torch.library.register_autograd(f"lora::{name}", backward, lib=_library)
-        skip_autograd(_library, name, "CUDA", implementation(name, gpu_back_end))
+    if _mutates(name):
+        return
+    if name == "linear":
+        _library.impl(name, _linear_autograd, "Autograd", with_keyset=True)
+    else:
+        save, backward = gradients.formula_of(name)
+        torch.library.register_autograd(f"lora::{name}", backward, setup_context=save, lib=_library)
+    skip_autograd(_library, name, "CUDA", implementation(name, gpu_back_end))
 
 
 for _name in fake_impls.__all__:

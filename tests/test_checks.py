@@ -285,14 +285,6 @@ def test_in_place_calls_refuse_to_lose_a_gradient(projection, name):
             call_spoiled(function, full_layer("cpu", projection), name, spoil)
 
 
-@pytest.mark.parametrize("call", ["linear", "shrink"])
-def test_backward_raises_rather_than_leaving_gradients_out(call):
-    layer = make_layer("cpu")
-    layer.adapters.a[0].requires_grad_()
-    with pytest.raises(NotImplementedError, match=f"lora.{call} has no gradient"):
-        layer.run(call).sum().backward()
-
-
 @pytest.mark.parametrize(("kind", "call"), [case for case in CASES if "add" in case[1]])
 def test_in_place_calls_bump_the_version(device, kind, call):
     layer = make_layer(device, **KINDS[kind])

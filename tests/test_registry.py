@@ -24,8 +24,8 @@ def test_only_ordinary_calls_skip_autograd(direct_calls):
         assert_right(trained, "linear")
     assert len(direct_calls) == 2
 
-    with pytest.raises(NotImplementedError, match="has no gradient"):
-        trained.run("linear").sum().backward()
+    trained.run("linear").sum().backward()
+    assert trained.weight.grad.any()
     with FlopCounterMode(display=False):
         result = layer.run("linear")
     assert_right(layer, "linear", result)

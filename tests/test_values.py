@@ -281,7 +281,7 @@ def test_shrink_then_expand(device, projection, dtype):
 
 
 @pytest.mark.parametrize("kind", ["dense", "plain"])
-def test_autocast_changes_nothing(device, kind):
+def test_autocast_changes_nothing_in_the_ops(device, kind):
     layer = make_layer(device, dtype=torch.float32, biased=True, **KINDS[kind])
     with torch.autocast(device, torch.bfloat16):
         results = {call: layer.run(call) for call in CALLS_OF[kind]}

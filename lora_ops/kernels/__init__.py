@@ -1,11 +1,25 @@
 """The Triton back end. Importing it imports Triton, so the registry does that at the first GPU call."""
 
 from lora_ops.kernels.embedding import shrink_embedding
-from lora_ops.kernels.ops import add_lora, expand, fused_moe_lora, linear, shrink
+from lora_ops.kernels.factor_gradient import _factor_gradient
+from lora_ops.kernels.input_gradient import _input_gradient
+from lora_ops.kernels.ops import (
+    _expanded,
+    _linear_with_hidden,
+    add_lora,
+    expand,
+    fused_moe_lora,
+    linear,
+    shrink,
+)
 from lora_ops.kernels.pair_routing import route_moe
 from lora_ops.kernels.routing import route
 
 __all__ = [
+    "_expanded",
+    "_factor_gradient",
+    "_input_gradient",
+    "_linear_with_hidden",
     "add_lora",
     "expand",
     "fused_moe_lora",

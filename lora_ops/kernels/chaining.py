@@ -29,6 +29,7 @@ def chain_kernel(
     x_strides: tl.tuple,
     a: tl.tuple,
     b: tl.tuple,
+    kept: tl.tensor,
     routing: tl.tensor,
     scaling: tl.tensor,
     ranks: tl.tensor,
@@ -75,6 +76,9 @@ def chain_kernel(
             0, tl.where(rank > 0, STEPS, 0), INPUTS, BLOCK_SIZE_K, NUM_STAGES,
         )  # fmt: skip
         hidden = tl.where(r[None, :] < rank, hidden, 0.0).to(x.dtype.element_ty)
+        if kept is not None:
+            pointers = kept + (part * rows.to(tl.int64) + row)[:, None] * RANK + r[None, :]
+            tl.store(pointers, hidden, mask=is_row[:, None] & (r < RANK)[None, :] & (share == 0))
 
         matrix, column_stride, rank_stride, offset, width = slice_of_b(b, group, part, WIDTHS, B_STRIDES)
         blocks = tl.cdiv(width, BLOCK_SIZE_N)
@@ -96,13 +100,24 @@ def chain_kernel(
 
 
 def launch_chain(
-    y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], batch: Batch, tiles: Tiles, add: bool
-) -> None:
-    """`tiles.split` programs share a slice's columns, and each shrinks for itself. y must not overlap x."""
+    y: Tensor,
+    x: Tensor,
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    batch: Batch,
+    tiles: Tiles,
+    add: bool,
+    kept: bool = False,
+) -> Tensor | None:
+    """`tiles.split` programs share a slice's columns, and each shrinks for itself. y must not overlap x.
+
+    Hidden leaves the registers only if it is `kept`, and is then returned as one plane, [1, S, rows, R].
+    """
     (rank, inputs), columns = a[0].shape[-2:], len(a) * tiles.split
+    hidden = x.new_zeros((1, len(a), batch.rows, rank)) if kept else None
     schedule = make_schedule(batch, tiles, columns)
     launch(
-        chain_kernel, schedule.lanes * columns, y, y.stride(), x, x.stride(), tuple(a), tuple(b),
+        chain_kernel, schedule.lanes * columns, y, y.stride(), x, x.stride(), tuple(a), tuple(b), hidden,
         batch.routing, batch.scaling, batch.ranks, batch.row_weights, *schedule,
         INPUTS=inputs, WIDTHS=tuple(factor.shape[-2] for factor in b), RANK=rank,
         EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],
@@ -113,3 +128,4 @@ def launch_chain(
         NUM_STAGES=tiles.num_stages, SPLIT=tiles.split,
         num_warps=tiles.num_warps, num_stages=tiles.num_stages, **device.register_limit(tiles.registers),
     )  # fmt: skip
+    return hidden

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources, PTXASError
 
+from fake_impls import dense
 from lora_ops.batch import Batch, batch_of
 from lora_ops.kernels import device, plans
 from lora_ops.kernels.calls import call_of, op_of_linear
@@ -84,6 +85,28 @@ def _add(
     x = as_rows(x)
     with writable_rows(y, offset, width) as matrix:
         _run(lambda plan, pdl: plans.run_add(plan, matrix, x, a, b, batch, pdl, add), call, x, shrink, expand)
+
+
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    batch: Batch,
+    shrink: Tiles,
+    expand: Tiles,
+    kept: bool,
+) -> tuple[Tensor, Tensor | None]:
+    result = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    if result.numel() == 0:
+        return result, None
+    x, y = as_rows(x), as_rows(result)
+    bias = None if bias is None else bias.contiguous()
+    return result, _run(
+        lambda plan, pdl: plans.run_linear(plan, y, x, weight, bias, a, b, batch, pdl, kept),
+        call_of(op_of_linear(x, weight), batch, x, a, b), x, shrink, expand,
+    )  # fmt: skip
 
 
 def shrink(
@@ -251,13 +274,30 @@ def linear(
         expand_block_size_m, expand_block_size_n, expand_block_size_k,
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
-    result = x.new_empty((*x.shape[:-1], weight.shape[0]))
-    if result.numel() == 0:
-        return result
-    x, y, batch = as_rows(x), as_rows(result), batch_of(routing, a, scaling, ranks)
-    bias = None if bias is None else bias.contiguous()
-    _run(
-        lambda plan, pdl: plans.run_linear(plan, y, x, weight, bias, a, b, batch, pdl),
-        call_of(op_of_linear(x, weight), batch, x, a, b), x, forced_shrink, forced_expand,
-    )  # fmt: skip
-    return result
+    batch = batch_of(routing, a, scaling, ranks)
+    return _linear(x, weight, bias, a, b, batch, forced_shrink, forced_expand, kept=False)[0]
+
+
+def _linear_with_hidden(
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+    scalars: list[int],
+) -> tuple[Tensor, Tensor]:
+    batch = batch_of(routing, a, scaling, ranks)
+    y, planes = _linear(x, weight, bias, a, b, batch, Tiles(*scalars[:6]), Tiles(*scalars[6:]), kept=True)
+    shape = len(a), batch.rows, a[0].shape[-2]
+    if planes is None:
+        return y, x.new_zeros(shape)
+    return y, (planes if len(planes) == 1 else planes.sum(0).to(x.dtype)).view(shape)
+
+
+def _expanded(hidden: Tensor, b: list[Tensor], routing: Tensor, ranks: Tensor | None) -> Tensor:
+    delta = dense.new_delta(hidden, b)
+    expand(delta, hidden, b, routing, ranks, add_inputs=False)
+    return delta

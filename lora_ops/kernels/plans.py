@@ -1,4 +1,7 @@
-"""Strings launches together as a plan says. x and y are matrices here, and neither is empty."""
+"""Strings launches together as a plan says. x and y are matrices here, and neither is empty.
+
+With `kept`, the same launches also return the planes of hidden, unscaled, and zero where no adapter wrote.
+"""
 
 from collections.abc import Sequence
 
@@ -22,11 +25,13 @@ def run_add(
     batch: Batch,
     pdl: bool,
     add: bool = True,
-) -> None:
+    kept: bool = False,
+) -> Tensor | None:
     if plan.method is Method.CHAINED and not may_overlap(x, y):
-        launch_chain(y, x, a, b, batch, plan.joint, add)
-    else:
-        launch_expand(y, launch_shrink(x, a, batch, plan.shrink, pdl), b, batch, plan.expand, pdl, add)
+        return launch_chain(y, x, a, b, batch, plan.joint, add, kept)
+    hidden = launch_shrink(x, a, batch, plan.shrink, pdl, kept=kept)
+    launch_expand(y, hidden, b, batch, plan.expand, pdl, add)
+    return hidden
 
 
 def run_linear(
@@ -39,17 +44,18 @@ def run_linear(
     b: Sequence[Tensor],
     batch: Batch,
     pdl: bool,
-) -> None:
+    kept: bool = False,
+) -> Tensor | None:
     if plan.method is Method.PROJECTED:
-        hidden, partials = launch_project(y, x, weight, bias, a, batch, plan, pdl)
+        hidden, partials = launch_project(y, x, weight, bias, a, batch, plan, pdl, kept)
         launch_expand(y, hidden, b, batch, plan.expand, pdl, add=partials is None, partials=partials)
-        return
+        return hidden
     # Writing to a given tensor also keeps autocast out of these.
     if bias is None:
         torch.mm(x, weight.T, out=y)
     else:
         torch.addmm(bias, x, weight.T, out=y)
-    run_add(plan, y, x, a, b, batch, pdl)
+    return run_add(plan, y, x, a, b, batch, pdl, kept=kept)
 
 
 def may_overlap(x: Tensor, y: Tensor) -> bool:

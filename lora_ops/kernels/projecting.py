@@ -126,10 +126,13 @@ def launch_project(
     batch: Batch,
     plan: Plan,
     pdl: bool,
+    kept: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the planes of hidden, and those of the base product unless it went straight to y."""
     (rows, width), tiles = y.shape, plan.joint
-    shrink_programs, arguments, constants = prepare_shrink(x, a, batch, plan.shrink, standalone=False)
+    shrink_programs, arguments, constants = prepare_shrink(
+        x, a, batch, plan.shrink, standalone=False, kept=kept
+    )
     partials = None if tiles.split == 1 else y.new_empty((tiles.split, rows, width), dtype=torch.float32)
     # It is a constant of the kernel, so it may change only where the tiles do.
     row_blocks = cdiv(1 << (rows - 1).bit_length(), tiles.block_size_m)

@@ -82,6 +82,12 @@ def load_rows(
 
 
 @triton.jit
+def owner_of(slot: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """As `load_tile` gives it. The adapters' tiles are listed in its order."""
+    return slot + 1 + (expert << _SLOT_BITS)
+
+
+@triton.jit
 def load_owner(
     owner: tl.tensor,
     scaling: tl.tensor,

@@ -26,6 +26,7 @@ from lora_ops.kernels.schedule import (
     make_schedule,
 )
 from lora_ops.tuning.arithmetic import cdiv
+from lora_ops.tuning.rules import interleaved_columns
 from lora_ops.tuning.tiles import RANK_RUN, Tiles
 
 _RANK_RUN = tl.constexpr(RANK_RUN)
@@ -38,6 +39,15 @@ def _stride(part: tl.tensor, STRIDES: tl.constexpr, AXIS: tl.constexpr) -> tl.te
         if STRIDES[i][AXIS] != STRIDES[0][AXIS]:
             strides = tl.where(part == i, STRIDES[i][AXIS], strides)
     return strides
+
+
+@triton.jit
+def interleaved(first_column: tl.tensor, SLICES: tl.constexpr, BLOCK_SIZE_N: tl.constexpr) -> tl.tuple:
+    """The slice and the rank of each column in a block, and the lowest of those ranks."""
+    columns = first_column + tl.arange(0, BLOCK_SIZE_N)
+    part = columns // _RANK_RUN % SLICES
+    r = columns // (_RANK_RUN * SLICES) * _RANK_RUN + columns % _RANK_RUN
+    return part, r, first_column // (_RANK_RUN * SLICES) * _RANK_RUN
 
 
 @triton.jit
@@ -137,10 +147,7 @@ def shrink_lane(
     STEPS: tl.constexpr = (INPUTS + BLOCK_SIZE_K - 1) // BLOCK_SIZE_K
     tile, column = lane_and_column(program, lanes, BLOCKS * SPLIT, GROUP_SIZE_M)
     plane, first_column = column % SPLIT, column // SPLIT * BLOCK_SIZE_N
-    columns = first_column + tl.arange(0, BLOCK_SIZE_N)
-    part = columns // _RANK_RUN % SLICES
-    r = columns // (_RANK_RUN * SLICES) * _RANK_RUN + columns % _RANK_RUN
-    lowest_rank = first_column // (_RANK_RUN * SLICES) * _RANK_RUN
+    part, r, lowest_rank = interleaved(first_column, SLICES, BLOCK_SIZE_N)
 
     owner, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
     while count > 0:
@@ -152,8 +159,10 @@ def shrink_lane(
 
         steps = tl.where(lowest_rank < rank, STEPS, 0)
         x_rows = x + (row.to(tl.int32) // FAN_OUT).to(tl.int64) * x_strides[0]
+        # Where the ranks are adjacent, as in the transpose of B, only whole runs are read as vectors.
+        is_read = in_runs(r, rank, RANK) if A_STRIDES[0][2] == 1 else r < rank
         total = product(
-            x_rows, x_strides[1], is_row, a_rows, a_strides, r < rank,
+            x_rows, x_strides[1], is_row, a_rows, a_strides, is_read,
             plane * steps // SPLIT, (plane + 1) * steps // SPLIT, INPUTS, BLOCK_SIZE_K, NUM_STAGES,
         )  # fmt: skip
         total = tl.where(r[None, :] < rank, total * scale, 0.0)
@@ -208,18 +217,19 @@ def shrink_kernel(
 
 
 def prepare_shrink(
-    x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, standalone: bool
+    x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, standalone: bool, kept: bool = False
 ) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
     """The program count, arguments and constants. The first argument is hidden, [split, S, rows, R].
 
     Standalone, its planes are float32, scaled and written whole. As scratch for expand, only what it will
     read is written, and a single plane is rounded at once to the dtype that expand multiplies in.
     Expand then applies the scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
+    Scratch that is `kept` for the backward pass starts as zeros.
     """
     (rank, inputs), slices = a[0].shape[-2:], len(a)
     dtype = torch.float32 if standalone or tiles.split > 1 else x.dtype
-    hidden = x.new_empty((tiles.split, slices, batch.rows, rank), dtype=dtype)
-    blocks = cdiv(slices * cdiv(rank, RANK_RUN) * RANK_RUN, tiles.block_size_n)
+    hidden = (x.new_zeros if kept else x.new_empty)((tiles.split, slices, batch.rows, rank), dtype=dtype)
+    blocks = cdiv(interleaved_columns(slices, rank), tiles.block_size_n)
     schedule = make_schedule(batch, tiles, blocks * tiles.split)
     scaling = batch.scaling if standalone else None
     arguments = (hidden, x, x.stride(), tuple(a), batch.routing, scaling, batch.ranks, *schedule)
@@ -234,10 +244,16 @@ def prepare_shrink(
 
 
 def launch_shrink(
-    x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, pdl: bool, standalone: bool = False
+    x: Tensor,
+    a: Sequence[Tensor],
+    batch: Batch,
+    tiles: Tiles,
+    pdl: bool,
+    standalone: bool = False,
+    kept: bool = False,
 ) -> Tensor:
     """`pdl` lets an expand right behind this launch start early."""
-    programs, arguments, constants = prepare_shrink(x, a, batch, tiles, standalone)
+    programs, arguments, constants = prepare_shrink(x, a, batch, tiles, standalone, kept)
     launch(
         shrink_kernel, programs, *arguments, **constants,
         PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages,

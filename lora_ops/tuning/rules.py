@@ -28,8 +28,12 @@ def plain(shape: Shape, target: Target, forced_shrink: Tiles, forced_expand: Til
     return Plan(Method.PLAIN, _shrink(shape, target, forced_shrink), _expand(shape, target, forced_expand))
 
 
+def interleaved_columns(slices: int, rank: int) -> int:
+    return slices * cdiv(rank, RANK_RUN) * RANK_RUN
+
+
 def columns(shape: Shape) -> int:
-    return len(shape.widths) * cdiv(shape.rank, RANK_RUN) * RANK_RUN
+    return interleaved_columns(len(shape.widths), shape.rank)
 
 
 def _rows(shape: Shape) -> int:

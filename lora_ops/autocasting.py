@@ -1,0 +1,15 @@
+"""Autocast acts in the wrappers. The ops and their gradients keep the dtypes that they are given."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that `F.linear` would now cast its arguments to, if any."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)

@@ -1,0 +1,46 @@
+"""Tiles for the kernels of the backward pass, from the rounded shape of the shrink that they mirror.
+
+The fields mean what they do in shrink: m rows, n ranks over all slices, and k inputs.
+"""
+
+import functools
+
+from lora_ops.tuning.arithmetic import cdiv, power_of_two
+from lora_ops.tuning.rules import columns, sharing
+from lora_ops.tuning.tiles import Shape, Target, Tiles
+
+# The rules may not look at L, and an expert's rows are divided among the adapters.
+_USUAL_SLOTS = 8
+
+
+@functools.lru_cache(maxsize=4096)
+def factor(shape: Shape, target: Target) -> Tiles:
+    """A group's rows are one long loop, so it takes narrow blocks of inputs to fill the GPU."""
+    if shape.itemsize == 4:
+        m, n, k = 32, power_of_two(columns(shape), 16, 32), power_of_two(shape.inputs, 16, 64)
+    else:
+        m, n = power_of_two(sharing(shape) // _USUAL_SLOTS, 16, 64), power_of_two(columns(shape), 16, 64)
+        # Each block of inputs reads hidden again, and searches the routing again.
+        k = power_of_two(shape.inputs, 16, 64 if n == 16 and m == 64 else 128)
+    # A step loads its row numbers and then its rows, so a step ahead takes two stages.
+    fitting = target.shared_memory // 2 // (m * (n + k) * shape.itemsize)
+    ahead = max(0, min(3, fitting - 1, sharing(shape) // (_USUAL_SLOTS * m)))
+    # With a single adapter, only a split of its rows fills the GPU. The planes must stay small beside x.
+    programs = shape.experts * cdiv(shape.inputs, k) * cdiv(columns(shape), n)
+    affordable = sharing(shape) * shape.itemsize // (80 * _USUAL_SLOTS * columns(shape))
+    split = max(1, min(8, target.multiprocessors // programs, affordable))
+    return Tiles(m, n, k, 1, 4, 2 * ahead + 1, split)
+
+
+def embedding(itemsize: int) -> Tiles:
+    """`factor` for token ids. Its steps are skipped, not pipelined, and two warps keep them synchronous."""
+    return Tiles(64, 16, 128, 1, 2, 1, 1) if itemsize == 2 else Tiles(32, 16, 128, 1, 4, 1, 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def inputs(shape: Shape, target: Target) -> Tiles:
+    is_half = shape.itemsize == 2
+    m = power_of_two(sharing(shape) // _USUAL_SLOTS, 16, 64 if is_half else 32)
+    n = power_of_two(columns(shape), 16, 64 if is_half else 16)
+    k = power_of_two(shape.inputs, 16, 128 if is_half else 64)
+    return Tiles(m, n, k, 1, 4, 1, 1, 16 * target.multiprocessors)

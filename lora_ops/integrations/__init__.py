@@ -1,0 +1,1 @@
+"""lora-ops inside other libraries. None of them is imported from here."""

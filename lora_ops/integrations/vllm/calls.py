@@ -1,0 +1,169 @@
+"""vLLM's calling convention, turned into the arguments of the ops in ops.py."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import lora_ops
+from fake_impls import checks
+from lora_ops.integrations.vllm import ops  # noqa: F401  (defines the ops)
+
+MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+class LoRAKernelMeta:
+    """Each token's slot, and a routing of them, at addresses that never change. Create it with `make`."""
+
+    def __init__(self, max_loras: int, max_num_tokens: int, device: torch.device | str) -> None:
+        if not 1 <= max_loras <= checks.MAX_SLOTS:
+            raise ValueError(f"max_loras must be 1 to {checks.MAX_SLOTS} for lora-ops, got {max_loras}")
+        if max_num_tokens < 0:
+            raise ValueError(f"max_num_tokens must be 0 or more, got {max_num_tokens}")
+        self.token_lora_mapping = torch.full((max_num_tokens,), -1, dtype=torch.int32, device=device)
+        self._max_loras, self._prepared_tokens = max_loras, 0
+        self._routing = lora_ops.route(self.token_lora_mapping, max_loras)
+        self._nothing = self._routing.new_empty(0)
+        # Constants that tell a caller who looks that any slot may be in use.
+        self.no_lora_flag_cpu = torch.zeros(1, dtype=torch.bool, device="cpu")
+        self._all_ids = torch.arange(-1, max_loras, dtype=torch.int32, device=device)
+        self._id_count = torch.tensor([max_loras + 1], dtype=torch.int32, device="cpu")
+
+    @staticmethod
+    def make(
+        max_loras: int,
+        max_num_tokens: int,
+        device: torch.device | str,
+        captured_lora_counts: list[int] | None = None,
+    ) -> "LoRAKernelMeta":
+        """No token has an adapter yet. `captured_lora_counts` has no effect: one graph serves all counts."""
+        return LoRAKernelMeta(max_loras, max_num_tokens, device)
+
+    def prepare_tensors(self, token_lora_mapping: Tensor) -> None:
+        """Take each token's slot, or -1, without a sync. Rows past these tokens have no adapter."""
+        _require_tensors(token_lora_mapping=token_lora_mapping)
+        checks.ids("token_lora_mapping", token_lora_mapping)
+        slots = self.token_lora_mapping
+        if token_lora_mapping.dim() != 1 or token_lora_mapping.shape[0] > slots.shape[0]:
+            raise ValueError(
+                f"token_lora_mapping must be [T] with T up to max_num_tokens = {int(slots.shape[0])}, "
+                f"got {checks.shape_of(token_lora_mapping)}"
+            )
+        self._prepared_tokens = tokens = token_lora_mapping.shape[0]
+        slots.fill_(-1)
+        # Clamped, so that no int64 wraps round into a slot.
+        slots[:tokens].copy_(token_lora_mapping.clamp(-1, self._max_loras), non_blocking=True)
+        self._routing.copy_(lora_ops.route(slots, self._max_loras))
+
+    def meta_args(self, token_nums: int, specialize_active_lora: bool) -> MetaArgs:
+        """The seven arguments of a call on `token_nums` rows. They follow later calls of `prepare_tensors`.
+
+        `specialize_active_lora` has no effect: idle slots cost nothing.
+        """
+        # The routing serves the prepared tokens plus any padding. A call on fewer routes for itself.
+        is_cut_short = not torch.compiler.is_compiling() and token_nums < self._prepared_tokens
+        return (
+            self.token_lora_mapping[:token_nums],
+            self._nothing if is_cut_short else self._routing,
+            self._nothing,
+            self._nothing,
+            self._all_ids,
+            self.no_lora_flag_cpu,
+            self._id_count,
+        )
+
+
+def lora_shrink(
+    inputs: Tensor,
+    lora_a_weights: Sequence[Tensor],
+    output_tensor: Tensor,
+    token_lora_mapping: Tensor,
+    token_indices_sorted_by_lora_ids: Tensor,
+    num_tokens_per_lora: Tensor,
+    lora_token_start_loc: Tensor,
+    lora_ids: Tensor,
+    no_lora_flag_cpu: Tensor,
+    num_active_loras: Tensor,
+    scaling: float,
+    split_k_reduction: str = "atomic",
+) -> None:
+    """output_tensor[s, t] = scaling * lora_a_weights[s][slot of t] @ inputs[t], or zero with no adapter.
+
+    inputs: [T, K]. lora_a_weights: S tensors [L, R, K] or [L, 1, R, K]. output_tensor: [S, T, R].
+    The seven arguments after it are `LoRAKernelMeta.meta_args(T, ...)`.
+    Under either `split_k_reduction` the sums have a fixed order.
+    """
+    if split_k_reduction not in ("atomic", "kernel"):
+        raise ValueError(f"split_k_reduction must be 'atomic' or 'kernel', got {split_k_reduction!r}")
+    _require_tensors(inputs=inputs, output_tensor=output_tensor)
+    a = _factors("lora_a_weights", lora_a_weights)
+    checks.no_gradient(inputs=inputs, lora_a_weights=a, output_tensor=output_tensor)
+    routing = _routing_for(a, token_indices_sorted_by_lora_ids, lora_ids)
+    torch.ops.lora_vllm.shrink.default(output_tensor, inputs, a, token_lora_mapping, routing, scaling)
+
+
+def lora_expand(
+    inputs: Tensor,
+    lora_b_weights: Sequence[Tensor],
+    output_tensor: Tensor,
+    token_lora_mapping: Tensor,
+    token_indices_sorted_by_lora_ids: Tensor,
+    num_tokens_per_lora: Tensor,
+    lora_token_start_loc: Tensor,
+    lora_ids: Tensor,
+    no_lora_flag_cpu: Tensor,
+    num_active_loras: Tensor,
+    offset_start: int = 0,
+    add_inputs: bool = False,
+) -> None:
+    """output_tensor[t, offset_start + columns of slice s] = lora_b_weights[s][slot of t] @ inputs[s, t].
+
+    With `add_inputs` it is +=. Either way, a row with no adapter stays as it was.
+    inputs: [S, T, R]. lora_b_weights: S tensors [L, N_s, R] or [L, 1, N_s, R].
+    output_tensor: [T, offset_start + N or more]. The three may differ in dtype.
+    """
+    _require_tensors(inputs=inputs, output_tensor=output_tensor)
+    b = _factors("lora_b_weights", lora_b_weights)
+    checks.no_gradient(inputs=inputs, lora_b_weights=b, output_tensor=output_tensor)
+    routing = _routing_for(b, token_indices_sorted_by_lora_ids, lora_ids)
+    torch.ops.lora_vllm.expand.default(
+        output_tensor, inputs, b, token_lora_mapping, routing, offset_start, add_inputs
+    )
+
+
+def shrink_and_expand(
+    y: Tensor,
+    x: Tensor,
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    meta: LoRAKernelMeta,
+    scale: float,
+    add_inputs: bool = True,
+) -> None:
+    """Both in one op, which is faster. Without `add_inputs`, a row with no adapter becomes zero."""
+    a, b = _factors("a", a), _factors("b", b)
+    checks.no_gradient(y=y, x=x, a=a, b=b)
+    slots, routing, _, _, lora_ids, _, _ = meta.meta_args(checks.rows_of(x), False)
+    torch.ops.lora_vllm.add_lora.default(
+        y, x, a, b, slots, _routing_for(a, routing, lora_ids), scale, add_inputs
+    )
+
+
+def _require_tensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+
+
+def _factors(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
+    """Views without the dimension of 1 that vLLM's layers put after the slots."""
+    if not isinstance(stacked, list | tuple) or not all(isinstance(factor, Tensor) for factor in stacked):
+        raise TypeError(f"{name} must be a list or tuple of tensors, got {type(stacked).__name__}")
+    factors = [factor.squeeze(1) if factor.dim() == 4 else factor for factor in stacked]
+    checks.dimensions(name, factors, "rows, columns", has_experts=False)
+    return factors
+
+
+def _routing_for(factors: list[Tensor], routing: Tensor, lora_ids: Tensor) -> Tensor | None:
+    """vLLM lets `max_loras` differ from the weights' number of slots, and a routing is for one number."""
+    return routing if lora_ids.shape[0] == factors[0].shape[0] + 1 else None

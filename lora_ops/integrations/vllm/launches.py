@@ -1,0 +1,76 @@
+"""Runs the Triton kernels on the first T rows of a longer routing. Arguments are checked, and not empty.
+
+vLLM prepares a batch before it knows to what size the batch is padded, and its graphs hold addresses. So
+one routing, of the most rows that a batch can have, serves every T. Rows with no adapter sort last and in
+order. If all rows from T on are such, the routing's first T places and its first tiles are therefore
+those of a routing of T rows, and only its tables start elsewhere. The kernels mask what lies past T.
+"""
+
+import torch
+from torch import Tensor
+
+from fake_impls import checks, layout
+from lora_ops.batch import Batch, batch_of
+from lora_ops.kernels import plans
+from lora_ops.kernels.calls import call_of
+from lora_ops.kernels.expanding import launch_expand
+from lora_ops.kernels.launching import launch
+from lora_ops.kernels.ops import _run
+from lora_ops.kernels.shrinking import prepare_shrink, shrink_kernel
+from lora_ops.tuning.tiles import Op, Plan, Tiles
+from lora_ops.views import as_rows, writable_rows
+
+_UNFORCED = (Tiles(), Tiles())
+
+
+class _LeadingRows(Batch):
+    __slots__ = ()
+
+    def table(self, height: int) -> tuple[int, int]:
+        routed = (len(self.routing) - layout.length(0, self.num_slots)) // layout.ROW_WORDS
+        start, _ = layout.table(routed, self.num_slots, height, has_experts=False)
+        return start, super().table(height)[1]
+
+
+def _batch(routing: Tensor, rows: int, factors: list[Tensor], scaling: Tensor | None = None) -> Batch:
+    return _LeadingRows(*batch_of(routing, factors, scaling, None)._replace(rows=rows))
+
+
+def shrink(hidden: Tensor, x: Tensor, a: list[Tensor], routing: Tensor, scaling: Tensor | None) -> None:
+    """One launch where K is not split, and otherwise a second that sums the planes into `hidden`."""
+    x, batch = as_rows(x), _batch(routing, checks.rows_of(x), a, scaling)
+    is_direct = hidden.dtype == torch.float32 and hidden.is_contiguous()
+
+    def run(plan: Plan, _: bool) -> None:
+        tiles = plan.shrink
+        programs, (planes, *arguments), constants = prepare_shrink(x, a, batch, tiles, standalone=True)
+        is_whole = is_direct and tiles.split == 1
+        launch(
+            shrink_kernel, programs, hidden if is_whole else planes, *arguments, **constants,
+            PDL=False, num_warps=tiles.num_warps, num_stages=tiles.num_stages,
+        )  # fmt: skip
+        if not is_direct:
+            hidden.copy_(planes.sum(0))
+        elif not is_whole:
+            torch.sum(planes, 0, out=hidden)
+
+    _run(run, call_of(Op.SHRINK, batch, x, a, []), x, *_UNFORCED)
+
+
+def expand(y: Tensor, hidden: Tensor, b: list[Tensor], routing: Tensor, offset: int) -> None:
+    batch, planes = _batch(routing, hidden.shape[1], b), hidden.contiguous()[None]
+    call = call_of(Op.EXPAND, batch, None, [], b)
+    with writable_rows(y, offset, sum(call.shape.widths)) as matrix:
+        _run(
+            lambda plan, _: launch_expand(matrix, planes, b, batch, plan.expand, pdl=False, add=True),
+            call, y, *_UNFORCED,
+        )  # fmt: skip
+
+
+def add_lora(
+    y: Tensor, x: Tensor, a: list[Tensor], b: list[Tensor], routing: Tensor, scaling: Tensor | None, add: bool
+) -> None:
+    x, batch = as_rows(x), _batch(routing, checks.rows_of(x), a, scaling)
+    call = call_of(Op.ADD if add else Op.WRITE, batch, x, a, b)
+    with writable_rows(y, 0, sum(call.shape.widths)) as matrix:
+        _run(lambda plan, pdl: plans.run_add(plan, matrix, x, a, b, batch, pdl, add), call, x, *_UNFORCED)

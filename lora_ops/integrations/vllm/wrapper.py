@@ -1,0 +1,210 @@
+"""vLLM's Punica wrapper interface on the kernels of lora-ops. It imports vLLM, which loads it by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
+from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.platforms import current_platform
+
+import lora_ops
+from fake_impls import checks
+from lora_ops.integrations.vllm.calls import LoRAKernelMeta, lora_expand, lora_shrink, shrink_and_expand
+from lora_ops.integrations.vllm.plugin import VARIABLE
+
+
+def _obstacle(lora_config: Any) -> str | None:
+    if not (current_platform.is_cuda_alike() or current_platform.is_cpu()):
+        return f"it serves CUDA, ROCm and CPUs, and the platform is {current_platform.device_name}"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set, and the order of its sums depends on the size of the batch"
+    if lora_config.max_loras > checks.MAX_SLOTS:
+        return f"max_loras must be at most {checks.MAX_SLOTS}, got {lora_config.max_loras}"
+    if lora_config.max_lora_rank > checks.MAX_RANK:
+        return f"max_lora_rank must be at most {checks.MAX_RANK}, got {lora_config.max_lora_rank}"
+    return None
+
+
+def _shrink(hidden: Tensor, x: Tensor, a: Sequence[Tensor], meta: LoRAKernelMeta, scale: float) -> None:
+    x, routing, rank = x.to(a[0].dtype), meta.meta_args(checks.rows_of(x), False), hidden.shape[-1]
+    if rank <= checks.MAX_RANK:
+        lora_shrink(x, a, hidden, *routing, scale)
+        return
+    # A classifier's labels come here as ranks, and have no limit.
+    for first in range(0, rank, checks.MAX_RANK):
+        part = slice(first, first + checks.MAX_RANK)
+        lora_shrink(x, [factor[..., part, :] for factor in a], hidden[..., part], *routing, scale)
+
+
+class LoraOpsPunicaWrapper(PunicaWrapperBase):
+    """The names of parameters are vLLM's. Every method writes into y."""
+
+    def __init__(
+        self,
+        max_num_batched_tokens: int,
+        max_batches: int,
+        device: torch.device | str,
+        *,
+        lora_config: Any,
+        **kwargs: Any,
+    ) -> None:
+        if obstacle := _obstacle(lora_config):
+            raise ValueError(f"lora-ops cannot serve: {obstacle}. Unset {VARIABLE} to use vLLM's kernels.")
+        super().__init__(max_num_batched_tokens, max_batches, device)
+        # vLLM's experts reach into the first by its name.
+        self.token_mapping_meta = LoRAKernelMeta.make(lora_config.max_loras, max_num_batched_tokens, device)
+        self.prompt_mapping_meta = LoRAKernelMeta.make(lora_config.max_loras, max_num_batched_tokens, device)
+
+    def update_metadata(
+        self, mapping: Any, lora_index_to_id: list[int | None], max_loras: int, vocab_size: int, **kwargs: Any
+    ) -> None:
+        """The base class would also describe a prefill's sequences, which reads the device."""
+        self.is_prefill = mapping.is_prefill
+        self._update_base_metadata(mapping, lora_index_to_id, max_loras, vocab_size)
+        self.token_mapping_meta.prepare_tensors(self.token_lora_indices)
+        self.prompt_mapping_meta.prepare_tensors(self.sampler_indices)
+
+    def add_shrink(
+        self,
+        y: Tensor | Sequence[Tensor],
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        scale: float,
+        **kwargs: Any,
+    ) -> None:
+        """It overwrites y, as vLLM's own wrappers do."""
+        if isinstance(y, Tensor):
+            _shrink(y, x, lora_a_stacked, self.token_mapping_meta, scale)
+            return
+        for part, factor in zip(y, lora_a_stacked, strict=True):
+            _shrink(part[None], x, [factor], self.token_mapping_meta, scale)
+
+    def add_expand(
+        self,
+        y: Tensor,
+        x: Tensor | Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor],
+        output_slices: Sequence[int],
+        offset_start: int = 0,
+        add_inputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        hidden = x if isinstance(x, Tensor) else torch.stack(list(x))
+        routing = self.token_mapping_meta.meta_args(hidden.shape[1], False)
+        lora_expand(hidden, lora_b_stacked, y, *routing, offset_start, add_inputs)
+
+    def add_lora_embedding(
+        self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **kwargs: Any
+    ) -> None:
+        """The layer has looked up x, the tokens' columns of A, itself."""
+        self.add_expand(y, x[None], [lora_b_stacked], [lora_b_stacked.shape[-2]], add_inputs=add_inputs)
+
+    def add_lora_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor],
+        scale: float,
+        output_slices: Sequence[int],
+        *,
+        add_inputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        x = x.to(lora_a_stacked[0].dtype)
+        shrink_and_expand(y, x, lora_a_stacked, lora_b_stacked, self.token_mapping_meta, scale, add_inputs)
+
+    def add_lora_logits(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Tensor,
+        lora_b_stacked: Tensor,
+        scale: float,
+        **kwargs: Any,
+    ) -> None:
+        x = x.to(lora_a_stacked.dtype)
+        shrink_and_expand(y, x, [lora_a_stacked], [lora_b_stacked], self.prompt_mapping_meta, scale)
+
+    def apply_lora_full_linear(
+        self, y: Tensor, x: Tensor, weight_stacked: Tensor, bias_stacked: Tensor, module_enabled: Tensor
+    ) -> None:
+        """An adapter's own classifier is a shrink, with a rank for each label."""
+        scores = x.new_empty((1, x.shape[0], weight_stacked.shape[-2]), dtype=torch.float32)
+        _shrink(scores, x, [weight_stacked], self.prompt_mapping_meta, 1.0)
+        y.copy_(self._select_full_linear_output(y, scores[0], bias_stacked, module_enabled))
+
+    def add_lora_w13(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor],
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        expert_map: Tensor | None,
+        w1: Tensor,
+        w2: Tensor,
+        num_tokens: int,
+        top_k_num: int,
+        max_loras: int,
+        adapter_enabled: Tensor,
+        local_num_experts: int,
+        top_k: int,
+        num_slices: int,
+        fully_sharded: bool,
+        use_tuned_config: bool,
+        add_inputs: bool = True,
+        token_lora_mapping: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, None, Tensor]:
+        """vLLM hands the four results on to `add_lora_w2` unread. The first two are the routing and ranks."""
+        if token_lora_mapping is None:
+            token_lora_mapping = self.token_mapping_meta.token_lora_mapping
+        slots = token_lora_mapping[:num_tokens]
+        routing = lora_ops.route_moe(slots, topk_ids, max_loras, local_num_experts, expert_map)
+        # A rank of 0 switches a slot off, and the ops clamp any other to what the weights have.
+        ranks = adapter_enabled[:max_loras].int() * checks.MAX_RANK
+        adapters = lora_ops.Adapters(lora_a_stacked, lora_b_stacked, ranks=ranks)
+        y = y.view(num_tokens, top_k_num, y.shape[-1])
+        if fully_sharded:
+            hidden = tensor_model_parallel_all_gather(lora_ops.shrink(x, adapters, routing))
+            lora_ops.expand_(y, hidden, adapters, routing, add_inputs=add_inputs)
+        else:
+            lora_ops.add_moe_lora_(y, x, adapters, routing, add_inputs=add_inputs)
+        return routing, ranks, None, slots
+
+    def add_lora_w2(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor],
+        topk_weights: Tensor,
+        sorted_token_ids_lora: Tensor,
+        expert_ids_lora: Tensor,
+        num_tokens_post_padded_lora: None,
+        token_lora_mapping: Tensor,
+        num_tokens: int,
+        w1: Tensor,
+        w2: Tensor,
+        top_k_num: int,
+        max_loras: int,
+        adapter_enabled: Tensor,
+        top_k: int,
+        fully_sharded: bool,
+        tp_rank: int,
+        use_tuned_config: bool,
+        add_inputs: bool = True,
+    ) -> None:
+        routing, ranks = sorted_token_ids_lora, expert_ids_lora
+        adapters = lora_ops.Adapters(lora_a_stacked, lora_b_stacked, ranks=ranks)
+        x = x.unflatten(0, (num_tokens, top_k_num))
+        if fully_sharded:
+            hidden = tensor_model_parallel_all_reduce(lora_ops.shrink(x, adapters, routing))
+            offset = tp_rank * lora_b_stacked[0].shape[-2]
+            lora_ops.expand_(y, hidden * topk_weights[..., None], adapters, routing, offset, add_inputs)
+        else:
+            lora_ops.add_moe_lora_(y, x, adapters, routing, topk_weights, add_inputs=add_inputs)

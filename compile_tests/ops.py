@@ -67,12 +67,12 @@ def sample(case, device, rows=20, seed=0):
         "num_slots": NUM_SLOTS,
         "offset": 0,
         "add_inputs": projection != "w2",
+        "d_y": layer.y,
         "scalars": [0] * 12,
         "transposed": bool(projection),
     }
     if "gradient" in case:
         values["hidden"] = layer.hidden.to(layer.x.dtype)
-        values |= {"y": None, "weight": None} if projection else {}
     return {
         argument.name: values[argument.name]
         for argument in overload(case)._schema.arguments

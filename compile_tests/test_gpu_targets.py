@@ -62,7 +62,7 @@ def launch(
     if "embedding" in name:
         values["a"] = [empty(slots, inputs, rank).mT for _ in widths]
     if "gradient" in name:
-        values |= {"hidden": values["hidden"].to(dtype), "transposed": False, "y": None, "weight": None}
+        values |= {"hidden": values["hidden"].to(dtype), "d_y": values["y"], "transposed": False}
     values |= {"scalars": [0] * 12, **given}
     names = [argument.name for argument in overload(name)._schema.arguments]
     getattr(kernels, name)(**{name: values[name] for name in names if name in values})
@@ -71,15 +71,6 @@ def launch(
 def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat16):
     experts, top_k, projections = MODELS[model]
     launch(name, tokens, *projections[projection], rank, dtype, projection, experts, top_k)
-
-
-def launch_gradients(rows, inputs, widths, rank, dtype=torch.bfloat16):
-    """One launch of each kind in the backward pass of `linear`."""
-    b = torch.empty(8, widths[0], rank, dtype=dtype, device="meta")
-    launch("shrink", rows, widths[0], [0], rank, dtype, a=[b.mT])
-    launch("_factor_gradient", rows, widths[0], [0], rank, dtype, transposed=True)
-    launch("_factor_gradient", rows, inputs, widths, rank, dtype)
-    launch("_input_gradient", rows, inputs, widths, rank, dtype)
 
 
 def all_kernels():
@@ -104,8 +95,8 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
         with planning(Method.CHAINED):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
-        launch("_factor_gradient", 8192, 4096, [0, 0, 0], 16)
-        launch("_input_gradient", 8192, 4096, [0, 0, 0], 16)
+        launch("_factor_gradient", 8192, 4096, [0, 0], 16)
+        launch("_input_gradient", 8192, 4096, [0, 0], 16)
         token_ids = torch.empty(512, dtype=torch.int64, device="meta")
         launch("_factor_gradient", 512, 50257, [0], 16, x=token_ids, transposed=True)
         launch("_factor_gradient", 64, 2048, [0], 16, projection="w13", experts=1, top_k=8)
@@ -153,8 +144,8 @@ def test_aligned_layers_are_read_in_vectors(rows, rank):
 
 def test_the_backward_pass_reads_and_writes_in_vectors():
     with compiling_for("sm90") as compiled:
-        launch_gradients(8192, 4096, [4096, 1024, 1024], 16)
-    assert len(compiled) == 4
+        launch("_linear_gradients", 8192, 4096, [4096, 4096], 16)
+    assert len(compiled) == 6
     for kernel in compiled:
         assert ".global.b16" not in kernel.asm["ptx"], kernel.name
 

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 import torch
 
-from compile_tests.test_gpu_targets import launch_gradients
+from compile_tests.test_gpu_targets import launch
 from fake_impls import layout
 from lora_ops.batch import batch_of
 from lora_ops.tuning.tiles import Method, Plan, Tiles
@@ -74,16 +74,15 @@ def test_a_chain_that_keeps_hidden_reads_it_after_the_wait(tmp_path):
     assert_no_early_reads(compiled, tmp_path)
 
 
-@pytest.mark.parametrize(("widths", "rank"), [([4096, 1024, 1024], 16), ([14336], 64)])
-def test_the_gradients_read_their_sums_after_the_wait(tmp_path, widths, rank):
+def test_the_gradients_read_their_sums_after_the_wait(tmp_path):
     with compiling_for("sm90") as compiled:
-        launch_gradients(8192, 4096, widths, rank)
+        launch("_linear_gradients", 8192, 4096, [4096, 4096], 16)
     assert_no_early_reads(compiled, tmp_path)
 
 
 def assert_no_early_reads(compiled, tmp_path):
     assert compiled
-    for kernel in compiled:
+    for kernel in dict.fromkeys(compiled):
         (tmp_path / "kernel").write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel"]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -99,11 +99,11 @@ def test_opcheck(device, case):
         assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("case", INTERNAL_CASES)
+@pytest.mark.parametrize("case", [*INTERNAL_CASES, "linear"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_opcheck_of_the_internal_ops(device, case):
+def test_opcheck_of_training(device, case):
     arguments = sample(case, device)
-    if "gradient" not in case:
+    if case in ("linear", "_expanded"):
         arguments["b"][0].requires_grad_()
     results = torch.library.opcheck(overload(case), tuple(arguments.values()))
     assert set(results.values()) == {"SUCCESS"}

@@ -5,6 +5,7 @@ Inductor's C++ is slow to build, so without a GPU most cases stop after tracing 
 
 import pytest
 import torch
+import torch._functorch.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
@@ -16,6 +17,13 @@ from tests.support.training import token_ids_of
 
 ASSIGNMENTS = [(0, -1, 2, 1), (-1,), (2,), (1, 1, 7, 0)]
 ON_GPU = pytest.param("cuda", "inductor", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def traced_anew():
+    """The cache on disk knows nothing of our formulas, and would hide a change in them."""
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 def dense(x, weight, bias, adapters, slots):

@@ -10,12 +10,19 @@ from fake_impls.dense import add_lora, expand, linear, shrink
 from fake_impls.embedding import shrink_embedding
 from fake_impls.experts import fused_moe_lora
 from fake_impls.routing import route, route_moe
-from fake_impls.training import _expanded, _factor_gradient, _input_gradient, _linear_with_hidden
+from fake_impls.training import (
+    _expanded,
+    _factor_gradient,
+    _input_gradient,
+    _linear_gradients,
+    _linear_with_hidden,
+)
 
 __all__ = [
     "_expanded",
     "_factor_gradient",
     "_input_gradient",
+    "_linear_gradients",
     "_linear_with_hidden",
     "add_lora",
     "expand",

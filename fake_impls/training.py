@@ -67,29 +67,51 @@ def _factor_gradient(
 
 
 def _input_gradient(
-    hidden: Tensor,
-    a: list[Tensor],
-    routing: Tensor,
-    scaling: Tensor | None,
-    ranks: Tensor | None,
-    y: Tensor | None,
-    weight: Tensor | None,
+    hidden: Tensor, a: list[Tensor], routing: Tensor, scaling: Tensor | None, ranks: Tensor | None
 ) -> Tensor:
-    """result[t] = scaling[l] * sum of hidden[s, t, :r] @ a[s][l, :r] over the slices, plus y[t] @ weight.
+    """result[t] = scaling[l] * sum of hidden[s, t, :r] @ a[s][l, :r] over the slices.
 
-    That is x's gradient in `shrink` or `linear`, if `hidden` and `y` are the gradients of their namesakes.
+    That is x's gradient in `shrink`, if `hidden` is the result's.
 
-    hidden: as `shrink` gives it, but in a's dtype. y: [T, N] and weight: [N, K], both or neither.
-    Returns [T, K], or [T, top_k, K], in a's dtype.
+    hidden: as `shrink` gives it, but in a's dtype. Returns [T, K], or [T, top_k, K], in a's dtype.
     """
-    has_experts = checks.has_experts(a)
-    checks.dimensions("a", a, "R, K", has_experts)
+    checks.dimensions("a", a, "R, K", checks.has_experts(a))
     x = hidden.new_empty((*hidden.shape[1:-1], a[0].shape[-1]))
     shape = dense.shrink(x, a, routing, scaling, ranks).shape
     checks.shaped("hidden", hidden, "the shape of shrink's result", shape, x.dtype, x.device)
-    if y is not None and weight is not None and not has_experts:
-        checks.shaped("y", y, "[T, N]", (x.shape[0], weight.shape[0]), x.dtype, x.device)
-        checks.shaped("weight", weight, "[N, K]", (y.shape[1], x.shape[1]), x.dtype, x.device)
-    elif y is not None or weight is not None:
-        raise ValueError("y and weight must come together, and only for a dense layer")
     return x
+
+
+def _linear_gradients(
+    d_y: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    hidden: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+) -> list[Tensor]:
+    """The gradients in `linear`, from d_y [T, N], that of y. They are one op to save the host's time.
+
+    Returns, in this order: x's, [T, K], if `weight` is given; A's, [S, L, R, K], if x [T, K] is;
+    and each slice of B's, if `hidden` from `_linear_with_hidden` is.
+    """
+    num_slots, rank = checks.tables_a(a, d_y.device)
+    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=a[0])
+    rows, inputs, dtype, device = checks.rows_of(d_y), a[0].shape[-1], a[0].dtype, d_y.device
+    checks.shaped("d_y", d_y, "[T, N]", (rows, width), dtype, device)
+    checks.routing(routing, rows, num_slots, device)
+    checks.per_slot(scaling, ranks, num_slots, device)
+    shapes: list[tuple[int, ...]] = []
+    if weight is not None:
+        checks.shaped("weight", weight, "[N, K]", (width, inputs), dtype, device)
+        shapes.append((rows, inputs))
+    if x is not None:
+        checks.shaped("x", x, "[T, K]", (rows, inputs), dtype, device)
+        shapes.append((len(a), num_slots, rank, inputs))
+    if hidden is not None:
+        checks.shaped("hidden", hidden, "[S, T, R]", (len(a), rows, rank), dtype, device)
+        shapes += [factor.shape for factor in b]
+    return [d_y.new_empty(shape) for shape in shapes]

@@ -72,9 +72,12 @@ _may_autocast = (lambda: True) if torch.backends.mps.is_built() else torch._C._i
 
 def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
     """Tensors, lists of them and None. Like autocast, it leaves float64 and integers alone."""
-    return _pytree.tree_map_only(
-        Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype in FLOAT_DTYPES else tensor, list(arguments)
-    )
+    return [
+        _cast(dtype, *argument) if isinstance(argument, (list, tuple))
+        else argument.to(dtype) if argument is not None and argument.dtype in FLOAT_DTYPES
+        else argument
+        for argument in arguments
+    ]  # fmt: skip
 
 
 def route(slots: Tensor, num_slots: int) -> Tensor:

@@ -1,9 +1,10 @@
 """The ops' gradients, in terms of other ops: every back end has them, and they trace.
 
 The gradient of hidden is a `shrink` of y's gradient with the transpose of B. fake_impls/training.py has
-the two ops for the rest. A name with `d_` is a gradient.
+the ops for the rest. A name with `d_` is a gradient.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,9 +37,10 @@ def trained_linear(
     ranks: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    """`linear` when a gradient is needed. A formula can save only what its op takes or returns."""
+    """`linear` when a gradient is needed."""
+    _refuse_scaling(scaling)
     in_order = [scalars.get(name, 0) for name in SCALARS]
-    return _ops._linear_with_hidden.default(x, weight, a, b, routing, bias, scaling, ranks, in_order)[0]
+    return _Linear.apply(x, weight, bias, routing, scaling, ranks, in_order, len(a), *a, *b)
 
 
 def _refuse_scaling(scaling: Tensor | None) -> None:
@@ -83,76 +85,50 @@ def _of_a(
     ]
 
 
-def _of_b(
-    needs: Sequence[bool],
-    d_y: Tensor,
-    hidden: Tensor,
-    b: list[Tensor],
-    routing: Tensor,
-    scaling: Tensor | None,
-    ranks: Tensor | None,
-) -> _Gradients:
-    if not any(needs):
-        return [None] * len(b)
-    gradients: _Gradients = []
-    slices = zip(needs, _columns(d_y, b), hidden.to(d_y.dtype).split(1), b, strict=True)
-    for need, columns, part, factor in slices:
-        (d_factor,) = _of_a([need], columns, part, [factor.mT], routing, scaling, ranks)
-        gradients.append(None if d_factor is None else d_factor.mT)
-    return gradients
+class _Linear(torch.autograd.Function):
+    """A formula can save only what its op takes or returns, and takes long over lists of tensors."""
 
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        routing: Tensor,
+        scaling: Tensor | None,
+        ranks: Tensor | None,
+        scalars: list[int],
+        slices: int,
+        *factors: Tensor,
+    ) -> Tensor:
+        a, b = factors[:slices], factors[slices:]
+        y, hidden = _ops._linear_with_hidden.default(x, weight, a, b, routing, bias, scaling, ranks, scalars)
+        ctx.x_shape, ctx.trains_a = x.shape, _any_trained(a)
+        ctx.save_for_backward(
+            x if ctx.trains_a or weight.requires_grad else None,
+            weight if x.requires_grad else None,
+            hidden if _any_trained(b) else None,
+            routing, scaling, ranks, *factors,
+        )  # fmt: skip
+        return y
 
-def _of_hidden(
-    d_y: Tensor, b: list[Tensor], routing: Tensor, scaling: Tensor | None, ranks: Tensor | None
-) -> Tensor:
-    parts = [
-        _ops.shrink.default(columns, [factor.mT], routing, scaling, ranks)
-        for columns, factor in zip(_columns(d_y, b), b, strict=True)
-    ]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _columns(d_y: Tensor, b: list[Tensor]) -> Sequence[Tensor]:
-    return d_y.split([factor.shape[-2] for factor in b], -1)
-
-
-def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    (x, weight, a, b, routing, _, scaling, ranks, _), hidden = inputs, output[1]
-    _refuse_scaling(scaling)
-    ctx.mark_non_differentiable(hidden)
-    ctx.set_materialize_grads(False)
-    ctx.x_shape = x.shape
-    ctx.save_for_backward(
-        x if _any_trained([weight, *a]) else None,
-        weight if x.requires_grad else None,
-        hidden if _any_trained(b) else None,
-        routing, scaling, ranks, *a, *b,
-    )  # fmt: skip
-
-
-def _linear_backward(ctx: Any, d_y: Tensor | None, _: None) -> tuple[Any, ...]:
-    _refuse_graph()
-    x, weight, hidden, routing, scaling, ranks, *factors = ctx.saved_tensors
-    needs_x, needs_weight, needs_a, needs_b, _, needs_bias, *_rest = ctx.needs_input_grad
-    a, b = factors[: len(needs_a)], factors[len(needs_a) :]
-    d_x = d_weight = d_bias = None
-    d_a: _Gradients = [None] * len(a)
-    if d_y is None:
-        return _padded(ctx, None, None, d_a, d_a)
-    d_y = as_rows(d_y)
-    with without_autocast(d_y.device):
-        d_b = _of_b(needs_b, d_y, hidden, b, routing, scaling, ranks)
-        if needs_x or any(needs_a):
-            d_hidden = _of_hidden(d_y, b, routing, scaling, ranks).to(d_y.dtype)
-            d_a = _of_a(needs_a, x, d_hidden, a, routing, None, ranks)
-        if needs_x:
-            d_x = _ops._input_gradient.default(d_hidden, a, routing, None, ranks, d_y, weight)
-            d_x = d_x.view(ctx.x_shape)
-        if needs_weight:
-            d_weight = d_y.T @ as_rows(x)
-        if needs_bias:
-            d_bias = d_y.sum(0)
-    return _padded(ctx, d_x, d_weight, d_a, d_b, None, d_bias)
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_graph()
+        x, weight, hidden, routing, scaling, ranks, *factors = ctx.saved_tensors
+        slices, (_, needs_weight, needs_bias) = len(factors) // 2, ctx.needs_input_grad[:3]
+        x, d_y = None if x is None else as_rows(x), as_rows(d_y)
+        found = _ops._linear_gradients.default(
+            d_y, x if ctx.trains_a else None, weight, hidden, factors[:slices], factors[slices:],
+            routing, scaling, ranks,
+        )  # fmt: skip
+        d_x = None if weight is None else found.pop(0).view(ctx.x_shape)
+        d_a = found.pop(0).unbind() if ctx.trains_a else [None] * slices
+        d_b = [None] * slices if hidden is None else found
+        with without_autocast(d_y.device):
+            d_weight = d_y.T @ x if needs_weight and x is not None else None
+            d_bias = d_y.sum(0) if needs_bias else None
+        return d_x, d_weight, d_bias, None, None, None, None, None, *d_a, *d_b
 
 
 def _save_shrink(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
@@ -169,7 +145,7 @@ def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
     needs_x, needs_a, *_ = ctx.needs_input_grad
     d_hidden, d_x = d_hidden.to(a[0].dtype), None
     if needs_x:
-        d_x = _ops._input_gradient.default(d_hidden, a, routing, scaling, ranks, None, None)
+        d_x = _ops._input_gradient.default(d_hidden, a, routing, scaling, ranks)
         is_fanned_out = routing.dim() == 2 and len(ctx.x_shape) == 2
         with without_autocast(d_x.device):
             d_x = d_x.sum(1) if is_fanned_out else d_x.view(ctx.x_shape)
@@ -185,8 +161,15 @@ def _expand_backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
     _refuse_graph()
     hidden, routing, ranks, *b = ctx.saved_tensors
     needs_hidden, needs_b, *_ = ctx.needs_input_grad
-    d_hidden = _of_hidden(d_y, b, routing, None, ranks) if needs_hidden else None
-    return _padded(ctx, d_hidden, _of_b(needs_b, d_y, hidden, b, routing, None, ranks))
+    columns, d_hidden = d_y.split([factor.shape[-2] for factor in b], -1), None
+    if needs_hidden:
+        parts = [_ops.shrink.default(columns[s], [b[s].mT], routing, None, ranks) for s in range(len(b))]
+        d_hidden = parts[0] if len(parts) == 1 else torch.cat(parts)
+    d_b: _Gradients = [None] * len(b)
+    for s in itertools.compress(range(len(b)), needs_b):
+        part = hidden[s : s + 1].to(d_y.dtype)
+        d_b[s] = _ops._factor_gradient.default(columns[s], part, [b[s].mT], routing, None, ranks, True)[0]
+    return _padded(ctx, d_hidden, d_b)
 
 
 def _no_gradient(*_: Any) -> tuple[Any, ...]:
@@ -195,7 +178,6 @@ def _no_gradient(*_: Any) -> tuple[Any, ...]:
 
 
 _FORMULAS = {
-    "_linear_with_hidden": Formula(_save_linear, _linear_backward),
     "shrink": Formula(_save_shrink, _shrink_backward),
     "shrink_embedding": Formula(_save_shrink, _shrink_backward),
     "_expanded": Formula(_save_expand, _expand_backward),
@@ -203,5 +185,5 @@ _FORMULAS = {
 
 
 def formula_of(name: str) -> Formula:
-    """The ops without one take only integers, or are gradients themselves."""
+    """The ops without one take only integers, or serve the gradients of others."""
     return _FORMULAS.get(name, Formula(None, _no_gradient))

@@ -3,6 +3,7 @@
 from lora_ops.kernels.embedding import shrink_embedding
 from lora_ops.kernels.factor_gradient import _factor_gradient
 from lora_ops.kernels.input_gradient import _input_gradient
+from lora_ops.kernels.linear_gradients import _linear_gradients
 from lora_ops.kernels.ops import (
     _expanded,
     _linear_with_hidden,
@@ -19,6 +20,7 @@ __all__ = [
     "_expanded",
     "_factor_gradient",
     "_input_gradient",
+    "_linear_gradients",
     "_linear_with_hidden",
     "add_lora",
     "expand",

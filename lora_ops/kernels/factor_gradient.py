@@ -5,6 +5,8 @@ no group's bits depend on another's rows, and an absent group gets its zeros lik
 The slices' ranks are interleaved as in shrink, so x is read once for all of them.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -112,22 +114,25 @@ def launch_factor_gradient(
     x: Tensor, hidden: Tensor, shape: tuple[int, ...], batch: Batch, tiles: Tiles, transposed: bool
 ) -> Tensor:
     """x: a matrix, or a column of token ids. hidden: contiguous. Returns the result, of that shape."""
-    slices, rank, inputs = len(hidden), hidden.shape[-1], shape[-2 if transposed else -1]
-    planes = hidden.new_empty(
-        (tiles.split, *shape), dtype=hidden.dtype if tiles.split == 1 else torch.float32
+    if batch.rows * math.prod(shape) == 0:
+        return hidden.new_zeros(shape)
+    slices, rank, inputs = hidden.shape[0], hidden.shape[-1], shape[-2 if transposed else -1]
+    is_whole = tiles.split == 1
+    planes = (
+        hidden.new_empty(shape) if is_whole else hidden.new_empty((tiles.split, *shape), dtype=torch.float32)
     )
     blocks = cdiv(rules.interleaved_columns(slices, rank), tiles.block_size_n)
     programs = batch.num_slots * batch.experts * tiles.split * cdiv(inputs, tiles.block_size_k) * blocks
     launch(
         factor_gradient_kernel, programs, planes, x, x.stride(), hidden, batch.routing,
         batch.scaling, batch.ranks, batch.rows, batch.num_slots, *batch.table(grouping.HEIGHT),
-        INPUTS=inputs, RANK=rank, SLICES=slices, EXPERTS=batch.experts, FAN_OUT=batch.rows // len(x),
+        INPUTS=inputs, RANK=rank, SLICES=slices, EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],
         SLOT_STRIDES=batch.slot_strides(), TRANSPOSED=transposed,
         BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
         NUM_STAGES=tiles.num_stages, BLOCKS=blocks, SPLIT=tiles.split,
         num_warps=tiles.num_warps, num_stages=tiles.num_stages,
     )  # fmt: skip
-    return (planes if tiles.split == 1 else planes.sum(0).to(hidden.dtype)).view(shape)
+    return planes if is_whole else planes.sum(0).to(hidden.dtype)
 
 
 def _factor_gradient(

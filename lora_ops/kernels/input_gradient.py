@@ -21,7 +21,6 @@ from lora_ops.kernels.shrinking import columns_of_a, interleaved
 from lora_ops.tuning import gradient_rules
 from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.tiles import RANK_RUN, Op, Tiles
-from lora_ops.views import as_rows
 
 _RANK_RUN = tl.constexpr(RANK_RUN)
 
@@ -99,13 +98,7 @@ def launch_input_gradient(
 
 
 def _input_gradient(
-    hidden: Tensor,
-    a: list[Tensor],
-    routing: Tensor,
-    scaling: Tensor | None,
-    ranks: Tensor | None,
-    y: Tensor | None,
-    weight: Tensor | None,
+    hidden: Tensor, a: list[Tensor], routing: Tensor, scaling: Tensor | None, ranks: Tensor | None
 ) -> Tensor:
     result = hidden.new_empty((*hidden.shape[1:-1], a[0].shape[-1]))
     if result.numel() == 0:
@@ -114,6 +107,5 @@ def _input_gradient(
     shape = call_of(Op.SHRINK, batch, result, a, []).shape.rounded()
     with torch.cuda.device_of(result):
         tiles = gradient_rules.inputs(shape, device.target_of(result.device))
-        launch_input_gradient(as_rows(result), hidden.contiguous(), a, batch, tiles)
-    # The base product reads what is there while it computes, which saves a pass over the result.
-    return result if y is None or weight is None else result.addmm_(y, weight)
+        launch_input_gradient(result, hidden.contiguous(), a, batch, tiles)
+    return result

@@ -217,18 +217,25 @@ def shrink_kernel(
 
 
 def prepare_shrink(
-    x: Tensor, a: Sequence[Tensor], batch: Batch, tiles: Tiles, standalone: bool, kept: bool = False
+    x: Tensor,
+    a: Sequence[Tensor],
+    batch: Batch,
+    tiles: Tiles,
+    standalone: bool,
+    kept: bool = False,
+    out: Tensor | None = None,
 ) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
     """The program count, arguments and constants. The first argument is hidden, [split, S, rows, R].
 
     Standalone, its planes are float32, scaled and written whole. As scratch for expand, only what it will
     read is written, and a single plane is rounded at once to the dtype that expand multiplies in.
     Expand then applies the scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
-    Scratch that is `kept` for the backward pass starts as zeros.
+    Scratch that is `kept` for the backward pass starts as zeros. `out` is memory for a single plane.
     """
     (rank, inputs), slices = a[0].shape[-2:], len(a)
     dtype = torch.float32 if standalone or tiles.split > 1 else x.dtype
-    hidden = (x.new_zeros if kept else x.new_empty)((tiles.split, slices, batch.rows, rank), dtype=dtype)
+    shape = tiles.split, slices, batch.rows, rank
+    hidden = (x.new_zeros if kept else x.new_empty)(shape, dtype=dtype) if out is None else out
     blocks = cdiv(interleaved_columns(slices, rank), tiles.block_size_n)
     schedule = make_schedule(batch, tiles, blocks * tiles.split)
     scaling = batch.scaling if standalone else None
@@ -251,9 +258,10 @@ def launch_shrink(
     pdl: bool,
     standalone: bool = False,
     kept: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`pdl` lets an expand right behind this launch start early."""
-    programs, arguments, constants = prepare_shrink(x, a, batch, tiles, standalone, kept)
+    programs, arguments, constants = prepare_shrink(x, a, batch, tiles, standalone, kept, out)
     launch(
         shrink_kernel, programs, *arguments, **constants,
         PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages,

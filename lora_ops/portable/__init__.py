@@ -3,12 +3,19 @@
 from lora_ops.portable.embedding import shrink_embedding
 from lora_ops.portable.products import add_lora, expand, fused_moe_lora, linear, shrink
 from lora_ops.portable.routing import route, route_moe
-from lora_ops.portable.training import _expanded, _factor_gradient, _input_gradient, _linear_with_hidden
+from lora_ops.portable.training import (
+    _expanded,
+    _factor_gradient,
+    _input_gradient,
+    _linear_gradients,
+    _linear_with_hidden,
+)
 
 __all__ = [
     "_expanded",
     "_factor_gradient",
     "_input_gradient",
+    "_linear_gradients",
     "_linear_with_hidden",
     "add_lora",
     "expand",

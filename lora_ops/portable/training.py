@@ -94,13 +94,7 @@ def _factor_gradient(
 
 
 def _input_gradient(
-    hidden: Tensor,
-    a: list[Tensor],
-    routing: Tensor,
-    scaling: Tensor | None,
-    ranks: Tensor | None,
-    y: Tensor | None,
-    weight: Tensor | None,
+    hidden: Tensor, a: list[Tensor], routing: Tensor, scaling: Tensor | None, ranks: Tensor | None
 ) -> Tensor:
     batch, (rank, inputs) = batch_of(routing, a, scaling, ranks), a[0].shape[-2:]
     # One more row takes what is to be thrown away.
@@ -116,7 +110,31 @@ def _input_gradient(
             if scaling is not None:
                 terms *= scaling[tiles.slots, None, None]
             result[tiles.targets] = terms.flatten(0, 1).to(result.dtype)
-        result = result[: batch.rows]
-        if y is not None and weight is not None:
-            result.addmm_(y, weight)
-    return result.view(*hidden.shape[1:-1], inputs)
+    return result[: batch.rows].view(*hidden.shape[1:-1], inputs)
+
+
+def _linear_gradients(
+    d_y: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    hidden: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+) -> list[Tensor]:
+    columns, gradients = d_y.split([factor.shape[1] for factor in b], 1), []
+    if x is not None or weight is not None:
+        parts = [
+            shrink(own, [factor.mT], routing, None, ranks) for own, factor in zip(columns, b, strict=True)
+        ]
+        d_hidden = torch.cat(parts).to(d_y.dtype)
+    if weight is not None:
+        gradients.append(_input_gradient(d_hidden, a, routing, scaling, ranks).addmm_(d_y, weight))
+    if x is not None:
+        gradients.append(_factor_gradient(x, d_hidden, a, routing, scaling, ranks, False))
+    if hidden is not None:
+        for own, part, factor in zip(columns, hidden.split(1), b, strict=True):
+            gradients.append(_factor_gradient(own, part, [factor.mT], routing, scaling, ranks, True)[0])
+    return gradients

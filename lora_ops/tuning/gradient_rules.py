@@ -6,11 +6,23 @@ The fields mean what they do in shrink: m rows, n ranks over all slices, and k i
 import functools
 
 from lora_ops.tuning.arithmetic import cdiv, power_of_two
-from lora_ops.tuning.rules import columns, sharing
+from lora_ops.tuning.rules import columns, plain, sharing
 from lora_ops.tuning.tiles import Shape, Target, Tiles
 
 # The rules may not look at L, and an expert's rows are divided among the adapters.
 _USUAL_SLOTS = 8
+
+
+@functools.lru_cache(maxsize=4096)
+def hidden(shape: Shape, target: Target) -> Tiles:
+    """The shrink of y's gradient in `linear`. Its planes would cost two more launches, so it avoids them."""
+    tiles = plain(shape, target, Tiles(), Tiles()).shrink
+    if shape.itemsize != 2 or 2 * shape.rows < tiles.block_size_m * target.multiprocessors:
+        return tiles
+    # With about one program to a multiprocessor, only long steps keep enough loads in flight.
+    k = power_of_two(shape.inputs, 16, 256)
+    stages = min(4, target.shared_memory // ((tiles.block_size_m + tiles.block_size_n) * k * shape.itemsize))
+    return (tiles._replace(block_size_k=k, num_stages=stages) if stages >= 3 else tiles)._replace(split=1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,7 +40,7 @@ def factor(shape: Shape, target: Target) -> Tiles:
     # With a single adapter, only a split of its rows fills the GPU. The planes must stay small beside x.
     programs = shape.experts * cdiv(shape.inputs, k) * cdiv(columns(shape), n)
     affordable = sharing(shape) * shape.itemsize // (80 * _USUAL_SLOTS * columns(shape))
-    split = max(1, min(8, target.multiprocessors // programs, affordable))
+    split = max(1, min(8, target.multiprocessors // max(1, programs), affordable))
     return Tiles(m, n, k, 1, 4, 2 * ahead + 1, split)
 
 

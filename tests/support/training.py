@@ -105,3 +105,18 @@ def assert_right_gradients(layer, call, actual=None, only=None):
         limit = rounding * (terms[name] + 8 * kind.tiny * (terms[name] > 0))
         wrong = ~((gradient.double() - expected[name]).abs() <= limit)
         assert not wrong.any(), f"{call}: {name} is wrong at {wrong.nonzero()[:4].tolist()}"
+
+
+def assert_close_gradients(layer, call, actual):
+    """In norm, for each row or each group's matrix. With long sums, that is the far stricter test."""
+    expected = _differentiated(exact_forward, layer, call, list(actual), torch.Tensor.double)
+    rounding = max(2 * torch.finfo(layer.x.dtype).eps, 1e-5)
+    for name, gradient in actual.items():
+        assert gradient.shape == expected[name].shape
+        over = (-2, -1) if name[-1].isdigit() else -1
+        error, size = (
+            torch.linalg.vector_norm(own, dim=over) for own in (gradient - expected[name], expected[name])
+        )
+        # A row with few ranks can be small by chance, beside the terms that were rounded.
+        wrong = ~(error <= rounding * torch.where(size > 0, size.clamp(min=size.mean()), 0))
+        assert not wrong.any(), f"{call}: {name} is wrong at {wrong.nonzero()[:4].tolist()}"

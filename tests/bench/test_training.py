@@ -1,0 +1,81 @@
+import functools
+import importlib.util
+import json
+
+import pytest
+import torch
+
+from lora_ops import cli, portable
+from lora_ops.bench import sweeping, training
+from lora_ops.bench.cases import Case
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs the suite on a tiny block, and returns its records."""
+    size = ((32, (32, 16)), (48, (32,))), Case(24, "runs", adapters=3)
+    monkeypatch.setattr(training, "_CPU_SIZE", size)
+    monkeypatch.setattr(training, "_GPU_SIZE", size)
+    monkeypatch.setattr(training, "_STEPS", 1)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
+
+    def run(device="cpu", dtype=torch.float32):
+        monkeypatch.setattr(sweeping, "usual_like", lambda: torch.empty(0, dtype=dtype, device=device))
+        cli.main(["bench", "--suite", "training", "--output", str(tmp_path)])
+        return json.loads((tmp_path / "training.json").read_text())["records"]
+
+    return run
+
+
+@pytest.fixture
+def without_peft(monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == "peft" else find(name, *rest)
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_both_libraries_get_each_dtype_of_adapters(run, capsys, device):
+    pytest.importorskip("peft")
+    records = run(device, torch.bfloat16)
+    trained = [("lora-ops", 3), ("lora-ops", 2), ("PEFT", 3), ("PEFT, compiled", 3)]
+    assert [(own["entrant"], own["layers"], own["adapter_dtype"]) for own in records] == [
+        ("base", 3, None),
+        ("base", 2, None),
+        *((*entrant, dtype) for dtype in ("bfloat16", "float32") for entrant in trained),
+    ]
+    assert [own.get("note", own["status"]) for own in records] == ["ok"] * 10
+    assert all(0 < own["error"] < 0.02 for own in records[2:])
+    assert records[6]["speed_over_peft"] == records[8]["us"] / records[6]["us"]
+    assert all((own.get("peak_bytes", 0) > 0) == (device == "cuda") for own in records)
+    assert "float32, autocast" in capsys.readouterr().out
+
+
+def test_it_goes_on_when_pefts_compiler_fails(run, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
+    assert [own["status"] for own in run()] == ["ok"] * 5 + ["failed"]
+    assert "failed: ZeroDivisionError" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("without_peft")
+def test_it_runs_without_peft(run, capsys):
+    assert [own["entrant"] for own in run()] == ["base", "base", "lora-ops", "lora-ops"]
+    assert "PEFT is not installed" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("without_peft")
+@pytest.mark.parametrize("spoilt", [0, 1, 2], ids=["x", "a", "b"])
+def test_a_wrong_gradient_ends_the_run(run, monkeypatch, tmp_path, spoilt):
+    right = portable._linear_gradients
+
+    def wrong(*arguments):
+        gradients = right(*arguments)
+        gradients[spoilt] *= 1.01
+        return gradients
+
+    monkeypatch.setattr(portable, "_linear_gradients", wrong)
+    with pytest.raises(SystemExit, match="wrong values or gradients from lora-ops"):
+        run()
+    assert not (tmp_path / "training.json").exists()

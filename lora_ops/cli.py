@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from lora_ops import demo
+from lora_ops import demo, generate
 from lora_ops.bench import command as bench
 from lora_ops.tuner import command as tune
 
 _COMMANDS = {
     "demo": (demo, "run a compiled batch of mixed adapters, check it against float64, and time it"),
+    "generate": (generate, "run prompts on a Hugging Face model in one batch, each with its own adapter"),
     "bench": (bench, "time the adapters beside the base layer, their floors, vLLM and SGLang"),
     "tune": (tune, "search for the fastest tiles of a model's layers on this GPU, and write them to a table"),
 }

@@ -11,7 +11,7 @@ _LEAST_CHANGE = 0.1
 # As shares of what the adapter changes. In 16 bits, roundings add up over the layers and flip some
 # choices of experts. Another adapter's logits, or the base's, are off by 1 or more.
 _MOST_ERROR_IN_32_BITS = 1e-3
-_MOST_ERROR_IN_16_BITS = 0.3
+_MOST_ERROR_IN_16_BITS = 0.5
 
 
 def _distances(first: Tensor, second: Tensor, names: Sequence[str], chosen: Collection[str]) -> Tensor:

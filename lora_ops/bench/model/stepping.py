@@ -33,11 +33,16 @@ def _call_layer(forward: Callable[..., Any], keyword: str, index: int, /, *args:
     return forward(*args, **kwargs)
 
 
-def compile_layers(model: Any) -> None:
-    """Regional compilation: the first decoder layer's graph serves all the others."""
+def _compiled(module: torch.nn.Module) -> Callable[..., Any]:
+    return torch.compile(module.forward, fullgraph=True, dynamic=False)
+
+
+def compile_regions(model: Any) -> None:
+    """The embedding, the head, and the decoder layers, where the first one's graph serves all the others."""
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        module.forward = _compiled(module)
     for index, layer in enumerate(model.model.layers):
-        compiled = torch.compile(layer.forward, fullgraph=True, dynamic=False)
-        layer.forward = functools.partial(_call_layer, compiled, _cache_keyword(model), index)
+        layer.forward = functools.partial(_call_layer, _compiled(layer), _cache_keyword(model), index)
 
 
 class Step:

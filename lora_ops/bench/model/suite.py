@@ -17,7 +17,7 @@ from lora_ops.bench import results, sweeping, timing
 from lora_ops.bench.model import building, checking
 from lora_ops.bench.model.building import Weights
 from lora_ops.bench.model.setups import ADAPTERS, RANK, SETUPS, Setup
-from lora_ops.bench.model.stepping import Step, compile_layers, steps_of
+from lora_ops.bench.model.stepping import Step, compile_regions, steps_of
 
 VERSION = 1
 FLAGS = {
@@ -71,7 +71,7 @@ class _Contest:
     def _enter(self, entrant: str, model: Any) -> None:
         self._steps[entrant] = steps_of(model, self._tokens)
         if self._setup.compiled:
-            compile_layers(model)
+            compile_regions(model)
         for phase, step in self._steps[entrant].items():
             if self._setup.compiled:
                 self._graphs.setdefault(phase, {})[entrant] = step.capture()

@@ -1,14 +1,14 @@
 """A model with our forwards in place of its own, and the cells that they read."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from lora_ops.pool import targets
 from lora_ops.pool.assignment import Assignment
-from lora_ops.pool.bank import Bank, Cell, Image
+from lora_ops.pool.bank import Bank, Cell
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
 
@@ -27,7 +27,7 @@ class AdaptedModel:
             raise ValueError(f"the adapted layers must be on one device, got {sorted(map(str, devices))}")
         self.model, self.max_rank = model, max_rank
         self.bank = Bank(num_slots, devices.pop())
-        self.assignment = Assignment(num_slots, self.bank.device)
+        self.assignment = Assignment(self.bank)
         # The targets, which take LoRA. `_layers` adds the modules that adapters only replace.
         self.targets = {layer.module: layer for layer in layers}
         self._layers: dict[nn.Module, Layer] = {}
@@ -50,7 +50,7 @@ class AdaptedModel:
             )
         return layer
 
-    def image_of(self, adapter: Mapping[Layer, Values]) -> Image:
+    def by_cell(self, adapter: Mapping[Layer, Values]) -> dict[Cell, Tensor]:
         """Makes the cells that no adapter has needed so far, which is all that can cause a recompile."""
         wanted = [(layer, name) for layer, values in adapter.items() for name in values]
         if any(name in AFFINE for _, name in wanted):
@@ -58,10 +58,19 @@ class AdaptedModel:
             matrices = [layer for layer in self.targets.values() if isinstance(layer, MatrixLayer)]
             wanted += [(layer, name) for layer in matrices for name in AFFINE]
         self._install(wanted)
-        cells: dict[Cell, Tensor] = {
+        return {
             layer.cells[name]: value for layer, values in adapter.items() for name, value in values.items()
         }
-        return self.bank.pack(cells)
+
+    def factor_cells(self, among: Collection[Cell]) -> list[Cell]:
+        """Those that hold an A or a B, in the model's order."""
+        cells = (
+            layer.cells[name]
+            for layer in self.targets.values()
+            for low_rank in layer.low_ranks()
+            for name in low_rank.factor_cells
+        )
+        return [cell for cell in cells if cell in among]
 
     def restore(self) -> None:
         for module in self.model.modules():

@@ -1,7 +1,8 @@
 """Which slot each row of a layer's input uses, kept so that changing it never changes a compiled graph."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
 from lora_ops.functional import route
-from lora_ops.pool.bank import static_zeros
+from lora_ops.pool import rewinding
+from lora_ops.pool.bank import Bank, Cell, static_zeros
 
 NO_ADAPTER = -1
 MAX_SEQUENCES = 1 << 16
@@ -48,18 +50,32 @@ class _Input(NamedTuple):
     tokens: int | None  # of each sequence; None for images, sound or plain rows
 
 
+class Choice(NamedTuple):
+    """What one `use` stands for."""
+
+    slots: int | Sequence[int] = NO_ADAPTER  # one for each sequence, or one for a batch of any size
+    links: Mapping[Cell, Tensor] = {}
+
+
 class Assignment:
-    def __init__(self, num_slots: int, device: torch.device) -> None:
-        self._num_slots = num_slots
+    def __init__(self, bank: Bank) -> None:
+        self._bank, self._num_slots = bank, bank.num_slots
         # The number of entries, and then the entries.
-        self._entries = static_zeros(1 + MAX_SEQUENCES, torch.int32, device)
+        self._entries = static_zeros(1 + MAX_SEQUENCES, torch.int32, bank.device)
         # The state of the forward pass that is running. There is none when a layer is called alone.
         self._inputs: list[_Input] = []
         self._rows: list[Rows] | None = None
-        self.set(NO_ADAPTER)
+        self._is_rewound = False
+        self._choice = Choice()
+        self.set(self._choice)
 
-    def set(self, slots: int | Sequence[int]) -> None:
-        """Give each sequence its slot, or one slot to a batch of any size. Does not wait for the device."""
+    def set(self, choice: Choice) -> None:
+        """Does not wait for the device."""
+        for cell in self._choice.links:
+            cell.linked = None
+        for cell, linked in choice.links.items():
+            cell.linked = linked
+        self._choice, slots = choice, choice.slots
         entries = [slots] if isinstance(slots, int) else slots
         is_cuda = self._entries.is_cuda
         staged = torch.tensor([len(entries), *entries], dtype=torch.int32, device="cpu", pin_memory=is_cuda)
@@ -80,11 +96,38 @@ class Assignment:
         if self._rows is not None:
             self._inputs += inputs
             return forward(*args, **kwargs)
+        _check_not_recomputing()
         self._inputs, self._rows = inputs, []
         try:
-            return forward(*args, **kwargs)
+            if _is_compiling_gradients():
+                self._rows = [self._rows_of(size, tokens) for size, tokens in inputs if tokens is not None]
+                for rows in self._rows:
+                    rows.routing()
+            outputs = forward(*args, **kwargs)
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                state = (self._bank.revision, self._choice, self._inputs, self._rows)
+                rewinding.before_backward_of(outputs, functools.partial(self._rewind, *state))
+            return outputs
         finally:
             self._inputs, self._rows = [], None
+
+    def _rewind(self, revision: int, choice: Choice, inputs: list[_Input], rows: list[Rows]) -> None:
+        if revision != self._bank.revision:
+            raise RuntimeError(
+                "the adapters were loaded, unloaded, paged or updated between this forward pass and its "
+                "backward pass: call backward first"
+            )
+        if not self._is_rewound:
+            rewinding.after_backward(
+                functools.partial(self._return_to, self._choice, self._inputs, self._rows)
+            )
+        self._return_to(choice, inputs, rows)
+        self._is_rewound = True
+
+    def _return_to(self, choice: Choice, inputs: list[_Input], rows: list[Rows] | None) -> None:
+        if choice is not self._choice:
+            self.set(choice)
+        self._inputs, self._rows, self._is_rewound = inputs, rows, False
 
     def generation(self, generate: Callable[..., Any], main_input: str, /, *args: Any, **kwargs: Any) -> Any:
         """Run `generate`, which repeats each prompt in place for its beams or its returned sequences."""
@@ -106,6 +149,8 @@ class Assignment:
 
     def rows(self, shape: Sequence[int]) -> Rows | None:
         """For an input with these dimensions before its features. None if its rows cannot be told apart."""
+        if self._rows is None:
+            _check_not_recomputing()
         count, exact, split = self._count, self._exact, self._split(shape)
         if split is None:
             # With one entry for all, any split will do.
@@ -149,9 +194,25 @@ class Assignment:
                 return known
         index = torch.arange(sequences, device=self._entries.device) * self._entries[0] // sequences
         rows = Rows(self._entries[index + 1], length, self._num_slots)
-        if self._rows is not None:
+        if self._rows is not None and not _is_compiling_gradients():
             self._rows.append(rows)
         return rows
+
+
+def _is_compiling_gradients() -> bool:
+    """A checkpointed part of such a graph may keep nothing, so the tokens' routing is built before any.
+
+    Other routings are built for each layer, and the compiler merges those that are equal.
+    """
+    return torch.compiler.is_compiling() and torch.is_grad_enabled()
+
+
+def _check_not_recomputing() -> None:
+    if not torch.compiler.is_compiling() and rewinding.is_in_backward():
+        raise RuntimeError(
+            "backward is recomputing a forward pass whose adapters the pool cannot tell. Checkpoint parts "
+            "of the model that was attached, call that model, and compute the loss from what it returns"
+        )
 
 
 def _inputs_of(main_input: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> list[_Input]:

@@ -1,8 +1,4 @@
-"""The slots' tensors on the device, and adapters packed for them in host memory.
-
-Tensors of one shape are stacked across layers, so an adapter enters a slot by a few large copies
-rather than by one for each of its hundreds of tensors.
-"""
+"""The slots' tensors on the device. Those of one shape are stacked across layers, to be written together."""
 
 import math
 from collections import defaultdict
@@ -18,7 +14,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 _ALIGNED_ELEMENTS = 64
 
 
-def _static(tensor: Tensor) -> Tensor:
+def static(tensor: Tensor) -> Tensor:
     """CUDA graphs read such a tensor in place."""
     torch._dynamo.mark_static_address(tensor, guard=False)
     return tensor
@@ -27,7 +23,7 @@ def _static(tensor: Tensor) -> Tensor:
 def static_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """It can be written in or out of inference mode."""
     with torch.inference_mode(False):
-        return _static(torch.zeros(size, dtype=dtype, device=device))
+        return static(torch.zeros(size, dtype=dtype, device=device))
 
 
 class Spec(NamedTuple):
@@ -44,36 +40,32 @@ class Cell:
 
     def __init__(self, stack: Tensor, index: int, num_slots: int) -> None:
         self.stack, self.index = stack, index
-        self.tensor = _static(stack[index, :num_slots].detach())
-        self._with_neutral = _static(stack[index].detach())
+        self.tensor = static(stack[index, :num_slots].detach())
+        self._with_neutral = static(stack[index].detach())
         self.users = 0  # the loaded adapters that have a value for it, paged out or not
+        self.linked: Tensor | None = None  # an alias whose gradient reaches the batch's trained adapters
+
+    def for_graph(self) -> Tensor:
+        return self.linked if torch.is_grad_enabled() and self.linked is not None else self.tensor
 
     def of(self, slots: Tensor) -> Tensor:
         """Each slot's value. Slot -1 reads the neutral one, which follows the real slots."""
         return self._with_neutral[slots]
 
 
-class _Pack(NamedTuple):
+class Block(NamedTuple):
+    """Values for some cells of one stack, ready to be written."""
+
     stack: Tensor
-    indices: Tensor  # on the device
-    values: Tensor  # on the host
-
-
-class Image(NamedTuple):
-    """An adapter in host memory, at its own ranks."""
-
-    cells: Sequence[Cell]
-    packs: Sequence[_Pack]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(pack.values.nbytes for pack in self.packs)
+    indices: Tensor
+    values: Tensor
 
 
 class Bank:
     def __init__(self, num_slots: int, device: torch.device) -> None:
         self.num_slots, self.device = num_slots, device
         self._stacks: list[tuple[Spec, Tensor]] = []
+        self.revision = 0  # counts the changes to what the layers compute
 
     @property
     def nbytes(self) -> int:
@@ -100,37 +92,20 @@ class Bank:
         memory = torch.full((cells, padded), spec.neutral or 0, dtype=spec.dtype, device=self.device)
         return memory[:, :size].view(cells, *shape)
 
-    @torch.no_grad()
-    def pack(self, values: Mapping[Cell, Tensor]) -> Image:
-        """Copy an adapter's values. One that is smaller than its cell will fill the leading corner."""
-        groups: dict[tuple[int, torch.Size], list[Cell]] = defaultdict(list)
-        for cell, value in values.items():
-            groups[id(cell.stack), value.shape].append(cell)
-        packs = []
-        for (_, shape), cells in groups.items():
-            stack = cells[0].stack
-            packed = torch.empty(
-                (len(cells), *shape), dtype=stack.dtype, device="cpu", pin_memory=stack.is_cuda
-            )
-            for place, cell in zip(packed, cells, strict=True):
-                place.copy_(values[cell])
-            packs.append(
-                _Pack(stack, torch.tensor([cell.index for cell in cells], device=self.device), packed)
-            )
-        return Image(list(values), packs)
+    def write(self, slot: int, blocks: Sequence[Block], is_news: bool = True) -> None:
+        """`is_news` is false for the values that the slot has already, which spoil no backward pass."""
+        self.revision += is_news
 
-    def upload(self, image: Image) -> Image:
-        """The part of paging in that can run out of memory. It does not wait for the GPU."""
-        is_async = self.device.type == "cuda"
-        packs = [
-            pack._replace(values=pack.values.to(self.device, non_blocking=is_async)) for pack in image.packs
-        ]
-        return image._replace(packs=packs)
+        def slot_of(stack: Tensor) -> Tensor:
+            return (stack if is_news else stack.data).select(1, slot)
 
-    def write(self, slot: int, uploaded: Image) -> None:
         for spec, stack in self._stacks:
             if spec.neutral is not None:
-                stack.select(1, slot).fill_(spec.neutral)
-        for stack, indices, values in uploaded.packs:
-            corner = stack.select(1, slot)[(slice(None), *(slice(size) for size in values.shape[1:]))]
-            corner.index_copy_(0, indices, values)
+                slot_of(stack).fill_(spec.neutral)
+        for stack, indices, values in blocks:
+            corner(slot_of(stack), values.shape[1:]).index_copy_(0, indices, values)
+
+
+def corner(stacked: Tensor, shape: Sequence[int]) -> Tensor:
+    """The leading part of each tensor in a stack."""
+    return stacked[(slice(None), *(slice(size) for size in shape))]

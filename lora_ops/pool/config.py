@@ -36,7 +36,7 @@ class _PerLayer(Generic[_Number]):
     overrides: list[_Number]
 
     def at(self, path: str) -> _Number:
-        """Raises ValueError, without the file's name, if the patterns take too long."""
+        """Raises PatternError, without the file's name, if the patterns take too long."""
         index = self.patterns.first(path)
         return self.default if index is None else self.overrides[index]
 

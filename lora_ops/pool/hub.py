@@ -54,7 +54,7 @@ def _first_present(where: Address, names: Sequence[str]) -> Path:
             raise ValueError(f"the download of {name} from the hub failed: {error}") from error
     wanted = " or ".join(names)
     if any(isinstance(error, errors.LocalEntryNotFoundError) for error in failures):
-        raise ValueError(f"the hub is offline or out of reach, and its cache has no {wanted}") from failures[
-            0
-        ]
-    raise ValueError(f"the hub's repository has no {wanted}") from failures[0]
+        reason = "the hub is offline or out of reach, and its cache"
+    else:
+        reason = "the hub's repository"
+    raise ValueError(f"{reason} has no {wanted}") from failures[0]

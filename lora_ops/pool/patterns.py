@@ -34,6 +34,10 @@ _TOKEN = re.compile(
 )
 
 
+class PatternError(ValueError):
+    """A fault of the config, though it may show only when the weights' paths are matched."""
+
+
 @dataclass
 class Budget:
     """What the compiled keys of one config may still take: their size, and processor time to match."""
@@ -160,5 +164,5 @@ class Patterns:
         except regex.error as error:
             raise self._refusal(key, f"is no regular expression: {error.msg}") from None
 
-    def _refusal(self, key: object, reason: str) -> ValueError:
-        return ValueError(f"{self._field} key {reprlib.repr(key)} {reason}")
+    def _refusal(self, key: object, reason: str) -> PatternError:
+        return PatternError(f"{self._field} key {reprlib.repr(key)} {reason}")

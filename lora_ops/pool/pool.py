@@ -4,17 +4,23 @@ import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fake_impls import checks
-from lora_ops.pool import files, tensors
+from lora_ops.pool import files, saving, tensors, training
 from lora_ops.pool.adapted import AdaptedModel, has_pool
-from lora_ops.pool.assignment import MAX_SEQUENCES, NO_ADAPTER
+from lora_ops.pool.assignment import MAX_SEQUENCES, NO_ADAPTER, Choice
+from lora_ops.pool.bank import Cell
 from lora_ops.pool.config import parse
+from lora_ops.pool.image import Image
+from lora_ops.pool.linking import link
 from lora_ops.pool.paging import Pager
+from lora_ops.pool.patterns import PatternError
 from lora_ops.pool.targets import select
 
 _log = logging.getLogger("lora_ops")
@@ -41,6 +47,11 @@ def attach(
     return pool
 
 
+def _check_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {type(name).__name__}")
+
+
 def _check_size(name: str, value: int, limit: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
@@ -50,7 +61,7 @@ def _check_size(name: str, value: int, limit: int) -> None:
 
 class _Use(NamedTuple):
     names: Collection[str]
-    slots: int | list[int]
+    choice: Choice
 
 
 class Pool:
@@ -59,6 +70,8 @@ class Pool:
     def __init__(self, adapted: AdaptedModel) -> None:
         self._parts: tuple[AdaptedModel, Pager] | None = adapted, Pager(adapted.bank)
         self._open_uses: list[_Use] = []
+        # The cells in which any adapter has been trained. It only grows, so that graphs stay valid.
+        self._trained_cells: dict[Cell, None] = {}
 
     def __repr__(self) -> str:
         if self._parts is None:
@@ -71,9 +84,14 @@ class Pool:
         )
 
     def memory(self) -> dict[str, int]:
-        """Bytes: "slots" on the model's device, and "host" for the copy of each loaded adapter."""
+        """Bytes of the "slots" and trained "parameters" on the device, and of adapters on the "host"."""
         adapted, pager = self._attached()
-        return {"slots": adapted.bank.nbytes, "host": pager.nbytes}
+        images = pager.images.values()
+        return {
+            "slots": adapted.bank.nbytes,
+            "parameters": sum(own.nbytes for image in images for own in image.parameters.values()),
+            "host": sum(image.host_bytes for image in images),
+        }
 
     def load(
         self, name: str, source: str | os.PathLike[str] | Mapping[str, Tensor], config: Any = None
@@ -84,21 +102,58 @@ class Pool:
         config: for a state dict, its `LoraConfig` or a dict of the fields.
         """
         adapted, pager = self._attached()
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, got {type(name).__name__}")
+        _check_name(name)
         saved = _saved(name, source, config)
         parsed = parse(saved.fields, saved.config_name)
         with torch.no_grad(), torch.autocast(adapted.bank.device.type, enabled=False):
             try:
                 adapter = tensors.match(saved.tensors, parsed, adapted)
             except ValueError as error:
-                raise ValueError(f"{saved.tensors_name}: {error}") from None
-            pager.put(name, adapted.image_of(adapter))
+                file = saved.config_name if isinstance(error, PatternError) else saved.tensors_name
+                raise ValueError(f"{file}: {error}") from None
+            values = adapted.by_cell(adapter)
+            image = Image(values, training.features_of(saved.fields, adapter))
+            old = pager.images.get(name)
+            pager.put(name, image)
+            if old is not None:
+                training.hand_over(old, image, values)
+
+    def create(
+        self, name: str, rank: int = 16, alpha: float = 32, targets: str | Collection[str] | None = None
+    ) -> None:
+        """Add an adapter to train. It starts as PEFT's do, with no effect, and its scaling is alpha / rank.
+
+        targets: as for `attach`, among the layers that it adapted. None takes them all.
+        """
+        adapted, pager = self._attached()
+        _check_name(name)
+        if name in pager.images:
+            raise ValueError(f"an adapter is named {name!r} already: unload it first")
+        _check_size("rank", rank, adapted.max_rank)
+        values = adapted.by_cell(training.initial(adapted, rank, alpha, targets))
+        image = Image(values)
+        self._train(image, values)
+        pager.put(name, image)
+
+    def parameters(self, name: str) -> list[nn.Parameter]:
+        """An adapter's A and B in float32, for an optimiser. This call makes a loaded adapter trainable."""
+        image = self._attached()[1].image(name)
+        if not image.parameters:
+            training.check_trainable(name, image)
+            self._train(image, image.values())
+        return list(image.parameters.values())
+
+    def save(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Write an adapter in PEFT's format. If this raises, the folder is as it was."""
+        adapted, pager = self._attached()
+        image = pager.image(name)
+        training.check_savable(name, image)
+        saving.save(adapted, image.values(), Path(folder))
 
     def unload(self, name: str) -> None:
         """Forget an adapter."""
         _, pager = self._attached()
-        pager.require(name)
+        pager.image(name)
         if name in self._held():
             raise ValueError(f"cannot unload {name!r} inside a pool.use that names it")
         pager.remove(name)
@@ -106,15 +161,16 @@ class Pool:
     @contextmanager
     def use(self, names: str | Sequence[str | None] | None) -> Iterator[None]:
         """Run the model with an adapter or None for each sequence, or with one for all of them."""
-        adapted, _ = self._attached()
+        adapted, pager = self._attached()
         use = self._page_in(names)
         self._open_uses.append(use)
         try:
-            adapted.assignment.set(use.slots)
-            yield
+            adapted.assignment.set(use.choice)
+            with register_optimizer_step_post_hook(lambda *_: pager.refresh(use.names)):
+                yield
         finally:
             self._open_uses.pop()
-            adapted.assignment.set(self._open_uses[-1].slots if self._open_uses else NO_ADAPTER)
+            adapted.assignment.set(self._open_uses[-1].choice if self._open_uses else Choice())
 
     def detach(self) -> None:
         """Leave the model as it was before `attach`, and let go of the adapters."""
@@ -141,11 +197,20 @@ class Pool:
         if not 1 <= len(entries) <= MAX_SEQUENCES:
             raise ValueError(f"names must have 1 to {MAX_SEQUENCES} entries, got {len(entries)}")
         named = [name for name in entries if name is not None]
-        for name in named:
-            pager.require(name)
-        places = pager.page_in(dict.fromkeys(named), self._held())
+        images = {name: image for image, name in zip(map(pager.image, named), named, strict=True)}
+        places = pager.page_in(images, self._held())
         slots = [NO_ADAPTER if name is None else places[name] for name in entries]
-        return _Use(places, slots[0] if is_single else slots)
+        choice = Choice(slots[0] if is_single else slots)
+        if self._trained_cells and torch.is_grad_enabled():
+            trained = {places[name]: image for name, image in images.items() if image.parameters}
+            choice = choice._replace(links=link(list(self._trained_cells), trained))
+        return _Use(places, choice)
+
+    def _train(self, image: Image, values: Mapping[Cell, Tensor]) -> None:
+        if any(self._attached()[1].images[name] is image for name in self._held()):
+            raise ValueError("an adapter cannot start training inside a pool.use that names it")
+        image.train(values, self._attached()[0].factor_cells(values))
+        self._trained_cells |= dict.fromkeys(image.parameters)
 
 
 def _saved(name: str, source: object, config: Any) -> files.Saved:

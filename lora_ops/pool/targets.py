@@ -135,16 +135,23 @@ def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: in
         if not layers:
             raise ValueError(f"{type(model).__name__} contains no layer that can be adapted")
         return list(layers.values())
-    for target, pattern in _patterns(targets).items():
-        matches = [path for path in paths if pattern.fullmatch(path)]
-        if not matches:
-            raise ValueError(f"target {target!r} matches no module of the model")
-        for path in matches:
-            try:
-                layers[path] = layer_at(model, path, max_rank)
-            except Obstacle as reason:
-                raise ValueError(f"target {target!r} cannot be adapted at {path}: {reason}") from None
+    for path, target in matching(paths, targets, "module of the model").items():
+        try:
+            layers[path] = layer_at(model, path, max_rank)
+        except Obstacle as reason:
+            raise ValueError(f"target {target!r} cannot be adapted at {path}: {reason}") from None
     return list(layers.values())
+
+
+def matching(paths: Collection[str], targets: str | Collection[str], what: str) -> dict[str, str]:
+    """The paths that the targets name, in their own order, and the target that names each."""
+    found: dict[str, str] = {}
+    for target, pattern in _patterns(targets).items():
+        matches = dict.fromkeys(filter(pattern.fullmatch, paths), target)
+        if not matches:
+            raise ValueError(f"target {target!r} matches no {what}")
+        found |= matches
+    return {path: found[path] for path in paths if path in found}
 
 
 def _patterns(targets: str | Collection[str]) -> dict[str, re.Pattern[str]]:

@@ -141,7 +141,9 @@ def test_the_memory_is_reported(caplog):
     assert "1 layers, 4 slots of rank 16 in 1.0 MiB" in caplog.text
     factors = {"lora_A.weight": torch.ones(2, 1024), "lora_B.weight": torch.ones(3072, 2)}
     pool.load("a", {f"base_model.model.0.{key}": t for key, t in factors.items()}, config={"r": 2})
-    assert pool.memory() == pytest.approx({"slots": 4 * 16 * 4096 * 4, "host": 2 * 4096 * 4}, rel=1e-3)
+    pool.create("b", rank=3)
+    expected = {"slots": 4 * 16 * 4096 * 4, "parameters": 3 * 4096 * 4, "host": 2 * 4096 * 4}
+    assert pool.memory() == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_cast_after_attach_is_refused(model, pool):

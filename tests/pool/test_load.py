@@ -238,3 +238,9 @@ def test_bad_arguments(pool, sql):
         pool.load("new", {})
     with pytest.raises(ValueError, match="state dict only"):
         pool.load("new", sql, config={})
+
+
+def test_a_pattern_that_never_finishes_is_blamed_on_the_config(pool, sql):
+    fields = {"r": 4, "alpha_pattern": {r"(.|..|.*)*(?<=\d)(?<!\d)": 2}}
+    with pytest.raises(ValueError, match=r"^config of 'sql': alpha_pattern key"):
+        pool.load("sql", safetensors.torch.load_file(sql / WEIGHTS), config=fields)

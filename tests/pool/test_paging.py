@@ -8,6 +8,7 @@ from torch import nn
 
 import lora_ops
 from lora_ops.pool.bank import Bank
+from lora_ops.pool.image import Image
 from tests.support.back_ends import DEVICES
 
 WIDTH = 8
@@ -91,13 +92,13 @@ def test_a_batch_that_needs_more_than_the_slots_is_refused():
 
 
 def test_running_out_of_memory_leaves_the_slots_as_they_were(monkeypatch):
-    def upload(bank, image):
+    def upload(image):
         raise torch.OutOfMemoryError
 
     served = Served(1)
     served.load("a", 1)
     served.load("b", 2)
-    monkeypatch.setattr(Bank, "upload", upload)
+    monkeypatch.setattr(Image, "upload", upload)
     with pytest.raises(torch.OutOfMemoryError):
         served.load("a", 3)
     with pytest.raises(torch.OutOfMemoryError):

@@ -36,6 +36,14 @@ class Layer:
         specs = {name: spec for own in self.low_ranks() for name, spec in own.specs().items()}
         return specs | {REPLACED: Spec((), torch.int32, neutral=0)}
 
+    def initial(self, rank: int, scaling: float) -> Values:
+        """For a new adapter."""
+        return {
+            name: value
+            for own in self.low_ranks()
+            for name, value in own.values(own.initial(rank, scaling)).items()
+        }
+
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         raise NotImplementedError
 

@@ -77,7 +77,7 @@ class Experts(Layer):
         if not self.needs(low_rank.rank_cell):
             return y
         adapters = low_rank.adapters(self.cells)
-        if y.dtype != x.dtype or tracks_gradient(x, y):
+        if y.dtype != x.dtype or tracks_gradient(x, y, *adapters.a):
             return y + expand(shrink(x, adapters, routing), adapters, routing)[:, 0].to(y.dtype)
         add_moe_lora_(y[:, None], x, adapters, routing)
         return y

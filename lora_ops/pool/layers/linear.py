@@ -138,9 +138,8 @@ class OwnForward(MatrixLayer):
 
 def _add_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
     adapters, x = layer.low_rank.adapters(layer.cells), x.to(layer.low_rank.dtype)
-    if y.dtype != x.dtype or tracks_gradient(x, y):
-        return y + expand(shrink(x, adapters, rows.routing()), adapters, rows.routing()).view(y.shape).to(
-            y.dtype
-        )
+    if y.dtype != x.dtype or tracks_gradient(x, y, *adapters.a):
+        delta = expand(shrink(x, adapters, rows.routing()), adapters, rows.routing())
+        return y + delta.view(y.shape).to(y.dtype)
     add_lora_(y, x, adapters, rows.routing())
     return y

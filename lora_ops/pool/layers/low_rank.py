@@ -31,6 +31,10 @@ class LowRank(NamedTuple):
     def rank_cell(self) -> str:
         return self.prefix + "rank"
 
+    @property
+    def factor_cells(self) -> tuple[str, str]:
+        return self.prefix + "a", self.prefix + "b"
+
     def specs(self) -> dict[str, Spec]:
         a = (self.inputs, self.max_rank) if self.is_table else (self.max_rank, self.inputs)
         return {
@@ -46,7 +50,21 @@ class LowRank(NamedTuple):
         scaling, rank = (torch.tensor(n, device="cpu") for n in (factors.scaling, factors.b.shape[-1]))
         return dict(zip(self.specs(), (a, factors.b, scaling, rank), strict=True))
 
+    def factors(self, values: Mapping[str, Tensor]) -> Factors:
+        a, b, scaling, _ = (values[name] for name in self.specs())
+        return Factors(a.mT if self.is_table else a, b, float(scaling))
+
+    def initial(self, rank: int, scaling: float) -> Factors:
+        """As in PEFT: B is zero and A random, or for an embedding the other way round."""
+        a = torch.zeros(*self.experts, rank, self.inputs, dtype=torch.float32, device="cpu")
+        b = a.new_zeros(*self.experts, self.outputs, rank)
+        if self.is_table:
+            b.normal_()
+        else:
+            a.uniform_(-(self.inputs**-0.5), self.inputs**-0.5)
+        return Factors(a, b, scaling)
+
     def adapters(self, cells: Mapping[str, Cell]) -> Adapters:
-        a, b = cells[self.prefix + "a"].tensor, cells[self.prefix + "b"].tensor
+        a, b = cells[self.prefix + "a"].for_graph(), cells[self.prefix + "b"].for_graph()
         scaling, ranks = cells[self.prefix + "scaling"].tensor, cells[self.rank_cell].tensor
         return Adapters([a.mT if self.is_table else a], [b], scaling, ranks)

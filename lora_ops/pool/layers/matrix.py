@@ -27,6 +27,9 @@ class MatrixLayer(Layer):
     def low_ranks(self) -> list[LowRank]:
         return [self.low_rank]
 
+    def initial(self, rank: int, scaling: float) -> Values:
+        return super().initial(rank, scaling * self.output_scale)
+
     def as_matrix(self, weight: Tensor) -> Tensor:
         """[N, K], from a weight as the module stores it."""
         return weight

@@ -1,0 +1,62 @@
+"""Forward and backward of a whole model as one compiled graph."""
+
+import functools
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import checkpoint
+
+import lora_ops
+from tests.pool.models import tokens
+from tests.pool.test_training import frozen, loss_of, taken_gradients
+from tests.support.back_ends import DEVICES
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "in_mlp"), [("llama", "up_proj"), ("qwen3_moe", r"gate|experts")])
+def test_one_graph_trains_every_assignment(family, in_mlp, device, monkeypatch):
+    counters.clear()
+    model, ids = frozen(family, num_hidden_layers=1).to(device), tokens(3).to(device)
+    pool = lora_ops.attach(model, 2, 4, rf".*\.(embed_tokens|v_proj|{in_mlp})")
+    for name, rank, targets in (("a", 4, None), ("b", 2, ["v_proj"]), ("c", 3, None)):
+        pool.create(name, rank, targets=targets)
+    parameters = [own for name in "abc" for own in pool.parameters(name)]
+    for parameter in parameters:
+        nn.init.normal_(parameter, std=0.05)
+    if family == "llama":
+        mlp = model.model.layers[0].mlp
+        mlp.forward = functools.partial(checkpoint, mlp.forward, use_reentrant=False)
+    else:
+        # A compiled checkpoint takes an adapted router, and transformers' attention, for side effects.
+        monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+        model.train().gradient_checkpointing_enable()
+        model.set_experts_implementation("batched_mm")
+    routings = []
+
+    def count_routings(module, _):
+        routings.append(sum(node.target is torch.ops.lora.route.default for node in module.graph.nodes))
+        return make_boxed_func(module)
+
+    counting = aot_autograd(fw_compiler=count_routings, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else counting)
+    optimiser = torch.optim.SGD(parameters, lr=1e-3)
+    for names in (["a", "b", None], ["c", "c", "a"], "b", None):
+        with pool.use(names):
+            loss_of(model, ids).backward()
+            expected, loss = taken_gradients(parameters), loss_of(compiled, ids)
+        loss.backward()
+        optimiser.step()
+        torch.testing.assert_close(taken_gradients(parameters), expected, atol=1e-4, rtol=1e-4)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert device == "cuda" or routings[0] == 1
+
+    with pool.use(["a", "b", None]):
+        loss = loss_of(compiled, ids)
+    with pool.use("c"), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,0 +1,93 @@
+"""One adapter, packed so that it enters a slot by a few large copies rather than by one for each tensor."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lora_ops.pool.bank import Block, Cell
+
+
+class Pack(NamedTuple):
+    """The values of one shape for cells of one stack."""
+
+    cells: list[Cell]
+    indices: Tensor  # of the cells in their stack, on the device
+    # Stacked in host memory, or float32 parameters on the device once the adapter is trained.
+    values: Tensor | list[nn.Parameter]
+
+
+class Image:
+    """A value that is smaller than its cell fills the leading corner, so a low rank takes little room."""
+
+    def __init__(self, values: Mapping[Cell, Tensor], features: Collection[str] = ()) -> None:
+        self.features = features  # what it has beyond plain LoRA, by the config's names
+        groups: dict[tuple[int, torch.Size], list[Cell]] = defaultdict(list)
+        for cell, value in values.items():
+            groups[id(cell.stack), value.shape].append(cell)
+        self.cells = list(values)
+        self.packs = [_pack(cells, [values[cell] for cell in cells]) for cells in groups.values()]
+        self.parameters: dict[Cell, nn.Parameter] = {}
+        self._uploaded_version = 0
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(pack.values.nbytes for pack in self.packs if isinstance(pack.values, Tensor))
+
+    def values(self) -> dict[Cell, Tensor]:
+        return {
+            cell: value for pack in self.packs for cell, value in zip(pack.cells, pack.values, strict=True)
+        }
+
+    @torch.inference_mode(False)
+    def train(self, values: Mapping[Cell, Tensor], cells: Collection[Cell]) -> None:
+        """From now on these cells have parameters, which start as copies of `values`."""
+        self.adopt({
+            cell: nn.Parameter(torch.empty(values[cell].shape, dtype=torch.float32, device=cell.stack.device))
+            for cell in cells
+        })  # fmt: skip
+        self.assign(values)
+
+    def adopt(self, parameters: dict[Cell, nn.Parameter]) -> None:
+        self.parameters = parameters
+        self.packs = [
+            pack._replace(values=[parameters[cell] for cell in pack.cells])
+            if pack.cells[0] in parameters
+            else pack
+            for pack in self.packs
+        ]
+
+    @torch.no_grad()
+    def assign(self, values: Mapping[Cell, Tensor]) -> None:
+        for cell, parameter in self.parameters.items():
+            parameter.copy_(values[cell])
+
+    def has_changed(self) -> bool:
+        """Since the last upload. A write through `.data` does not show."""
+        return self._version() != self._uploaded_version
+
+    def _version(self) -> int:
+        return sum(parameter._version for parameter in self.parameters.values())
+
+    @torch.no_grad()
+    def upload(self) -> list[Block]:
+        """The part of paging in that can run out of memory. It does not wait for the GPU."""
+        blocks = []
+        for cells, indices, values in self.packs:
+            stack, stacked = cells[0].stack, values if isinstance(values, Tensor) else torch.stack([*values])
+            blocks.append(
+                Block(stack, indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
+            )
+        self._uploaded_version = self._version()
+        return blocks
+
+
+@torch.no_grad()
+def _pack(cells: list[Cell], values: list[Tensor]) -> Pack:
+    stack, shape = cells[0].stack, (len(cells), *values[0].shape)
+    packed = torch.empty(shape, dtype=stack.dtype, device="cpu", pin_memory=stack.is_cuda)
+    for place, value in zip(packed, values, strict=True):
+        place.copy_(value)
+    return Pack(cells, torch.tensor([cell.index for cell in cells], device=stack.device), packed)

@@ -1,0 +1,138 @@
+"""Writes an adapter as a folder that PEFT loads."""
+
+import json
+import os
+import re
+import shutil
+import statistics
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+from torch import Tensor
+
+from lora_ops.files import replace_file
+from lora_ops.pool import keys
+from lora_ops.pool.adapted import AdaptedModel
+from lora_ops.pool.bank import Cell
+from lora_ops.pool.layers.base import Layer
+from lora_ops.pool.layers.embedding import Embedding
+from lora_ops.pool.layers.experts import Experts
+from lora_ops.pool.layers.linear import Conv1D, Router
+from lora_ops.pool.layers.low_rank import Factors
+from lora_ops.pool.layers.matrix import MatrixLayer
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The release whose layout of the experts' factors this is.
+_PEFT_VERSION = "0.22.0"
+
+
+class _Target(NamedTuple):
+    name: str  # of the module or the parameter, as the config has it
+    is_parameter: bool
+    rank: int
+    scaling: float
+    tensors: dict[str, Tensor]  # by their keys, without the prefix
+
+
+def save(adapted: AdaptedModel, values: Mapping[Cell, Tensor], folder: Path) -> None:
+    layers = [
+        layer for layer in adapted.targets.values() if any(cell in values for cell in layer.cells.values())
+    ]
+    targets = [target for layer in layers for target in _targets(layer, values)]
+    tensors = {
+        keys.PREFIX + key: tensor.detach().to("cpu", copy=True).contiguous()
+        for target in targets
+        for key, tensor in target.tensors.items()
+    }
+    if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
+    config = _config(targets) | {
+        "base_model_name_or_path": getattr(adapted.model, "name_or_path", None) or None,
+        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers),
+    }
+    weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
+    _write(folder.expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
+
+
+def _targets(layer: Layer, values: Mapping[Cell, Tensor]) -> Iterator[_Target]:
+    own = {name: values[cell] for name, cell in layer.cells.items() if cell in values}
+    if isinstance(layer, MatrixLayer):
+        a, b, scaling = layer.low_rank.factors(own)
+        parts = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)
+        name = f"{layer.path}.weight" if isinstance(layer, Router) else layer.path
+        tensors = {f"{layer.path}.{part}": factor for part, factor in zip(parts, (a, b), strict=True)}
+        yield _Target(name, isinstance(layer, Router), len(a), scaling / layer.output_scale, tensors)
+    elif isinstance(layer, Experts):
+        found = {
+            name: weight.factors(own) for name, weight in layer.weights.items() if weight.rank_cell in own
+        }
+        # PEFT wraps the module once for each parameter, the first innermost.
+        for depth, (name, factors) in enumerate(reversed(found.items())):
+            yield _experts_target(f"{layer.path}.{name}", layer.path + ".base_layer" * depth, factors)
+
+
+def _experts_target(name: str, path: str, factors: Factors) -> _Target:
+    a, b, scaling = factors
+    tensors = {f"{path}.{keys.A}": a.flatten(0, 1), f"{path}.{keys.B}": b.permute(1, 2, 0).flatten(1)}
+    return _Target(name, True, a.shape[1], scaling, tensors)
+
+
+def _config(targets: list[_Target]) -> dict[str, Any]:
+    ranks = {target.name: target.rank for target in targets}
+    alphas = {target.name: _alpha(target.scaling * target.rank) for target in targets}
+    rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
+    return {
+        "peft_type": "LORA",
+        "peft_version": _PEFT_VERSION,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {f"^{re.escape(name)}": own for name, own in ranks.items() if own != rank},
+        "alpha_pattern": {f"^{re.escape(name)}": own for name, own in alphas.items() if own != alpha},
+        "target_modules": [target.name for target in targets if not target.is_parameter],
+        "target_parameters": [target.name for target in targets if target.is_parameter] or None,
+    }
+
+
+def _alpha(value: float) -> float:
+    """The slots hold scalings in float32, which would turn 8 into 7.9999998."""
+    return round(value) if abs(value - round(value)) <= 2e-7 * abs(value) else value
+
+
+def _write(folder: Path, config: bytes, weights: bytes) -> None:
+    """No reader ever pairs one adapter's config with another's weights, and other files there stay."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, and an adapter needs a folder")
+    exists = folder.exists()
+    draft = (folder if exists else folder.parent) / f".{folder.name}.{uuid.uuid4().hex}.tmp"
+    draft.mkdir(parents=True)
+    try:
+        replace_file(draft / _CONFIG, config)
+        replace_file(draft / _WEIGHTS, weights)
+        if not exists:
+            draft.rename(folder)
+        elif (folder / _CONFIG).is_file() and (folder / _CONFIG).read_bytes() == config:
+            os.replace(draft / _WEIGHTS, folder / _WEIGHTS)
+        else:
+            _swap_files(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _swap_files(draft: Path, folder: Path) -> None:
+    """The config leaves first and comes last, so in between the folder is not taken for an adapter."""
+    moves = [
+        (folder / name, draft / f"old-{name}") for name in (_CONFIG, _WEIGHTS) if (folder / name).is_file()
+    ]
+    moves += [(draft / name, folder / name) for name in (_WEIGHTS, _CONFIG)]
+    done = 0
+    try:
+        for source, destination in moves:
+            os.replace(source, destination)
+            done += 1
+    except BaseException:
+        for source, destination in reversed(moves[:done]):
+            os.replace(destination, source)
+        raise

@@ -1,0 +1,66 @@
+"""New adapters, and which loaded ones can be trained."""
+
+import math
+from collections.abc import Collection, Mapping
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from lora_ops.pool.adapted import AdaptedModel
+from lora_ops.pool.bank import Cell
+from lora_ops.pool.image import Image
+from lora_ops.pool.layers.base import Layer, Values
+from lora_ops.pool.targets import matching
+
+_DROPOUT = "lora_dropout"
+_REPLACED = "replaced tensors (modules_to_save or bias)"
+
+
+def initial(
+    adapted: AdaptedModel, rank: int, alpha: float, targets: str | Collection[str] | None
+) -> dict[Layer, Values]:
+    if isinstance(alpha, bool) or not isinstance(alpha, Real):
+        raise TypeError(f"alpha must be a number, got {type(alpha).__name__}")
+    if not math.isfinite(alpha):
+        raise ValueError(f"alpha must be finite, got {alpha}")
+    layers = {layer.path: layer for layer in adapted.targets.values()}
+    paths = layers if targets is None else matching(layers, targets, "layer that attach has adapted")
+    return {layers[path]: layers[path].initial(rank, float(alpha) / rank) for path in paths}
+
+
+def features_of(fields: Mapping[str, Any], adapter: Mapping[Layer, Values]) -> list[str]:
+    """What a loaded adapter has beyond plain LoRA."""
+    features = [field for field in ("use_dora", "lora_bias") if fields.get(field)]
+    if not features and any(
+        values.keys() - {name for low_rank in layer.low_ranks() for name in low_rank.specs()}
+        for layer, values in adapter.items()
+    ):
+        features.append(_REPLACED)
+    return features + [_DROPOUT] * bool(fields.get(_DROPOUT))
+
+
+def check_trainable(name: str, image: Image) -> None:
+    if image.features:
+        remedy = (
+            f": load it with a config whose {_DROPOUT} is 0" if list(image.features) == [_DROPOUT] else ""
+        )
+        raise ValueError(f"{name!r} cannot be trained, since it has {' and '.join(image.features)}{remedy}")
+
+
+def check_savable(name: str, image: Image) -> None:
+    """The pool keeps the others only in the form in which it applies them."""
+    if features := [feature for feature in image.features if feature != _DROPOUT]:
+        raise ValueError(f"{name!r} cannot be saved, since it has {' and '.join(features)}")
+
+
+def hand_over(old: Image, new: Image, values: Mapping[Cell, Tensor]) -> None:
+    """A load into a trained adapter of the same shapes keeps its parameters, and so its optimiser."""
+    if (
+        old.parameters
+        and not new.features
+        and values.keys() == set(old.cells)
+        and all(values[cell].shape == parameter.shape for cell, parameter in old.parameters.items())
+    ):
+        new.adopt(old.parameters)
+        new.assign(values)

@@ -95,11 +95,10 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
         with planning(Method.CHAINED):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
-        launch("_factor_gradient", 8192, 4096, [0, 0], 16)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
         token_ids = torch.empty(512, dtype=torch.int64, device="meta")
         launch("_factor_gradient", 512, 50257, [0], 16, x=token_ids, transposed=True)
-        launch("_factor_gradient", 64, 2048, [0], 16, projection="w13", experts=1, top_k=8)
+        launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)
     # Only Hopper is given the fused launch, but it has to stay portable for the day another GPU is.
     with compiling_for(gpu, has_tma=True) as with_tma:

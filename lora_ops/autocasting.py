@@ -7,7 +7,10 @@ import torch
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that `F.linear` would now cast its arguments to, if any."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # torch 2.11 cannot trace the question. Of the devices that compile, only meta has no autocast.
+    is_tracing = torch.compiler.is_dynamo_compiling()
+    exists = device.type != "meta" if is_tracing else torch.amp.is_autocast_available(device.type)
+    is_on = exists and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import lora_ops
 from lora_ops.tuning import gradient_rules
 from lora_ops.tuning.tiles import Method, Tiles
-from tests.support.back_ends import DEVICES
+from tests.support.back_ends import DEVICES, needs_triton, running_on
 from tests.support.layers import LAYOUTS, cycle, expert_options, layer_options, make_layer, with_layouts
 from tests.support.oracle import assert_same_bits
 from tests.support.training import (
@@ -31,7 +31,7 @@ CASES = [
     pytest.param("expand", EXPERTS, id="expand-experts"),
 ]
 
-# The interpreter takes a second or more for an example. `test_the_properties_at_length` has the rest.
+# The interpreter takes a second or more for an example.
 FEW = settings(max_examples=max(3, settings().max_examples // 4))
 
 
@@ -45,31 +45,55 @@ def in_any_layouts(device, options, data):
     return with_layouts(make_layer(device, **options), lambda: data.draw(st.sampled_from(LAYOUTS)))
 
 
+@needs_triton
 @pytest.mark.parametrize("call", CALLS)
 @FEW
 @given(options=layer_options(), data=st.data())
-def test_any_dense_layer(device, call, options, data):
-    small = {"inputs": min(options["inputs"], 72), "widths": [min(n, 40) for n in options["widths"]]}
-    assert_right_gradients(in_any_layouts(device, options | small, data), call)
+def test_a_small_dense_layer_in_the_interpreter(call, options, data):
+    small = {"inputs": min(options["inputs"], 72), "widths": [min(n, 40) for n in options["widths"][:2]]}
+    small |= {"rank": min(options["rank"], 40), "slots": options["slots"][:20]}
+    with running_on("interpreter") as device:
+        assert_right_gradients(in_any_layouts(device, options | small, data), call)
 
 
+@needs_triton
 @pytest.mark.parametrize("call", EXPERT_CALLS)
 @FEW
 @given(options=expert_options("plain"), data=st.data())
-def test_any_layer_with_experts(device, call, options, data):
+def test_a_small_layer_with_experts_in_the_interpreter(call, options, data):
     small = {"inputs": min(options["inputs"], 40), "widths": [min(n, 24) for n in options["widths"][:2]]}
     small |= {"rank": min(options["rank"], 24), "slots": options["slots"][:9]}
-    assert_right_gradients(in_any_layouts(device, options | small, data), call)
+    with running_on("interpreter") as device:
+        assert_right_gradients(in_any_layouts(device, options | small, data), call)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["dense", "experts"])
-@given(data=st.data())
-def test_the_properties_at_length(device, kind, data):
-    options = data.draw(layer_options() if kind == "dense" else expert_options("plain"))
-    layer = in_any_layouts(device, options, data)
-    for call in CALLS if kind == "dense" else EXPERT_CALLS:
-        assert_right_gradients(layer, call)
+@pytest.mark.parametrize("call", CALLS)
+@given(options=layer_options(), data=st.data())
+def test_any_dense_layer(device, call, options, data):
+    assert_right_gradients(in_any_layouts(device, options, data), call)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("call", EXPERT_CALLS)
+@given(options=expert_options("plain"), data=st.data())
+def test_any_layer_with_experts(device, call, options, data):
+    assert_right_gradients(in_any_layouts(device, options, data), call)
+
+
+@pytest.mark.parametrize("split", [1, 2])
+def test_what_is_left_unwritten_in_scratch_reaches_no_gradient(device, split):
+    def poisoned(tensor, *sizes, new_empty=torch.Tensor.new_empty, **options):
+        result = new_empty(tensor, *sizes, **options)
+        return result.fill_(torch.nan) if result.is_floating_point() else result
+
+    layer = make_layer(device, inputs=24, widths=[40, 8], ranks=[16, 5, 0])
+    with (
+        mock.patch.object(gradient_rules, "hidden", return_value=Tiles(16, 16, 16, 1, 4, 2, split, 64)),
+        mock.patch.object(torch.Tensor, "new_empty", poisoned),
+    ):
+        found = gradients(layer, "linear")
+    assert_right_gradients(layer, "linear", found)
 
 
 @pytest.mark.parametrize("call", EXPERT_CALLS)

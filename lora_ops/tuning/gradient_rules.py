@@ -19,10 +19,12 @@ def hidden(shape: Shape, target: Target) -> Tiles:
     tiles = plain(shape, target, Tiles(), Tiles()).shrink
     if shape.itemsize != 2 or 2 * shape.rows < tiles.block_size_m * target.multiprocessors:
         return tiles
-    # With about one program to a multiprocessor, only long steps keep enough loads in flight.
-    k = power_of_two(shape.inputs, 16, 256)
-    stages = min(4, target.shared_memory // ((tiles.block_size_m + tiles.block_size_n) * k * shape.itemsize))
-    return (tiles._replace(block_size_k=k, num_stages=stages) if stages >= 3 else tiles)._replace(split=1)
+    # Few programs need many loads in flight. Two must fit a multiprocessor, or a few spare tiles would
+    # take a round of their own.
+    step = (tiles.block_size_m + tiles.block_size_n) * tiles.block_size_k * shape.itemsize
+    return tiles._replace(
+        num_stages=max(tiles.num_stages, min(5, target.shared_memory // (2 * step))), split=1
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,8 +1,10 @@
 """Multi-LoRA kernels for PyTorch: every row of a batch gets its own adapter, or none.
 
-The names in `__all__` and the ops under `torch.ops.lora` are public. Every submodule is internal.
+The names in `__all__`, those in `parallel.__all__` and the ops under `torch.ops.lora` are public. So are the
+integrations that the manual names. Every other submodule is internal.
 """
 
+from lora_ops import parallel
 from lora_ops.explaining import explain
 from lora_ops.functional import (
     Adapters,
@@ -27,6 +29,7 @@ __all__ = [
     "expand_",
     "explain",
     "linear",
+    "parallel",
     "route",
     "route_moe",
     "shrink",

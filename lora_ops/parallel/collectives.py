@@ -1,0 +1,150 @@
+"""Every collective of the project, each paired with the one that its gradient needs.
+
+PyTorch's own formulas take the loss to be the sum of the processes' losses. Here every process computes the
+same loss, so those would multiply the gradients by the number of processes.
+
+The functional collectives are called as ops, whose names are the same in every supported release. Their
+Python wrappers were renamed in 2.13, and return a tensor subclass.
+"""
+
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_ops = torch.ops._c10d_functional
+
+
+class Group(NamedTuple):
+    """A process group, and this process's place in it, as plain values that trace."""
+
+    name: str
+    size: int
+    process: int
+
+
+def group_of(group: "dist.ProcessGroup | None") -> Group:
+    if not dist.is_available():
+        raise RuntimeError("lora_ops.parallel needs torch.distributed, which this build of PyTorch lacks")
+    if group is None:
+        if not dist.is_initialized():
+            raise ValueError("group is None, and there is no default group: call init_process_group() first")
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be None or a ProcessGroup with this process, got {type(group).__name__}")
+    # It registers the ops' fakes, and is too slow to import for those who never shard.
+    importlib.import_module("torch.distributed._functional_collectives")
+    return Group(group.group_name, group.size(), group.rank())
+
+
+def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
+    return _ops.wait_tensor.default(_ops.all_reduce.default(tensor.contiguous(), "sum", group.name))
+
+
+def _all_gather(hidden: Tensor, group: Group) -> Tensor:
+    """[S, T, R / P] to [S, T, R]."""
+    stacked = _ops.all_gather_into_tensor.default(hidden.contiguous(), group.size, group.name)
+    return torch.cat(_ops.wait_tensor.default(stacked).chunk(group.size), -1)
+
+
+def _reduce_scatter(hidden: Tensor, group: Group) -> Tensor:
+    """[S, T, R] to [S, T, R / P]."""
+    stacked = torch.cat(hidden.chunk(group.size, -1))
+    own = _ops.reduce_scatter_tensor.default(stacked, "sum", group.size, group.name)
+    return _ops.wait_tensor.default(own)
+
+
+def _sum_over_copies(tensor: Tensor, copies: int, group: Group) -> Tensor:
+    """The sum within each run of `copies` processes. A place for each run spares us subgroups."""
+    if copies == 1:
+        return tensor
+    if copies == group.size:
+        return _all_reduce(tensor, group)
+    runs, own, zeros = group.size // copies, group.process // copies, torch.zeros_like(tensor)
+    places = torch.stack([tensor if run == own else zeros for run in range(runs)])
+    return _all_reduce(places, group)[own].clone()
+
+
+class _Replicated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, copies: list[int], heights: list[int]) -> Tensor:
+        ctx.group, ctx.copies, ctx.heights = group, copies, heights
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        parts = gradient.split(ctx.heights) if ctx.heights else [gradient]
+        sums = [_sum_over_copies(part, n, ctx.group) for part, n in zip(parts, ctx.copies, strict=True)]
+        return torch.cat(sums) if len(sums) > 1 else sums[0], None, None, None
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, *sources: Tensor) -> Tensor:
+        ctx.sources = len(sources)
+        return _all_reduce(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, *[None] * ctx.sources
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return _all_gather(hidden, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _reduce_scatter(gradient, ctx.group), None
+
+
+class _Scattered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return _reduce_scatter(hidden, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_gather(gradient, ctx.group), None
+
+
+def is_trained(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def replicated(tensor: Tensor, group: Group, copies: int) -> Tensor:
+    """`tensor`, which each run of `copies` processes holds alike. Its gradient is summed over the run."""
+    return _Replicated.apply(tensor, group, [copies], []) if copies > 1 and is_trained(tensor) else tensor
+
+
+def replicated_slices(tensor: Tensor, group: Group, copies: list[int], heights: list[int]) -> Tensor:
+    """`replicated` for a fused weight or bias, whose slices of rows each have their own number of copies."""
+    if all(n == 1 for n in copies) or not is_trained(tensor):
+        return tensor
+    return _Replicated.apply(tensor, group, copies, heights)
+
+
+def summed(tensor: Tensor, group: Group, *sources: Tensor) -> Tensor:
+    """The sum of the processes' parts. Each part's gradient is that of the sum.
+
+    Backward reaches `sources` even where `tensor` does not depend on them, so that a process that had no use
+    for a replicated tensor still joins in the sum of its gradient.
+    """
+    return (
+        _Summed.apply(tensor, group, *sources) if is_trained(tensor, *sources) else _all_reduce(tensor, group)
+    )
+
+
+def gathered(hidden: Tensor, group: Group) -> Tensor:
+    """All the ranks of hidden, from each process's own."""
+    return _Gathered.apply(hidden, group) if is_trained(hidden) else _all_gather(hidden, group)
+
+
+def scattered(hidden: Tensor, group: Group) -> Tensor:
+    """This process's own ranks of the sum of hidden."""
+    return _Scattered.apply(hidden, group) if is_trained(hidden) else _reduce_scatter(hidden, group)

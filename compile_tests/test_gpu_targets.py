@@ -96,8 +96,6 @@ def test_every_kernel_compiles_and_fits(gpu):
         with planning(Method.CHAINED):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
-        token_ids = torch.empty(512, dtype=torch.int64, device="meta")
-        launch("_factor_gradient", 512, 50257, [0], 16, x=token_ids, transposed=True)
         launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)
     # Only Hopper is given the fused launch, but it has to stay portable for the day another GPU is.
@@ -118,6 +116,15 @@ def test_the_largest_tiles_of_the_gradients_fit_the_smallest_gpu(rank, dtype):
             launch(name, 8192, 4096, [0], rank, dtype)
     assert len(compiled) == 2
     assert_fit(compiled, "gfx942")
+
+
+@pytest.mark.parametrize("gpu", ["sm90", "gfx942"])
+def test_the_gradient_of_an_embedding_compiles(gpu):
+    token_ids = torch.empty(512, dtype=torch.int64, device="meta")
+    with compiling_for(gpu) as compiled:
+        launch("_factor_gradient", 512, 50257, [0], 16, x=token_ids, transposed=True)
+    assert [kernel.name for kernel in compiled] == ["factor_gradient_kernel"]
+    assert_fit(compiled, gpu)
 
 
 def test_routing_for_the_most_slots_and_experts_fits_the_smallest_gpu():

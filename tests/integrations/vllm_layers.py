@@ -1,0 +1,242 @@
+"""vLLM's own LoRA layers, small and with random adapters, under any wrapper. It imports vLLM."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from vllm import distributed
+from vllm.config import ParallelConfig, VllmConfig, get_current_vllm_config, set_current_vllm_config
+from vllm.config.lora import LoRAConfig
+from vllm.forward_context import set_forward_context
+from vllm.lora import utils
+from vllm.lora.layers import BaseLayerWithLoRA, FusedMoE3DWithLoRA, FusedMoEWithLoRA, LoRAMapping
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.v1.worker.workspace import init_workspace_manager
+
+import fake_impls
+from lora_ops import kernels, registry
+from lora_ops.integrations.vllm import launches, ops
+from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
+from lora_ops.kernels import device
+from tests.integrations.vllm_stand_ins import experts_on_the_cpu
+from tests.support.interpreter import TARGET
+
+# The interpreter's bfloat16 products are wrong.
+DTYPE = torch.float16
+HIDDEN, INNER, VOCABULARY, EXPERTS, CAPACITY = 32, 64, 100, 4, 16
+# By slot, each adapter's id and rank. Id 0 is no adapter. The last adapter leaves out every layer here.
+IDS, RANKS = [7, None, 3, 5], {0: 16, 2: 8}
+# Each request's adapter and number of tokens.
+BATCHES = [[(3, 2), (0, 1), (7, 3), (5, 1)], [(7, 1)], [(0, 2)]]
+
+_prefixes = (f"layers.{index}.part" for index in itertools.count())
+
+
+@contextmanager
+def engine(store, rank=0, processes=1):
+    """What vLLM's worker sets up before it builds a model."""
+    config = VllmConfig(parallel_config=ParallelConfig(tensor_parallel_size=processes))
+    with set_current_vllm_config(config), experts_on_the_cpu():
+        distributed.init_distributed_environment(processes, rank, f"file://{store}", rank, backend="gloo")
+        distributed.initialize_model_parallel(processes)
+        init_workspace_manager(torch.device("cpu"))
+        try:
+            yield
+        finally:
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+
+
+@contextmanager
+def our_kernels():
+    """Under TRITON_INTERPRET=1, our Triton kernels in place of the PyTorch back end."""
+    with (
+        mock.patch.object(device, "target_of", return_value=TARGET),
+        mock.patch.object(ops, "_launches", return_value=launches),
+        torch.library._scoped_library("lora", "IMPL") as library,
+    ):
+        for name in fake_impls.__all__:
+            library.impl(name, registry.implementation(name, lambda: kernels), "CPU")
+        yield
+
+
+class Built(NamedTuple):
+    layer: BaseLayerWithLoRA
+    call: Callable  # from the numbers of rows and of requests to the output
+
+
+def lora_config(**settings):
+    return LoRAConfig(**dict(max_loras=len(IDS), max_lora_rank=CAPACITY, lora_dtype=DTYPE) | settings)
+
+
+def normal(*shape):
+    return torch.randn(shape).to(DTYPE)
+
+
+def _factor(*shape):
+    return normal(*shape) * shape[-1] ** -0.5
+
+
+def _filled(base):
+    for parameter in base.parameters():
+        parameter.data.copy_(_factor(*parameter.shape))
+    for module in base.modules():
+        if hasattr(module, "quant_method"):
+            module.quant_method.process_weights_after_loading(module)
+    return base
+
+
+def _base(kind, *sizes, **settings):
+    return _filled(kind(*sizes, params_dtype=DTYPE, prefix=next(_prefixes), **settings))
+
+
+def _loaded(layer, inputs, widths):
+    for slot, rank in RANKS.items():
+        a, b = [_factor(rank, inputs) for _ in widths], [_factor(width, rank) for width in widths]
+        layer.set_lora(slot, *((a, b) if len(widths) > 1 else (a[0], b[0])))
+    return layer
+
+
+def _linear(kind, sizes, widths, **settings):
+    def build(config):
+        base = _base(kind, HIDDEN, *sizes, **settings)
+        layer = utils.from_layer(base, len(IDS), config, [f"part{index}" for index in range(len(widths))])
+        return Built(_loaded(layer, HIDDEN, widths), lambda rows, _: layer(normal(rows, HIDDEN))[0])
+
+    return build
+
+
+def _embedding(config):
+    layer = utils.from_layer(_base(VocabParallelEmbedding, VOCABULARY, HIDDEN), len(IDS), config, [])
+    return Built(
+        _loaded(layer, VOCABULARY, [HIDDEN]), lambda rows, _: layer(torch.randint(VOCABULARY, (rows,)))
+    )
+
+
+def _logits(config, head_dtype=None):
+    head, processor = _base(ParallelLMHead, VOCABULARY, HIDDEN), LogitsProcessor(VOCABULARY)
+    processor.head_dtype, processor.use_all_gather = head_dtype, True
+    layer = utils.from_layer_logits_processor(processor, head, len(IDS), config)
+    return Built(
+        _loaded(layer, HIDDEN, [VOCABULARY]), lambda _, requests: layer(head, normal(requests, HIDDEN))
+    )
+
+
+def _classifier(config, labels=5, is_token_level=False):
+    """One adapter brings a whole head of its own."""
+    base = _base(linear.ReplicatedLinear, HIDDEN, labels)
+    layer = utils.from_layer_classification(base, len(IDS), config, is_token_level=is_token_level)
+    _loaded(layer, HIDDEN, [labels]).set_module_to_save(0, _factor(labels, HIDDEN), normal(labels))
+
+    def call(rows, requests):
+        layer.set_output_mapping(tuple(layer.punica_wrapper.sampler_indices.tolist()))
+        return layer(normal(rows if is_token_level else requests, HIDDEN))
+
+    return Built(layer, call)
+
+
+def _top_two(hidden_states, gating_output, topk, renormalize):
+    weights, ids = gating_output.softmax(-1).topk(topk)
+    return weights, ids.int()
+
+
+def _experts(config, is_3d=False):
+    engine_config = get_current_vllm_config()
+    engine_config.lora_config = config
+    base = _base(FusedMoEFactory, EXPERTS, 2, HIDDEN, INNER, custom_routing_function=_top_two)
+    layer = (FusedMoE3DWithLoRA if is_3d else FusedMoEWithLoRA)(base)
+    layer.create_lora_weights(
+        len(IDS), config, mock.Mock(architectures=["Qwen3VLMoeForConditionalGeneration"])
+    )
+    shapes = [(2 * INNER, HIDDEN), (HIDDEN, INNER)] if is_3d else [(INNER, HIDDEN), (HIDDEN, INNER)] * 2
+    for slot, rank in RANKS.items():
+        a = [_factor(layer.local_num_experts, rank, inputs) for _, inputs in shapes[:3]]
+        b = [_factor(layer.local_num_experts, width, rank) for width, _ in shapes[:3]]
+        layer.set_lora(slot, a, b)
+
+    def call(rows, _):
+        with set_forward_context(None, engine_config, num_tokens=rows):
+            return layer(hidden_states=normal(rows, HIDDEN), router_logits=torch.randn(rows, EXPERTS))
+
+    return Built(layer, call)
+
+
+LINEARS = {
+    "column": _linear(linear.ColumnParallelLinear, [48], [48]),
+    "row": _linear(linear.RowParallelLinear, [48], [48], input_is_parallel=False),
+    "merged": _linear(linear.MergedColumnParallelLinear, [[24, 24]], [24, 24]),
+    "q/k/v": _linear(linear.QKVParallelLinear, [8, 4, 1], [32, 8, 8]),
+    "q/k/v as one": _linear(linear.QKVParallelLinear, [8, 4, 2], [64]),
+}
+KINDS = {
+    **LINEARS,
+    "replicated": _linear(linear.ReplicatedLinear, [40], [40]),
+    "four slices": _linear(linear.MergedColumnParallelLinear, [[8, 8, 16, 24]], [8, 8, 16, 24]),
+    "embedding": _embedding,
+    "logits": _logits,
+    "float32 logits": lambda config: _logits(config, torch.float32),
+    "classifier": _classifier,
+    "classifier of 520 labels": lambda config: _classifier(config, labels=520),
+    "token classifier": lambda config: _classifier(config, is_token_level=True),
+    "experts": _experts,
+    "fused experts": lambda config: _experts(config, is_3d=True),
+}
+
+
+def select(wrapper, batch):
+    tokens = [adapter for adapter, length in batch for _ in range(length)]
+    mapping = LoRAMapping(tokens, [adapter for adapter, _ in batch], is_prefill=True)
+    wrapper.update_metadata(mapping, IDS, len(IDS) + 1, VOCABULARY)
+    return len(tokens), len(batch)
+
+
+@torch.inference_mode()
+def outputs(built, wrapper_class, config, batches=BATCHES):
+    """Of one batch after another, on the same inputs each time that it is called."""
+    wrapper = wrapper_class(16, 8, "cpu", lora_config=config)
+    built.layer.set_mapping(wrapper)
+    torch.manual_seed(1)
+    return torch.cat([built.call(*select(wrapper, batch)) for batch in batches])
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=8e-3, atol=8e-3)
+
+
+def compare(kind, **settings):
+    """Both of our back ends against each of vLLM's wrappers that can run the layer."""
+    torch.manual_seed(0)
+    config = lora_config(**settings)
+    built = KINDS[kind](config)
+    expected = outputs(built, PunicaWrapperGPU, config)
+    without = [[(0, length) for _, length in batch] for batch in BATCHES]
+    assert (expected - outputs(built, PunicaWrapperGPU, config, without)).abs().max() > 0.2, kind
+
+    ours = outputs(built, LoraOpsPunicaWrapper, config)
+    assert_same(ours, expected)
+    with our_kernels():
+        assert_same(outputs(built, LoraOpsPunicaWrapper, config), expected)
+    if "experts" not in kind:
+        assert_same(ours, outputs(built, PunicaWrapperCPU, config))
+    return built.layer
+
+
+def compare_shards(rank, store):
+    """One of two processes."""
+    with engine(store, rank, processes=2):
+        for kind, is_sharded in itertools.product([*LINEARS, "experts"], (False, True)):
+            layer = compare(kind, fully_sharded_loras=is_sharded)
+            assert layer.tp_size == 2
+            assert kind == "experts" or ("Sharded" in type(layer).__name__) == is_sharded
+        for kind in ("embedding", "logits"):
+            compare(kind)
+        get_current_vllm_config().parallel_config.enable_expert_parallel = True
+        assert compare("experts").local_num_experts == EXPERTS // 2

@@ -60,3 +60,21 @@ def test_one_graph_trains_every_assignment(family, in_mlp, device, monkeypatch):
         loss = loss_of(compiled, ids)
     with pool.use("c"), pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_compiled_code_never_takes_other_adapters(reentrant):
+    block = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).requires_grad_(False)
+    pool, x = lora_ops.attach(block, 2, 4), torch.randn(2, 3, 8, requires_grad=True)
+    for name in "ab":
+        pool.create(name, 4)
+    parameters = [nn.init.normal_(own) for name in "ab" for own in pool.parameters(name)]
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager" if reentrant else "inductor")
+    with pool.use(["a", "b"]):
+        block(x).sum().backward()
+        expected = taken_gradients(parameters)
+        first, second = (checkpoint(compiled, x, use_reentrant=reentrant).sum() for _ in range(2))
+        first.backward()
+    torch.testing.assert_close(taken_gradients(parameters), expected)
+    with pool.use(["b", "a"]), pytest.raises(RuntimeError, match="recomputing compiled code with other"):
+        second.backward()

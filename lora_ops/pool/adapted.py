@@ -12,12 +12,12 @@ from lora_ops.pool.bank import Bank, Cell
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
 
-# Set on every module with methods that a pool has replaced: their earlier instance attributes, or None.
-_REPLACED = "_lora_ops_replaced"
+# Set on every module with methods that a pool stands in for: their earlier instance attributes, or None.
+_PATCHED = "_lora_ops_patched"
 
 
 def has_pool(model: nn.Module) -> bool:
-    return any(_REPLACED in vars(module) for module in model.modules())
+    return any(_PATCHED in vars(module) for module in model.modules())
 
 
 class AdaptedModel:
@@ -39,6 +39,8 @@ class AdaptedModel:
                 self._wrap(module, "forward", Assignment.forward_pass, main_input)
             if main_input and hasattr(module, "generate"):
                 self._wrap(module, "generate", Assignment.generation, main_input)
+        self.trained: dict[str, nn.ParameterList] = {}  # by the adapters' names
+        _patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.trained))
 
     def replaceable(self, path: str) -> Layer:
         """The layer that would serve an adapter's own copy of a module."""
@@ -74,7 +76,7 @@ class AdaptedModel:
 
     def restore(self) -> None:
         for module in self.model.modules():
-            for name, earlier in vars(module).pop(_REPLACED, {}).items():
+            for name, earlier in vars(module).pop(_PATCHED, {}).items():
                 vars(module).pop(name, None)
                 if earlier is not None:
                     vars(module)[name] = earlier
@@ -85,15 +87,24 @@ class AdaptedModel:
             layer.cells[name] = cell
             if layer.module not in self._layers:
                 layer.assignment, self._layers[layer.module] = self.assignment, layer
-                _replace(layer.module, "forward", layer.forward)
+                _patch(layer.module, "forward", layer.forward)
 
     def _wrap(self, module: nn.Module, name: str, around: Callable[..., Any], main_input: str | None) -> None:
         method = getattr(module, name)
         # A partial follows its model into a deep copy. `generate` reads the signature to see what to pass.
         wrapped = functools.partial(around, self.assignment, method, main_input)
-        _replace(module, name, functools.update_wrapper(wrapped, method, updated=()))
+        _patch(module, name, functools.update_wrapper(wrapped, method, updated=()))
 
 
-def _replace(module: nn.Module, name: str, method: object) -> None:
-    vars(module).setdefault(_REPLACED, {}).setdefault(name, vars(module).get(name))
+def _zero_grad(
+    original: Callable[[bool], None], trained: Mapping[str, nn.Module], set_to_none: bool = True
+) -> None:
+    """Training loops such as transformers' clear gradients through the model, which does not hold ours."""
+    original(set_to_none)
+    for parameters in trained.values():
+        parameters.zero_grad(set_to_none)
+
+
+def _patch(module: nn.Module, name: str, method: object) -> None:
+    vars(module).setdefault(_PATCHED, {}).setdefault(name, vars(module).get(name))
     vars(module)[name] = method

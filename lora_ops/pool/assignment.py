@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,10 @@ from torch.fx.experimental.sym_node import DynamicInt
 from lora_ops.functional import route
 from lora_ops.pool import rewinding
 from lora_ops.pool.bank import Bank, Cell, static_zeros
+from lora_ops.pool.inputs import Input, inputs_of
 
 NO_ADAPTER = -1
 MAX_SEQUENCES = 1 << 16
-
-_TOKEN_ARGUMENTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 
 
 class Rows:
@@ -43,13 +43,6 @@ class Rows:
         return tensor.reshape(self.sequences, self.length, tensor.shape[-1])
 
 
-class _Input(NamedTuple):
-    """What the model, or a model within it, was called on."""
-
-    sequences: int
-    tokens: int | None  # of each sequence; None for images, sound or plain rows
-
-
 class Choice(NamedTuple):
     """What one `use` stands for."""
 
@@ -57,20 +50,37 @@ class Choice(NamedTuple):
     links: Mapping[Cell, Tensor] = {}
 
 
+NO_CHOICE = Choice()
+
+
 class Assignment:
     def __init__(self, bank: Bank) -> None:
         self._bank, self._num_slots = bank, bank.num_slots
         # The number of entries, and then the entries.
         self._entries = static_zeros(1 + MAX_SEQUENCES, torch.int32, bank.device)
+        rewinding.watch(self._entries, self._check_recomputed_graph)
         # The state of the forward pass that is running. There is none when a layer is called alone.
-        self._inputs: list[_Input] = []
+        self._inputs: list[Input] = []
         self._rows: list[Rows] | None = None
-        self._is_rewound = False
-        self._choice = Choice()
-        self.set(self._choice)
+        self._graph_rows: list[Rows] = []
+        self._history: rewinding.History[tuple[Choice, list[Input]]] = rewinding.History()
+        self._rewound: rewinding.Moment | None = None
+        self._generating_thread: int | None = None
+        self._is_interrupted = False
+        self._choice = NO_CHOICE
+        self.set(NO_CHOICE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is outside any `use`."""
+        return Assignment, (self._bank,)
 
     def set(self, choice: Choice) -> None:
         """Does not wait for the device."""
+        self._is_interrupted |= self._generating_thread not in (None, threading.get_ident())
+        self._apply(choice)
+        self._record()
+
+    def _apply(self, choice: Choice) -> None:
         for cell in self._choice.links:
             cell.linked = None
         for cell, linked in choice.links.items():
@@ -88,57 +98,85 @@ class Assignment:
     def forward_pass(
         self, forward: Callable[..., Any], main_input: str | None, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Run a model's forward, with its layers sharing routings. Only Hugging Face's have a `main_input`.
+        """Run a model's forward, with its layers sharing routings.
 
         No routing outlives the pass, so a graph always builds its own, and keeps them out of its outputs.
         """
-        inputs = _inputs_of(main_input, args, kwargs)
+        if self._is_interrupted:
+            raise RuntimeError(
+                "pool.use began or ended during generate: enter it in the thread that generates"
+            )
+        self.rewind()
+        inputs = inputs_of(main_input, args, kwargs)
         if self._rows is not None:
             self._inputs += inputs
             return forward(*args, **kwargs)
-        _check_not_recomputing()
         self._inputs, self._rows = inputs, []
         try:
+            self._record()
             if _is_compiling_gradients():
-                self._rows = [self._rows_of(size, tokens) for size, tokens in inputs if tokens is not None]
-                for rows in self._rows:
+                self._graph_rows = [self._rows_of(n, tokens) for n, tokens in inputs if tokens is not None]
+                for rows in self._graph_rows:
                     rows.routing()
-            outputs = forward(*args, **kwargs)
-            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-                state = (self._bank.revision, self._choice, self._inputs, self._rows)
-                rewinding.before_backward_of(outputs, functools.partial(self._rewind, *state))
-            return outputs
+            return forward(*args, **kwargs)
         finally:
-            self._inputs, self._rows = [], None
-
-    def _rewind(self, revision: int, choice: Choice, inputs: list[_Input], rows: list[Rows]) -> None:
-        if revision != self._bank.revision:
-            raise RuntimeError(
-                "the adapters were loaded, unloaded, paged or updated between this forward pass and its "
-                "backward pass: call backward first"
-            )
-        if not self._is_rewound:
-            rewinding.after_backward(
-                functools.partial(self._return_to, self._choice, self._inputs, self._rows)
-            )
-        self._return_to(choice, inputs, rows)
-        self._is_rewound = True
-
-    def _return_to(self, choice: Choice, inputs: list[_Input], rows: list[Rows] | None) -> None:
-        if choice is not self._choice:
-            self.set(choice)
-        self._inputs, self._rows, self._is_rewound = inputs, rows, False
+            self._inputs, self._rows, self._graph_rows = [], None, []
+            self._record()
 
     def generation(self, generate: Callable[..., Any], main_input: str, /, *args: Any, **kwargs: Any) -> Any:
         """Run `generate`, which repeats each prompt in place for its beams or its returned sequences."""
-        prompts = _inputs_of(main_input, args or (kwargs.get("inputs"),), kwargs)
-        exact = self._exact
-        if prompts and prompts[0].sequences == exact:
-            self._exact = DynamicInt(0)
+        prompts = inputs_of(main_input, args or (kwargs.get("inputs"),), kwargs)
+        choice, exact, thread = self._choice, self._exact, self._generating_thread
+        if prompts and exact not in (0, prompts[0].sequences):
+            raise ValueError(
+                f"pool.use got {int(exact)} names, but generate got a batch of {prompts[0].sequences}. "
+                "Give one entry for each prompt"
+            )
+        self._exact, self._generating_thread = DynamicInt(0) if prompts else exact, threading.get_ident()
         try:
             return generate(*args, **kwargs)
         finally:
-            self._exact = exact
+            self._generating_thread, self._is_interrupted = thread, False
+            if self._choice is choice:
+                self._exact = exact
+
+    def rewind(self) -> None:
+        """If backward is recomputing a forward pass, go back to that pass's state until backward ends."""
+        if torch.compiler.is_compiling() or not rewinding.is_in_backward():
+            return
+        moment = rewinding.moment()
+        if self._has_rewound_for(moment):
+            return
+        choice, inputs = self._history.at(moment.node, self._bank.revision)
+        if self._rewound is None:
+            rewinding.after_backward(functools.partial(self._go_to, self._choice, self._inputs, self._rows))
+        if self._rewound is None or choice is not self._choice or inputs != self._inputs:
+            self._go_to(choice, list(inputs), [])
+        self._rewound = moment
+
+    def _has_rewound_for(self, moment: rewinding.Moment) -> bool:
+        """A backward pass within another runs on nodes that the outer one's recomputation has made."""
+        return self._rewound is not None and (moment == self._rewound or moment.task != self._rewound.task)
+
+    def _go_to(self, choice: Choice, inputs: list[Input], rows: list[Rows] | None) -> None:
+        if choice is not self._choice:
+            self._apply(choice)
+        self._inputs, self._rows, self._rewound = inputs, rows, None
+
+    def _record(self) -> None:
+        if not torch.compiler.is_compiling() and self._rewound is None:
+            self._history.enter((self._choice, self._inputs), self._bank.revision)
+
+    def _check_recomputed_graph(self) -> None:
+        """It has taken its inputs by now, so it is too late to rewind."""
+        moment = rewinding.moment()
+        if self._has_rewound_for(moment):
+            return
+        if self._history.at(moment.node, self._bank.revision)[0] is not self._choice:
+            raise RuntimeError(
+                "backward is recomputing compiled code with other adapters than its forward pass had. Call "
+                "backward inside that pass's pool.use, or put the checkpoint inside the compiled code"
+            )
 
     def sequences_with(self, tokens: int) -> int:
         """The batch size, for ids of shape [1, tokens] that all sequences share; 1 if it is not known."""
@@ -149,8 +187,6 @@ class Assignment:
 
     def rows(self, shape: Sequence[int]) -> Rows | None:
         """For an input with these dimensions before its features. None if its rows cannot be told apart."""
-        if self._rows is None:
-            _check_not_recomputing()
         count, exact, split = self._count, self._exact, self._split(shape)
         if split is None:
             # With one entry for all, any split will do.
@@ -170,9 +206,11 @@ class Assignment:
                 f"{path} got rows without a dimension of sequences, so it cannot tell their adapters. "
                 "Use one name for the whole batch, or adapters that leave this layer alone"
             )
+        advice = "Give one entry for each sequence"
+        if self._inputs and self._inputs[0].sequences == self._count:
+            advice = "Its input is not split by sequence: use one name, or adapters that leave it alone"
         return ValueError(
-            f"pool.use got {int(self._count)} names, but {path} got a batch of {int(split[0])}. "
-            "Give one entry for each sequence, or in generate for each prompt"
+            f"pool.use got {int(self._count)} names, but {path} got a batch of {int(split[0])}. {advice}"
         )
 
     def _split(self, shape: Sequence[int]) -> tuple[int, int] | None:
@@ -188,13 +226,15 @@ class Assignment:
         return None
 
     def _rows_of(self, sequences: int, length: int) -> Rows:
+        is_trained_graph = _is_compiling_gradients()
         # A list, since hashing a symbolic size would pin it.
-        for known in self._rows or ():
+        for known in self._graph_rows if is_trained_graph else self._rows or ():
             if known.sequences == sequences and known.length == length:
                 return known
-        index = torch.arange(sequences, device=self._entries.device) * self._entries[0] // sequences
-        rows = Rows(self._entries[index + 1], length, self._num_slots)
-        if self._rows is not None and not _is_compiling_gradients():
+        entries = rewinding.watched_copy(self._entries) if is_trained_graph else self._entries
+        index = torch.arange(sequences, device=entries.device) * entries[0] // sequences
+        rows = Rows(entries[index + 1], length, self._num_slots)
+        if self._rows is not None and not is_trained_graph:
             self._rows.append(rows)
         return rows
 
@@ -205,26 +245,3 @@ def _is_compiling_gradients() -> bool:
     Other routings are built for each layer, and the compiler merges those that are equal.
     """
     return torch.compiler.is_compiling() and torch.is_grad_enabled()
-
-
-def _check_not_recomputing() -> None:
-    if not torch.compiler.is_compiling() and rewinding.is_in_backward():
-        raise RuntimeError(
-            "backward is recomputing a forward pass whose adapters the pool cannot tell. Checkpoint parts "
-            "of the model that was attached, call that model, and compute the loss from what it returns"
-        )
-
-
-def _inputs_of(main_input: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> list[_Input]:
-    first = args[0] if args else None
-    if main_input is None:
-        # Nothing says how any other model flattens its sequences.
-        is_rows = isinstance(first, Tensor) and first.dim() == 2 and first.is_floating_point()
-        return [_Input(first.shape[0], None)] if is_rows and first is not None else []
-    named = [(main_input, kwargs.get(main_input, first))]
-    named += [(name, kwargs.get(name)) for name in _TOKEN_ARGUMENTS if name != main_input]
-    return [
-        _Input(tensor.shape[0], tensor.shape[1] if name in _TOKEN_ARGUMENTS else None)
-        for name, tensor in named
-        if isinstance(tensor, Tensor) and tensor.dim() > 1
-    ]

@@ -45,6 +45,10 @@ class Cell:
         self.users = 0  # the loaded adapters that have a value for it, paged out or not
         self.linked: Tensor | None = None  # an alias whose gradient reaches the batch's trained adapters
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy is outside any `use`."""
+        return vars(self) | {"linked": None}
+
     def for_graph(self) -> Tensor:
         return self.linked if torch.is_grad_enabled() and self.linked is not None else self.tensor
 
@@ -92,12 +96,12 @@ class Bank:
         memory = torch.full((cells, padded), spec.neutral or 0, dtype=spec.dtype, device=self.device)
         return memory[:, :size].view(cells, *shape)
 
-    def write(self, slot: int, blocks: Sequence[Block], is_news: bool = True) -> None:
-        """`is_news` is false for the values that the slot has already, which spoil no backward pass."""
-        self.revision += is_news
+    def write(self, slot: int, blocks: Sequence[Block], is_change: bool = True) -> None:
+        """`is_change` is false for the values that the slot has already, which spoil no backward pass."""
+        self.revision += is_change
 
         def slot_of(stack: Tensor) -> Tensor:
-            return (stack if is_news else stack.data).select(1, slot)
+            return (stack if is_change else stack.data).select(1, slot)
 
         for spec, stack in self._stacks:
             if spec.neutral is not None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from lora_ops.files import read_json_object
 from lora_ops.pool import hub, weights_file
 
-_CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ANY_WEIGHTS = (WEIGHTS, "adapter_model.bin")
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
@@ -37,20 +37,20 @@ def _locate(source: str | os.PathLike[str]) -> tuple[Path, Path]:
     """The config file and the weights file."""
     if isinstance(source, str) and (address := hub.address(source)):
         try:
-            return hub.fetch(address, _CONFIG, _WEIGHTS)
+            return hub.fetch(address, CONFIG, _ANY_WEIGHTS)
         except ValueError as error:
             raise ValueError(f"{source} is not a local folder, and {error}") from error.__cause__
     if source == "":
         raise ValueError("the source is an empty string: give a folder or a hub id")
     folder = Path(os.path.expanduser(source))
     if folder.is_file():
-        raise ValueError(f"{folder} is a file: give the folder that holds {_CONFIG} and the weights")
+        raise ValueError(f"{folder} is a file: give the folder that holds {CONFIG} and the weights")
     if not folder.is_dir():
         raise ValueError(
             f"{folder} is not a folder. A hub id is a string such as 'owner/name', "
             "or 'owner/name@main' if a local folder has the owner's name"
         )
-    return _first_present(folder, [_CONFIG]), _first_present(folder, _WEIGHTS)
+    return _first_present(folder, [CONFIG]), _first_present(folder, _ANY_WEIGHTS)
 
 
 def _first_present(folder: Path, names: Sequence[str]) -> Path:

@@ -1,13 +1,18 @@
 """One adapter, packed so that it enters a slot by a few large copies rather than by one for each tensor."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lora_ops.pool.bank import Block, Cell
+
+_WATCHED = "_lora_ops_watched"
 
 
 class Pack(NamedTuple):
@@ -32,6 +37,12 @@ class Image:
         self.parameters: dict[Cell, nn.Parameter] = {}
         self._uploaded_version = 0
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A copied parameter loses its attributes."""
+        vars(self).update(state)
+        if self.parameters:
+            _watch_steps(self.parameters.values())
+
     @property
     def host_bytes(self) -> int:
         return sum(pack.values.nbytes for pack in self.packs if isinstance(pack.values, Tensor))
@@ -42,25 +53,24 @@ class Image:
         }
 
     @torch.inference_mode(False)
-    def train(self, values: Mapping[Cell, Tensor], cells: Collection[Cell]) -> None:
+    def make_trainable(self, values: Mapping[Cell, Tensor], cells: Collection[Cell]) -> None:
         """From now on these cells have parameters, which start as copies of `values`."""
-        self.adopt({
+        self.parameters = {
             cell: nn.Parameter(torch.empty(values[cell].shape, dtype=torch.float32, device=cell.stack.device))
             for cell in cells
-        })  # fmt: skip
+        }
+        _watch_steps(self.parameters.values())
         self.assign(values)
-
-    def adopt(self, parameters: dict[Cell, nn.Parameter]) -> None:
-        self.parameters = parameters
-        self.packs = [
-            pack._replace(values=[parameters[cell] for cell in pack.cells])
-            if pack.cells[0] in parameters
-            else pack
-            for pack in self.packs
-        ]
 
     @torch.no_grad()
     def assign(self, values: Mapping[Cell, Tensor]) -> None:
+        """Give a trainable adapter other values of the same shapes, in the parameters that it has."""
+        self.packs = [
+            pack._replace(values=[self.parameters[cell] for cell in pack.cells])
+            if pack.cells[0] in self.parameters
+            else _pack(pack.cells, [values[cell] for cell in pack.cells])
+            for pack in self.packs
+        ]
         for cell, parameter in self.parameters.items():
             parameter.copy_(values[cell])
 
@@ -82,6 +92,22 @@ class Image:
             )
         self._uploaded_version = self._version()
         return blocks
+
+
+def _watch_steps(parameters: Iterable[nn.Parameter]) -> None:
+    """A fused optimiser's step leaves the versions of its parameters as they were, so we raise them."""
+    for parameter in parameters:
+        setattr(parameter, _WATCHED, True)
+    _register_step_hook()
+
+
+@functools.cache
+def _register_step_hook() -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        held = (own for group in optimizer.param_groups for own in group["params"])
+        increment_version([own for own in held if hasattr(own, _WATCHED) and own.grad is not None])
+
+    register_optimizer_step_post_hook(after_step)
 
 
 @torch.no_grad()

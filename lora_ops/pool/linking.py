@@ -51,8 +51,12 @@ def _gradients_of(image: Image, slot: int, found: Mapping[Cell, Tensor]) -> list
     return [own.get(cell) for cell in image.parameters]
 
 
+@torch.enable_grad()
 def link(cells: Sequence[Cell], images: Mapping[int, Image]) -> dict[Cell, Tensor]:
-    """Aliases of the cells that need gradients. `images` are the batch's trained adapters, by slot."""
+    """Aliases of the cells that need gradients. `images` are the batch's trained adapters, by slot.
+
+    They are made under `no_grad` too, since gradients may be switched on inside the `use`.
+    """
     # With this they need gradients in a batch of untrained adapters too, and one graph serves both.
     anchor = torch.empty(0, requires_grad=True)
     parameters = [parameter for image in images.values() for parameter in image.parameters.values()]

@@ -1,4 +1,4 @@
-"""The adapters by name: all of them in host memory, and the most recently used in the slots too."""
+"""The adapters by name. Each has an image outside the slots, and the most recently used are in them."""
 
 import reprlib
 from collections import OrderedDict
@@ -33,7 +33,8 @@ class Pager:
         _count_users(image, 1)
 
     def remove(self, name: str) -> None:
-        _count_users(self.images.pop(name), -1)
+        _count_users(self.image(name), -1)
+        del self.images[name]
         self._slots.pop(name, None)
         self._bank.revision += 1
 
@@ -58,16 +59,16 @@ class Pager:
             self._slots.move_to_end(name)
         return {name: self._slots[name] for name in names}
 
-    def refresh(self, names: Collection[str]) -> None:
+    def refresh(self, names: Collection[str] = ()) -> None:
         """Bring the slots up to date with the trained adapters' parameters.
 
         All that have changed are written now, so that the next `use` of a step leaves the slots alone. The
-        named ones are written in any case, since some optimisers' changes do not show.
+        named ones are written in any case, since a write through `.data` does not show.
         """
         for name, slot in self._slots.items():
             image = self.images[name]
-            if image.parameters and ((is_news := image.has_changed()) or name in names):
-                self._bank.write(slot, image.upload(), is_news)
+            if image.parameters and ((is_change := image.has_changed()) or name in names):
+                self._bank.write(slot, image.upload(), is_change)
 
     def _free_slot(self) -> int | None:
         if len(self._slots) == self._bank.num_slots:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fake_impls import checks
-from lora_ops.pool import files, saving, tensors, training
+from lora_ops.pool import files, rewinding, saving, tensors, training
 from lora_ops.pool.adapted import AdaptedModel, has_pool
-from lora_ops.pool.assignment import MAX_SEQUENCES, NO_ADAPTER, Choice
+from lora_ops.pool.assignment import MAX_SEQUENCES, NO_ADAPTER, NO_CHOICE, Choice
 from lora_ops.pool.bank import Cell
 from lora_ops.pool.config import parse
 from lora_ops.pool.image import Image
@@ -114,9 +114,12 @@ class Pool:
             values = adapted.by_cell(adapter)
             image = Image(values, training.features_of(saved.fields, adapter))
             old = pager.images.get(name)
-            pager.put(name, image)
-            if old is not None:
-                training.hand_over(old, image, values)
+            if old is not None and old.parameters:
+                training.check_resumable(name, old, image)
+                old.assign(values)
+                pager.refresh()
+            else:
+                pager.put(name, image)
 
     def create(
         self, name: str, rank: int = 16, alpha: float = 32, targets: str | Collection[str] | None = None
@@ -132,7 +135,7 @@ class Pool:
         _check_size("rank", rank, adapted.max_rank)
         values = adapted.by_cell(training.initial(adapted, rank, alpha, targets))
         image = Image(values)
-        self._train(image, values)
+        self._train(name, image, values)
         pager.put(name, image)
 
     def parameters(self, name: str) -> list[nn.Parameter]:
@@ -140,7 +143,7 @@ class Pool:
         image = self._attached()[1].image(name)
         if not image.parameters:
             training.check_trainable(name, image)
-            self._train(image, image.values())
+            self._train(name, image, image.values())
         return list(image.parameters.values())
 
     def save(self, name: str, folder: str | os.PathLike[str]) -> None:
@@ -152,25 +155,28 @@ class Pool:
 
     def unload(self, name: str) -> None:
         """Forget an adapter."""
-        _, pager = self._attached()
-        pager.image(name)
+        adapted, pager = self._attached()
+        _check_name(name)
         if name in self._held():
             raise ValueError(f"cannot unload {name!r} inside a pool.use that names it")
         pager.remove(name)
+        adapted.trained.pop(name, None)
 
     @contextmanager
     def use(self, names: str | Sequence[str | None] | None) -> Iterator[None]:
         """Run the model with an adapter or None for each sequence, or with one for all of them."""
         adapted, pager = self._attached()
+        if rewinding.is_in_backward():
+            raise RuntimeError("pool.use cannot be entered in a checkpointed function: enter it outside")
         use = self._page_in(names)
         self._open_uses.append(use)
         try:
             adapted.assignment.set(use.choice)
-            with register_optimizer_step_post_hook(lambda *_: pager.refresh(use.names)):
+            with register_optimizer_step_post_hook(lambda *_: pager.refresh()):
                 yield
         finally:
             self._open_uses.pop()
-            adapted.assignment.set(self._open_uses[-1].choice if self._open_uses else Choice())
+            adapted.assignment.set(self._open_uses[-1].choice if self._open_uses else NO_CHOICE)
 
     def detach(self) -> None:
         """Leave the model as it was before `attach`, and let go of the adapters."""
@@ -201,15 +207,17 @@ class Pool:
         places = pager.page_in(images, self._held())
         slots = [NO_ADAPTER if name is None else places[name] for name in entries]
         choice = Choice(slots[0] if is_single else slots)
-        if self._trained_cells and torch.is_grad_enabled():
+        if self._trained_cells and not torch.is_inference_mode_enabled():
             trained = {places[name]: image for name, image in images.items() if image.parameters}
             choice = choice._replace(links=link(list(self._trained_cells), trained))
         return _Use(places, choice)
 
-    def _train(self, image: Image, values: Mapping[Cell, Tensor]) -> None:
-        if any(self._attached()[1].images[name] is image for name in self._held()):
+    def _train(self, name: str, image: Image, values: Mapping[Cell, Tensor]) -> None:
+        adapted, _ = self._attached()
+        if name in self._held():
             raise ValueError("an adapter cannot start training inside a pool.use that names it")
-        image.train(values, self._attached()[0].factor_cells(values))
+        image.make_trainable(values, adapted.factor_cells(values))
+        adapted.trained[name] = nn.ParameterList(image.parameters.values())
         self._trained_cells |= dict.fromkeys(image.parameters)
 
 

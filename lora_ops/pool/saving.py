@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lora_ops.files import replace_file
 from lora_ops.pool import keys
 from lora_ops.pool.adapted import AdaptedModel
 from lora_ops.pool.bank import Cell
+from lora_ops.pool.files import CONFIG, WEIGHTS
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
@@ -24,7 +25,6 @@ from lora_ops.pool.layers.linear import Conv1D, Router
 from lora_ops.pool.layers.low_rank import Factors
 from lora_ops.pool.layers.matrix import MatrixLayer
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # The release whose layout of the experts' factors this is.
 _PEFT_VERSION = "0.22.0"
 
@@ -49,10 +49,8 @@ def save(adapted: AdaptedModel, values: Mapping[Cell, Tensor], folder: Path) -> 
     }
     if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
-    config = _config(targets) | {
-        "base_model_name_or_path": getattr(adapted.model, "name_or_path", None) or None,
-        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers),
-    }
+    config = _config(targets) | _base_fields(adapted.model)
+    config["fan_in_fan_out"] = any(isinstance(layer, Conv1D) for layer in layers)
     weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
     _write(folder.expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
 
@@ -96,6 +94,16 @@ def _config(targets: list[_Target]) -> dict[str, Any]:
     }
 
 
+def _base_fields(model: nn.Module) -> dict[str, Any]:
+    """For PEFT's auto classes. Under the other task types, it would expect a saved head."""
+    kind = type(model)
+    return {
+        "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
+        "task_type": "CAUSAL_LM" if kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) else None,
+        "auto_mapping": {"base_model_class": kind.__name__, "parent_library": kind.__module__},
+    }
+
+
 def _alpha(value: float) -> float:
     """The slots hold scalings in float32, which would turn 8 into 7.9999998."""
     return round(value) if abs(value - round(value)) <= 2e-7 * abs(value) else value
@@ -109,12 +117,12 @@ def _write(folder: Path, config: bytes, weights: bytes) -> None:
     draft = (folder if exists else folder.parent) / f".{folder.name}.{uuid.uuid4().hex}.tmp"
     draft.mkdir(parents=True)
     try:
-        replace_file(draft / _CONFIG, config)
-        replace_file(draft / _WEIGHTS, weights)
+        replace_file(draft / CONFIG, config)
+        replace_file(draft / WEIGHTS, weights)
         if not exists:
             draft.rename(folder)
-        elif (folder / _CONFIG).is_file() and (folder / _CONFIG).read_bytes() == config:
-            os.replace(draft / _WEIGHTS, folder / _WEIGHTS)
+        elif (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes() == config:
+            os.replace(draft / WEIGHTS, folder / WEIGHTS)
         else:
             _swap_files(draft, folder)
     finally:
@@ -124,9 +132,9 @@ def _write(folder: Path, config: bytes, weights: bytes) -> None:
 def _swap_files(draft: Path, folder: Path) -> None:
     """The config leaves first and comes last, so in between the folder is not taken for an adapter."""
     moves = [
-        (folder / name, draft / f"old-{name}") for name in (_CONFIG, _WEIGHTS) if (folder / name).is_file()
+        (folder / name, draft / f"old-{name}") for name in (CONFIG, WEIGHTS) if (folder / name).is_file()
     ]
-    moves += [(draft / name, folder / name) for name in (_WEIGHTS, _CONFIG)]
+    moves += [(draft / name, folder / name) for name in (WEIGHTS, CONFIG)]
     done = 0
     try:
         for source, destination in moves:

@@ -38,6 +38,9 @@ def layer_at(model: nn.Module, path: str, max_rank: int) -> Layer:
     if type(module).forward is nn.Linear.forward and _is_plain(weight):
         _check_weight(weight)
         return Linear(path, module, max_rank)
+    if isinstance(module, nn.Linear) and kind.endswith("Router") and _is_plain(weight):
+        _check_weight(weight)
+        return Router(path, module, max_rank)
     if isinstance(module, nn.Linear) or (
         is_leaf and hasattr(module, "in_features") and hasattr(module, "out_features")
     ):
@@ -95,8 +98,8 @@ def _check_weight(weight: Any) -> None:
 def _check_embedding(module: nn.Embedding, path: str) -> None:
     if type(module).forward is not nn.Embedding.forward and not hasattr(module, "embed_scale"):
         raise Obstacle(f"{type(module).__name__} has a forward of its own")
-    if module.max_norm is not None:
-        raise Obstacle("it has a max_norm")
+    if module.max_norm is not None or module.scale_grad_by_freq:
+        raise Obstacle("it has a max_norm or scale_grad_by_freq")
     if re.search(r"relative|distance|(^|_)rel_", path.rpartition(".")[2]):
         raise Obstacle("its ids are distances between positions, which all sequences share")
     _check_weight(module.weight)
@@ -149,7 +152,8 @@ def matching(paths: Collection[str], targets: str | Collection[str], what: str) 
     for target, pattern in _patterns(targets).items():
         matches = dict.fromkeys(filter(pattern.fullmatch, paths), target)
         if not matches:
-            raise ValueError(f"target {target!r} matches no {what}")
+            hint = ": a string must match whole paths, and a list takes tails" * isinstance(targets, str)
+            raise ValueError(f"target {target!r} matches no {what}{hint}")
         found |= matches
     return {path: found[path] for path in paths if path in found}
 

@@ -1,20 +1,17 @@
-"""New adapters, and which loaded ones can be trained."""
+"""New adapters, and which loaded ones can be trained, resumed and saved."""
 
 import math
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
-from torch import Tensor
-
 from lora_ops.pool.adapted import AdaptedModel
-from lora_ops.pool.bank import Cell
 from lora_ops.pool.image import Image
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.targets import matching
 
 _DROPOUT = "lora_dropout"
-_REPLACED = "replaced tensors (modules_to_save or bias)"
+_OWN_TENSORS = "replaced tensors (modules_to_save or bias)"
 
 
 def initial(
@@ -36,7 +33,7 @@ def features_of(fields: Mapping[str, Any], adapter: Mapping[Layer, Values]) -> l
         values.keys() - {name for low_rank in layer.low_ranks() for name in low_rank.specs()}
         for layer, values in adapter.items()
     ):
-        features.append(_REPLACED)
+        features.append(_OWN_TENSORS)
     return features + [_DROPOUT] * bool(fields.get(_DROPOUT))
 
 
@@ -54,13 +51,12 @@ def check_savable(name: str, image: Image) -> None:
         raise ValueError(f"{name!r} cannot be saved, since it has {' and '.join(features)}")
 
 
-def hand_over(old: Image, new: Image, values: Mapping[Cell, Tensor]) -> None:
-    """A load into a trained adapter of the same shapes keeps its parameters, and so its optimiser."""
-    if (
-        old.parameters
-        and not new.features
-        and values.keys() == set(old.cells)
-        and all(values[cell].shape == parameter.shape for cell, parameter in old.parameters.items())
-    ):
-        new.adopt(old.parameters)
-        new.assign(values)
+def check_resumable(name: str, old: Image, new: Image) -> None:
+    """A load into a trainable adapter keeps its parameters, or its optimiser would silently train nothing."""
+    check_trainable(name, new)
+    was, now = ({cell: value.shape for cell, value in own.values().items()} for own in (old, new))
+    if was != now:
+        difference = "ranks" if was.keys() == now.keys() else "targets"
+        raise ValueError(
+            f"{name!r} is being trained, and this adapter has other {difference}: unload it first"
+        )

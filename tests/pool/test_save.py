@@ -2,6 +2,7 @@ import copy
 import json
 import os
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -91,3 +92,15 @@ def test_a_diverged_adapter_or_a_file_is_refused(pool, tmp_path):
     with pytest.raises(ValueError, match=r"q_proj\.lora_A\.weight has values that are not finite"):
         pool.save("sql", tmp_path / "new")
     assert list(contents(tmp_path)) == ["file"]
+
+
+def test_pefts_auto_class_loads_it(base, tmp_path):
+    base.save_pretrained(tmp_path / "base")
+    model = type(base).from_pretrained(tmp_path / "base")
+    pool = lora_ops.attach(model, 1, 4)
+    pool.create("a", 4, targets=["v_proj"])
+    nn.init.normal_(pool.parameters("a")[1])
+    pool.save("a", tmp_path / "a")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "a")
+    with pool.use("a"):
+        torch.testing.assert_close(logits(theirs, tokens(2)), logits(model, tokens(2)), atol=1e-4, rtol=0)

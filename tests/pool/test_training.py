@@ -1,6 +1,7 @@
 """Adapters trained together, against PEFT training each alone."""
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -111,6 +112,7 @@ def test_three_adapters_end_where_peft_ends(device, tmp_path):
 )
 def test_gradients_reach_every_kind_of_layer(family, fields, device, tmp_path):
     base, ids = frozen(family, num_hidden_layers=1), tokens(3)
+    base.get_input_embeddings().padding_idx = int(ids[1, 2])
     folder, model = save_adapter(base, tmp_path / "start", **fields), copy.deepcopy(base).to(device)
     pool = lora_ops.attach(model, 2, 4)
     pool.create("other", rank=3)
@@ -208,16 +210,72 @@ def test_backward_after_the_slots_changed_is_refused(trained, change):
         pool.unload("a")
     elif change == "step":
         nn.init.zeros_(parameters[0])
-    with pool.use("c" if change == "page" else "b"), pytest.raises(RuntimeError, match="call backward first"):
+    message = "call backward first" if change == "unload" else "modified by an inplace operation"
+    with pool.use("c" if change == "page" else "b"), pytest.raises(RuntimeError, match=message):
         loss.backward()
 
 
-def test_a_recomputation_that_cannot_be_placed_is_refused(trained):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_any_checkpoint_is_recomputed_with_its_own_adapters(trained, reentrant):
+    """A loss that bypasses the model's outputs, and nested checkpoints of the head, before another pass."""
+    model, pool, parameters = trained
+    features, found = [], []
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
+    for call in (lambda function, x: function(x), functools.partial(checkpoint, use_reentrant=reentrant)):
+        with pool.use(["a", "b"]):
+            model(tokens(2), use_cache=False)
+            first = call(functools.partial(call, model.lm_head), features[-1]).square().sum()
+        with pool.use(["b", "a"]):
+            second = loss_of(model, tokens(2))
+        (first + second).backward()
+        found.append(taken_gradients(parameters))
+        model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(*found)
+
+
+def test_a_use_inside_a_checkpoint_is_refused(trained):
     model, pool, _ = trained
+    loss = checkpoint(pool.use("a")(loss_of), model, tokens(2), use_reentrant=False)
+    with pytest.raises(RuntimeError, match="cannot be entered in a checkpointed function"):
+        loss.backward()
+
+
+def test_gradients_can_be_switched_on_inside_use_and_cleared_through_the_model(trained):
+    model, pool, parameters = trained
+    with torch.no_grad(), pool.use(["a", "b"]), torch.enable_grad():
+        loss_of(model, tokens(2)).backward()
+        twin = copy.deepcopy(model)
+    assert all(parameter.grad.any() for parameter in parameters)
+    twin.zero_grad()
+    assert parameters[0].grad is not None
+    model.zero_grad()
+    assert all(parameter.grad is None for parameter in parameters)
+    assert torch.equal(logits(twin, tokens(3)), logits(model, tokens(3)))
+
+
+def test_a_fused_step_before_backward_is_refused(trained):
+    model, pool, parameters = trained
     with pool.use(["a", "b"]):
-        y = checkpoint(model.model.layers[0].mlp, torch.randn(2, 3, 32), use_reentrant=False)
-    with pool.use(["b", "a"]), pytest.raises(RuntimeError, match="adapters the pool cannot tell"):
-        y.sum().backward()
+        first, second = loss_of(model, tokens(2)), loss_of(model, tokens(2))
+    first.backward()
+    torch.optim.AdamW(parameters, fused=True).step()
+    with pytest.raises(RuntimeError, match="parameters were changed"):
+        second.backward()
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"r": 2}, "other ranks"),
+        ({"target_modules": ["o_proj"]}, "other targets"),
+        ({"lora_dropout": 0.1}, "dropout"),
+    ],
+)
+def test_a_load_that_would_orphan_an_optimiser_is_refused(base, pool, tmp_path, fields, cause):
+    parameters = pool.parameters("sql")
+    with pytest.raises(ValueError, match=cause):
+        pool.load("sql", save_adapter(base, tmp_path, **fields))
+    assert pool.parameters("sql")[0] is parameters[0]
 
 
 def test_a_failed_backward_leaves_nothing_behind(trained):

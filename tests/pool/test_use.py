@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -199,3 +202,26 @@ def test_use_does_not_synchronise_even_to_page_in(model, sql):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert pool._parts[0].assignment._entries[:2].tolist() == [1, assignment.NO_ADAPTER]
+
+
+def test_a_name_for_each_beam_is_refused(model, pool):
+    with pool.use(["sql", "chat"]), pytest.raises(ValueError, match="2 names, but generate got a batch of 1"):
+        model.generate(tokens(1), num_beams=2, max_new_tokens=2)
+
+
+def test_leaving_use_while_another_thread_generates_is_an_error_there(model, pool):
+    has_begun, has_left = threading.Event(), threading.Event()
+
+    def pause(_, scores):
+        has_begun.set()
+        has_left.wait(60)
+        return scores
+
+    with ThreadPoolExecutor(1) as thread:
+        with pool.use("sql"):
+            text = thread.submit(model.generate, tokens(1), min_new_tokens=3, logits_processor=[pause])
+            has_begun.wait(60)
+        has_left.set()
+        with pytest.raises(RuntimeError, match="enter it in the thread that generates"):
+            text.result()
+    assert model(tokens(2)).logits.isfinite().all()

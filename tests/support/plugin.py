@@ -20,6 +20,8 @@ settings.load_profile("lora-ops")
 
 
 def pytest_configure():
+    # Importing bitsandbytes would otherwise ask the hub for kernels.
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_ops.functional import Adapters, expand
 from lora_ops.pool.assignment import Assignment, Rows
 from lora_ops.pool.bank import Cell, Spec
 from lora_ops.pool.layers.low_rank import LowRank
@@ -51,6 +52,7 @@ class Layer:
         return x.shape[:-1]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.assignment.rewind()
         if not (self._is_recorded() or self.is_used()):
             return self.original(*args, **kwargs)
         inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
@@ -88,6 +90,12 @@ class Layer:
         return chosen.view(others.shape)
 
 
-def tracks_gradient(*tensors: Tensor) -> bool:
-    """The calls that write in place refuse such tensors."""
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def can_add_in_place(y: Tensor, adapters: Adapters, *others: Tensor) -> bool:
+    """The calls that write in place take one dtype, and refuse to lose a gradient."""
+    tensors = (y, *adapters.a, *adapters.b, *others)
+    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return y.dtype == adapters.b[0].dtype and not is_trained
+
+
+def plus_expanded(y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
+    return y + expand(hidden, adapters, routing).view(y.shape).to(y.dtype)

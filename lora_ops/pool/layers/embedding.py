@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_ops.functional import expand, expand_, shrink_embedding
+from lora_ops.functional import expand_, shrink_embedding
 from lora_ops.pool.assignment import Rows
 from lora_ops.pool.bank import Spec
-from lora_ops.pool.layers.base import REPLACED, Base, Values, tracks_gradient
+from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
 from lora_ops.pool.layers.low_rank import LowRank
 from lora_ops.pool.layers.matrix import MatrixLayer
 
@@ -53,8 +53,11 @@ class Embedding(MatrixLayer):
         if self.needs("rank"):
             adapters = self.low_rank.adapters(self.cells)
             hidden = shrink_embedding(ids, adapters, rows.routing())
-            if y.dtype != self.low_rank.dtype or tracks_gradient(y, hidden):
-                y = y + expand(hidden, adapters, rows.routing()).view(y.shape).to(y.dtype)
-            else:
+            if hidden.requires_grad and self.module.padding_idx is not None:
+                # As in the base and in PEFT, padding's own column is not trained.
+                hidden = torch.where(ids.reshape(-1, 1) == self.module.padding_idx, hidden.detach(), hidden)
+            if can_add_in_place(y, adapters):
                 expand_(y, hidden, adapters, rows.routing())
+            else:
+                y = plus_expanded(y, hidden, adapters, rows.routing())
         return self.affine(rows, y)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks
-from lora_ops.functional import add_moe_lora_, expand, route_moe, shrink
+from lora_ops.functional import add_moe_lora_, route_moe, shrink
 from lora_ops.pool.assignment import Rows
-from lora_ops.pool.layers.base import Base, Layer, tracks_gradient
+from lora_ops.pool.layers.base import Base, Layer, can_add_in_place, plus_expanded
 from lora_ops.pool.layers.low_rank import LowRank
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
@@ -77,7 +77,7 @@ class Experts(Layer):
         if not self.needs(low_rank.rank_cell):
             return y
         adapters = low_rank.adapters(self.cells)
-        if y.dtype != x.dtype or tracks_gradient(x, y, *adapters.a):
-            return y + expand(shrink(x, adapters, routing), adapters, routing)[:, 0].to(y.dtype)
+        if not can_add_in_place(y, adapters, x):
+            return plus_expanded(y, shrink(x, adapters, routing), adapters, routing)
         add_moe_lora_(y[:, None], x, adapters, routing)
         return y

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fake_impls import checks
-from lora_ops.functional import Adapters, add_lora_, expand, linear, route_moe, shrink
+from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink
 from lora_ops.pool.assignment import Rows
 from lora_ops.pool.bank import Spec
-from lora_ops.pool.layers.base import REPLACED, Base, Values, tracks_gradient
+from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
 from lora_ops.pool.layers.low_rank import LowRank
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.tuning.arithmetic import cdiv
@@ -138,8 +138,7 @@ class OwnForward(MatrixLayer):
 
 def _add_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
     adapters, x = layer.low_rank.adapters(layer.cells), x.to(layer.low_rank.dtype)
-    if y.dtype != x.dtype or tracks_gradient(x, y, *adapters.a):
-        delta = expand(shrink(x, adapters, rows.routing()), adapters, rows.routing())
-        return y + delta.view(y.shape).to(y.dtype)
+    if not can_add_in_place(y, adapters, x):
+        return plus_expanded(y, shrink(x, adapters, rows.routing()), adapters, rows.routing())
     add_lora_(y, x, adapters, rows.routing())
     return y

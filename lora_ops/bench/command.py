@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lora_ops.bench import cases, results, sweeping, training
+from lora_ops.bench import cases, results, sweeping, training, vllm_calls
 from lora_ops.bench.model import suite as model
 
 _MODES = ("graph", "eager")
@@ -27,6 +27,7 @@ class _Standalone(NamedTuple):
 _STANDALONE = {
     "model": _Standalone(model.run, model.FLAGS),
     "training": _Standalone(training.run),
+    "vllm": _Standalone(vllm_calls.run),
 }
 
 

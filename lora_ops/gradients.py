@@ -63,6 +63,11 @@ def _padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
+def _shaped(d_x: Tensor, shape: torch.Size) -> Tensor:
+    """Not a view, to which autograd would add the gradients of x's other uses in a third tensor."""
+    return d_x if d_x.dim() == len(shape) else torch.ops.aten._unsafe_view.default(d_x, shape)
+
+
 def _of_a(
     needs: Sequence[bool],
     x: Tensor,
@@ -122,7 +127,7 @@ class _Linear(torch.autograd.Function):
             d_y, x if ctx.trains_a else None, weight, hidden, factors[:slices], factors[slices:],
             routing, scaling, ranks,
         )  # fmt: skip
-        d_x = None if weight is None else found.pop(0).view(ctx.x_shape)
+        d_x = None if weight is None else _shaped(found.pop(0), ctx.x_shape)
         d_a = found.pop(0).unbind() if ctx.trains_a else [None] * slices
         d_b = [None] * slices if hidden is None else found
         with without_autocast(d_y.device):
@@ -148,7 +153,7 @@ def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
         d_x = _ops._input_gradient.default(d_hidden, a, routing, scaling, ranks)
         is_fanned_out = routing.dim() == 2 and len(ctx.x_shape) == 2
         with without_autocast(d_x.device):
-            d_x = d_x.sum(1) if is_fanned_out else d_x.view(ctx.x_shape)
+            d_x = d_x.sum(1) if is_fanned_out else _shaped(d_x, ctx.x_shape)
     return _padded(ctx, d_x, _of_a(needs_a, x, d_hidden, a, routing, scaling, ranks))
 
 

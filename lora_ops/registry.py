@@ -65,9 +65,12 @@ def skip_autograd(library: torch.library.Library, name: str, device: str, call: 
     ordinary = torch.DispatchKeySet(device_key).add(autograd_key).raw_repr()
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **scalars: int) -> Any:
-        if keys.raw_repr() != ordinary or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-            return general.call_boxed(keys, *args, **scalars)
-        return call(*args, **scalars)
+        if keys.raw_repr() == ordinary:
+            if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+                return call(*args, **scalars)
+            if name == "linear":
+                return gradients.trained_linear(*args, **scalars)
+        return general.call_boxed(keys, *args, **scalars)
 
     library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
 

@@ -4,7 +4,8 @@
     tables    one per tile height, of (start, tag): a tile is the rows order[start : start + count]
     padding   zeros
 
-The order within a group is the same on every run, and ascending in a dense routing.
+The order within a group is the same on every run. In a dense routing it is ascending, and the rows with no
+adapter come last: the vLLM integration relies on both.
 A tile holds rows of one group. Its tag packs its count, its slot (-1 for no adapter) and its expert.
 A table lists the adapters' tiles by expert, then by slot; then the tiles without an adapter; then
 zeros, which read as empty tiles.

@@ -1,7 +1,6 @@
 """`Adapters`, and the wrappers that unpack it into the ops' plain arguments."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch.utils import _pytree
 from fake_impls import dense
 from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import registry  # noqa: F401  (defines the ops)
+from lora_ops.arguments import require, require_int, require_optional, require_tensors
 from lora_ops.autocasting import autocast_dtype
 
 
@@ -36,33 +36,14 @@ _pytree._register_namedtuple(Adapters, serialized_type_name="lora_ops.Adapters")
 torch.serialization.add_safe_globals([Adapters])
 
 
-def _require(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
-    """The dispatcher would refuse these too, but with a RuntimeError that quotes the whole schema."""
-    if not isinstance(value, kinds):
-        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
-
-
-def _require_tensors(**tensors: object) -> None:
-    for name, tensor in tensors.items():
-        _require(name, tensor, Tensor, "a tensor")
-
-
-def _require_optional(name: str, value: object) -> None:
-    _require(name, value, (Tensor, type(None)), "a tensor or None")
-
-
-def _require_int(name: str, value: object) -> None:
-    _require(name, value, (int, torch.SymInt, Integral), "an int")
-
-
-def _unpack(adapters: Adapters) -> Adapters:
-    _require("adapters", adapters, Adapters, "a lora_ops.Adapters")
+def unpack(adapters: Adapters) -> Adapters:
+    require("adapters", adapters, Adapters, "a lora_ops.Adapters")
     for name, factors in (("a", adapters.a), ("b", adapters.b)):
-        _require(name, factors, (list, tuple), "a list or tuple with a tensor for each slice")
+        require(name, factors, (list, tuple), "a list or tuple with a tensor for each slice")
         for factor in factors:
-            _require(name, factor, Tensor, "made of tensors")
-    _require_optional("scaling", adapters.scaling)
-    _require_optional("ranks", adapters.ranks)
+            require(name, factor, Tensor, "made of tensors")
+    require_optional("scaling", adapters.scaling)
+    require_optional("ranks", adapters.ranks)
     return adapters
 
 
@@ -85,8 +66,8 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
 
     slots: int32 or int64 [T], each row's slot. Any value outside [0, num_slots) means no adapter.
     """
-    _require_tensors(slots=slots)
-    _require_int("num_slots", num_slots)
+    require_tensors(slots=slots)
+    require_int("num_slots", num_slots)
     return torch.ops.lora.route.default(slots, num_slots)
 
 
@@ -98,10 +79,10 @@ def route_moe(
     topk_ids: [T, top_k], each token's experts. expert_map: the local expert, or -1, of each global one.
     `num_experts` counts the local experts. A pair with any id out of range has no adapter.
     """
-    _require_tensors(slots=slots, topk_ids=topk_ids)
-    _require_int("num_slots", num_slots)
-    _require_int("num_experts", num_experts)
-    _require_optional("expert_map", expert_map)
+    require_tensors(slots=slots, topk_ids=topk_ids)
+    require_int("num_slots", num_slots)
+    require_int("num_experts", num_experts)
+    require_optional("expert_map", expert_map)
     return torch.ops.lora.route_moe.default(slots, topk_ids, num_slots, num_experts, expert_map)
 
 
@@ -109,9 +90,9 @@ def linear(
     x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """`F.linear(x, weight, bias)` plus each row's adapter. x is [..., K]; the result is [..., N]."""
-    _require_tensors(x=x, weight=weight, routing=routing)
-    _require_optional("bias", bias)
-    a, b, scaling, ranks = _unpack(adapters)
+    require_tensors(x=x, weight=weight, routing=routing)
+    require_optional("bias", bias)
+    a, b, scaling, ranks = unpack(adapters)
     if _may_autocast() and (dtype := autocast_dtype(x.device)):
         x, weight, bias, a, b = _cast(dtype, x, weight, bias, a, b)
     return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks)
@@ -119,9 +100,9 @@ def linear(
 
 def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0) -> None:
     """Add each row's adapter onto a finished base product, from column `offset` of y."""
-    _require_tensors(y=y, x=x, routing=routing)
-    _require_int("offset", offset)
-    a, b, scaling, ranks = _unpack(adapters)
+    require_tensors(y=y, x=x, routing=routing)
+    require_int("offset", offset)
+    a, b, scaling, ranks = unpack(adapters)
     if _may_autocast() and autocast_dtype(y.device):
         x, a, b = _cast(y.dtype, x, a, b)
     torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
@@ -141,11 +122,11 @@ def add_moe_lora_(
     x is [T, K] when a token's experts share their input (w13), or [T, top_k, K] (w2).
     `add_inputs=False` overwrites those columns instead, with zeros on pairs that have no adapter.
     """
-    _require_tensors(y=y, x=x, routing=routing)
-    _require_optional("topk_weights", topk_weights)
-    _require_int("offset", offset)
-    _require("add_inputs", add_inputs, bool, "a bool")
-    a, b, scaling, ranks = _unpack(adapters)
+    require_tensors(y=y, x=x, routing=routing)
+    require_optional("topk_weights", topk_weights)
+    require_int("offset", offset)
+    require("add_inputs", add_inputs, bool, "a bool")
+    a, b, scaling, ranks = unpack(adapters)
     if _may_autocast() and autocast_dtype(y.device):
         x, a, b = _cast(y.dtype, x, a, b)
     torch.ops.lora.fused_moe_lora.default(
@@ -158,8 +139,8 @@ def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
 
     With experts it is [S, T, top_k, R].
     """
-    _require_tensors(x=x, routing=routing)
-    a, _, scaling, ranks = _unpack(adapters)
+    require_tensors(x=x, routing=routing)
+    a, _, scaling, ranks = unpack(adapters)
     if _may_autocast() and (dtype := autocast_dtype(x.device)):
         x, a = _cast(dtype, x, a)
     return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks)
@@ -170,8 +151,8 @@ def shrink_embedding(token_ids: Tensor, adapters: Adapters, routing: Tensor) -> 
 
     token_ids: int32 or int64, of any shape with T elements. An id outside [0, V) gives zeros.
     """
-    _require_tensors(token_ids=token_ids, routing=routing)
-    a, _, scaling, ranks = _unpack(adapters)
+    require_tensors(token_ids=token_ids, routing=routing)
+    a, _, scaling, ranks = unpack(adapters)
     return torch.ops.lora.shrink_embedding.default(token_ids, a, routing, scaling, ranks)
 
 
@@ -182,10 +163,10 @@ def expand_(
 
     `add_inputs=False` overwrites those columns instead, with zeros on rows that have no adapter.
     """
-    _require_tensors(y=y, hidden=hidden, routing=routing)
-    _require_int("offset", offset)
-    _require("add_inputs", add_inputs, bool, "a bool")
-    _, b, _, ranks = _unpack(adapters)
+    require_tensors(y=y, hidden=hidden, routing=routing)
+    require_int("offset", offset)
+    require("add_inputs", add_inputs, bool, "a bool")
+    _, b, _, ranks = unpack(adapters)
     if _may_autocast() and autocast_dtype(y.device):
         (b,) = _cast(y.dtype, b)
     torch.ops.lora.expand.default(y, hidden, b, routing, ranks, offset, add_inputs)
@@ -193,8 +174,8 @@ def expand_(
 
 def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     """The product of `hidden` with B as a new [T, N] or [T, top_k, N], zero on rows with no adapter."""
-    _require_tensors(hidden=hidden, routing=routing)
-    _, b, _, ranks = _unpack(adapters)
+    require_tensors(hidden=hidden, routing=routing)
+    _, b, _, ranks = unpack(adapters)
     if _may_autocast() and (dtype := autocast_dtype(hidden.device)):
         (b,) = _cast(dtype, b)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *b)):

@@ -64,7 +64,7 @@ def skip_autograd(library: torch.library.Library, name: str, device: str, call: 
     device_key, autograd_key = (getattr(torch.DispatchKey, key) for key in (device, f"Autograd{device}"))
     ordinary = torch.DispatchKeySet(device_key).add(autograd_key).raw_repr()
 
-    def kernel(keys: torch.DispatchKeySet, *args: Any, **scalars: int) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *args: Any, **scalars: Any) -> Any:
         if keys.raw_repr() == ordinary:
             if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
                 return call(*args, **scalars)

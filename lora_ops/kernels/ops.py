@@ -1,70 +1,17 @@
 """The ops on a GPU: each looks up its plan, and runs it."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import torch
 from torch import Tensor
-from triton.runtime.errors import OutOfResources, PTXASError
 
 from fake_impls import dense
 from lora_ops.batch import Batch, batch_of
-from lora_ops.kernels import device, plans
+from lora_ops.kernels import plans
 from lora_ops.kernels.calls import call_of, op_of_linear
 from lora_ops.kernels.expanding import launch_expand
+from lora_ops.kernels.running import run_planned
 from lora_ops.kernels.shrinking import launch_shrink
-from lora_ops.tuning import lookup
-from lora_ops.tuning.tiles import Call, Op, Plan, Tiles
+from lora_ops.tuning.tiles import Op, Tiles
 from lora_ops.views import as_rows, writable_rows
-
-_Result = TypeVar("_Result")
-# Both are raised before the kernel starts. The assembler gives up on too few registers.
-_MISFITS = (OutOfResources, PTXASError)
-_UNFORCED = Tiles()
-
-
-def _run(
-    launch: Callable[[Plan, bool], _Result], call: Call, tensor: Tensor, shrink: Tiles, expand: Tiles
-) -> _Result:
-    """Gives `launch` the call's plan and whether to use dependent launch, on the tensor's device.
-
-    It can be tried again after a misfit: only its last kernel writes to anything that the caller holds.
-    """
-    with torch.cuda.device_of(tensor):
-        target = device.target_of(tensor.device)
-        plan = lookup.plan(call, target, shrink, expand)
-        try:
-            return launch(plan, target.has_dependent_launch)
-        except _MISFITS as error:
-            entries, reason = lookup.refuse(plan, call, target, shrink, expand), _reason(error)
-            scalars = _spelled(shrink=shrink, expand=expand)
-            # Another thread may have refused the same plan first.
-            if not entries and lookup.plan(call, target, shrink, expand) == plan:
-                if scalars:
-                    raise ValueError(f"the tiles of {scalars} do not fit this GPU: {reason}") from error
-                raise
-    if not scalars:
-        lookup.warn_of(entries, reason)
-    result = _run(launch, call, tensor, shrink, expand)
-    # With scalars, only now is it known that they alone were not to blame.
-    lookup.warn_of(entries, f"with {scalars}, {reason}")
-    return result
-
-
-def _spelled(**forced: Tiles) -> str:
-    """Triton does not know the names of our scalars."""
-    return ", ".join(
-        f"{kernel}_{name}={value}"
-        for kernel, tiles in forced.items()
-        for name, value in tiles._asdict().items()
-        if value
-    )
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, OutOfResources):
-        return f"they need {error.required} of {error.name}, and it has {error.limit}"
-    return str(error)
 
 
 def _add(
@@ -84,7 +31,9 @@ def _add(
         return
     x = as_rows(x)
     with writable_rows(y, offset, width) as matrix:
-        _run(lambda plan, pdl: plans.run_add(plan, matrix, x, a, b, batch, pdl, add), call, x, shrink, expand)
+        run_planned(
+            lambda plan, pdl: plans.run_add(plan, matrix, x, a, b, batch, pdl, add), call, x, shrink, expand
+        )
 
 
 def _linear(
@@ -103,7 +52,7 @@ def _linear(
         return result, None
     x, y = as_rows(x), as_rows(result)
     bias = None if bias is None else bias.contiguous()
-    return result, _run(
+    return result, run_planned(
         lambda plan, pdl: plans.run_linear(plan, y, x, weight, bias, a, b, batch, pdl, kept),
         call_of(op_of_linear(x, weight), batch, x, a, b), x, shrink, expand,
     )  # fmt: skip
@@ -132,9 +81,9 @@ def shrink(
     shape = (len(a), *rows, a[0].shape[-2])
     if batch.rows == 0:
         return x.new_empty(shape, dtype=torch.float32)
-    planes = _run(
+    planes = run_planned(
         lambda plan, _: launch_shrink(as_rows(x), a, batch, plan.shrink, pdl=False, standalone=True),
-        call_of(Op.SHRINK, batch, x, a, []), x, forced, _UNFORCED,
+        call_of(Op.SHRINK, batch, x, a, []), x, shrink=forced,
     )  # fmt: skip
     return (planes if planes.shape[0] == 1 else planes.sum(0)).view(shape)
 
@@ -166,9 +115,9 @@ def expand(
         return
     planes = hidden.contiguous().flatten(1, -2)[None]
     with writable_rows(y, offset, width) as matrix:
-        _run(
+        run_planned(
             lambda plan, _: launch_expand(matrix, planes, b, batch, plan.expand, pdl=False, add=add_inputs),
-            call, y, _UNFORCED, forced,
+            call, y, expand=forced,
         )  # fmt: skip
 
 

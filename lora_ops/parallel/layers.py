@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fake_impls import checks
 from lora_ops import functional
+from lora_ops.arguments import require, require_optional, require_tensors
 from lora_ops.autocasting import autocast_dtype
-from lora_ops.functional import Adapters, _require, _require_optional, _require_tensors, _unpack
+from lora_ops.functional import Adapters, unpack
 from lora_ops.parallel.collectives import (
     Group,
     gathered,
@@ -34,7 +35,7 @@ def _check_operand(name: str, tensor: Tensor, form: str, shape: tuple[int, ...],
 
 def _check_factors(shard: Shard, x: Tensor) -> None:
     """The ops would find a fault in B only after the exchange of hidden, and a wrong cut not at all."""
-    (a, b, scaling, ranks), layout = _unpack(shard.adapters), shard._layout
+    (a, b, scaling, ranks), layout = unpack(shard.adapters), shard._layout
     checks.activations("x", x)
     checks.dimensions("a", a, "R, K", layout.kind == "experts")
     num_slots = a[0].shape[0]
@@ -47,8 +48,8 @@ def _check_factors(shard: Shard, x: Tensor) -> None:
 
 
 def _check_linear(x: Tensor, weight: Tensor, shard: Shard, routing: Tensor, bias: Tensor | None) -> None:
-    _require_tensors(x=x, weight=weight, routing=routing)
-    _require_optional("bias", bias)
+    require_tensors(x=x, weight=weight, routing=routing)
+    require_optional("bias", bias)
     if require_shard("shard", shard).kind == "experts":
         raise ValueError("shard must come from shard_columns() or shard_rows(), got one of experts")
     _check_factors(shard, x)
@@ -131,8 +132,8 @@ def sum_experts(
     """
     if not callable(block):
         raise TypeError(f"block must be callable, got {type(block).__name__}")
-    _require_tensors(x=x, topk_weights=topk_weights)
-    _require("shards", shards, (list, tuple), "a list or tuple of shards")
+    require_tensors(x=x, topk_weights=topk_weights)
+    require("shards", shards, (list, tuple), "a list or tuple of shards")
     if not shards:
         raise ValueError("shards must have at least one shard, got none")
     group = require_shard("shards[0]", shards[0]).group
@@ -146,5 +147,5 @@ def sum_experts(
     x, topk_weights = replicated(x, group, group.size), replicated(topk_weights, group, group.size)
     adapters = [_with_summed_gradients(shard) for shard in shards]
     part = block(x, topk_weights, *adapters)
-    _require("the result of block", part, Tensor, "a tensor")
+    require("the result of block", part, Tensor, "a tensor")
     return summed(part, group, x, topk_weights, *(factor for own in adapters for factor in (*own.a, *own.b)))

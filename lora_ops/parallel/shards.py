@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks, experts
-from lora_ops.functional import Adapters, _require, _require_tensors, _unpack
+from lora_ops.arguments import require, require_tensors
+from lora_ops.functional import Adapters, unpack
 from lora_ops.parallel.collectives import Group, group_of
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def _part(tensor: Tensor, dim: int, group: Group, copies: int = 1) -> Tensor:
 
 
 def _check_whole(adapters: Adapters, has_experts: bool) -> None:
-    a, b, scaling, ranks = _unpack(adapters)
+    a, b, scaling, ranks = unpack(adapters)
     checks.dimensions("a", a, "R, K", has_experts)
     checks.activations("a[0]", a[0])
     num_slots, rank = checks.factors_a(a, a[0], has_experts)
@@ -77,7 +78,7 @@ def _check_divides(name: str, size: int, group: Group, advice: str = "") -> None
 
 def _copies_of_rank(adapters: Adapters, fully_sharded: bool, group: Group) -> list[int]:
     """For the factor that the base layer's cut leaves whole."""
-    _require("fully_sharded", fully_sharded, bool, "a bool")
+    require("fully_sharded", fully_sharded, bool, "a bool")
     if fully_sharded:
         advice = ": pad the factors, and give the true ranks in `ranks`"
         _check_divides("the rank R of fully sharded adapters", adapters.a[0].shape[-2], group, advice)
@@ -89,12 +90,12 @@ def _copies_of_heads(b: Sequence[Tensor], heads: Sequence[int] | None, group: Gr
         for index, factor in enumerate(b):
             _check_divides(f"the width N_s of b[{index}]", factor.shape[-2], group)
         return [1] * len(b)
-    _require("heads", heads, (list, tuple), "a list or tuple with an int for each slice, or None")
+    require("heads", heads, (list, tuple), "a list or tuple with an int for each slice, or None")
     if len(heads) != len(b):
         raise ValueError(f"heads must have {len(b)} entries, one for each slice, got {len(heads)}")
     for index, (count, factor) in enumerate(zip(heads, b, strict=True)):
         name, width = f"heads[{index}]", factor.shape[-2]
-        _require(name, count, int, "an int")
+        require(name, count, int, "an int")
         if count < 1 or width % count:
             raise ValueError(f"{name} must be a divisor of the width {width} of b[{index}], got {count}")
         if count % group.size and group.size % count:
@@ -174,7 +175,7 @@ def shard_experts(adapters: Adapters, num_experts: int, *, group: "ProcessGroup 
     """
     members = group_of(group)
     _check_whole(adapters, has_experts=True)
-    _require("num_experts", num_experts, int, "an int")
+    require("num_experts", num_experts, int, "an int")
     if num_experts < members.size:
         raise ValueError(f"num_experts must be at least the {members.size} processes, got {num_experts}")
     experts.check_counts(a=adapters.a, b=adapters.b)
@@ -192,7 +193,7 @@ def shard_experts(adapters: Adapters, num_experts: int, *, group: "ProcessGroup 
 
 
 def require_shard(name: str, shard: Shard) -> Layout:
-    _require(name, shard, Shard, "a Shard from shard_columns(), shard_rows() or shard_experts()")
+    require(name, shard, Shard, "a Shard from shard_columns(), shard_rows() or shard_experts()")
     return shard._layout
 
 
@@ -201,7 +202,7 @@ def shard_base(tensor: Tensor, shard: Shard) -> Tensor:
 
     For experts it takes any tensor [E, ...]. The bias of a row-parallel layer stays whole.
     """
-    _require_tensors(tensor=tensor)
+    require_tensors(tensor=tensor)
     layout, shape = require_shard("shard", shard), checks.shape_of(tensor)
     group, width = layout.group, sum(layout.widths)
     if layout.kind == "experts":

@@ -33,12 +33,15 @@ def factor(shape: Shape, target: Target) -> Tiles:
     if shape.itemsize == 4:
         m, n, k = 32, power_of_two(columns(shape), 16, 32), power_of_two(shape.inputs, 16, 64)
     else:
-        m, n = power_of_two(sharing(shape) // _USUAL_SLOTS, 16, 64), power_of_two(columns(shape), 16, 64)
+        n = power_of_two(columns(shape), 16, 64)
+        m = power_of_two(sharing(shape) // _USUAL_SLOTS, 16, 64)
+        # Fewer, taller steps cost eight adapters nothing, and save a single one a quarter of its time.
+        m = 128 if n == 16 and sharing(shape) >= 1024 * _USUAL_SLOTS else m
         # Each block of inputs reads hidden again, and searches the routing again.
-        k = power_of_two(shape.inputs, 16, 64 if n == 16 and m == 64 else 128)
+        k = power_of_two(shape.inputs, 16, 64 if n == 16 and m >= 64 else 128)
     # A step loads its row numbers and then its rows, so a step ahead takes two stages.
     fitting = target.shared_memory // 2 // (m * (n + k) * shape.itemsize)
-    ahead = max(0, min(3, fitting - 1, sharing(shape) // (_USUAL_SLOTS * m)))
+    ahead = max(0, min(2 if m == 128 else 3, fitting - 1, sharing(shape) // (_USUAL_SLOTS * m)))
     # With a single adapter, only a split of its rows fills the GPU. The planes must stay small beside x.
     programs = shape.experts * cdiv(shape.inputs, k) * cdiv(columns(shape), n)
     affordable = sharing(shape) * shape.itemsize // (80 * _USUAL_SLOTS * columns(shape))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import lora_ops
 from fake_impls import checks
+from lora_ops.arguments import require_tensors
 from lora_ops.integrations.vllm import ops  # noqa: F401  (defines the ops)
 
 MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -41,7 +42,7 @@ class LoRAKernelMeta:
 
     def prepare_tensors(self, token_lora_mapping: Tensor) -> None:
         """Take each token's slot, or -1, without a sync. Rows past these tokens have no adapter."""
-        _require_tensors(token_lora_mapping=token_lora_mapping)
+        require_tensors(token_lora_mapping=token_lora_mapping)
         checks.ids("token_lora_mapping", token_lora_mapping)
         slots = self.token_lora_mapping
         if token_lora_mapping.dim() != 1 or token_lora_mapping.shape[0] > slots.shape[0]:
@@ -95,7 +96,7 @@ def lora_shrink(
     """
     if split_k_reduction not in ("atomic", "kernel"):
         raise ValueError(f"split_k_reduction must be 'atomic' or 'kernel', got {split_k_reduction!r}")
-    _require_tensors(inputs=inputs, output_tensor=output_tensor)
+    require_tensors(inputs=inputs, output_tensor=output_tensor)
     a = _factors("lora_a_weights", lora_a_weights)
     checks.no_gradient(inputs=inputs, lora_a_weights=a, output_tensor=output_tensor)
     routing = _routing_for(a, token_indices_sorted_by_lora_ids, lora_ids)
@@ -122,7 +123,7 @@ def lora_expand(
     inputs: [S, T, R]. lora_b_weights: S tensors [L, N_s, R] or [L, 1, N_s, R].
     output_tensor: [T, offset_start + N or more]. The three may differ in dtype.
     """
-    _require_tensors(inputs=inputs, output_tensor=output_tensor)
+    require_tensors(inputs=inputs, output_tensor=output_tensor)
     b = _factors("lora_b_weights", lora_b_weights)
     checks.no_gradient(inputs=inputs, lora_b_weights=b, output_tensor=output_tensor)
     routing = _routing_for(b, token_indices_sorted_by_lora_ids, lora_ids)
@@ -147,12 +148,6 @@ def shrink_and_expand(
     torch.ops.lora_vllm.add_lora.default(
         y, x, a, b, slots, _routing_for(a, routing, lora_ids), scale, add_inputs
     )
-
-
-def _require_tensors(**tensors: object) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
 
 
 def _factors(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:

@@ -15,12 +15,10 @@ from lora_ops.kernels import plans
 from lora_ops.kernels.calls import call_of
 from lora_ops.kernels.expanding import launch_expand
 from lora_ops.kernels.launching import launch
-from lora_ops.kernels.ops import _run
+from lora_ops.kernels.running import run_planned
 from lora_ops.kernels.shrinking import prepare_shrink, shrink_kernel
-from lora_ops.tuning.tiles import Op, Plan, Tiles
+from lora_ops.tuning.tiles import Op, Plan
 from lora_ops.views import as_rows, writable_rows
-
-_UNFORCED = (Tiles(), Tiles())
 
 
 class _LeadingRows(Batch):
@@ -54,16 +52,16 @@ def shrink(hidden: Tensor, x: Tensor, a: list[Tensor], routing: Tensor, scaling:
         elif not is_whole:
             torch.sum(planes, 0, out=hidden)
 
-    _run(run, call_of(Op.SHRINK, batch, x, a, []), x, *_UNFORCED)
+    run_planned(run, call_of(Op.SHRINK, batch, x, a, []), x)
 
 
 def expand(y: Tensor, hidden: Tensor, b: list[Tensor], routing: Tensor, offset: int) -> None:
     batch, planes = _batch(routing, hidden.shape[1], b), hidden.contiguous()[None]
     call = call_of(Op.EXPAND, batch, None, [], b)
     with writable_rows(y, offset, sum(call.shape.widths)) as matrix:
-        _run(
+        run_planned(
             lambda plan, _: launch_expand(matrix, planes, b, batch, plan.expand, pdl=False, add=True),
-            call, y, *_UNFORCED,
+            call, y,
         )  # fmt: skip
 
 
@@ -73,4 +71,4 @@ def add_lora(
     x, batch = as_rows(x), _batch(routing, checks.rows_of(x), a, scaling)
     call = call_of(Op.ADD if add else Op.WRITE, batch, x, a, b)
     with writable_rows(y, 0, sum(call.shape.widths)) as matrix:
-        _run(lambda plan, pdl: plans.run_add(plan, matrix, x, a, b, batch, pdl, add), call, x, *_UNFORCED)
+        run_planned(lambda plan, pdl: plans.run_add(plan, matrix, x, a, b, batch, pdl, add), call, x)

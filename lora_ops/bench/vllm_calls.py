@@ -23,7 +23,7 @@ from lora_ops.bench.cases import Case
 from lora_ops.bench.peers.common import load
 from lora_ops.bench.race import Entrant, Entry, Race
 from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer, Linear, WrongRowError
-from lora_ops.integrations.vllm import calls
+from lora_ops.integrations.vllm import calls, serving
 
 VERSION = 1
 CASES = (
@@ -79,7 +79,7 @@ def _plugin(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
 
     def linear(layer: Layer, x: Tensor) -> Tensor:
         y = F.linear(x, layer.weight)
-        calls.shrink_and_expand(y, x, layer.adapters.a, layer.adapters.b, meta, 1.0)
+        serving.shrink_and_expand(y, x, layer.adapters.a, layer.adapters.b, meta, 1.0)
         return y
 
     return [functools.partial(linear, layer) for layer in layers]

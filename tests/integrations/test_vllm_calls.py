@@ -6,11 +6,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora_ops import Adapters, reference
-from lora_ops.integrations.vllm import LoRAKernelMeta, calls, lora_expand, lora_shrink, ops
+from lora_ops.integrations.vllm import LoRAKernelMeta, lora_expand, lora_shrink, ops, serving
 from tests.integrations.pairs import NUM_SLOTS, assert_near, make_pair, prepared, slot_ids
 from tests.support.back_ends import DEVICES
 
 MIXED = [2, -1, 0, 2, 1]
+# In the order of slots, the last four rows come before the first four.
+LONGER = [2, 2, 1, 1, 0, 0, 0, 0]
 LAYERS = {
     "add": {},
     "overwrite at an offset": dict(add_inputs=False, offset=3, scaling=0.5, dtype=torch.bfloat16),
@@ -35,8 +37,36 @@ def test_held_arguments_follow_each_mapping_and_padding_has_no_adapter(device):
 
 
 def test_a_call_on_fewer_rows_than_were_prepared(device):
-    pair = make_pair(device, 2, widths=(8,))
-    pair.assert_right([2, 1], *pair.run(prepared([2, 1, 0, 0], device).meta_args(2, False)))
+    pair, meta = make_pair(device, 4, widths=(8,)), prepared([], device)
+    held = meta.meta_args(4, False)
+    meta.prepare_tensors(slot_ids(LONGER, device))
+    pair.assert_right(LONGER, *pair.run(held))
+
+    y = torch.zeros_like(pair.y)
+    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, meta, 1.0)
+    pair._replace(y=torch.zeros_like(y)).assert_right(LONGER, pair.run(meta.meta_args(4, False))[0], y)
+
+
+def test_a_compiled_call_on_fewer_rows_than_were_prepared(device):
+    pair, meta = make_pair(device, 4, widths=(8,)), prepared([], device)
+    step = torch.compile(lambda: pair.run(meta.meta_args(4, False)), backend="eager", fullgraph=True)
+    for slots in ([1, 0], LONGER):
+        meta.prepare_tensors(slot_ids(slots, device))
+        pair.assert_right(slots, *step())
+
+
+def test_writing_to_the_mapping_changes_nothing(device):
+    pair, meta = make_pair(device, 5, widths=(8,)), prepared(MIXED, device)
+    meta.token_lora_mapping[:4] = -1
+    pair.assert_right(MIXED, *pair.run(meta.meta_args(5, False)))
+
+
+def test_the_public_attributes():
+    meta = prepared(MIXED, "cpu")
+    public = [name for name in dir(meta) if not name.startswith("_")]
+    assert public == ["make", "meta_args", "prepare_tensors", "token_lora_mapping"]
+    with pytest.raises(AttributeError):
+        meta.token_lora_mapping = torch.zeros(80, dtype=torch.int32)
 
 
 def test_weights_with_other_slots_than_max_loras(device):
@@ -62,7 +92,7 @@ def test_a_strided_hidden_of_16_bits_and_a_float32_output(device):
 def test_the_plugins_single_op(device, add_inputs, scale):
     pair = make_pair(device, 6, widths=(8,))
     y = pair.y.float()
-    calls.shrink_and_expand(y, pair.x, pair.a, pair.b, prepared(MIXED, device), scale, add_inputs)
+    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, prepared(MIXED, device), scale, add_inputs)
     adapters = Adapters([pair.a[0][:, 0]], [pair.b[0][:, 0]])
     delta = scale * reference.delta(pair.x, adapters, slot_ids([*MIXED, -1], device))
     assert_near(y, delta + pair.y * add_inputs, torch.float16)
@@ -97,7 +127,7 @@ def test_one_compiled_graph_serves_every_size_and_mapping(where):
         meta.prepare_tensors(slots)
         return whole._replace(x=x, y=y).run(meta.meta_args(x.shape[0], True))
 
-    for rows, slots in ((7, [-1] * 6), (5, MIXED), (40, MIXED * 7)):
+    for rows, slots in ((7, [-1] * 6), (5, MIXED), (4, LONGER), (40, MIXED * 7)):
         pair = whole.first(rows)
         arguments = pair.x.clone(), pair.y.clone(), slot_ids(slots, where)
         for tensor in arguments:
@@ -107,12 +137,12 @@ def test_one_compiled_graph_serves_every_size_and_mapping(where):
 
 
 def test_the_ops_keep_to_their_schemas():
-    pair, (slots, routing, *_) = make_pair("cpu", 5), prepared(MIXED, "cpu").meta_args(5, False)
+    pair, meta_args = make_pair("cpu", 5), prepared(MIXED, "cpu").meta_args(5, False)[:3]
     hidden, a, b = torch.ones(2, 5, 8), [part[:, 0] for part in pair.a], [part[:, 0] for part in pair.b]
     for name, arguments in {
-        "shrink": (hidden, pair.x, a, slots, routing, 1.0),
-        "expand": (pair.y, hidden, b, slots, None, 0, False),
-        "add_lora": (pair.y, pair.x, a, b, slots, routing, 2.0, True),
+        "_shrink": (hidden, pair.x, a, *meta_args, 1.0),
+        "_expand": (pair.y, hidden, b, *meta_args, 0, False),
+        "_add_lora": (pair.y, pair.x, a, b, *meta_args, 2.0, True),
     }.items():
         op, version = getattr(torch.ops.lora_vllm, name).default, arguments[0]._version
         torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
@@ -146,6 +176,20 @@ def test_a_bad_output_or_reduction():
         lora_shrink(pair.x, pair.a, torch.empty(2, 5, 8), *meta_args, 1.0, "tree")
 
 
+def test_more_rows_than_max_num_tokens():
+    with pytest.raises(ValueError, match="at most max_num_tokens = 4 rows, got 6"):
+        make_pair("cpu", 6).run(prepared([-1, -1], "cpu", most_rows=4).meta_args(6, False))
+
+
+def test_arguments_shaped_like_those_of_vllms_class_are_refused():
+    pair = make_pair("cpu", 5)
+    theirs = [torch.zeros(length, dtype=torch.int32) for length in (5, 5, 4, 5, 4, 1, 1)]
+    with pytest.raises(ValueError, match="not of vLLM's class"):
+        lora_shrink(pair.x, pair.a, torch.empty(2, 5, 8), *theirs, 1.0)
+    with pytest.raises(ValueError, match="not of vLLM's class"):
+        lora_expand(torch.ones(2, 5, 8), pair.b, pair.y, *theirs)
+
+
 def test_a_bad_mapping_leaves_the_last_one():
     with pytest.raises(ValueError, match="max_loras must be 1 to 1024"):
         LoRAKernelMeta.make(1025, 8, "cpu")
@@ -164,7 +208,7 @@ def test_one_cuda_graph_serves_every_mapping(rows):
 
     def step():
         delta = torch.ones_like(pair.y)
-        calls.shrink_and_expand(delta, pair.x, pair.a, pair.b, meta, 1.0, add_inputs=False)
+        serving.shrink_and_expand(delta, pair.x, pair.a, pair.b, meta, 1.0, add_inputs=False)
         return *pair.run(meta.meta_args(rows, True)), delta
 
     step()

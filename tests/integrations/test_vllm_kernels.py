@@ -54,8 +54,3 @@ def test_the_calls_agree_with_vllms(layer, rows, seed):
         pair.assert_right(slots, hidden, y)
         torch.testing.assert_close(hidden, their_hidden, rtol=1e-4, atol=1e-4)
         assert_near(y, their_y, layer["dtype"])
-
-
-def test_our_calls_take_vllms_own_metadata():
-    pair, slots = make_pair(DEVICE, 5), [2, -1, 0, 2, 1]
-    pair.assert_right(slots, *pair.run(prepared(slots, DEVICE, library=_vllm()).meta_args(5, True)))

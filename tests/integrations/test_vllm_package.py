@@ -165,6 +165,90 @@ def test_the_three_names_agree_with_vllms_kernels(add_inputs):
         assert_near(own, expected, torch.float16)
 
 
+def test_the_arguments_of_vllms_class_are_refused():
+    meta = prepared([1, 1, 2, 2], "cpu", library=triton_ops)
+    meta.prepare_tensors(torch.tensor([0, 1]))
+    assert meta.token_lora_mapping[:4].tolist() == [0, 1, 2, 2]
+    with pytest.raises(ValueError, match="not of vLLM's class"):
+        make_pair("cpu", 4).run(meta.meta_args(4, False))
+
+
+def test_prompt_logprobs_get_the_slots_of_the_sampled_rows_as_with_vllms_wrapper():
+    config = layers.lora_config()
+    built = layers.KINDS["logits"](config)
+    prompts = built._replace(call=lambda rows, _: built.call(rows, rows))
+    own, theirs, base = (
+        layers.outputs(prompts, kind, config, [[(0, 3), (adapter, 2)]])
+        for kind, adapter in ((LoraOpsPunicaWrapper, 7), (PunicaWrapperGPU, 7), (LoraOpsPunicaWrapper, 0))
+    )
+    layers.assert_same(own, theirs)
+    assert (own != base).any(1).tolist() == [False, True, False, False, False]
+
+
+def test_the_fields_that_vllms_experts_read():
+    meta = _serving_two_tokens().token_mapping_meta
+    assert meta.token_lora_mapping[:3].tolist() == [0, 0, -1]
+    assert not meta.no_lora_flag_cpu.item()
+
+
+def _serving_two_tokens():
+    wrapper = LoraOpsPunicaWrapper(16, 8, "cpu", lora_config=layers.lora_config())
+    layers.select(wrapper, [(7, 2)])
+    return wrapper
+
+
+def _refusal(obstacle):
+    return rf"lora-ops cannot serve: .*{obstacle}\. Unset LORA_OPS_VLLM"
+
+
+@pytest.mark.parametrize(
+    ("change", "obstacle"),
+    [
+        (dict(x=torch.zeros(2, 32).bfloat16()), "inputs must be in lora_dtype, .* got torch.bfloat16"),
+        (dict(y=torch.zeros(4, 192).bfloat16()), "outputs must be in lora_dtype, .* got torch.bfloat16"),
+        (dict(x=torch.zeros(2, 64).half()), "inputs must have the adapters' 32 columns, .* got 64"),
+        (dict(y=torch.zeros(4, 256).half()), "outputs must have the adapters' 192 columns, .* got 256"),
+        (dict(experts=1025), "at most 1024 local experts, got 1025"),
+        (dict(inner=torch.zeros(4, 128).half()), "inputs must have the adapters' 96 columns, .* got 128"),
+        (dict(inner=torch.zeros(4, 96).to(torch.float8_e4m3fn)), "lora_dtype, .* got torch.float8_e4m3fn"),
+    ],
+)
+def test_experts_that_cannot_be_served_are_refused(change, obstacle):
+    wrapper, normal = _serving_two_tokens(), layers.normal
+    ids, weights, enabled = torch.tensor([[0, 1], [2, 3]]), torch.rand(2, 2), torch.ones(5).int()
+
+    def run(y, x, inner, experts):
+        a, b = [normal(4, 4, 16, 32)] * 2, [normal(4, 4, 96, 16)] * 2
+        routed = wrapper.add_lora_w13(
+            y, x, a, b, ids, weights, None, None, None, 2, 2, 4, enabled, experts, 2, 2, False, False
+        )
+        y, a, b = normal(2, 2, 32), [normal(4, 4, 16, 96)], [normal(4, 4, 32, 16)]
+        wrapper.add_lora_w2(
+            y, inner, a, b, weights, *routed, 2, None, None, 2, 4, enabled, 2, False, 0, False
+        )
+
+    usual = dict(y=normal(4, 192), x=normal(2, 32), inner=normal(4, 96), experts=4)
+    run(**usual)
+    with pytest.raises(ValueError, match=_refusal(obstacle)):
+        run(**usual | change)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_more_than_eight_slices_are_refused(is_compiled):
+    wrapper, normal = _serving_two_tokens(), layers.normal
+    y, x, hidden = normal(2, 144), normal(2, 32), torch.zeros(9, 2, 16)
+    a, b = [normal(4, 1, 16, 32)] * 9, [normal(4, 1, 16, 16)] * 9
+    for call in (
+        lambda: wrapper.add_lora_linear(y, x, a, b, 1.0, [16] * 9),
+        lambda: wrapper.add_shrink(hidden, x, a, 1.0),
+        lambda: wrapper.add_expand(y, hidden, b, [16] * 9),
+    ):
+        # The compiler raises its own error, which quotes ours.
+        kind = torch._dynamo.exc.Unsupported if is_compiled else ValueError
+        with pytest.raises(kind, match=_refusal("at most 8 slices, got 9")):
+            (torch.compile(call, backend="eager", fullgraph=True) if is_compiled else call)()
+
+
 def test_what_cannot_be_served_is_refused_at_start_up(monkeypatch):
     def start(**settings):
         LoraOpsPunicaWrapper(16, 8, "cpu", lora_config=layers.lora_config(**settings))

@@ -14,21 +14,24 @@ MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class LoRAKernelMeta:
-    """Each token's slot, and a routing of them, at addresses that never change. Create it with `make`."""
+    """Each token's slot, and a routing of them, at addresses that never change. Create it with `make`.
+
+    Of the fields of vLLM's class it has only `token_lora_mapping`.
+    """
 
     def __init__(self, max_loras: int, max_num_tokens: int, device: torch.device | str) -> None:
         if not 1 <= max_loras <= checks.MAX_SLOTS:
             raise ValueError(f"max_loras must be 1 to {checks.MAX_SLOTS} for lora-ops, got {max_loras}")
         if max_num_tokens < 0:
             raise ValueError(f"max_num_tokens must be 0 or more, got {max_num_tokens}")
-        self.token_lora_mapping = torch.full((max_num_tokens,), -1, dtype=torch.int32, device=device)
-        self._max_loras, self._prepared_tokens = max_loras, 0
-        self._routing = lora_ops.route(self.token_lora_mapping, max_loras)
+        self._max_loras = max_loras
+        self._slots = torch.full((max_num_tokens,), -1, dtype=torch.int32, device=device)
+        self._routing = lora_ops.route(self._slots, max_loras)
+        self._sizes = torch.tensor([0, max_num_tokens, max_loras], device="cpu")  # as in ops.py
+        # Stays False, for a caller who would skip the calls on it.
+        self._no_lora_flag = torch.zeros(1, dtype=torch.bool, device="cpu")
+        # Fills the places of arguments that the ops do not need. `_require_ours` knows them by it.
         self._nothing = self._routing.new_empty(0)
-        # Constants that tell a caller who looks that any slot may be in use.
-        self.no_lora_flag_cpu = torch.zeros(1, dtype=torch.bool, device="cpu")
-        self._all_ids = torch.arange(-1, max_loras, dtype=torch.int32, device=device)
-        self._id_count = torch.tensor([max_loras + 1], dtype=torch.int32, device="cpu")
 
     @staticmethod
     def make(
@@ -40,17 +43,23 @@ class LoRAKernelMeta:
         """No token has an adapter yet. `captured_lora_counts` has no effect: one graph serves all counts."""
         return LoRAKernelMeta(max_loras, max_num_tokens, device)
 
+    @property
+    def token_lora_mapping(self) -> Tensor:
+        """[max_num_tokens]: each row's slot. A copy, since a write would leave the routing behind."""
+        return self._slots.clone()
+
     def prepare_tensors(self, token_lora_mapping: Tensor) -> None:
         """Take each token's slot, or -1, without a sync. Rows past these tokens have no adapter."""
         require_tensors(token_lora_mapping=token_lora_mapping)
         checks.ids("token_lora_mapping", token_lora_mapping)
-        slots = self.token_lora_mapping
+        slots = self._slots
         if token_lora_mapping.dim() != 1 or token_lora_mapping.shape[0] > slots.shape[0]:
             raise ValueError(
                 f"token_lora_mapping must be [T] with T up to max_num_tokens = {int(slots.shape[0])}, "
                 f"got {checks.shape_of(token_lora_mapping)}"
             )
-        self._prepared_tokens = tokens = token_lora_mapping.shape[0]
+        tokens = token_lora_mapping.shape[0]
+        self._sizes[:1].fill_(tokens)
         slots.fill_(-1)
         # Clamped, so that no int64 wraps round into a slot.
         slots[:tokens].copy_(token_lora_mapping.clamp(-1, self._max_loras), non_blocking=True)
@@ -61,17 +70,8 @@ class LoRAKernelMeta:
 
         `specialize_active_lora` has no effect: idle slots cost nothing.
         """
-        # The routing serves the prepared tokens plus any padding. A call on fewer routes for itself.
-        is_cut_short = not torch.compiler.is_compiling() and token_nums < self._prepared_tokens
-        return (
-            self.token_lora_mapping[:token_nums],
-            self._nothing if is_cut_short else self._routing,
-            self._nothing,
-            self._nothing,
-            self._all_ids,
-            self.no_lora_flag_cpu,
-            self._id_count,
-        )
+        slots, nothing = self._slots[:token_nums], self._nothing
+        return slots, self._routing, self._sizes, nothing, nothing, self._no_lora_flag, nothing
 
 
 def lora_shrink(
@@ -97,10 +97,11 @@ def lora_shrink(
     if split_k_reduction not in ("atomic", "kernel"):
         raise ValueError(f"split_k_reduction must be 'atomic' or 'kernel', got {split_k_reduction!r}")
     require_tensors(inputs=inputs, output_tensor=output_tensor)
-    a = _factors("lora_a_weights", lora_a_weights)
+    a = factors_of("lora_a_weights", lora_a_weights)
     checks.no_gradient(inputs=inputs, lora_a_weights=a, output_tensor=output_tensor)
-    routing = _routing_for(a, token_indices_sorted_by_lora_ids, lora_ids)
-    torch.ops.lora_vllm.shrink.default(output_tensor, inputs, a, token_lora_mapping, routing, scaling)
+    _require_ours(lora_ids)
+    routing, sizes = token_indices_sorted_by_lora_ids, num_tokens_per_lora
+    torch.ops.lora_vllm._shrink.default(output_tensor, inputs, a, token_lora_mapping, routing, sizes, scaling)
 
 
 def lora_expand(
@@ -124,33 +125,16 @@ def lora_expand(
     output_tensor: [T, offset_start + N or more]. The three may differ in dtype.
     """
     require_tensors(inputs=inputs, output_tensor=output_tensor)
-    b = _factors("lora_b_weights", lora_b_weights)
+    b = factors_of("lora_b_weights", lora_b_weights)
     checks.no_gradient(inputs=inputs, lora_b_weights=b, output_tensor=output_tensor)
-    routing = _routing_for(b, token_indices_sorted_by_lora_ids, lora_ids)
-    torch.ops.lora_vllm.expand.default(
-        output_tensor, inputs, b, token_lora_mapping, routing, offset_start, add_inputs
+    _require_ours(lora_ids)
+    routing, sizes = token_indices_sorted_by_lora_ids, num_tokens_per_lora
+    torch.ops.lora_vllm._expand.default(
+        output_tensor, inputs, b, token_lora_mapping, routing, sizes, offset_start, add_inputs
     )
 
 
-def shrink_and_expand(
-    y: Tensor,
-    x: Tensor,
-    a: Sequence[Tensor],
-    b: Sequence[Tensor],
-    meta: LoRAKernelMeta,
-    scale: float,
-    add_inputs: bool = True,
-) -> None:
-    """Both in one op, which is faster. Without `add_inputs`, a row with no adapter becomes zero."""
-    a, b = _factors("a", a), _factors("b", b)
-    checks.no_gradient(y=y, x=x, a=a, b=b)
-    slots, routing, _, _, lora_ids, _, _ = meta.meta_args(checks.rows_of(x), False)
-    torch.ops.lora_vllm.add_lora.default(
-        y, x, a, b, slots, _routing_for(a, routing, lora_ids), scale, add_inputs
-    )
-
-
-def _factors(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
+def factors_of(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
     """Views without the dimension of 1 that vLLM's layers put after the slots."""
     if not isinstance(stacked, list | tuple) or not all(isinstance(factor, Tensor) for factor in stacked):
         raise TypeError(f"{name} must be a list or tuple of tensors, got {type(stacked).__name__}")
@@ -159,6 +143,11 @@ def _factors(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
     return factors
 
 
-def _routing_for(factors: list[Tensor], routing: Tensor, lora_ids: Tensor) -> Tensor | None:
-    """vLLM lets `max_loras` differ from the weights' number of slots, and a routing is for one number."""
-    return routing if lora_ids.shape[0] == factors[0].shape[0] + 1 else None
+def _require_ours(lora_ids: Tensor) -> None:
+    """vLLM's own mapping keeps an earlier batch's slots past the prepared tokens, where padding is."""
+    require_tensors(lora_ids=lora_ids)
+    if lora_ids.shape != (0,):
+        raise ValueError(
+            "the arguments from token_lora_mapping to num_active_loras must be meta_args of "
+            "lora_ops.integrations.vllm.LoRAKernelMeta, not of vLLM's class: import that name from there too"
+        )

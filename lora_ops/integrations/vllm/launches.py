@@ -4,6 +4,7 @@ vLLM prepares a batch before it knows to what size the batch is padded, and its 
 one routing, of the most rows that a batch can have, serves every T. Rows with no adapter sort last and in
 order. If all rows from T on are such, the routing's first T places and its first tiles are therefore
 those of a routing of T rows, and only its tables start elsewhere. The kernels mask what lies past T.
+That goes for places as for rows, so an adapter on a row from T on would push earlier rows out of reach.
 """
 
 import torch
@@ -14,9 +15,8 @@ from lora_ops.batch import Batch, batch_of
 from lora_ops.kernels import plans
 from lora_ops.kernels.calls import call_of
 from lora_ops.kernels.expanding import launch_expand
-from lora_ops.kernels.launching import launch
 from lora_ops.kernels.running import run_planned
-from lora_ops.kernels.shrinking import prepare_shrink, shrink_kernel
+from lora_ops.kernels.shrinking import launch_shrink
 from lora_ops.tuning.tiles import Op, Plan
 from lora_ops.views import as_rows, writable_rows
 
@@ -40,13 +40,9 @@ def shrink(hidden: Tensor, x: Tensor, a: list[Tensor], routing: Tensor, scaling:
     is_direct = hidden.dtype == torch.float32 and hidden.is_contiguous()
 
     def run(plan: Plan, _: bool) -> None:
-        tiles = plan.shrink
-        programs, (planes, *arguments), constants = prepare_shrink(x, a, batch, tiles, standalone=True)
-        is_whole = is_direct and tiles.split == 1
-        launch(
-            shrink_kernel, programs, hidden if is_whole else planes, *arguments, **constants,
-            PDL=False, num_warps=tiles.num_warps, num_stages=tiles.num_stages,
-        )  # fmt: skip
+        is_whole = is_direct and plan.shrink.split == 1
+        out = hidden if is_whole else None
+        planes = launch_shrink(x, a, batch, plan.shrink, pdl=False, standalone=True, out=out)
         if not is_direct:
             hidden.copy_(planes.sum(0))
         elif not is_whole:

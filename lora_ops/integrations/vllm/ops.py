@@ -1,9 +1,14 @@
 """The internal ops under `torch.ops.lora_vllm`: what vLLM's calls need beyond those of `torch.ops.lora`.
 
 They take a routing of more rows than the call has, write hidden into the caller's tensor, and let y and
-hidden differ in dtype from the weights. `slots` is [T], and decides the result. `routing`, which is only
-a shortcut, is `route` of those slots followed by any number of -1. If it is absent or too short for that,
-the op routes for itself.
+hidden differ in dtype from the weights. Three arguments come from a `LoRAKernelMeta`, and must agree:
+
+    slots     [T]: the first T words of its mapping
+    routing   `route` of its whole mapping
+    sizes     on the host: the number of prepared tokens, max_num_tokens and max_loras
+
+The sizes are a tensor so that held arguments and compiled graphs, which would freeze an int, follow
+each `prepare_tensors`. They come from shapes alone, so reading them waits for no device.
 """
 
 import functools
@@ -16,7 +21,7 @@ import torch
 from torch import Tensor
 
 import lora_ops
-from fake_impls import checks, layout
+from fake_impls import checks
 from lora_ops import portable, registry
 
 _library = torch.library.Library("lora_vllm", "DEF")
@@ -30,16 +35,23 @@ def _launches(device_type: str) -> ModuleType | None:
     return importlib.import_module("lora_ops.integrations.vllm.launches")
 
 
-def _routing(slots: Tensor, routing: Tensor | None, num_slots: int, takes_longer: bool) -> Tensor:
-    if takes_longer and routing is not None and len(routing) >= layout.length(len(slots), num_slots):
+def _routing(slots: Tensor, routing: Tensor, sizes: Tensor, num_slots: int, takes_longer: bool) -> Tensor:
+    """The prepared routing where it serves, and otherwise one of `slots`.
+
+    It serves the prepared tokens plus any padding, for weights with `max_loras` slots.
+    """
+    tokens, _, max_loras = sizes.tolist()
+    if takes_longer and tokens <= len(slots) and num_slots == max_loras:
         checks.placed("routing", routing, torch.int32, slots.device)
         return routing
     return lora_ops.route(slots, num_slots)
 
 
-def _check_slots(slots: Tensor, rows: int, device: torch.device) -> None:
-    checks.ids("token_lora_mapping", slots)
-    checks.shaped("token_lora_mapping", slots, "[T], from meta_args(T)", (rows,), slots.dtype, device)
+def _check_slots(slots: Tensor, sizes: Tensor, rows: int, device: torch.device) -> None:
+    _, max_num_tokens, _ = sizes.tolist()
+    if rows > max_num_tokens:
+        raise ValueError(f"a call must have at most max_num_tokens = {max_num_tokens} rows, got {rows}")
+    checks.shaped("token_lora_mapping", slots, "[T], from meta_args(T)", (rows,), torch.int32, device)
 
 
 def _check_output(y: Tensor, rows: int, offset: int, width: int, device: torch.device) -> None:
@@ -52,30 +64,31 @@ def _scaling(scale: float, num_slots: int, device: torch.device) -> Tensor | Non
     return None if scale == 1 else torch.full((num_slots,), scale, dtype=torch.float32, device=device)
 
 
-def shrink(
-    y: Tensor, x: Tensor, a: list[Tensor], slots: Tensor, routing: Tensor | None, scale: float
+def _shrink(
+    y: Tensor, x: Tensor, a: list[Tensor], slots: Tensor, routing: Tensor, sizes: Tensor, scale: float
 ) -> None:
     """y[s, t] = scale * a[s][l] @ x[t], and zero on rows with no adapter."""
     (num_slots, rank), rows = checks.factors_a(a, x), checks.rows_of(x)
-    _check_slots(slots, rows, x.device)
+    _check_slots(slots, sizes, rows, x.device)
     checks.shaped("y", y, "[S, T, R]", (len(a), rows, rank), y.dtype, x.device)
     _check_output(y, len(a) * rows, 0, rank, x.device)
     if rows == 0:
         return
     launches, scaling = _launches(x.device.type), _scaling(scale, num_slots, x.device)
-    routing = _routing(slots, routing, num_slots, launches is not None)
+    routing = _routing(slots, routing, sizes, num_slots, launches is not None)
     if launches:
         launches.shrink(y, x, a, routing, scaling)
     else:
         y.copy_(portable.shrink(x, a, routing, scaling))
 
 
-def expand(
+def _expand(
     y: Tensor,
     hidden: Tensor,
     b: list[Tensor],
     slots: Tensor,
-    routing: Tensor | None,
+    routing: Tensor,
+    sizes: Tensor,
     offset: int,
     add_inputs: bool,
 ) -> None:
@@ -88,12 +101,12 @@ def expand(
         raise ValueError(f"hidden must be [S, T, R], got {checks.shape_of(hidden)}")
     slices, rows, rank = hidden.shape
     width = checks.factors_b(b, "hidden", slices, num_slots, rank, like=b[0])
-    _check_slots(slots, rows, device)
+    _check_slots(slots, sizes, rows, device)
     _check_output(y, rows, offset, width, device)
     if rows * width == 0:
         return
     launches = _launches(device.type)
-    routing = _routing(slots, routing, num_slots, launches is not None)
+    routing = _routing(slots, routing, sizes, num_slots, launches is not None)
     if not add_inputs:
         # The back ends' own overwriting would also clear the rows with no adapter.
         has_adapter = (slots >= 0) & (slots < num_slots)
@@ -104,25 +117,26 @@ def expand(
         portable.expand(y, hidden.float(), b, routing, offset=offset)
 
 
-def add_lora(
+def _add_lora(
     y: Tensor,
     x: Tensor,
     a: list[Tensor],
     b: list[Tensor],
     slots: Tensor,
-    routing: Tensor | None,
+    routing: Tensor,
+    sizes: Tensor,
     scale: float,
     add_inputs: bool,
 ) -> None:
     """y[t, columns of slice s] += or = scale * b[s][l] @ a[s][l] @ x[t], which is zero with no adapter."""
     (num_slots, rank), rows = checks.factors_a(a, x), checks.rows_of(x)
     width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x)
-    _check_slots(slots, rows, x.device)
+    _check_slots(slots, sizes, rows, x.device)
     _check_output(y, rows, 0, width, x.device)
     if rows * width == 0:
         return
     launches, scaling = _launches(x.device.type), _scaling(scale, num_slots, x.device)
-    routing = _routing(slots, routing, num_slots, launches is not None)
+    routing = _routing(slots, routing, sizes, num_slots, launches is not None)
     if launches:
         launches.add_lora(y, x, a, b, routing, scaling, add_inputs)
         return
@@ -144,5 +158,5 @@ def _register(op: Callable[..., None]) -> None:
     torch.library.register_fake(f"lora_vllm::{name}", lambda *_: None, lib=_library)
 
 
-for _op in (shrink, expand, add_lora):
+for _op in (_shrink, _expand, _add_lora):
     _register(_op)

@@ -1,7 +1,7 @@
 """vLLM's Punica wrapper interface on the kernels of lora-ops. It imports vLLM, which loads it by name."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,8 +12,14 @@ from vllm.platforms import current_platform
 
 import lora_ops
 from fake_impls import checks
-from lora_ops.integrations.vllm.calls import LoRAKernelMeta, lora_expand, lora_shrink, shrink_and_expand
+from lora_ops.integrations.vllm.calls import lora_expand, lora_shrink
 from lora_ops.integrations.vllm.plugin import VARIABLE
+from lora_ops.integrations.vllm.serving import WrapperMeta, shrink_and_expand
+
+
+def _refuse(obstacle: str) -> NoReturn:
+    """vLLM traces once and drops the guards, so an obstacle must not depend on the number of rows."""
+    raise ValueError(f"lora-ops cannot serve: {obstacle}. Unset {VARIABLE} to use vLLM's kernels.")
 
 
 def _obstacle(lora_config: Any) -> str | None:
@@ -28,15 +34,36 @@ def _obstacle(lora_config: Any) -> str | None:
     return None
 
 
-def _shrink(hidden: Tensor, x: Tensor, a: Sequence[Tensor], meta: LoRAKernelMeta, scale: float) -> None:
-    x, routing, rank = x.to(a[0].dtype), meta.meta_args(checks.rows_of(x), False), hidden.shape[-1]
+def _check_slices(factors: Sequence[Tensor]) -> None:
+    if len(factors) > checks.MAX_SLICES:
+        _refuse(f"a layer must have at most {checks.MAX_SLICES} slices, got {len(factors)}")
+
+
+def _check_experts(y: Tensor, x: Tensor, a: Sequence[Tensor]) -> None:
+    for name, tensor in (("inputs", x), ("outputs", y)):
+        if tensor.dtype != a[0].dtype:
+            _refuse(f"the experts' {name} must be in lora_dtype, {a[0].dtype}, got {tensor.dtype}")
+    _check_unpadded("inputs", x.shape[-1], a[0].shape[-1])
+
+
+def _check_unpadded(name: str, width: int, adapters_width: int) -> None:
+    if width != adapters_width:
+        _refuse(
+            f"the experts' {name} must have the adapters' {adapters_width} columns, "
+            f"without padding, got {width}"
+        )
+
+
+def _shrink(hidden: Tensor, x: Tensor, a: Sequence[Tensor], meta: WrapperMeta, scale: float) -> None:
+    _check_slices(a)
+    x, meta_args, rank = x.to(a[0].dtype), meta.meta_args(checks.rows_of(x), False), hidden.shape[-1]
     if rank <= checks.MAX_RANK:
-        lora_shrink(x, a, hidden, *routing, scale)
+        lora_shrink(x, a, hidden, *meta_args, scale)
         return
     # A classifier's labels come here as ranks, and have no limit.
     for first in range(0, rank, checks.MAX_RANK):
         part = slice(first, first + checks.MAX_RANK)
-        lora_shrink(x, [factor[..., part, :] for factor in a], hidden[..., part], *routing, scale)
+        lora_shrink(x, [factor[..., part, :] for factor in a], hidden[..., part], *meta_args, scale)
 
 
 class LoraOpsPunicaWrapper(PunicaWrapperBase):
@@ -52,11 +79,11 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         **kwargs: Any,
     ) -> None:
         if obstacle := _obstacle(lora_config):
-            raise ValueError(f"lora-ops cannot serve: {obstacle}. Unset {VARIABLE} to use vLLM's kernels.")
+            _refuse(obstacle)
         super().__init__(max_num_batched_tokens, max_batches, device)
         # vLLM's experts reach into the first by its name.
-        self.token_mapping_meta = LoRAKernelMeta.make(lora_config.max_loras, max_num_batched_tokens, device)
-        self.prompt_mapping_meta = LoRAKernelMeta.make(lora_config.max_loras, max_num_batched_tokens, device)
+        self.token_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)
+        self.prompt_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)
 
     def update_metadata(
         self, mapping: Any, lora_index_to_id: list[int | None], max_loras: int, vocab_size: int, **kwargs: Any
@@ -92,9 +119,10 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         add_inputs: bool = True,
         **kwargs: Any,
     ) -> None:
+        _check_slices(lora_b_stacked)
         hidden = x if isinstance(x, Tensor) else torch.stack(list(x))
-        routing = self.token_mapping_meta.meta_args(hidden.shape[1], False)
-        lora_expand(hidden, lora_b_stacked, y, *routing, offset_start, add_inputs)
+        meta_args = self.token_mapping_meta.meta_args(hidden.shape[1], False)
+        lora_expand(hidden, lora_b_stacked, y, *meta_args, offset_start, add_inputs)
 
     def add_lora_embedding(
         self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **kwargs: Any
@@ -114,6 +142,7 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         add_inputs: bool = True,
         **kwargs: Any,
     ) -> None:
+        _check_slices(lora_a_stacked)
         x = x.to(lora_a_stacked[0].dtype)
         shrink_and_expand(y, x, lora_a_stacked, lora_b_stacked, self.token_mapping_meta, scale, add_inputs)
 
@@ -161,6 +190,11 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         token_lora_mapping: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, None, Tensor]:
         """vLLM hands the four results on to `add_lora_w2` unread. The first two are the routing and ranks."""
+        if local_num_experts > checks.MAX_EXPERTS:
+            _refuse(f"a layer must have at most {checks.MAX_EXPERTS} local experts, got {local_num_experts}")
+        _check_experts(y, x, lora_a_stacked)
+        # The ops accept a wider y, and would start up's columns in gate's padding.
+        _check_unpadded("outputs", y.shape[-1], sum(factor.shape[-2] for factor in lora_b_stacked))
         if token_lora_mapping is None:
             token_lora_mapping = self.token_mapping_meta.token_lora_mapping
         slots = token_lora_mapping[:num_tokens]
@@ -199,6 +233,7 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         use_tuned_config: bool,
         add_inputs: bool = True,
     ) -> None:
+        _check_experts(y, x, lora_a_stacked)
         routing, ranks = sorted_token_ids_lora, expert_ids_lora
         adapters = lora_ops.Adapters(lora_a_stacked, lora_b_stacked, ranks=ranks)
         x = x.unflatten(0, (num_tokens, top_k_num))

@@ -62,6 +62,7 @@ def main() -> None:
 
         torch.testing.assert_close(y, expected, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(x.grad, expected_gradient, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(parallel.unshard(columns), gate_up)  # What you would save after training.
         factors = *columns.adapters.a, *columns.adapters.b, *rows.adapters.a, *rows.adapters.b
         held, processes = sum(factor.nbytes for factor in factors), dist.get_world_size()
         if dist.get_rank() == 0:

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lora_ops.parallel.grad_mode import is_trained
+
 _ops = torch.ops._c10d_functional
 
 
@@ -43,9 +45,9 @@ def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
     return _ops.wait_tensor.default(_ops.all_reduce.default(tensor.contiguous(), "sum", group.name))
 
 
-def _all_gather(hidden: Tensor, group: Group) -> Tensor:
-    """[S, T, R / P] to [S, T, R]."""
-    stacked = _ops.all_gather_into_tensor.default(hidden.contiguous(), group.size, group.name)
+def _all_gather(tensor: Tensor, group: Group) -> Tensor:
+    """[..., n] to [..., P * n]."""
+    stacked = _ops.all_gather_into_tensor.default(tensor.contiguous(), group.size, group.name)
     return torch.cat(_ops.wait_tensor.default(stacked).chunk(group.size), -1)
 
 
@@ -67,7 +69,7 @@ def _sum_over_copies(tensor: Tensor, copies: int, group: Group) -> Tensor:
     return _all_reduce(places, group)[own].clone()
 
 
-class _Replicated(torch.autograd.Function):
+class _Copied(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, copies: list[int], heights: list[int]) -> Tensor:
         ctx.group, ctx.copies, ctx.heights = group, copies, heights
@@ -113,27 +115,34 @@ class _Scattered(torch.autograd.Function):
         return _all_gather(gradient, ctx.group), None
 
 
-def is_trained(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return _all_gather(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.chunk(ctx.group.size, -1)[ctx.group.process], None
 
 
-def replicated(tensor: Tensor, group: Group, copies: int) -> Tensor:
+def copied(tensor: Tensor, group: Group, copies: int) -> Tensor:
     """`tensor`, which each run of `copies` processes holds alike. Its gradient is summed over the run."""
-    return _Replicated.apply(tensor, group, [copies], []) if copies > 1 and is_trained(tensor) else tensor
+    return _Copied.apply(tensor, group, [copies], []) if copies > 1 and is_trained(tensor) else tensor
 
 
-def replicated_slices(tensor: Tensor, group: Group, copies: list[int], heights: list[int]) -> Tensor:
-    """`replicated` for a fused weight or bias, whose slices of rows each have their own number of copies."""
+def copied_slices(tensor: Tensor, group: Group, copies: list[int], heights: list[int]) -> Tensor:
+    """`copied` for a fused weight or bias, whose slices of rows each have their own number of copies."""
     if all(n == 1 for n in copies) or not is_trained(tensor):
         return tensor
-    return _Replicated.apply(tensor, group, copies, heights)
+    return _Copied.apply(tensor, group, copies, heights)
 
 
 def summed(tensor: Tensor, group: Group, *sources: Tensor) -> Tensor:
     """The sum of the processes' parts. Each part's gradient is that of the sum.
 
     Backward reaches `sources` even where `tensor` does not depend on them, so that a process that had no use
-    for a replicated tensor still joins in the sum of its gradient.
+    for a copied tensor still joins in the sum of its gradient.
     """
     return (
         _Summed.apply(tensor, group, *sources) if is_trained(tensor, *sources) else _all_reduce(tensor, group)
@@ -141,8 +150,14 @@ def summed(tensor: Tensor, group: Group, *sources: Tensor) -> Tensor:
 
 
 def gathered(hidden: Tensor, group: Group) -> Tensor:
-    """All the ranks of hidden, from each process's own."""
+    """All the ranks of hidden, for a use that differs between the processes: their gradients are summed."""
     return _Gathered.apply(hidden, group) if is_trained(hidden) else _all_gather(hidden, group)
+
+
+def joined(tensor: Tensor, group: Group) -> tuple[Tensor, ...]:
+    """Each process's `tensor`, for a use that is the same on all: each takes its own part of the gradient."""
+    every = _Joined.apply(tensor, group) if is_trained(tensor) else _all_gather(tensor, group)
+    return every.chunk(group.size, -1)
 
 
 def scattered(hidden: Tensor, group: Group) -> Tensor:

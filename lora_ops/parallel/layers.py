@@ -6,65 +6,40 @@ kernel waits only for the kernel before it on its own stream, and a collective's
 
 from collections.abc import Callable, Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls import checks
 from lora_ops import functional
 from lora_ops.arguments import require, require_optional, require_tensors
-from lora_ops.autocasting import autocast_dtype
-from lora_ops.functional import Adapters, unpack
-from lora_ops.parallel.collectives import (
-    Group,
-    gathered,
-    is_trained,
-    replicated,
-    replicated_slices,
-    scattered,
-    summed,
-)
-from lora_ops.parallel.shards import Layout, Shard, require_shard
+from lora_ops.functional import Adapters
+from lora_ops.parallel.collectives import Group, copied, copied_slices, gathered, joined, scattered, summed
+from lora_ops.parallel.grad_mode import is_trained
+from lora_ops.parallel.shards import Cut, Shard, check_as_cut, check_operand, require_shard
 
 
-def _check_operand(name: str, tensor: Tensor, form: str, shape: tuple[int, ...], like: Tensor) -> None:
-    dtype = like.dtype
-    if tensor.dtype != dtype and tensor.dtype in checks.FLOAT_DTYPES and autocast_dtype(like.device):
-        dtype = tensor.dtype
-    checks.shaped(name, tensor, form, shape, dtype, like.device)
-
-
-def _check_factors(shard: Shard, x: Tensor) -> None:
-    """The ops would find a fault in B only after the exchange of hidden, and a wrong cut not at all."""
-    (a, b, scaling, ranks), layout = unpack(shard.adapters), shard._layout
-    checks.activations("x", x)
-    checks.dimensions("a", a, "R, K", layout.kind == "experts")
-    num_slots = a[0].shape[0]
-    for name, factors, shapes in (("a", a, layout.a_shapes), ("b", b, layout.b_shapes)):
-        if len(factors) != len(shapes):
-            raise ValueError(f"{name} must have {len(shapes)} slices as it was cut, got {len(factors)}")
-        for index, factor in enumerate(factors):
-            _check_operand(f"{name}[{index}]", factor, "as it was cut", (num_slots, *shapes[index]), x)
-    checks.per_slot(scaling, ranks, num_slots, x.device)
-
-
-def _check_linear(x: Tensor, weight: Tensor, shard: Shard, routing: Tensor, bias: Tensor | None) -> None:
+def _check_linear(
+    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, cut: Cut
+) -> None:
     require_tensors(x=x, weight=weight, routing=routing)
     require_optional("bias", bias)
-    if require_shard("shard", shard).kind == "experts":
+    if cut.kind == "experts":
         raise ValueError("shard must come from shard_columns() or shard_rows(), got one of experts")
-    _check_factors(shard, x)
-    inputs, width = shard.adapters.a[0].shape[-1], sum(factor.shape[-2] for factor in shard.adapters.b)
+    checks.activations("x", x)
+    check_as_cut(adapters, cut, x)
+    inputs, width = adapters.a[0].shape[-1], sum(factor.shape[-2] for factor in adapters.b)
     if x.shape[-1] != inputs:
         raise ValueError(f"x must have this process's {int(inputs)} inputs, got {int(x.shape[-1])}")
-    _check_operand("weight", weight, "this process's [N, K] from shard_base()", (width, inputs), x)
+    check_operand("weight", weight, "this process's [N, K] from shard_base()", (width, inputs), x)
     if bias is not None:
-        _check_operand("bias", bias, "this process's [N] from shard_base()", (width,), x)
+        check_operand("bias", bias, "this process's [N] from shard_base()", (width,), x)
 
 
-def _with_summed_gradients(shard: Shard) -> Adapters:
-    (a, b, scaling, ranks), layout = shard.adapters, shard._layout
-    a = [replicated(factor, layout.group, n) for factor, n in zip(a, layout.a_copies, strict=True)]
-    b = [replicated(factor, layout.group, n) for factor, n in zip(b, layout.b_copies, strict=True)]
+def _with_summed_gradients(adapters: Adapters, cut: Cut) -> Adapters:
+    a, b, scaling, ranks = adapters
+    a = [copied(factor, cut.group, n) for factor, n in zip(a, cut.a_copies, strict=True)]
+    b = [copied(factor, cut.group, n) for factor, n in zip(b, cut.b_copies, strict=True)]
     return Adapters(a, b, scaling, ranks)
 
 
@@ -83,13 +58,13 @@ def _plus_expanded(y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tenso
 
 
 def _column_parallel(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, layout: Layout
+    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, cut: Cut
 ) -> Tensor:
-    group, copies, heights = layout.group, list(layout.b_copies), [shape[0] for shape in layout.b_shapes]
-    x, weight = replicated(x, group, group.size), replicated_slices(weight, group, copies, heights)
+    group, copies, heights = cut.group, list(cut.b_copies), [shape[0] for shape in cut.b_shapes]
+    x, weight = copied(x, group, group.size), copied_slices(weight, group, copies, heights)
     if bias is not None:
-        bias = replicated_slices(bias, group, copies, heights)
-    if not layout.fully_sharded:
+        bias = copied_slices(bias, group, copies, heights)
+    if not cut.fully_sharded:
         return functional.linear(x, weight, adapters, routing, bias)
     hidden = functional.shrink(x, _with_own_ranks(adapters, adapters.a[0].shape[-2], group), routing)
     hidden = gathered(hidden, group)
@@ -97,16 +72,16 @@ def _column_parallel(
 
 
 def _row_parallel(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, layout: Layout
+    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, cut: Cut
 ) -> Tensor:
     """The adapters are linear too, so each process's part of their delta joins the base layer's sum."""
-    if layout.fully_sharded:
-        hidden = scattered(functional.shrink(x, adapters, routing), layout.group)
-        own = _with_own_ranks(adapters, adapters.b[0].shape[-1], layout.group)
+    if cut.fully_sharded:
+        hidden = scattered(functional.shrink(x, adapters, routing), cut.group)
+        own = _with_own_ranks(adapters, adapters.b[0].shape[-1], cut.group)
         part = _plus_expanded(F.linear(x, weight), hidden, own, routing)
     else:
         part = functional.linear(x, weight, adapters, routing)
-    y = summed(part, layout.group)
+    y = summed(part, cut.group)
     return y if bias is None else y + bias.to(y.dtype)
 
 
@@ -115,11 +90,39 @@ def linear(x: Tensor, weight: Tensor, shard: Shard, routing: Tensor, bias: Tenso
 
     Column-parallel: x is whole, and the result is this process's columns of each slice.
     Row-parallel: x is this process's [..., K / P], and the result is whole.
-    Every gradient comes out complete, on every process that holds the tensor.
+    The gradients of x, weight, bias and the factors are complete, on every process that holds the tensor.
     """
-    _check_linear(x, weight, shard, routing, bias)
-    layer = _column_parallel if shard._layout.kind == "columns" else _row_parallel
-    return layer(x, weight, _with_summed_gradients(shard), routing, bias, shard._layout)
+    cut = require_shard("shard", shard)
+    _check_linear(x, weight, shard.adapters, routing, bias, cut)
+    layer = _column_parallel if cut.kind == "columns" else _row_parallel
+    return layer(x, weight, _with_summed_gradients(shard.adapters, cut), routing, bias, cut)
+
+
+def gather(y: Tensor, shard: Shard) -> Tensor:
+    """The whole [..., N] of a column-parallel result y, in one process's order, on every process.
+
+    Backward takes this process's columns, and exchanges nothing.
+    """
+    require_tensors(y=y)
+    cut = require_shard("shard", shard)
+    if cut.kind != "columns":
+        raise ValueError(f"shard must come from shard_columns(), got one of {cut.kind}")
+    widths = [shape[0] for shape in cut.b_shapes]
+    if y.dim() == 0 or y.shape[-1] != sum(widths):
+        raise ValueError(f"y must have this process's {int(sum(widths))} columns, got {checks.shape_of(y)}")
+    parts = [part.split(widths, -1) for part in joined(y, cut.group)]
+    # Only the first copy of a head is used. The others get a gradient of zero, as the layer sums over copies.
+    return torch.cat([part[s] for s, copies in enumerate(cut.b_copies) for part in parts[::copies]], -1)
+
+
+def replicated(tensor: Tensor, shard: Shard) -> Tensor:
+    """`tensor`, which all the shard's processes hold alike, for each to use on its own part of the work.
+
+    Backward sums the gradient of that use over the processes. Call it in every forward pass.
+    """
+    require_tensors(tensor=tensor)
+    group = require_shard("shard", shard).group
+    return copied(tensor, group, group.size)
 
 
 def sum_experts(
@@ -136,16 +139,17 @@ def sum_experts(
     require("shards", shards, (list, tuple), "a list or tuple of shards")
     if not shards:
         raise ValueError("shards must have at least one shard, got none")
-    group = require_shard("shards[0]", shards[0]).group
-    for index, shard in enumerate(shards):
-        layout = require_shard(f"shards[{index}]", shard)
-        if layout.kind != "experts":
-            raise ValueError(f"shards[{index}] must come from shard_experts(), got one of {layout.kind}")
-        if layout.group.name != group.name or layout.experts != shards[0]._layout.experts:
+    checks.activations("x", x)
+    cuts = [require_shard(f"shards[{index}]", shard) for index, shard in enumerate(shards)]
+    group = cuts[0].group
+    for index, cut in enumerate(cuts):
+        if cut.kind != "experts":
+            raise ValueError(f"shards[{index}] must come from shard_experts(), got one of {cut.kind}")
+        if cut.group.name != group.name or cut.experts != cuts[0].experts:
             raise ValueError(f"shards[{index}] must have the group and the num_experts of shards[0]")
-        _check_factors(shard, x)
-    x, topk_weights = replicated(x, group, group.size), replicated(topk_weights, group, group.size)
-    adapters = [_with_summed_gradients(shard) for shard in shards]
+        check_as_cut(shards[index].adapters, cut, x)
+    x, topk_weights = copied(x, group, group.size), copied(topk_weights, group, group.size)
+    adapters = [_with_summed_gradients(shard.adapters, cut) for shard, cut in zip(shards, cuts, strict=True)]
     part = block(x, topk_weights, *adapters)
     require("the result of block", part, Tensor, "a tensor")
     return summed(part, group, x, topk_weights, *(factor for own in adapters for factor in (*own.a, *own.b)))

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -227,7 +228,7 @@ def assert_one_graph(kind, fully_sharded, widths=(8,), backend="aot_eager", **op
 def case_training_traces():
     """Only the copies of a head trace differently on four processes."""
     if dist.get_world_size() == 4:
-        assert_one_graph("columns", False, widths=[8, 4], heads=[4, 2])
+        assert_one_graph("columns", False, widths=[8, 4], heads=[4, np.int64(2)])
         return
     for form in FORMS[1:]:
         assert_one_graph(*form)

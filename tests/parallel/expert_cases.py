@@ -2,11 +2,13 @@
 
 import functools
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
 import lora_ops
+from fake_impls import checks
 from lora_ops import parallel
 from tests.parallel.support import RANKS, SLOTS, Exchanges, assert_close, assert_same_gradient, make_adapters
 
@@ -93,6 +95,19 @@ def case_every_expert_has_one_process():
     owners = is_local.int()
     dist.all_reduce(owners)
     assert owners.tolist() == [1] * experts
+
+
+def case_the_limit_is_on_local_experts():
+    experts = checks.MAX_EXPERTS * dist.get_world_size()
+    a, x = torch.randn(1, experts, 1, 1), torch.ones(2, 1)
+    shard = parallel.shard_experts(lora_ops.Adapters([a], [torch.ones(1, 1, 1, 1)]), np.int64(experts))
+    topk_ids = torch.tensor([[0], [experts - 1]])
+    routing = lora_ops.route_moe(torch.tensor([0, 0]), topk_ids, 1, shard.num_experts, shard.expert_map)
+
+    def delta(x, _, adapters):
+        return lora_ops.expand(lora_ops.shrink(x, adapters, routing), adapters, routing)
+
+    assert_close(parallel.sum_experts(delta, x, x, [shard]), a[0, [0, -1]], "the first and the last")
 
 
 def case_an_idle_process_joins_in_backward():

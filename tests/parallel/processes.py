@@ -4,17 +4,18 @@ The processes are forked, so that PyTorch and its compiler are loaded only once.
 """
 
 import gc
+import importlib
 import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from tests.parallel import dense_cases, expert_cases, refusal_cases
+from tests.parallel import dense_cases, expert_cases, refusal_cases, whole_cases
 
 CASES = {
     name: case
-    for module in (dense_cases, expert_cases, refusal_cases)
+    for module in (dense_cases, expert_cases, whole_cases, refusal_cases)
     for name, case in vars(module).items()
     if name.startswith("case_")
 }
@@ -36,6 +37,8 @@ def run_cases(process, processes, store_file):
 if __name__ == "__main__":
     # With no gradient, since autograd refuses to run after a fork once it has run before.
     torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))
+    # Tracing a backward pass loads this, even without Inductor.
+    importlib.import_module("torch._inductor.lowering")
     gc.freeze()
     for processes in (2, 4):
         arguments = processes, f"{sys.argv[1]}/store-{processes}"

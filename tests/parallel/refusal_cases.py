@@ -23,6 +23,7 @@ def refused(error, words):
 def case_bad_cuts():
     good, experts = make_adapters([24, 12], 8), make_adapters([4], 4, [8], [8])
     of_rank_5 = Adapters([torch.ones(1, 5, 8)], [torch.ones(1, 8, 5)])
+    unlike, too_many = make_adapters([4], 4, [8], [4]), 1024 * dist.get_world_size() + 1
     columns, rows = parallel.shard_columns, parallel.shard_rows
     for error, words, function, adapters, options in [
         (ValueError, "N_s of b[1] must be a multiple of", columns, make_adapters([8, 7], 8), {}),
@@ -43,6 +44,9 @@ def case_bad_cuts():
         (ValueError, "a[0] must be [L, E, R, K]", parallel.shard_experts, good, {"num_experts": 8}),
         (ValueError, "must be the 8 experts", parallel.shard_experts, experts, {"num_experts": 4}),
         (ValueError, "num_experts must be at least", parallel.shard_experts, experts, {"num_experts": 1}),
+        (ValueError, "at most 1024 for each", parallel.shard_experts, experts, {"num_experts": too_many}),
+        (TypeError, "num_experts must be an int", parallel.shard_experts, experts, {"num_experts": 8.0}),
+        (ValueError, "the 4 experts of b[0]", parallel.shard_experts, unlike, {"num_experts": 8}),
     ]:
         with refused(error, words):
             function(adapters, **options)
@@ -87,6 +91,24 @@ def case_bad_layers():
                 parallel.linear(*own._replace(**changes))
         with refused(TypeError, "adapters must be a lora_ops.Adapters, got Shard"):
             lora_ops.linear(*own)
+
+
+def case_bad_ways_to_the_whole():
+    whole, y = make_adapters([8], 8), torch.ones(3, 8)
+    columns, rows = parallel.shard_columns(whole), parallel.shard_rows(whole)
+    for error, words, function, *arguments in [
+        (ValueError, "shard_columns(), got one of rows", parallel.gather, y, rows),
+        (ValueError, "y must have this process's", parallel.gather, y, columns),
+        (ValueError, "y must have this process's", parallel.gather, y[0, 0], columns),
+        (TypeError, "y must be a tensor", parallel.gather, None, columns),
+        (TypeError, "tensor must be a tensor", parallel.replicated, None, rows),
+        (TypeError, "shard must be a Shard", parallel.replicated, y, dist.group.WORLD),
+        (TypeError, "shard must be a Shard", parallel.unshard, whole),
+        (ValueError, "as it was cut", parallel.unshard, dataclasses.replace(rows, adapters=whole)),
+        (TypeError, "positional arguments", parallel.Shard, whole, 8),
+    ]:
+        with refused(error, words):
+            function(*arguments)
 
 
 def case_bad_experts():

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
-from fake_impls import dense
+from fake_impls import checks, dense
 from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import registry  # noqa: F401  (defines the ops)
 from lora_ops.arguments import require, require_int, require_optional, require_tensors
@@ -44,6 +45,9 @@ def unpack(adapters: Adapters) -> Adapters:
             require(name, factor, Tensor, "made of tensors")
     require_optional("scaling", adapters.scaling)
     require_optional("ranks", adapters.ranks)
+    # PyTorch would take the ops' tangents to be zero.
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("lora-ops has no forward-mode derivatives")
     return adapters
 
 
@@ -59,6 +63,20 @@ def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
         else argument
         for argument in arguments
     ]  # fmt: skip
+
+
+def _refuse_lost_gradient(**arguments: Any) -> None:
+    """The ops do so too, but `torch.func` hides from them what it differentiates."""
+    if torch._C._are_functorch_transforms_active():
+        checks.no_gradient(**arguments)
+
+
+def _to_write_into(y: Tensor, **operands: Any) -> list[Any]:
+    """The operands of an in-place call, which under autocast take y's dtype."""
+    _refuse_lost_gradient(y=y, **operands)
+    if _may_autocast() and autocast_dtype(y.device) and y.dtype in FLOAT_DTYPES:
+        return _cast(y.dtype, *operands.values())
+    return list(operands.values())
 
 
 def route(slots: Tensor, num_slots: int) -> Tensor:
@@ -103,8 +121,7 @@ def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset:
     require_tensors(y=y, x=x, routing=routing)
     require_int("offset", offset)
     a, b, scaling, ranks = unpack(adapters)
-    if _may_autocast() and autocast_dtype(y.device):
-        x, a, b = _cast(y.dtype, x, a, b)
+    x, a, b = _to_write_into(y, x=x, a=a, b=b)
     torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
 
 
@@ -127,8 +144,8 @@ def add_moe_lora_(
     require_int("offset", offset)
     require("add_inputs", add_inputs, bool, "a bool")
     a, b, scaling, ranks = unpack(adapters)
-    if _may_autocast() and autocast_dtype(y.device):
-        x, a, b = _cast(y.dtype, x, a, b)
+    _refuse_lost_gradient(topk_weights=topk_weights)
+    x, a, b = _to_write_into(y, x=x, a=a, b=b)
     torch.ops.lora.fused_moe_lora.default(
         y, x, a, b, routing, topk_weights, scaling, ranks, offset, add_inputs
     )
@@ -167,8 +184,8 @@ def expand_(
     require_int("offset", offset)
     require("add_inputs", add_inputs, bool, "a bool")
     _, b, _, ranks = unpack(adapters)
-    if _may_autocast() and autocast_dtype(y.device):
-        (b,) = _cast(y.dtype, b)
+    _refuse_lost_gradient(hidden=hidden)
+    (b,) = _to_write_into(y, b=b)
     torch.ops.lora.expand.default(y, hidden, b, routing, ranks, offset, add_inputs)
 
 

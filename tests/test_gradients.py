@@ -247,3 +247,23 @@ def test_what_would_be_wrong_is_refused(call):
     layer.adapters.ranks.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("call", ["linear", "shrink", "add_lora_", "expand_"])
+def test_function_transforms_lose_no_derivative(call):
+    layer = make_layer("cpu", dtype=torch.float32)
+
+    def function(x):
+        y = x @ layer.weight.T
+        if call == "add_lora_":
+            lora_ops.add_lora_(y, x, layer.adapters, layer.routing)
+        elif call == "expand_":
+            lora_ops.expand_(layer.y, layer.hidden * x.sum(), layer.adapters, layer.routing)
+        else:
+            y = forward(layer.replace(x=x), call)
+        return y.sum()
+
+    with pytest.raises((ValueError, RuntimeError), match=r"would be lost|functorch"):
+        torch.func.grad(function)(layer.x)
+    with pytest.raises(NotImplementedError, match="no forward-mode"):
+        torch.func.jvp(function, (layer.x,), (layer.x,))

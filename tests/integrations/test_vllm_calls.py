@@ -137,7 +137,7 @@ def test_one_compiled_graph_serves_every_size_and_mapping(where):
 
 
 def test_the_ops_keep_to_their_schemas():
-    pair, meta_args = make_pair("cpu", 5), prepared(MIXED, "cpu").meta_args(5, False)[:3]
+    pair, meta_args = make_pair("cpu", 5), prepared(MIXED, "cpu").meta_args(5, False)[:2]
     hidden, a, b = torch.ones(2, 5, 8), [part[:, 0] for part in pair.a], [part[:, 0] for part in pair.b]
     for name, arguments in {
         "_shrink": (hidden, pair.x, a, *meta_args, 1.0),
@@ -177,7 +177,7 @@ def test_a_bad_output_or_reduction():
 
 
 def test_more_rows_than_max_num_tokens():
-    with pytest.raises(ValueError, match="at most max_num_tokens = 4 rows, got 6"):
+    with pytest.raises(ValueError, match=r"at most max_num_tokens: \[T\] = \[6\], got \[4\]"):
         make_pair("cpu", 6).run(prepared([-1, -1], "cpu", most_rows=4).meta_args(6, False))
 
 
@@ -227,3 +227,16 @@ def test_one_cuda_graph_serves_every_mapping(rows):
         pair.assert_right(slots, hidden, y)
         exact = reference.delta(pair.x, adapters, slot_ids(slots + [-1] * (rows - len(slots)), "cuda"))
         assert_near(delta[:, : exact.shape[1]], exact, torch.float16)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_graph_that_prepares_more_rows_than_it_calls_on(device, backend):
+    pair, meta = make_pair(device, 4), prepared([0], device)
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def step(slots):
+        meta.prepare_tensors(slots)
+        return pair.run(meta.meta_args(4, False))
+
+    pair.assert_right(LONGER, *step(slot_ids(LONGER, device)))
+    pair.assert_right(LONGER, *pair.run(meta.meta_args(4, False)))

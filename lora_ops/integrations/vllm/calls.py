@@ -8,7 +8,7 @@ from torch import Tensor
 import lora_ops
 from fake_impls import checks
 from lora_ops.arguments import require_tensors
-from lora_ops.integrations.vllm import ops  # noqa: F401  (defines the ops)
+from lora_ops.integrations.vllm import ops
 
 MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -27,7 +27,7 @@ class LoRAKernelMeta:
         self._max_loras = max_loras
         self._slots = torch.full((max_num_tokens,), -1, dtype=torch.int32, device=device)
         self._routing = lora_ops.route(self._slots, max_loras)
-        self._sizes = torch.tensor([0, max_num_tokens, max_loras], device="cpu")  # as in ops.py
+        ops.note_sizes(self._routing, 0, max_loras)
         # Stays False, for a caller who would skip the calls on it.
         self._no_lora_flag = torch.zeros(1, dtype=torch.bool, device="cpu")
         # Fills the places of arguments that the ops do not need. `_require_ours` knows them by it.
@@ -59,11 +59,12 @@ class LoRAKernelMeta:
                 f"got {checks.shape_of(token_lora_mapping)}"
             )
         tokens = token_lora_mapping.shape[0]
-        self._sizes[:1].fill_(tokens)
         slots.fill_(-1)
         # Clamped, so that no int64 wraps round into a slot.
         slots[:tokens].copy_(token_lora_mapping.clamp(-1, self._max_loras), non_blocking=True)
-        self._routing.copy_(lora_ops.route(slots, self._max_loras))
+        torch.ops.lora_vllm._route.default(self._routing, slots, tokens, self._max_loras)
+        # A compiled graph may have run that op on a copy.
+        ops.note_sizes(self._routing, tokens, self._max_loras)
 
     def meta_args(self, token_nums: int, specialize_active_lora: bool) -> MetaArgs:
         """The seven arguments of a call on `token_nums` rows. They follow later calls of `prepare_tensors`.
@@ -71,7 +72,7 @@ class LoRAKernelMeta:
         `specialize_active_lora` has no effect: idle slots cost nothing.
         """
         slots, nothing = self._slots[:token_nums], self._nothing
-        return slots, self._routing, self._sizes, nothing, nothing, self._no_lora_flag, nothing
+        return slots, self._routing, nothing, nothing, nothing, self._no_lora_flag, nothing
 
 
 def lora_shrink(
@@ -100,8 +101,8 @@ def lora_shrink(
     a = factors_of("lora_a_weights", lora_a_weights)
     checks.no_gradient(inputs=inputs, lora_a_weights=a, output_tensor=output_tensor)
     _require_ours(lora_ids)
-    routing, sizes = token_indices_sorted_by_lora_ids, num_tokens_per_lora
-    torch.ops.lora_vllm._shrink.default(output_tensor, inputs, a, token_lora_mapping, routing, sizes, scaling)
+    routing = token_indices_sorted_by_lora_ids
+    torch.ops.lora_vllm._shrink.default(output_tensor, inputs, a, token_lora_mapping, routing, scaling)
 
 
 def lora_expand(
@@ -128,9 +129,9 @@ def lora_expand(
     b = factors_of("lora_b_weights", lora_b_weights)
     checks.no_gradient(inputs=inputs, lora_b_weights=b, output_tensor=output_tensor)
     _require_ours(lora_ids)
-    routing, sizes = token_indices_sorted_by_lora_ids, num_tokens_per_lora
+    routing = token_indices_sorted_by_lora_ids
     torch.ops.lora_vllm._expand.default(
-        output_tensor, inputs, b, token_lora_mapping, routing, sizes, offset_start, add_inputs
+        output_tensor, inputs, b, token_lora_mapping, routing, offset_start, add_inputs
     )
 
 

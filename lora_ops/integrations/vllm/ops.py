@@ -1,14 +1,10 @@
 """The internal ops under `torch.ops.lora_vllm`: what vLLM's calls need beyond those of `torch.ops.lora`.
 
 They take a routing of more rows than the call has, write hidden into the caller's tensor, and let y and
-hidden differ in dtype from the weights. Three arguments come from a `LoRAKernelMeta`, and must agree:
+hidden differ in dtype from the weights. Two arguments come from a `LoRAKernelMeta`:
 
     slots     [T]: the first T words of its mapping
-    routing   `route` of its whole mapping
-    sizes     on the host: the number of prepared tokens, max_num_tokens and max_loras
-
-The sizes are a tensor so that held arguments and compiled graphs, which would freeze an int, follow
-each `prepare_tensors`. They come from shapes alone, so reading them waits for no device.
+    routing   `route` of its whole mapping, with the sizes from `note_sizes`
 """
 
 import functools
@@ -25,6 +21,7 @@ from fake_impls import checks
 from lora_ops import portable, registry
 
 _library = torch.library.Library("lora_vllm", "DEF")
+_SIZES = "_lora_ops_sizes"
 
 
 @functools.cache
@@ -35,23 +32,30 @@ def _launches(device_type: str) -> ModuleType | None:
     return importlib.import_module("lora_ops.integrations.vllm.launches")
 
 
-def _routing(slots: Tensor, routing: Tensor, sizes: Tensor, num_slots: int, takes_longer: bool) -> Tensor:
+def note_sizes(routing: Tensor, tokens: int, num_slots: int) -> None:
+    """Say for what shapes a routing was last prepared.
+
+    They ride on the tensor: a compiled graph would freeze an int, and a CPU tensor stops its capture.
+    """
+    setattr(routing, _SIZES, (tokens, num_slots))
+
+
+def _routing(slots: Tensor, routing: Tensor, num_slots: int, takes_longer: bool) -> Tensor:
     """The prepared routing where it serves, and otherwise one of `slots`.
 
-    It serves the prepared tokens plus any padding, for weights with `max_loras` slots.
+    It serves the prepared tokens plus any padding, for weights with `max_loras` slots. A copy of it, which
+    has no sizes, does not.
     """
-    tokens, _, max_loras = sizes.tolist()
+    tokens, max_loras = getattr(routing, _SIZES, (0, 0))
     if takes_longer and tokens <= len(slots) and num_slots == max_loras:
         checks.placed("routing", routing, torch.int32, slots.device)
         return routing
     return lora_ops.route(slots, num_slots)
 
 
-def _check_slots(slots: Tensor, sizes: Tensor, rows: int, device: torch.device) -> None:
-    _, max_num_tokens, _ = sizes.tolist()
-    if rows > max_num_tokens:
-        raise ValueError(f"a call must have at most max_num_tokens = {max_num_tokens} rows, got {rows}")
-    checks.shaped("token_lora_mapping", slots, "[T], from meta_args(T)", (rows,), torch.int32, device)
+def _check_slots(slots: Tensor, rows: int, device: torch.device) -> None:
+    form = "from meta_args(T), for a T of at most max_num_tokens: [T]"
+    checks.shaped("token_lora_mapping", slots, form, (rows,), torch.int32, device)
 
 
 def _check_output(y: Tensor, rows: int, offset: int, width: int, device: torch.device) -> None:
@@ -64,18 +68,22 @@ def _scaling(scale: float, num_slots: int, device: torch.device) -> Tensor | Non
     return None if scale == 1 else torch.full((num_slots,), scale, dtype=torch.float32, device=device)
 
 
-def _shrink(
-    y: Tensor, x: Tensor, a: list[Tensor], slots: Tensor, routing: Tensor, sizes: Tensor, scale: float
-) -> None:
+def _route(y: Tensor, slots: Tensor, tokens: int, num_slots: int) -> None:
+    """y = route(slots). It is an op so that a graph notes the sizes here, and not only at its end."""
+    y.copy_(lora_ops.route(slots, num_slots))
+    note_sizes(y, tokens, num_slots)
+
+
+def _shrink(y: Tensor, x: Tensor, a: list[Tensor], slots: Tensor, routing: Tensor, scale: float) -> None:
     """y[s, t] = scale * a[s][l] @ x[t], and zero on rows with no adapter."""
     (num_slots, rank), rows = checks.factors_a(a, x), checks.rows_of(x)
-    _check_slots(slots, sizes, rows, x.device)
+    _check_slots(slots, rows, x.device)
     checks.shaped("y", y, "[S, T, R]", (len(a), rows, rank), y.dtype, x.device)
     _check_output(y, len(a) * rows, 0, rank, x.device)
     if rows == 0:
         return
     launches, scaling = _launches(x.device.type), _scaling(scale, num_slots, x.device)
-    routing = _routing(slots, routing, sizes, num_slots, launches is not None)
+    routing = _routing(slots, routing, num_slots, launches is not None)
     if launches:
         launches.shrink(y, x, a, routing, scaling)
     else:
@@ -88,7 +96,6 @@ def _expand(
     b: list[Tensor],
     slots: Tensor,
     routing: Tensor,
-    sizes: Tensor,
     offset: int,
     add_inputs: bool,
 ) -> None:
@@ -101,12 +108,12 @@ def _expand(
         raise ValueError(f"hidden must be [S, T, R], got {checks.shape_of(hidden)}")
     slices, rows, rank = hidden.shape
     width = checks.factors_b(b, "hidden", slices, num_slots, rank, like=b[0])
-    _check_slots(slots, sizes, rows, device)
+    _check_slots(slots, rows, device)
     _check_output(y, rows, offset, width, device)
     if rows * width == 0:
         return
     launches = _launches(device.type)
-    routing = _routing(slots, routing, sizes, num_slots, launches is not None)
+    routing = _routing(slots, routing, num_slots, launches is not None)
     if not add_inputs:
         # The back ends' own overwriting would also clear the rows with no adapter.
         has_adapter = (slots >= 0) & (slots < num_slots)
@@ -124,19 +131,18 @@ def _add_lora(
     b: list[Tensor],
     slots: Tensor,
     routing: Tensor,
-    sizes: Tensor,
     scale: float,
     add_inputs: bool,
 ) -> None:
     """y[t, columns of slice s] += or = scale * b[s][l] @ a[s][l] @ x[t], which is zero with no adapter."""
     (num_slots, rank), rows = checks.factors_a(a, x), checks.rows_of(x)
     width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x)
-    _check_slots(slots, sizes, rows, x.device)
+    _check_slots(slots, rows, x.device)
     _check_output(y, rows, 0, width, x.device)
     if rows * width == 0:
         return
     launches, scaling = _launches(x.device.type), _scaling(scale, num_slots, x.device)
-    routing = _routing(slots, routing, sizes, num_slots, launches is not None)
+    routing = _routing(slots, routing, num_slots, launches is not None)
     if launches:
         launches.add_lora(y, x, a, b, routing, scaling, add_inputs)
         return
@@ -158,5 +164,5 @@ def _register(op: Callable[..., None]) -> None:
     torch.library.register_fake(f"lora_vllm::{name}", lambda *_: None, lib=_library)
 
 
-for _op in (_shrink, _expand, _add_lora):
+for _op in (_route, _shrink, _expand, _add_lora):
     _register(_op)

@@ -34,5 +34,5 @@ def shrink_and_expand(
     """Both in one op, which is faster. Without `add_inputs`, a row with no adapter becomes zero."""
     a, b = factors_of("a", a), factors_of("b", b)
     checks.no_gradient(y=y, x=x, a=a, b=b)
-    slots, routing, sizes, *_ = meta.meta_args(checks.rows_of(x), False)
-    torch.ops.lora_vllm._add_lora.default(y, x, a, b, slots, routing, sizes, scale, add_inputs)
+    slots, routing, *_ = meta.meta_args(checks.rows_of(x), False)
+    torch.ops.lora_vllm._add_lora.default(y, x, a, b, slots, routing, scale, add_inputs)

@@ -20,7 +20,7 @@ from tests.support.back_ends import DEVICES
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("family", "in_mlp"), [("llama", "up_proj"), ("qwen3_moe", r"gate|experts")])
-def test_one_graph_trains_every_assignment(family, in_mlp, device, monkeypatch):
+def test_one_graph_trains_every_assignment(family, in_mlp, device):
     counters.clear()
     model, ids = frozen(family, num_hidden_layers=1).to(device), tokens(3).to(device)
     pool = lora_ops.attach(model, 2, 4, rf".*\.(embed_tokens|v_proj|{in_mlp})")
@@ -33,8 +33,6 @@ def test_one_graph_trains_every_assignment(family, in_mlp, device, monkeypatch):
         mlp = model.model.layers[0].mlp
         mlp.forward = functools.partial(checkpoint, mlp.forward, use_reentrant=False)
     else:
-        # A compiled checkpoint takes an adapted router, and transformers' attention, for side effects.
-        monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
         model.train().gradient_checkpointing_enable()
         model.set_experts_implementation("batched_mm")
     routings = []
@@ -47,7 +45,9 @@ def test_one_graph_trains_every_assignment(family, in_mlp, device, monkeypatch):
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else counting)
     optimiser = torch.optim.SGD(parameters, lr=1e-3)
     for names in (["a", "b", None], ["c", "c", "a"], "b", None):
-        with pool.use(names):
+        # A compiled checkpoint takes an adapted router, and transformers' attention, for side effects.
+        skipping = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=family != "llama")
+        with pool.use(names), skipping:
             loss_of(model, ids).backward()
             expected, loss = taken_gradients(parameters), loss_of(compiled, ids)
         loss.backward()

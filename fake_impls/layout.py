@@ -3,6 +3,7 @@
     order     a word for each row: the row numbers, with the rows of each group together
     tables    one per tile height, of (start, tag): a tile is the rows order[start : start + count]
     padding   zeros
+    owners    in a dense routing only, its last T words: each row's slot, or L for no adapter
 
 The order within a group is the same on every run. In a dense routing it is ascending, and the rows with no
 adapter come last: the vLLM integration relies on both.
@@ -29,7 +30,7 @@ EXPERT_BITS = 10
 
 # Lengths are linear in T, which tracing handles without guards. The dense tables need 8 words a slot;
 # a larger prime keeps a wrong T and a wrong L from cancelling out at the round sizes people use.
-ROW_WORDS = 2
+ROW_WORDS = 3
 SLOT_WORDS = 67
 # Every pair can be a tile of its own.
 PAIR_WORDS = 1 + ENTRY_WORDS * len(TILE_HEIGHTS)

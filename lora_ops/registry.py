@@ -79,8 +79,9 @@ def _register(name: str) -> None:
     fake = getattr(fake_impls, name)
     schema = torch.library.infer_schema(fake, mutates_args=["y"] if _mutates(name) else [])
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, implementation(name, lambda: portable), "CompositeExplicitAutograd")
-    _library.impl(name, implementation(name, gpu_back_end), "CUDA")
+    on_gpu, elsewhere = implementation(name, gpu_back_end), implementation(name, lambda: portable)
+    _library.impl(name, elsewhere, "CompositeExplicitAutograd")
+    _library.impl(name, on_gpu, "CUDA")
     torch.library.register_fake(f"lora::{name}", fake, lib=_library)
     if _mutates(name):
         return
@@ -89,7 +90,8 @@ def _register(name: str) -> None:
     else:
         save, backward = gradients.formula_of(name)
         torch.library.register_autograd(f"lora::{name}", backward, setup_context=save, lib=_library)
-    skip_autograd(_library, name, "CUDA", implementation(name, gpu_back_end))
+    skip_autograd(_library, name, "CPU", elsewhere)
+    skip_autograd(_library, name, "CUDA", on_gpu)
 
 
 for _name in fake_impls.__all__:

@@ -41,8 +41,9 @@ def written_out(slots, num_slots):
         assert len(entries) <= layout.most_tiles(len(slots), num_slots + 1, height) <= capacity
         entries += [(0, 0)] * (capacity - len(entries))
         words += [word for entry in entries for word in entry]
-    assert len(words) <= layout.length(len(slots), num_slots)
-    return words + [0] * (layout.length(len(slots), num_slots) - len(words))
+    padding = layout.length(len(slots), num_slots) - len(words) - len(slots)
+    assert padding >= 0
+    return words + [0] * padding + [slot if 0 <= slot < num_slots else num_slots for slot in slots]
 
 
 def check(device, slots, num_slots, dtype=torch.int32):

@@ -67,11 +67,12 @@ def route_kernel(
         tables += (routing + table,)
         unused = table + tl.sum(tiles_in(totals, level)) * ENTRY_WORDS
         table += ((rows // LOWEST >> level) + num_slots + 1) * ENTRY_WORDS
-        clear(routing, unused, length if level == HEIGHTS - 1 else table, CHUNK)
+        clear(routing, unused, length - rows if level == HEIGHTS - 1 else table, CHUNK)
 
     for first in range(own_start, own_stop, CHUNK):
         row = first + tl.arange(0, CHUNK)
         slot = load_slots(slots, stride, row, row < own_stop, num_slots)
+        tl.store(routing + (length - rows) + row, slot, mask=row < own_stop)
         placed = place_rows(routing, tables, row, row < own_stop, slot, 0, num_slots, 0, placed, totals)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lora_ops.batch import batch_of
-from lora_ops.portable.owners import owners_of
+from lora_ops.portable.routing import owners_of
 
 
 def shrink_embedding(
@@ -23,4 +23,4 @@ def shrink_embedding(
     hidden = torch.stack([factor.mT[slots, safe_ids] for factor in a]).float()
     if scaling is not None:
         hidden *= scaling[slots, None]
-    return hidden.masked_fill_(~in_rank | (token_ids != safe_ids)[:, None], 0).contiguous()
+    return hidden.masked_fill_(~in_rank[:, 0] | (token_ids != safe_ids)[:, None], 0).contiguous()

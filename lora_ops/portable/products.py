@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ops.batch import Batch, batch_of
-from lora_ops.portable.routing import FewRows, few_rows, tile_batches
+from lora_ops.portable.routing import Owners, few_rows, tile_batches
 from lora_ops.views import as_rows, writable_rows
 
 _ALIGNMENT = 64  # bytes
@@ -47,7 +47,7 @@ def _gather(matrix: Tensor, rows: Tensor) -> Tensor:
     return matrix.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def _shrink_rows(x: Tensor, a: list[Tensor], rows: FewRows, scaling: Tensor | None) -> list[Tensor]:
+def _shrink_rows(x: Tensor, a: list[Tensor], rows: Owners, scaling: Tensor | None) -> list[Tensor]:
     """hidden, as [T, 1, R] for each slice."""
     slots, in_rank = rows
     x = as_rows(x).unsqueeze(1).float()
@@ -60,7 +60,7 @@ def _shrink_rows(x: Tensor, a: list[Tensor], rows: FewRows, scaling: Tensor | No
     return [_cleared(part, in_rank) for part in hidden]
 
 
-def _expand_rows(hidden: list[Tensor], b: list[Tensor], rows: FewRows) -> Tensor:
+def _expand_rows(hidden: list[Tensor], b: list[Tensor], rows: Owners) -> Tensor:
     """The float32 delta [T, N], from what `_shrink_rows` gives. It is zero on rows with no adapter."""
     parts = [
         _products(part, _cleared(factor.index_select(0, rows.slots), rows.in_rank))
@@ -69,7 +69,7 @@ def _expand_rows(hidden: list[Tensor], b: list[Tensor], rows: FewRows) -> Tensor
     return (torch.cat(parts, 2) if len(parts) > 1 else parts[0]).squeeze(1)
 
 
-def _add_rows(y: Tensor, delta: Tensor, rows: FewRows) -> None:
+def _add_rows(y: Tensor, delta: Tensor, rows: Owners) -> None:
     """Adding even zero could change the bits of a row with no adapter."""
     y.copy_(torch.where(rows.in_rank[:, :, 0], delta.add_(y).to(y.dtype), y))
 

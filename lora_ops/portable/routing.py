@@ -1,4 +1,4 @@
-"""Builds a routing, and reads it back as batches of equal tiles, without looking at its values."""
+"""Builds a routing, and reads it back by rows or as batches of equal tiles, without looking at its values."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,6 +21,7 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
     routing = slots.new_zeros(layout.length(len(slots), num_slots), dtype=torch.int32)
     groups = torch.where(_is_within(slots, num_slots), slots.long(), num_slots)
     _fill(routing, groups, num_slots, 1, has_experts=False)
+    routing[len(routing) - len(slots) :] = groups
     return routing
 
 
@@ -60,30 +61,26 @@ def _fill(routing: Tensor, groups: Tensor, num_slots: int, num_experts: int, has
         routing[start : start + capacity * layout.ENTRY_WORDS] = F.pad(entries, (0, 0, 0, 1))[first].flatten()
 
 
-class FewRows(NamedTuple):
-    """A batch in which each row is a tile of its own, and stays where it is."""
+class Owners(NamedTuple):
+    """A dense batch row by row, for work that needs no tiles."""
 
     slots: Tensor  # [T]: safe to index with, even where the row has no adapter
     in_rank: Tensor  # bool [T, 1, R]
 
 
-def few_rows(batch: Batch, rank: int, features: int) -> FewRows | None:
-    """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits.
-
-    A decode step runs this in every layer, and its time is that of its PyTorch calls: add none.
-    """
-    rows, routing = batch.rows, batch.routing
-    if batch.top_k or not 0 < rows <= _FEW_ROWS or rows * rank * features > _BATCH_ELEMENTS:
-        return None
-    start, tiles = batch.table(layout.TILE_HEIGHTS[0])
-    tags = routing[start + 1 : start + tiles * layout.ENTRY_WORDS : layout.ENTRY_WORDS]
-    # Without the last tile's end, the search finds a tile whatever the routing holds.
-    ends = (tags[:-1] & ((1 << layout.COUNT_BITS) - 1)).cumsum(0)
-    tile = torch.searchsorted(ends, routing[:rows].argsort(), right=True)
-    slots = (tags.index_select(0, tile) >> layout.COUNT_BITS) - 1  # a dense tag has no expert
+def owners_of(batch: Batch, rank: int) -> Owners:
+    """T is not 0. A decode step runs this in every layer, and its time is that of its calls: add none."""
+    slots = batch.routing[-batch.rows :]
     safe_slots = slots.clamp(0, batch.num_slots - 1)
     ranks = (slots == safe_slots) * (rank if batch.ranks is None else batch.ranks.index_select(0, safe_slots))
-    return FewRows(safe_slots, torch.arange(rank, device=routing.device) < ranks.view(rows, 1, 1))
+    return Owners(safe_slots, torch.arange(rank, device=slots.device) < ranks.view(-1, 1, 1))
+
+
+def few_rows(batch: Batch, rank: int, features: int) -> Owners | None:
+    """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits."""
+    if batch.top_k or not 0 < batch.rows <= _FEW_ROWS or batch.rows * rank * features > _BATCH_ELEMENTS:
+        return None
+    return owners_of(batch, rank)
 
 
 class TileBatch(NamedTuple):

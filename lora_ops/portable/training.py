@@ -6,9 +6,8 @@ from torch import Tensor
 from fake_impls import dense
 from lora_ops.autocasting import without_autocast
 from lora_ops.batch import Batch, batch_of
-from lora_ops.portable.owners import owners_of
 from lora_ops.portable.products import expand, linear, shrink
-from lora_ops.portable.routing import tile_batches
+from lora_ops.portable.routing import owners_of, tile_batches
 from lora_ops.views import as_rows
 
 
@@ -64,9 +63,9 @@ def _sums_of_tokens(token_ids: Tensor, hidden: Tensor, batch: Batch, vocabulary:
     slots, in_rank = owners_of(batch, hidden.shape[-1])
     safe_ids = token_ids.clamp(0, vocabulary - 1)
     terms = hidden.float() if batch.scaling is None else hidden * batch.scaling[slots, None, None]
-    is_used = in_rank & (token_ids == safe_ids)[:, None]
+    is_used = in_rank[:, 0] & (token_ids == safe_ids)[:, None]
     sums = terms.new_zeros((batch.num_slots * vocabulary, *hidden.shape[1:]))
-    _accumulate(sums, slots * vocabulary + safe_ids, torch.where(is_used[:, None], terms, 0))
+    _accumulate(sums, slots.long() * vocabulary + safe_ids, torch.where(is_used[:, None], terms, 0))
     return sums
 
 

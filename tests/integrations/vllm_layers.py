@@ -21,7 +21,6 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.workspace import init_workspace_manager
 
-import fake_impls
 from lora_ops import kernels, registry
 from lora_ops.integrations.vllm import launches, ops
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
@@ -61,10 +60,8 @@ def our_kernels():
     with (
         mock.patch.object(device, "target_of", return_value=TARGET),
         mock.patch.object(ops, "_launches", return_value=launches),
-        torch.library._scoped_library("lora", "IMPL") as library,
+        mock.patch.object(registry, "portable", kernels),
     ):
-        for name in fake_impls.__all__:
-            library.impl(name, registry.implementation(name, lambda: kernels), "CPU")
         yield
 
 

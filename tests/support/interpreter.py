@@ -16,7 +16,6 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-import fake_impls
 from lora_ops import kernels, registry
 from lora_ops.kernels import device
 from lora_ops.tuning.tiles import Target
@@ -130,11 +129,9 @@ def interpreting():
         # These checks never fire outside Triton's debug mode, and triple the work of every integer sum.
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (device, "target_of", lambda _: TARGET),
+        (registry, "portable", kernels),
     ]
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
-        library = stack.enter_context(torch.library._scoped_library("lora", "IMPL"))
-        for name in fake_impls.__all__:
-            library.impl(name, registry.implementation(name, lambda: kernels), "CPU")
         yield

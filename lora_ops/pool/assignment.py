@@ -188,6 +188,8 @@ class Assignment:
     def rows(self, shape: Sequence[int]) -> Rows | None:
         """For an input with these dimensions before its features. None if its rows cannot be told apart."""
         count, exact, split = self._count, self._exact, self._split(shape)
+        if not torch.compiler.is_compiling():
+            count, exact = int(count), int(exact)  # a DynamicInt's arithmetic is slow
         if split is None:
             # With one entry for all, any split will do.
             return self._rows_of(1, math.prod(shape)) if count == 1 else None

@@ -10,7 +10,7 @@ bnb = pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 
-def quantised(repacks):
+def quantised(repacks, device="cpu"):
     """Some CPUs repack the weights in the first call, and compute in bfloat16 from then on."""
     model = tiny("llama", hidden_size=64, intermediate_size=128, head_dim=16, attention_bias=True)
     for path, old in list(model.model.named_modules()):
@@ -21,9 +21,9 @@ def quantised(repacks):
             )
             new.load_state_dict(old.state_dict())
             new.support_avx512bf16_for_cpu &= repacks
-            model.model.set_submodule(path, new.to("cpu"))
+            model.model.set_submodule(path, new.to(device))
     model.is_loaded_in_4bit = True
-    return model.eval()
+    return model.to(device).eval()
 
 
 def test_matches_peft(tmp_path):
@@ -37,6 +37,23 @@ def test_matches_peft(tmp_path):
         dict(lora_bias=True, bias="lora_only", modules_to_save=["lm_head"]),
     )
     assert_mix_matches_peft(base, folders)
+
+
+@pytest.mark.gpu
+def test_matches_peft_on_a_gpu(tmp_path):
+    folders = save_adapters(
+        quantised(repacks=False),
+        tmp_path,
+        dict(target_modules="all-linear"),
+        dict(target_modules=["v_proj", "down_proj"], use_dora=True),
+    )
+    model, ids = quantised(False, "cuda"), tokens(3).cuda()
+    expected = [logits(with_peft(model, folder), ids)[row] for row, folder in enumerate([*folders, None])]
+    pool = lora_ops.attach(model, 2, 4)
+    for name, folder in zip("ab", folders, strict=True):
+        pool.load(name, folder)
+    with pool.use(["a", "b", None]):
+        torch.testing.assert_close(logits(model, ids), torch.stack(expected), atol=1e-4, rtol=0)
 
 
 def test_dora_loaded_after_the_first_call(tmp_path):

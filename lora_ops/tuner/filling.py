@@ -17,7 +17,7 @@ from lora_ops.tuner.compilers import compilers
 from lora_ops.tuner.search import Failure, Result, search
 from lora_ops.tuner.trial import Problem, Trial
 from lora_ops.tuning import base_product
-from lora_ops.tuning.table_file import Table, file_name, read_table, write_table
+from lora_ops.tuning.table_file import Table, file_name, misnamed, read_table, write_table
 from lora_ops.tuning.tiles import Op, Plan, Shape, Target
 
 
@@ -40,7 +40,7 @@ def _describe(problem: Problem) -> str:
 def _read(path: Path, gpu: str) -> Table:
     table = read_table(path) if path.exists() else Table(gpu, {})
     if file_name(table.gpu).lower() != path.name.lower():
-        raise ValueError(f'{path}: gpu is "{table.gpu}", but the file is named after this GPU: change either')
+        raise misnamed(path, table.gpu)
     return table
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lora_ops.tuning import vllm_file
 from lora_ops.tuning.documents import Node, parse, read_text
-from lora_ops.tuning.table_file import VERSION_KEY, entry_name, file_name, table_of
+from lora_ops.tuning.table_file import VERSION_KEY, entry_name, file_name, misnamed, table_of
 from lora_ops.tuning.tiles import Call, Method, Op, Plan, Shape, Target, Tiles
 
 
@@ -110,8 +110,6 @@ def _root_if_for(gpus: list[str], path: Path) -> Node | None:
     named = re.findall(r'"gpu"\s*:\s*"([^"\\]+)"', text)
     if named and not any(_spelling(gpu) in gpus for gpu in named):
         if is_named_so:
-            raise ValueError(
-                f'{path}: gpu is "{named[0]}", but the file is named after this GPU: change either'
-            )
+            raise misnamed(path, named[0])
         return None
     return parse(path, text)

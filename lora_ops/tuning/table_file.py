@@ -52,6 +52,10 @@ def file_name(gpu: str) -> str:
     return re.sub(r"[^0-9A-Za-z]+", "_", gpu).strip("_") + ".json"
 
 
+def misnamed(path: Path, gpu: str) -> ValueError:
+    return ValueError(f'{path}: gpu is "{gpu}", but the file is named after this GPU: change either')
+
+
 def entry_name(op: Op, shape: Shape, kernel: str) -> str:
     """The key of one kernel's tiles, under its layer and row count."""
     if op is Op.LINEAR:

@@ -15,4 +15,5 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Autocast would reach into an op, and change its sums and the dtype that the fake promised."""
     return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)

@@ -13,6 +13,7 @@ from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import registry  # noqa: F401  (defines the ops)
 from lora_ops.arguments import require, require_int, require_optional, require_tensors
 from lora_ops.autocasting import autocast_dtype
+from lora_ops.grad_mode import is_trained
 
 
 class Adapters(NamedTuple):
@@ -195,7 +196,7 @@ def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     _, b, _, ranks = unpack(adapters)
     if _may_autocast() and (dtype := autocast_dtype(hidden.device)):
         (b,) = _cast(dtype, b)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (hidden, *b)):
+    if is_trained(hidden, *b):
         return torch.ops.lora._expanded.default(hidden, b, routing, ranks)
     delta = dense.new_delta(hidden, b)
     torch.ops.lora.expand.default(delta, hidden, b, routing, ranks, 0, False)

@@ -3,23 +3,16 @@
 The tiles' results are scattered into buffers with one more row, which takes what is to be thrown away.
 """
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lora_ops.autocasting import without_autocast
 from lora_ops.batch import Batch, batch_of
 from lora_ops.portable.routing import Owners, few_rows, tile_batches
 from lora_ops.views import as_rows, writable_rows
 
 _ALIGNMENT = 64  # bytes
-
-
-def _own_dtypes(device: torch.device) -> AbstractContextManager[object]:
-    """Autocast would reach into the op, and change its sums and the dtype that the fake promised."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def _products(rows: Tensor, matrices: Tensor) -> Tensor:
@@ -124,7 +117,7 @@ def shrink(
     shrink_num_stages: int = 0,
 ) -> Tensor:
     batch = batch_of(routing, a, scaling, ranks)
-    with _own_dtypes(x.device):
+    with without_autocast(x.device):
         if rows := few_rows(batch, *a[0].shape[-2:]):
             return torch.stack(_shrink_rows(x, a, rows, scaling)).squeeze(2)
         hidden = _shrink_tiles(x, a, batch).clone(memory_format=torch.contiguous_format)
@@ -148,7 +141,7 @@ def expand(
     expand_num_stages: int = 0,
 ) -> None:
     batch = batch_of(routing, b, None, ranks)
-    with _own_dtypes(y.device), writable_rows(y, offset, _width(b)) as matrix:
+    with without_autocast(y.device), writable_rows(y, offset, _width(b)) as matrix:
         if rows := few_rows(batch, hidden.shape[-1], matrix.shape[1]):
             parts = [torch.where(rows.in_rank, part.unsqueeze(1).contiguous(), 0) for part in hidden]
             delta = _expand_rows(parts, b, rows)
@@ -184,7 +177,7 @@ def add_lora(
     expand_num_stages: int = 0,
 ) -> None:
     batch, width = batch_of(routing, a, scaling, ranks), _width(b)
-    with _own_dtypes(y.device), writable_rows(y, offset, width) as matrix:
+    with without_autocast(y.device), writable_rows(y, offset, width) as matrix:
         if rows := few_rows(batch, a[0].shape[1], max(x.shape[-1], width)):
             _add_rows(matrix, _expand_rows(_shrink_rows(x, a, rows, scaling), b, rows), rows)
         else:
@@ -217,7 +210,7 @@ def fused_moe_lora(
     expand_num_stages: int = 0,
 ) -> None:
     batch = batch_of(routing, [*a, *b], scaling, ranks, topk_weights)
-    with _own_dtypes(y.device), writable_rows(y, offset, _width(b)) as matrix:
+    with without_autocast(y.device), writable_rows(y, offset, _width(b)) as matrix:
         _expand_tiles(matrix, _shrink_tiles(x, a, batch), b, batch, add_inputs)
 
 
@@ -245,7 +238,7 @@ def linear(
     expand_num_stages: int = 0,
 ) -> Tensor:
     batch, matrix = batch_of(routing, a, scaling, ranks), as_rows(x)
-    with _own_dtypes(x.device):
+    with without_autocast(x.device):
         y = F.linear(matrix, weight, bias)
         if rows := few_rows(batch, a[0].shape[1], max(weight.shape)):
             # A row with no adapter gains the same zero in every batch.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lora_ops.functional import Adapters, expand
+from lora_ops.grad_mode import is_trained
 from lora_ops.pool.assignment import Assignment, Rows
 from lora_ops.pool.bank import Cell, Spec
 from lora_ops.pool.layers.low_rank import LowRank
@@ -92,9 +93,7 @@ class Layer:
 
 def can_add_in_place(y: Tensor, adapters: Adapters, *others: Tensor) -> bool:
     """The calls that write in place take one dtype, and refuse to lose a gradient."""
-    tensors = (y, *adapters.a, *adapters.b, *others)
-    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return y.dtype == adapters.b[0].dtype and not is_trained
+    return y.dtype == adapters.b[0].dtype and not is_trained(y, *adapters.a, *adapters.b, *others)
 
 
 def plus_expanded(y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:

@@ -3,6 +3,9 @@
 With few rows the product is bound by reading the weight, and a launch of its own for shrink would
 cost more than the adapters' bytes. So the first programs stream the weight through TMA, split along K
 until every multiprocessor has some, and the remaining programs shrink beside them.
+
+TMA takes much longer to fill a row beyond a tensor's end with zeros than to read one. So tiles overlap
+rather than overhang, and each value is stored by the first tile that has it.
 """
 
 from collections.abc import Sequence
@@ -19,7 +22,7 @@ from lora_ops.kernels.launching import launch
 from lora_ops.kernels.schedule import UNSPECIALIZED
 from lora_ops.kernels.shrinking import prepare_shrink, shrink_lane
 from lora_ops.tuning.arithmetic import cdiv
-from lora_ops.tuning.tiles import Plan
+from lora_ops.tuning.tiles import Plan, Tiles
 
 
 @triton.jit
@@ -35,24 +38,30 @@ def _base_tile(
     ROW_BLOCKS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
+    HALF_M: tl.constexpr = x_tiles.block_shape[1]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
     BLOCK_K: tl.constexpr = weight_tiles.block_shape[1]
     STEPS: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
-    first_row = program % ROW_BLOCKS * BLOCK_M
+    first_row = program % ROW_BLOCKS * HALF_M  # in either half
     plane = program // ROW_BLOCKS % SPLIT
-    first_column = program // (ROW_BLOCKS * SPLIT) * BLOCK_N
+    own_column = program // (ROW_BLOCKS * SPLIT) * BLOCK_N
+    first_column = own_column
+    if WIDTH % BLOCK_N != 0 and WIDTH > BLOCK_N:
+        first_column = tl.minimum(own_column, WIDTH - BLOCK_N)
     # The weight takes the tall side of the matrix instruction, so a handful of rows wastes none of it.
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    total = tl.zeros((BLOCK_N, 2 * HALF_M), tl.float32)
     for step in range(plane * STEPS // SPLIT, (plane + 1) * STEPS // SPLIT):
         weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
-        total = tl.dot(weight_tile, x_tiles.load([first_row, step * BLOCK_K]).T, total)
-    row = first_row + tl.arange(0, BLOCK_M)[None, :]
+        x_tile = x_tiles.load([0, first_row, step * BLOCK_K]).reshape(2 * HALF_M, BLOCK_K)
+        total = tl.dot(weight_tile, x_tile.T, total)
+    place, half_rows = tl.arange(0, 2 * HALF_M)[None, :], x_tiles.shape[1]
+    half = place // HALF_M
+    row = half * (rows - half_rows) + first_row + place % HALF_M
     column = first_column + tl.arange(0, BLOCK_N)[:, None]
     if bias is not None:
         total += tl.load(bias + column, mask=(column < WIDTH) & (plane == 0), other=0.0).to(tl.float32)
-    pointers = partials + (plane * rows + row).to(tl.int64) * WIDTH + column
-    tl.store(pointers, total, mask=(row < rows) & (column < WIDTH))
+    is_own = (row >= half * half_rows) & (row < rows) & (column >= own_column) & (column < WIDTH)
+    tl.store(partials + (plane * rows + row).to(tl.int64) * WIDTH + column, total, mask=is_own)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -117,6 +126,14 @@ def suits_tma(matrix: Tensor) -> bool:
     return is_aligned and column_stride == 1 and row_stride >= matrix.shape[1] > 0
 
 
+def _in_halves(x: Tensor, row_blocks: int, tiles: Tiles) -> TensorDescriptor:
+    """x's first rows and its last, as many of each as half of the tiles hold. A tile takes from both."""
+    (rows, inputs), stride, half_m = x.shape, x.stride(0), tiles.block_size_m // 2
+    half_rows = min(rows, row_blocks * half_m)
+    strides = [(rows - half_rows) * stride, stride, 1]
+    return TensorDescriptor(x, [2, half_rows, inputs], strides, [2, half_m, tiles.block_size_k])
+
+
 def launch_project(
     y: Tensor,
     x: Tensor,
@@ -139,7 +156,7 @@ def launch_project(
     base_programs = row_blocks * tiles.split * cdiv(width, tiles.block_size_n)
     launch(
         project_kernel, base_programs + shrink_programs, y if partials is None else partials,
-        TensorDescriptor.from_tensor(x, [tiles.block_size_m, tiles.block_size_k]),
+        _in_halves(x, row_blocks, tiles),
         TensorDescriptor.from_tensor(weight, [tiles.block_size_n, tiles.block_size_k]),
         bias, *arguments, **constants,
         WIDTH=width, ROW_BLOCKS=row_blocks, BASE_SPLIT=tiles.split, BASE_PROGRAMS=base_programs,

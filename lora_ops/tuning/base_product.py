@@ -28,6 +28,23 @@ def usual(shape: Shape) -> Tiles:
     return Tiles(min(shape.rows, 128), 128, 64, 1, 4, 4, 1)
 
 
+def wastes_too_much(shape: Shape) -> bool:
+    """Whether the plain method wins at this exact T, though ours does at the next power of two.
+
+    Ours takes as long at both, while the BLAS library saves the arithmetic of the absent rows.
+    """
+    return shape.rows <= MOST_ROWS and _blas_us(shape.rounded()) - _blas_us(shape) > _PLAIN_LAUNCHES_US
+
+
+def _reading_us(shape: Shape) -> float:
+    return 2 * shape.inputs * sum(shape.widths) / _MEMORY_BYTES_PER_US
+
+
+def _blas_us(shape: Shape) -> float:
+    operations = 2 * shape.rows * shape.inputs * sum(shape.widths)
+    return max(_reading_us(shape), operations / _BLAS_OPERATIONS_PER_US)
+
+
 def _streaming(shape: Shape, target: Target) -> Tiles:
     """Reading the weight is all that takes time. About two programs to a multiprocessor do that best.
 
@@ -53,9 +70,7 @@ def _streaming(shape: Shape, target: Target) -> Tiles:
 def _in_one_wave(shape: Shape, target: Target) -> Tiles | None:
     """Arithmetic counts too, so a half-empty wave of programs can cost more than the launch that it saves."""
     rows, inputs, width, multiprocessors = shape.rows, shape.inputs, sum(shape.widths), target.multiprocessors
-    streaming = 2 * inputs * width / _MEMORY_BYTES_PER_US
-    best = None
-    least = max(streaming, 2 * rows * inputs * width / _BLAS_OPERATIONS_PER_US) + _PLAIN_LAUNCHES_US
+    best, least = None, _blas_us(shape) + _PLAIN_LAUNCHES_US
     for m, n, k, stages in ((64, 64, 128, 6), (128, 64, 128, 4), (256, 128, 64, 4), (128, 128, 64, 6)):
         blocks = cdiv(rows, m) * cdiv(width, n)
         for split in sorted({1, max(1, min(8, multiprocessors // blocks, inputs // 512))}):
@@ -68,7 +83,7 @@ def _in_one_wave(shape: Shape, target: Target) -> Tiles | None:
             elif n == 64 and free < 12 and inputs <= 1024 * split:
                 candidate = candidate._replace(block_size_k=64)  # too brief for shrink to wait its turn
             step = max(2 * (m + n) / _LOADED_BYTES_PER_US, 2 * m * n / _OPERATIONS_PER_US)
-            time = max(streaming, turns * inputs / split * step)
+            time = max(_reading_us(shape), turns * inputs / split * step)
             if split > 1:
                 time += 4 * split * rows * width / _PLANE_BYTES_PER_US
             if time < least:

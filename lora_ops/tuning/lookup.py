@@ -36,11 +36,10 @@ _forget_plans = plan.cache_clear
 
 
 def choose(call: Call, target: Target, forced_shrink: Tiles, forced_expand: Tiles) -> Choice:
-    entries = [entry for folder in _folders(target) for entry in folder.entries(call)]
-    shape, forced = call.shape.rounded(), {"shrink": forced_shrink, "expand": forced_expand}
-    choice = _combine(call.op, shape, target, forced, entries)
-    if (call.op, shape, target, choice.plan) in _refused:
-        return _combine(call.op, shape, target, forced, [])
+    forced = {"shrink": forced_shrink, "expand": forced_expand}
+    choice = _choose_from(_folders(target), call, target, forced)
+    if (call.op, call.shape.rounded(), target, choice.plan) in _refused:
+        return _choose_from([], call, target, forced)
     return choice
 
 
@@ -90,6 +89,14 @@ def _folders(target: Target) -> list[Folder]:
     if SHIPPED_FOLDER.is_dir():
         folders.append(Folder(SHIPPED_FOLDER, target, "shipped"))
     return folders
+
+
+def _choose_from(folders: list[Folder], call: Call, target: Target, forced: dict[str, Tiles]) -> Choice:
+    entries = [entry for folder in folders for entry in folder.entries(call)]
+    choice = _combine(call.op, call.shape.rounded(), target, forced, entries)
+    if choice.plan.method is Method.PROJECTED and base_product.wastes_too_much(call.shape):
+        return _choose_from(folders, call._replace(op=Op.ADD), target, forced)
+    return choice
 
 
 def _combine(op: Op, shape: Shape, target: Target, forced: dict[str, Tiles], entries: list[Entry]) -> Choice:

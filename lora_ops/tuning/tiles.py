@@ -42,7 +42,7 @@ class Op(enum.Enum):
     SHRINK = enum.auto()
     EXPAND = enum.auto()
     EXPAND_WRITE = enum.auto()  # expand with add_inputs=False
-    ADD = enum.auto()  # add_lora, fused_moe_lora, and a linear whose operands do not suit TMA
+    ADD = enum.auto()  # add_lora, fused_moe_lora, and a linear that cannot or should not run our base product
     WRITE = enum.auto()  # fused_moe_lora with add_inputs=False
     LINEAR = enum.auto()
 

@@ -5,9 +5,10 @@ import pytest
 from lora_ops.tuning import lookup
 from lora_ops.tuning.folders import Source
 from lora_ops.tuning.table_file import Table, write_table
-from lora_ops.tuning.tiles import Method, Op, Plan, Tiles
+from lora_ops.tuning.tiles import Call, Method, Op, Plan, Tiles
 from tests.tuning.tables import (
     H200,
+    NONE,
     QKV,
     W2,
     W13,
@@ -157,6 +158,26 @@ def test_a_shipped_base_product_stays_and_needs_tma(folder, shipped):
     with_tma, without = choose(Op.LINEAR, QKV), choose(Op.LINEAR, QKV, H200._replace(has_tma=False))
     assert (with_tma.plan.method, marks(with_tma)[0]) == (Method.PROJECTED, 12)
     assert (without.plan.method, marks(without)[0]) == (Method.PLAIN, 11)
+
+
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_large_layer_leaves_our_base_product_when_many_of_its_rows_are_absent(folder, has_table):
+    wide = QKV._replace(rows=256, widths=(14336, 14336))
+    if has_table:
+        put(folder, layer_of(wide, shrink=marked(11), linear={"base": {}}))
+    for rows in (129, 160, 192):
+        assert choose(Op.LINEAR, wide._replace(rows=rows)) == choose(Op.ADD, wide)
+    for shape in (*(wide._replace(rows=rows) for rows in (33, 65, 128, 250, 256)), QKV._replace(rows=129)):
+        assert choose(Op.LINEAR, shape).plan.method is Method.PROJECTED
+
+
+def test_a_misfit_among_the_tiles_that_stand_in_for_our_base_product_is_refused(folder):
+    wide = QKV._replace(rows=256, widths=(14336, 14336))
+    put(folder, layer_of(wide, shrink=marked(11), linear={"base": {"split": 3}}))
+    partial = wide._replace(rows=160)
+    assert lookup.refuse(choose(Op.LINEAR, partial).plan, Call(Op.LINEAR, partial, 8), H200, NONE, NONE)
+    assert choose(Op.LINEAR, partial).plan == ruled(Op.ADD, wide)
+    assert choose(Op.LINEAR, wide).plan.joint.split == 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -4,8 +4,8 @@ With few rows the product is bound by reading the weight, and a launch of its ow
 cost more than the adapters' bytes. So the first programs stream the weight through TMA, split along K
 until every multiprocessor has some, and the remaining programs shrink beside them.
 
-TMA takes much longer to fill a row beyond a tensor's end with zeros than to read one. So tiles overlap
-rather than overhang, and each value is stored by the first tile that has it.
+TMA takes much longer to fill a row beyond a tensor's end with zeros than to read one. So x is read as
+two halves that overlap rather than overhang, and the first stores the rows that both have.
 """
 
 from collections.abc import Sequence
@@ -44,10 +44,7 @@ def _base_tile(
     STEPS: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
     first_row = program % ROW_BLOCKS * HALF_M  # in either half
     plane = program // ROW_BLOCKS % SPLIT
-    own_column = program // (ROW_BLOCKS * SPLIT) * BLOCK_N
-    first_column = own_column
-    if WIDTH % BLOCK_N != 0 and WIDTH > BLOCK_N:
-        first_column = tl.minimum(own_column, WIDTH - BLOCK_N)
+    first_column = program // (ROW_BLOCKS * SPLIT) * BLOCK_N
     # The weight takes the tall side of the matrix instruction, so a handful of rows wastes none of it.
     total = tl.zeros((BLOCK_N, 2 * HALF_M), tl.float32)
     for step in range(plane * STEPS // SPLIT, (plane + 1) * STEPS // SPLIT):
@@ -60,7 +57,7 @@ def _base_tile(
     column = first_column + tl.arange(0, BLOCK_N)[:, None]
     if bias is not None:
         total += tl.load(bias + column, mask=(column < WIDTH) & (plane == 0), other=0.0).to(tl.float32)
-    is_own = (row >= half * half_rows) & (row < rows) & (column >= own_column) & (column < WIDTH)
+    is_own = (row >= half * half_rows) & (row < rows) & (column < WIDTH)
     tl.store(partials + (plane * rows + row).to(tl.int64) * WIDTH + column, total, mask=is_own)
 
 

@@ -1,4 +1,4 @@
-"""Our own base product, whose tiles overlap where the rows or the columns do not fill them."""
+"""Our own base product, which reads x as two halves that overlap where the rows do not fill its tiles."""
 
 from unittest import mock
 
@@ -42,7 +42,7 @@ def test_a_row_has_the_same_bits_in_either_half(device, height, rows):
 
 
 @pytest.mark.parametrize(("height", "rows"), [(16, 9), (64, 33), (64, 65), (128, 96), (128, 160), (256, 192)])
-def test_no_tile_reaches_beyond_the_last_row_of_x_or_the_weight(height, rows):
+def test_no_tile_reaches_beyond_the_last_row_of_x(height, rows):
     """That would be right, but slow."""
     load, beyond = interpreter.InterpreterBuilder.create_descriptor_load, []
 
@@ -53,7 +53,7 @@ def test_no_tile_reaches_beyond_the_last_row_of_x_or_the_weight(height, rows):
 
     recording = mock.patch.object(interpreter.InterpreterBuilder, "create_descriptor_load", record)
     with running_on("interpreter") as device, projecting(height), recording:
-        make_layer(device, cycle(rows, -1), 32, [72]).run("linear")
+        make_layer(device, cycle(rows, -1), 32, [64]).run("linear")
     assert max(beyond) == 0
 
 

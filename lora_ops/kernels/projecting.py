@@ -124,7 +124,10 @@ def suits_tma(matrix: Tensor) -> bool:
 
 
 def _in_halves(x: Tensor, row_blocks: int, tiles: Tiles) -> TensorDescriptor:
-    """x's first rows and its last, as many of each as half of the tiles hold. A tile takes from both."""
+    """x's first rows and its last, as many of each as half of the tiles hold. A tile takes from both.
+
+    If x has no more rows than that, the stride between the halves is 0 and both are all of x.
+    """
     (rows, inputs), stride, half_m = x.shape, x.stride(0), tiles.block_size_m // 2
     half_rows = min(rows, row_blocks * half_m)
     strides = [(rows - half_rows) * stride, stride, 1]

@@ -34,7 +34,7 @@ class Shape(NamedTuple):
     is_w2: bool = False  # x has a row for each pair. Expand alone cannot see x, and takes one slice for w2
 
     def rounded(self) -> "Shape":
-        """With T rounded up to a power of two. The rules' tiles change, and compile, only there."""
+        """With T rounded up to a power of two. The rules and the tables know no other sizes."""
         return self._replace(rows=max(1 if self.top_k else 16, 1 << (self.rows - 1).bit_length()))
 
 

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import lora_ops
 from lora_ops.tuning import lookup
 from lora_ops.tuning.table_file import VALUES
 from lora_ops.tuning.tiles import Method, Plan, Tiles
@@ -55,6 +56,21 @@ def test_no_tile_reaches_beyond_the_last_row_of_x(height, rows):
     with running_on("interpreter") as device, projecting(height), recording:
         make_layer(device, cycle(rows, -1), 32, [64]).run("linear")
     assert max(beyond) == 0
+
+
+@pytest.mark.parametrize(("height", "rows"), [(16, 2), (16, 11), (32, 40)])
+def test_a_row_that_both_halves_have_is_stored_once(height, rows):
+    with running_on("interpreter") as device, projecting(height):
+        layer = make_layer(device, cycle(rows, -1), 32, [72])
+        routing, store, stored = layer.routing, interpreter.InterpreterBuilder.create_masked_store, []
+
+        def record(builder, pointers, values, mask, *args, **kwargs):
+            stored.extend(pointers.data[mask.data.astype(bool)].tolist())
+            return store(builder, pointers, values, mask, *args, **kwargs)
+
+        with mock.patch.object(interpreter.InterpreterBuilder, "create_masked_store", record):
+            y = lora_ops.linear(layer.x, layer.weight, layer.adapters, routing)
+    assert sorted(stored) == list(range(y.data_ptr(), y.data_ptr() + y.nbytes, y.itemsize))
 
 
 @pytest.mark.gpu

@@ -171,6 +171,20 @@ def test_a_large_layer_leaves_our_base_product_when_many_of_its_rows_are_absent(
         assert choose(Op.LINEAR, shape).plan.method is Method.PROJECTED
 
 
+@pytest.mark.parametrize(("inputs", "width", "last"), [(14336, 4096, 214), (4096, 28672, 235)])
+def test_pytorchs_product_serves_the_rows_that_the_docs_give(folder, inputs, width, last):
+    layer = QKV._replace(inputs=inputs, widths=(width,))
+    methods = {rows: choose(Op.LINEAR, layer._replace(rows=rows)).plan.method for rows in range(1, 257)}
+    assert [rows for rows in methods if methods[rows] is not Method.PROJECTED] == list(range(129, last + 1))
+
+
+@pytest.mark.parametrize(("rows", "entry"), [(160, {}), (300, {"base": {}})])
+def test_other_entries_for_linear_hold_however_many_rows_are_absent(folder, rows, entry):
+    wide = QKV._replace(rows=rows, widths=(14336, 14336))
+    put(folder, layer_of(wide.rounded(), linear={"expand": marked(11), **entry}))
+    assert marks(choose(Op.LINEAR, wide))[1] == 11
+
+
 def test_a_misfit_among_the_tiles_that_stand_in_for_our_base_product_is_refused(folder):
     wide = QKV._replace(rows=256, widths=(14336, 14336))
     put(folder, layer_of(wide, shrink=marked(11), linear={"base": {"split": 3}}))

@@ -21,7 +21,7 @@ from lora_ops.bench.race import Entrant, Entry, Race
 from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, BlockShape, Layer, Linear
 
 BLOCKS = 4  # with weights of their own, so that none stays in the L2 cache
-_CPU_BLOCK = tuple((inputs // 8, tuple(n // 8 for n in widths)) for inputs, widths in LLAMA_3_8B_BLOCK)
+CPU_BLOCK = tuple((inputs // 8, tuple(n // 8 for n in widths)) for inputs, widths in LLAMA_3_8B_BLOCK)
 _CHECKED_ROWS = 128
 
 
@@ -87,7 +87,7 @@ def single_adapter(layers: Sequence[Layer]) -> list[Linear]:
     return [bind(layer) for layer in layers]
 
 
-def _checker(layers: Sequence[Layer], slots: Tensor) -> Callable[[Sequence[Linear]], None]:
+def checker(layers: Sequence[Layer], slots: Tensor) -> Callable[[Sequence[Linear]], None]:
     rows = workload.sampled_rows(slots, _CHECKED_ROWS)
     inputs = [workload.random_input((len(slots), layer.weight.shape[1]), layer.weight) for layer in layers]
     expected = [
@@ -107,7 +107,7 @@ class Dense:
     def __init__(self, like: Tensor) -> None:
         self.title = "Dense, Llama-3-8B block" + ("" if like.is_cuda else ", scaled down")
         self._has_peers = like.is_cuda
-        self._block: BlockShape = LLAMA_3_8B_BLOCK if like.is_cuda else _CPU_BLOCK
+        self._block: BlockShape = LLAMA_3_8B_BLOCK if like.is_cuda else CPU_BLOCK
         self._blocks = BLOCKS if like.is_cuda else 1
         self._weights = random_weights([*self._block] * self._blocks, like)
         self._ranks: tuple[int, ...] = ()
@@ -120,7 +120,7 @@ class Dense:
             self._ranks = case.ranks
         layers, like = self._layers, self._weights[0]
         slots, x = case.slots(like.device), workload.random_input((case.rows, like.shape[1]), like)
-        check = _checker(layers[: len(self._block)], slots)
+        check = checker(layers[: len(self._block)], slots)
 
         def plain(linears: Sequence[Linear]) -> dict[str, Entry]:
             return {"": Entry(lambda: forward(x, layers, linears))}

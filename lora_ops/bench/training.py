@@ -18,15 +18,13 @@ from torch import Tensor
 import lora_ops
 from lora_ops.bench import results, sweeping, timing, workload
 from lora_ops.bench.cases import Case
+from lora_ops.bench.dense import CPU_BLOCK
 from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer, WrongRowError
 
 VERSION = 1
 
 _GPU_SIZE = LLAMA_3_8B_BLOCK, Case(8192, "runs")
-_CPU_SIZE = (
-    tuple((k // 8, tuple(n // 8 for n in widths)) for k, widths in LLAMA_3_8B_BLOCK),
-    Case(512, "runs"),
-)
+_CPU_SIZE = CPU_BLOCK, Case(512, "runs")
 _SCALING = 2
 _STEPS = 4  # are queued before each wait, so that the host can run ahead as it does in a whole model
 _CHECKED_ROWS = 64

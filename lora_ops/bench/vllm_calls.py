@@ -41,7 +41,6 @@ CASES = (
 )
 
 _VLLM = "vllm.lora.ops.triton_ops"
-_CHECKED_ROWS = 128
 _COMPILER_BYTES = 4 << 30  # of the GPU's memory, for each process that compiles
 
 
@@ -98,18 +97,13 @@ def _race(case: Case, weights: Sequence[Tensor]) -> Race:
         dense.random_layers(LLAMA_3_8B_BLOCK, weights, case.ranks, case.rank),
         case.slots(like.device),
     )
-    inputs = [workload.random_input((case.rows, weight.shape[1]), like) for weight in weights[:block]]
-    rows = workload.sampled_rows(slots, _CHECKED_ROWS)
-
-    def check(linears: Sequence[Linear]) -> None:
-        for x, layer, linear in zip(inputs, layers, linears, strict=False):
-            workload.checked_error(linear(x)[rows], x[rows], layer, slots[rows])
+    x, check = workload.random_input((case.rows, like.shape[1]), like), dense.checker(layers[:block], slots)
 
     def entries(name: str) -> dict[str, Entry]:
         linears = _ENTRANTS[name](layers, slots)
-        return {"": Entry(lambda: dense.forward(inputs[0], layers, linears), lambda: check(linears))}
+        return {"": Entry(lambda: dense.forward(x, layers, linears), lambda: check(linears))}
 
-    base = {"": Entry(functools.partial(dense.forward, inputs[0], layers, dense.base(layers)))}
+    base = {"": Entry(functools.partial(dense.forward, x, layers, dense.base(layers)))}
     entrants = {name: Entrant(functools.partial(entries, name)) for name in _ENTRANTS}
     return Race({"base": Entrant(lambda: base), **entrants}, len(weights) // block, floor_bytes=0)
 

@@ -4,6 +4,7 @@ import reprlib
 from collections import OrderedDict
 from collections.abc import Collection
 
+from lora_ops.arguments import require
 from lora_ops.pool.bank import Bank
 from lora_ops.pool.image import Image
 
@@ -15,8 +16,7 @@ class Pager:
         self._slots: OrderedDict[str, int] = OrderedDict()  # the least recently used first
 
     def image(self, name: str) -> Image:
-        if not isinstance(name, str):
-            raise TypeError(f"an adapter's name must be a string, got {type(name).__name__}")
+        require("an adapter's name", name, str, "a string")
         if name not in self.images:
             raise ValueError(f"no adapter is named {name!r}; the pool has {reprlib.repr(list(self.images))}")
         return self.images[name]

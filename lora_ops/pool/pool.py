@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fake_impls import checks
+from lora_ops.arguments import require
 from lora_ops.pool import files, rewinding, saving, tensors, training
 from lora_ops.pool.adapted import AdaptedModel, has_pool
 from lora_ops.pool.assignment import MAX_SEQUENCES, NO_ADAPTER, NO_CHOICE, Choice
@@ -45,11 +46,6 @@ def attach(
     pool = Pool(AdaptedModel(model, select(model, targets, max_rank), num_slots, max_rank))
     _log.info("attached %r", pool)
     return pool
-
-
-def _check_name(name: str) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string, got {type(name).__name__}")
 
 
 def _check_size(name: str, value: int, limit: int) -> None:
@@ -102,7 +98,7 @@ class Pool:
         config: for a state dict, its `LoraConfig` or a dict of the fields.
         """
         adapted, pager = self._attached()
-        _check_name(name)
+        require("name", name, str, "a string")
         saved = _saved(name, source, config)
         parsed = parse(saved.fields, saved.config_name)
         with torch.no_grad(), torch.autocast(adapted.bank.device.type, enabled=False):
@@ -129,7 +125,7 @@ class Pool:
         targets: as for `attach`, among the layers that it adapted. None takes them all.
         """
         adapted, pager = self._attached()
-        _check_name(name)
+        require("name", name, str, "a string")
         if name in pager.images:
             raise ValueError(f"an adapter is named {name!r} already: unload it first")
         _check_size("rank", rank, adapted.max_rank)
@@ -156,7 +152,7 @@ class Pool:
     def unload(self, name: str) -> None:
         """Forget an adapter."""
         adapted, pager = self._attached()
-        _check_name(name)
+        require("name", name, str, "a string")
         if name in self._held():
             raise ValueError(f"cannot unload {name!r} inside a pool.use that names it")
         pager.remove(name)

@@ -12,7 +12,7 @@ from lora_ops.bench.workload import ExpertShape
 
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
-    monkeypatch.setattr(dense, "_CPU_BLOCK", ((32, (32, 16, 16)), (32, (32,))))
+    monkeypatch.setattr(dense, "CPU_BLOCK", ((32, (32, 16, 16)), (32, (32,))))
     monkeypatch.setattr(experts, "_CPU_SHAPE", ExpertShape(hidden=32, inner=16, experts=4, top_k=2))
     monkeypatch.setattr(timing, "copy_speed", lambda _: 1e4)
 

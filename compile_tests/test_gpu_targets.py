@@ -8,7 +8,7 @@ import torch
 
 from compile_tests.ops import overload
 from fake_impls import layout
-from lora_ops.tuning.tiles import Method
+from lora_ops.tuning.configs import Method
 from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")

@@ -12,13 +12,13 @@ import torch
 
 from compile_tests.test_gpu_targets import launch
 from fake_impls import layout
-from lora_ops.batch import batch_of
-from lora_ops.tuning.tiles import Method, Plan, Tiles
+from lora_ops.ops.batch import batch_of
+from lora_ops.tuning.configs import Config, Method, Plan
 
 triton = pytest.importorskip("triton")
 
 from lora_ops.kernels import plans  # noqa: E402
-from lora_ops.kernels.chaining import launch_chain  # noqa: E402
+from lora_ops.kernels.fused_shrink_expand import launch_chain  # noqa: E402
 from tests.support.ahead_of_time import compiling_for  # noqa: E402
 
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\w+ )?([A-Z]\S*) ?([^;]*);")
@@ -58,7 +58,7 @@ def test_sums_are_read_after_their_wait(tmp_path, method, inputs, rank, warps, s
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
     y, x, a, b = empty(256, 2048), empty(256, inputs), [empty(8, rank, inputs)], [empty(8, 2048, rank)]
     batch = batch_of(empty(layout.length(256, 8), dtype=torch.int32), a, None, empty(8, dtype=torch.int32))
-    tiles = Tiles(64, 128, 64, 1, warps, stages, 1, 528)
+    tiles = Config(64, 128, 64, 1, warps, stages, 1, 528)
     plan = Plan(method, tiles._replace(block_size_n=rank), tiles._replace(block_size_k=min(rank, 64)), tiles)
     with compiling_for("sm90") as compiled:
         plans.run_linear(plan, y, x, empty(2048, inputs), None, a, b, batch, pdl=True)
@@ -70,7 +70,7 @@ def test_a_chain_that_keeps_hidden_reads_it_after_the_wait(tmp_path):
     y, x, a, b = empty(256, 2048), empty(256, 768), [empty(8, 16, 768)], [empty(8, 2048, 16)]
     batch = batch_of(empty(layout.length(256, 8), dtype=torch.int32), a, None, None)
     with compiling_for("sm90") as compiled:
-        launch_chain(y, x, a, b, batch, Tiles(64, 128, 64, 1, 4, 3, 1, 528), add=True, kept=True)
+        launch_chain(y, x, a, b, batch, Config(64, 128, 64, 1, 4, 3, 1, 528), add=True, kept=True)
     assert_no_early_reads(compiled, tmp_path)
 
 

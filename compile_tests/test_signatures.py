@@ -84,7 +84,7 @@ def test_the_fake_matches_the_schema(name):
 
 
 @pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("back_end", ["portable", pytest.param("kernels", marks=needs_triton)])
+@pytest.mark.parametrize("back_end", ["torch_backend", pytest.param("kernels", marks=needs_triton)])
 def test_each_back_end_matches_the_fake(back_end, name):
     function = getattr(importlib.import_module(f"lora_ops.{back_end}"), name)
     assert inspect.signature(function) == inspect.signature(getattr(fake_impls, name))

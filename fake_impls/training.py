@@ -1,4 +1,4 @@
-"""The internal ops of training. Only `lora_ops.gradients` and the wrappers call them.
+"""The internal ops of training. Only `lora_ops.ops.autograd` and the wrappers call them.
 
 The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair.
 """

@@ -5,7 +5,6 @@ integrations that the manual names. Every other submodule is internal.
 """
 
 from lora_ops import parallel
-from lora_ops.explaining import explain
 from lora_ops.functional import (
     Adapters,
     add_lora_,
@@ -18,6 +17,7 @@ from lora_ops.functional import (
     shrink,
     shrink_embedding,
 )
+from lora_ops.ops.explain import explain
 from lora_ops.pool import attach
 
 __all__ = [

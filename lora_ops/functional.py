@@ -10,10 +10,10 @@ from torch.utils import _pytree
 
 from fake_impls import checks, dense
 from fake_impls.checks import FLOAT_DTYPES
-from lora_ops import registry  # noqa: F401  (defines the ops)
-from lora_ops.arguments import require, require_int, require_optional, require_tensors
-from lora_ops.autocasting import autocast_dtype
-from lora_ops.grad_mode import is_trained
+from lora_ops.ops import registration  # noqa: F401  (defines the ops)
+from lora_ops.ops.arguments import require, require_int, require_optional, require_tensors
+from lora_ops.ops.autocast import autocast_dtype
+from lora_ops.ops.grad_mode import is_trained
 
 
 class Adapters(NamedTuple):

@@ -10,8 +10,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lora_ops._files import replace_file
 from lora_ops.bench.results import Record, Results, describe, figures, plot_name
-from lora_ops.files import replace_file
 
 _INK, _FAINT = "#222222", "#666666"
 _OURS = {"color": "#0057b8", "marker": "o", "linewidth": 2.6, "zorder": 5}

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from lora_ops.files import replace_file
+from lora_ops._files import replace_file
 
 VERSION = 1
 

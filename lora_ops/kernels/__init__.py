@@ -1,8 +1,8 @@
 """The Triton back end. Importing it imports Triton, so the registry does that at the first GPU call."""
 
+from lora_ops.kernels.backward.input_gradient import _input_gradient
+from lora_ops.kernels.backward.weight_gradient import _factor_gradient
 from lora_ops.kernels.embedding import shrink_embedding
-from lora_ops.kernels.factor_gradient import _factor_gradient
-from lora_ops.kernels.input_gradient import _input_gradient
 from lora_ops.kernels.linear_gradients import _linear_gradients
 from lora_ops.kernels.ops import (
     _expanded,
@@ -13,8 +13,8 @@ from lora_ops.kernels.ops import (
     linear,
     shrink,
 )
-from lora_ops.kernels.pair_routing import route_moe
-from lora_ops.kernels.routing import route
+from lora_ops.kernels.route.dense import route
+from lora_ops.kernels.route.experts import route_moe
 
 __all__ = [
     "_expanded",

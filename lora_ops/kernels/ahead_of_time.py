@@ -18,7 +18,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from lora_ops.kernels import device
-from lora_ops.tuning.tiles import Target
+from lora_ops.tuning.configs import Target
 
 
 @contextmanager

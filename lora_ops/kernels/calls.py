@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from lora_ops.batch import Batch
-from lora_ops.kernels.projecting import suits_tma
-from lora_ops.tuning.tiles import Call, Op, Shape
+from lora_ops.kernels.splitk_linear import suits_tma
+from lora_ops.ops.batch import Batch
+from lora_ops.tuning.configs import Call, Op, Shape
 
 
 def call_of(op: Op, batch: Batch, x: Tensor | None, a: list[Tensor], b: list[Tensor]) -> Call:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from lora_ops.batch import batch_of
 from lora_ops.kernels import device, plans
 from lora_ops.kernels.calls import call_of, op_of_linear
+from lora_ops.ops.batch import batch_of
+from lora_ops.ops.views import as_rows
 from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Config, Method, Op
 from lora_ops.tuning.folders import Source, kernels_of
-from lora_ops.tuning.tiles import Method, Op, Tiles
-from lora_ops.views import as_rows
 
 
 def describe(name: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
@@ -20,7 +20,7 @@ def describe(name: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
     if batch.rows == 0 or (b and width == 0):
         return []
     shrink, expand = (
-        Tiles(*(arguments.get(f"{kernel}_{field}", 0) for field in Tiles._fields))
+        Config(*(arguments.get(f"{kernel}_{field}", 0) for field in Config._fields))
         for kernel in ("shrink", "expand")
     )
     plan, sources = lookup.choose(call, device.target_of(batch.routing.device), shrink, expand)
@@ -56,7 +56,7 @@ def _writes_over_x(arguments: dict[str, Any], width: int) -> bool:
     return plans.may_overlap(as_rows(arguments["x"]), as_rows(columns))
 
 
-def _step(kernel: str, tiles: Tiles, source: Source) -> dict[str, Any]:
+def _step(kernel: str, tiles: Config, source: Source) -> dict[str, Any]:
     return {
         "kernel": kernel,
         "tiles": {field: value for field, value in tiles._asdict().items() if value},

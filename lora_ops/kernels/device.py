@@ -6,7 +6,7 @@ import os
 import torch
 import triton
 
-from lora_ops.tuning.tiles import Target
+from lora_ops.tuning.configs import Target
 
 
 @functools.cache

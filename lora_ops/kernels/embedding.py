@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.batch import batch_of
 from lora_ops.kernels.factors import strides_of
-from lora_ops.kernels.launching import launch
+from lora_ops.kernels.launch import launch
 from lora_ops.kernels.schedule import UNSPECIALIZED, in_runs, load_owner, load_rows, load_tile, make_schedule
-from lora_ops.tuning import rules
+from lora_ops.ops.batch import batch_of
+from lora_ops.tuning import heuristics
 from lora_ops.tuning.arithmetic import cdiv
 
 
@@ -71,7 +71,7 @@ def shrink_embedding(
     hidden = token_ids.new_empty((len(a), batch.rows, rank), dtype=torch.float32)
     if batch.rows == 0:
         return hidden
-    token_ids, tiles = token_ids.reshape(-1), rules.embedding(rank)
+    token_ids, tiles = token_ids.reshape(-1), heuristics.embedding(rank)
     blocks = cdiv(rank, tiles.block_size_n)
     schedule = make_schedule(batch, tiles, blocks)
     with torch.cuda.device_of(hidden):

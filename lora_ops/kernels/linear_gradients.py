@@ -7,16 +7,16 @@ Hence the batch is described once, and the launchers are called directly.
 import torch
 from torch import Tensor
 
-from lora_ops.batch import Batch, batch_of
 from lora_ops.kernels import device
-from lora_ops.kernels.factor_gradient import launch_factor_gradient
-from lora_ops.kernels.input_gradient import launch_input_gradient
-from lora_ops.kernels.shrinking import launch_shrink
-from lora_ops.tuning import gradient_rules
-from lora_ops.tuning.tiles import Shape, Tiles
+from lora_ops.kernels.backward.input_gradient import launch_input_gradient
+from lora_ops.kernels.backward.weight_gradient import launch_factor_gradient
+from lora_ops.kernels.shrink import launch_shrink
+from lora_ops.ops.batch import Batch, batch_of
+from lora_ops.tuning import backward_heuristics
+from lora_ops.tuning.configs import Config, Shape
 
 
-def _shrink_into(result: Tensor, columns: Tensor, factor: Tensor, batch: Batch, tiles: Tiles) -> None:
+def _shrink_into(result: Tensor, columns: Tensor, factor: Tensor, batch: Batch, tiles: Config) -> None:
     """Unscaled. What no adapter uses is left undefined, and the kernels that read it mask it."""
     if tiles.split == 1:
         launch_shrink(columns, [factor.mT], batch, tiles, pdl=False, out=result)
@@ -51,19 +51,19 @@ def _linear_gradients(
             mirrored = shape._replace(inputs=width)
             if needs_hidden:
                 part = d_hidden if slices == 1 else d_hidden[index : index + 1]
-                _shrink_into(part, columns, factor, batch, gradient_rules.hidden(mirrored, target))
+                _shrink_into(part, columns, factor, batch, backward_heuristics.hidden(mirrored, target))
             if hidden is not None:
                 part = (hidden if slices == 1 else hidden[index : index + 1]).contiguous()
-                tiles = gradient_rules.factor(mirrored, target)
+                tiles = backward_heuristics.factor(mirrored, target)
                 d_b.append(launch_factor_gradient(columns, part, factor.shape, batch, tiles, transposed=True))
         shape = shape._replace(widths=(0,) * slices)
         if weight is not None:
             d_x = d_y.new_empty((rows, inputs))
             if needs_hidden:
-                launch_input_gradient(d_x, d_hidden, a, batch, gradient_rules.inputs(shape, target))
+                launch_input_gradient(d_x, d_hidden, a, batch, backward_heuristics.inputs(shape, target))
             # The base product reads what is there while it computes, which saves a pass over the result.
             gradients.append(d_x.addmm_(d_y, weight))
         if x is not None:
-            tiles, sizes = gradient_rules.factor(shape, target), (slices, num_slots, rank, inputs)
+            tiles, sizes = backward_heuristics.factor(shape, target), (slices, num_slots, rank, inputs)
             gradients.append(launch_factor_gradient(x, d_hidden, sizes, batch, tiles, transposed=False))
     return gradients + d_b

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from fake_impls import dense
-from lora_ops.batch import Batch, batch_of
 from lora_ops.kernels import plans
 from lora_ops.kernels.calls import call_of, op_of_linear
-from lora_ops.kernels.expanding import launch_expand
+from lora_ops.kernels.expand import launch_expand
 from lora_ops.kernels.running import run_planned
-from lora_ops.kernels.shrinking import launch_shrink
-from lora_ops.tuning.tiles import Op, Tiles
-from lora_ops.views import as_rows, writable_rows
+from lora_ops.kernels.shrink import launch_shrink
+from lora_ops.ops.batch import Batch, batch_of
+from lora_ops.ops.views import as_rows, writable_rows
+from lora_ops.tuning.configs import Config, Op
 
 
 def _add(
@@ -22,8 +22,8 @@ def _add(
     batch: Batch,
     offset: int,
     add: bool,
-    shrink: Tiles,
-    expand: Tiles,
+    shrink: Config,
+    expand: Config,
 ) -> None:
     call = call_of(Op.ADD if add else Op.WRITE, batch, x, a, b)
     width = sum(call.shape.widths)
@@ -43,8 +43,8 @@ def _linear(
     a: list[Tensor],
     b: list[Tensor],
     batch: Batch,
-    shrink: Tiles,
-    expand: Tiles,
+    shrink: Config,
+    expand: Config,
     kept: bool,
 ) -> tuple[Tensor, Tensor | None]:
     result = x.new_empty((*x.shape[:-1], weight.shape[0]))
@@ -72,7 +72,7 @@ def shrink(
     shrink_num_warps: int = 0,
     shrink_num_stages: int = 0,
 ) -> Tensor:
-    forced = Tiles(
+    forced = Config(
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
         shrink_group_size_m, shrink_num_warps, shrink_num_stages,
     )  # fmt: skip
@@ -104,7 +104,7 @@ def expand(
     expand_num_warps: int = 0,
     expand_num_stages: int = 0,
 ) -> None:
-    forced = Tiles(
+    forced = Config(
         expand_block_size_m, expand_block_size_n, expand_block_size_k,
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
@@ -144,11 +144,11 @@ def add_lora(
     expand_num_warps: int = 0,
     expand_num_stages: int = 0,
 ) -> None:
-    forced_shrink = Tiles(
+    forced_shrink = Config(
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
         shrink_group_size_m, shrink_num_warps, shrink_num_stages,
     )  # fmt: skip
-    forced_expand = Tiles(
+    forced_expand = Config(
         expand_block_size_m, expand_block_size_n, expand_block_size_k,
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
@@ -180,11 +180,11 @@ def fused_moe_lora(
     expand_num_warps: int = 0,
     expand_num_stages: int = 0,
 ) -> None:
-    forced_shrink = Tiles(
+    forced_shrink = Config(
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
         shrink_group_size_m, shrink_num_warps, shrink_num_stages,
     )  # fmt: skip
-    forced_expand = Tiles(
+    forced_expand = Config(
         expand_block_size_m, expand_block_size_n, expand_block_size_k,
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
@@ -215,11 +215,11 @@ def linear(
     expand_num_warps: int = 0,
     expand_num_stages: int = 0,
 ) -> Tensor:
-    forced_shrink = Tiles(
+    forced_shrink = Config(
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
         shrink_group_size_m, shrink_num_warps, shrink_num_stages,
     )  # fmt: skip
-    forced_expand = Tiles(
+    forced_expand = Config(
         expand_block_size_m, expand_block_size_n, expand_block_size_k,
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
@@ -239,7 +239,7 @@ def _linear_with_hidden(
     scalars: list[int],
 ) -> tuple[Tensor, Tensor]:
     batch = batch_of(routing, a, scaling, ranks)
-    y, planes = _linear(x, weight, bias, a, b, batch, Tiles(*scalars[:6]), Tiles(*scalars[6:]), kept=True)
+    y, planes = _linear(x, weight, bias, a, b, batch, Config(*scalars[:6]), Config(*scalars[6:]), kept=True)
     shape = len(a), batch.rows, a[0].shape[-2]
     if planes is None:
         return y, x.new_zeros(shape)

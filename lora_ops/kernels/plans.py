@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lora_ops.batch import Batch
-from lora_ops.kernels.chaining import launch_chain
-from lora_ops.kernels.expanding import launch_expand
-from lora_ops.kernels.projecting import launch_project
-from lora_ops.kernels.shrinking import launch_shrink
-from lora_ops.tuning.tiles import Method, Plan
+from lora_ops.kernels.expand import launch_expand
+from lora_ops.kernels.fused_shrink_expand import launch_chain
+from lora_ops.kernels.shrink import launch_shrink
+from lora_ops.kernels.splitk_linear import launch_project
+from lora_ops.ops.batch import Batch
+from lora_ops.tuning.configs import Method, Plan
 
 
 def run_add(

@@ -9,20 +9,20 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from lora_ops.kernels import device
 from lora_ops.tuning import lookup
-from lora_ops.tuning.tiles import Call, Plan, Tiles
+from lora_ops.tuning.configs import Call, Config, Plan
 
 _Result = TypeVar("_Result")
 # Both are raised before the kernel starts. The assembler gives up on too few registers.
 _MISFITS = (OutOfResources, PTXASError)
-_UNFORCED = Tiles()
+_UNFORCED = Config()
 
 
 def run_planned(
     launch: Callable[[Plan, bool], _Result],
     call: Call,
     tensor: Tensor,
-    shrink: Tiles = _UNFORCED,
-    expand: Tiles = _UNFORCED,
+    shrink: Config = _UNFORCED,
+    expand: Config = _UNFORCED,
 ) -> _Result:
     """Gives `launch` the call's plan and whether to use dependent launch, on the tensor's device.
 
@@ -49,7 +49,7 @@ def run_planned(
     return result
 
 
-def _spelled(**forced: Tiles) -> str:
+def _spelled(**forced: Config) -> str:
     """Triton does not know the names of our scalars."""
     return ", ".join(
         f"{kernel}_{name}={value}"

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from fake_impls import layout
-from lora_ops.batch import Batch
-from lora_ops.tuning.tiles import RANK_RUN, Tiles
+from lora_ops.ops.batch import Batch
+from lora_ops.tuning.configs import RANK_RUN, Config
 
 _ENTRY_WORDS = tl.constexpr(layout.ENTRY_WORDS)
 _COUNT_BITS = tl.constexpr(layout.COUNT_BITS)
@@ -37,7 +37,7 @@ class Schedule(NamedTuple):
     lanes: int
 
 
-def make_schedule(batch: Batch, tiles: Tiles, columns: int) -> Schedule:
+def make_schedule(batch: Batch, tiles: Config, columns: int) -> Schedule:
     """For a kernel that runs `columns` programs in each lane."""
     table, capacity = batch.table(tiles.block_size_m)
     lanes = min(capacity, max(batch.rows // tiles.block_size_m + _SPARE_LANES, tiles.programs // columns))

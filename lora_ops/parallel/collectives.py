@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lora_ops.grad_mode import is_trained
+from lora_ops.ops.grad_mode import is_trained
 
 _ops = torch.ops._c10d_functional
 

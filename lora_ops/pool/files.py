@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lora_ops.files import read_json_object
+from lora_ops._files import read_json_object
 from lora_ops.pool import hub, weights_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -4,7 +4,7 @@ import reprlib
 from collections import OrderedDict
 from collections.abc import Collection
 
-from lora_ops.arguments import require
+from lora_ops.ops.arguments import require
 from lora_ops.pool.bank import Bank
 from lora_ops.pool.image import Image
 

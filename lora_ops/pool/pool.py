@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fake_impls import checks
-from lora_ops.arguments import require
+from lora_ops.ops.arguments import require
 from lora_ops.pool import files, rewinding, saving, tensors, training
 from lora_ops.pool.adapted import AdaptedModel, has_pool
 from lora_ops.pool.assignment import MAX_SEQUENCES, NO_ADAPTER, NO_CHOICE, Choice

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor, nn
 
-from lora_ops.files import replace_file
+from lora_ops._files import replace_file
 from lora_ops.pool import keys
 from lora_ops.pool.adapted import AdaptedModel
 from lora_ops.pool.bank import Cell

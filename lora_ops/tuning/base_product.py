@@ -4,7 +4,7 @@ It runs on Hopper only, in 16 bits. The rates are an H200's; only their ratios m
 """
 
 from lora_ops.tuning.arithmetic import cdiv
-from lora_ops.tuning.tiles import Shape, Target, Tiles
+from lora_ops.tuning.configs import Config, Shape, Target
 
 MOST_ROWS = 256
 
@@ -17,15 +17,15 @@ _LOADED_BYTES_PER_US = 1.05e5
 _OPERATIONS_PER_US = 6e6
 
 
-def tiles(shape: Shape, target: Target) -> Tiles | None:
+def tiles(shape: Shape, target: Target) -> Config | None:
     if shape.rows > MOST_ROWS:
         return None
     return _streaming(shape, target) if shape.rows <= 64 else _in_one_wave(shape, target)
 
 
-def usual(shape: Shape) -> Tiles:
+def usual(shape: Shape) -> Config:
     """For a table or a search that wants our product where `tiles` would not choose it."""
-    return Tiles(min(shape.rows, 128), 128, 64, 1, 4, 4, 1)
+    return Config(min(shape.rows, 128), 128, 64, 1, 4, 4, 1)
 
 
 def wastes_too_much(shape: Shape) -> bool:
@@ -45,7 +45,7 @@ def _blas_us(shape: Shape) -> float:
     return max(_reading_us(shape), operations / _BLAS_OPERATIONS_PER_US)
 
 
-def _streaming(shape: Shape, target: Target) -> Tiles:
+def _streaming(shape: Shape, target: Target) -> Config:
     """Reading the weight is all that takes time. About two programs to a multiprocessor do that best.
 
     The stages leave shared memory for one program more, so that shrink runs beside them.
@@ -53,7 +53,7 @@ def _streaming(shape: Shape, target: Target) -> Tiles:
     m, multiprocessors = shape.rows, target.multiprocessors
     blocks = cdiv(sum(shape.widths), 64)
     if m == 64 and 2 / 3 < blocks / multiprocessors < 7 / 8:
-        return Tiles(m, 64, 128, 1, 4, 6, 1)  # shrink has multiprocessors to itself
+        return Config(m, 64, 128, 1, 4, 6, 1)  # shrink has multiprocessors to itself
     split = max(1, min(2 * multiprocessors // blocks, 8, shape.inputs // (512 if m == 64 else 640)))
     resident = cdiv(blocks * split, multiprocessors)
     if m < 64:
@@ -61,13 +61,13 @@ def _streaming(shape: Shape, target: Target) -> Tiles:
     elif resident == 1 or (resident == 2 and split == 1):
         k, stages = 128, 3
     elif resident == 5:
-        return Tiles(m, 128, 64, 1, 4, 3, 1)
+        return Config(m, 128, 64, 1, 4, 3, 1)
     else:
         k, stages = 64, 4 if resident <= 3 else 3
-    return Tiles(m, 64, k, 1, 4, stages, split)
+    return Config(m, 64, k, 1, 4, stages, split)
 
 
-def _in_one_wave(shape: Shape, target: Target) -> Tiles | None:
+def _in_one_wave(shape: Shape, target: Target) -> Config | None:
     """Arithmetic counts too, so a half-empty wave of programs can cost more than the launch that it saves."""
     rows, inputs, width, multiprocessors = shape.rows, shape.inputs, sum(shape.widths), target.multiprocessors
     best, least = None, _blas_us(shape) + _PLAIN_LAUNCHES_US
@@ -77,7 +77,7 @@ def _in_one_wave(shape: Shape, target: Target) -> Tiles | None:
             turns, free = cdiv(blocks * split, multiprocessors), -blocks * split % multiprocessors
             if m > rows or (turns > 1 and n == 64) or (m == 256 and (split > 1 or free < 12)):
                 continue
-            candidate = Tiles(m, n, k, 1, 8 if m == 256 else 4, stages, split)
+            candidate = Config(m, n, k, 1, 8 if m == 256 else 4, stages, split)
             if turns > 1 and m == 128:
                 candidate, turns = candidate._replace(num_stages=3), 2 * cdiv(turns, 2)
             elif n == 64 and free < 12 and inputs <= 1024 * split:

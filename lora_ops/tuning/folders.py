@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lora_ops.tuning import vllm_file
+from lora_ops.tuning.configs import Call, Config, Method, Op, Plan, Shape, Target
 from lora_ops.tuning.documents import Node, parse, read_text
 from lora_ops.tuning.table_file import VERSION_KEY, entry_name, file_name, misnamed, table_of
-from lora_ops.tuning.tiles import Call, Method, Op, Plan, Shape, Target, Tiles
 
 
 class Source(NamedTuple):
@@ -80,7 +80,7 @@ class Folder:
             table = self._vllm_tables.get(vllm_file.kind_of(call, kernel))
             if table and (found := table.find(call, kernel)):
                 tiles, key = found
-                shrink, expand = (tiles, Tiles()) if kernel == "shrink" else (Tiles(), tiles)
+                shrink, expand = (tiles, Config()) if kernel == "shrink" else (Config(), tiles)
                 source = Source(self._kind, table.path, key)
                 yield Entry(Op.ADD, Plan(Method.PLAIN, shrink, expand), {kernel: source})
 

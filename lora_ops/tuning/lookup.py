@@ -6,10 +6,10 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from lora_ops.tuning import base_product, rules
+from lora_ops.tuning import base_product, heuristics
+from lora_ops.tuning.configs import Call, Config, Method, Op, Plan, Shape, Target
 from lora_ops.tuning.folders import Entry, Folder, Source, kernels_of
 from lora_ops.tuning.table_file import JOINT_KERNELS
-from lora_ops.tuning.tiles import Call, Method, Op, Plan, Shape, Target, Tiles
 
 FOLDER_VARIABLE = "LORA_OPS_TUNED_CONFIG_FOLDER"
 SHIPPED_FOLDER = Path(__file__).with_name("tables")
@@ -28,14 +28,14 @@ class Choice(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def plan(call: Call, target: Target, forced_shrink: Tiles, forced_expand: Tiles) -> Plan:
+def plan(call: Call, target: Target, forced_shrink: Config, forced_expand: Config) -> Plan:
     return choose(call, target, forced_shrink, forced_expand).plan
 
 
 _forget_plans = plan.cache_clear
 
 
-def choose(call: Call, target: Target, forced_shrink: Tiles, forced_expand: Tiles) -> Choice:
+def choose(call: Call, target: Target, forced_shrink: Config, forced_expand: Config) -> Choice:
     forced = {"shrink": forced_shrink, "expand": forced_expand}
     choice = _choose_from(_folders(target), call, target, forced)
     if (call.op, call.shape.rounded(), target, choice.plan) in _refused:
@@ -44,7 +44,7 @@ def choose(call: Call, target: Target, forced_shrink: Tiles, forced_expand: Tile
 
 
 def refuse(
-    failed: Plan, call: Call, target: Target, forced_shrink: Tiles, forced_expand: Tiles
+    failed: Plan, call: Call, target: Target, forced_shrink: Config, forced_expand: Config
 ) -> list[Source]:
     """Send the call to the rules from now on. Returns the tables' entries in the plan that failed."""
     choice = choose(call, target, forced_shrink, forced_expand)
@@ -91,7 +91,7 @@ def _folders(target: Target) -> list[Folder]:
     return folders
 
 
-def _choose_from(folders: list[Folder], call: Call, target: Target, forced: dict[str, Tiles]) -> Choice:
+def _choose_from(folders: list[Folder], call: Call, target: Target, forced: dict[str, Config]) -> Choice:
     entries = [entry for folder in folders for entry in folder.entries(call)]
     choice = _combine(call.op, call.shape.rounded(), target, forced, entries)
     if choice.plan.method is Method.PROJECTED and base_product.wastes_too_much(call.shape):
@@ -99,9 +99,9 @@ def _choose_from(folders: list[Folder], call: Call, target: Target, forced: dict
     return choice
 
 
-def _combine(op: Op, shape: Shape, target: Target, forced: dict[str, Tiles], entries: list[Entry]) -> Choice:
+def _combine(op: Op, shape: Shape, target: Target, forced: dict[str, Config], entries: list[Entry]) -> Choice:
     """Each kernel takes the first entry that has tiles for it, under the scalars and over the rules."""
-    ruled = rules.plan(op, shape, target, forced["shrink"], forced["expand"])
+    ruled = heuristics.plan(op, shape, target, forced["shrink"], forced["expand"])
     is_forced = any(forced["shrink"] + forced["expand"])
     entries = _usable(entries, ruled, may_project=target.has_tma and not is_forced)
     method = entries[0].plan.method if entries else ruled.method
@@ -122,12 +122,12 @@ def _combine(op: Op, shape: Shape, target: Target, forced: dict[str, Tiles], ent
         return Choice(ruled, sources)
 
     # The rules size the fields that are left open to suit those that are given.
-    _, shrink, expand, _ = rules.plan(op, shape, target, given["shrink"], given["expand"])
-    joint = Tiles()
+    _, shrink, expand, _ = heuristics.plan(op, shape, target, given["shrink"], given["expand"])
+    joint = Config()
     if joint_kernel:
         joint = _over(entries[0].plan.joint, _usual_joint(method, shape, target, ruled))
     if method is Method.PROJECTED:
-        shrink = rules.shrink_beside(joint, shape, target)
+        shrink = heuristics.shrink_beside(joint, shape, target)
     return Choice(
         Plan(method, _over(given["shrink"], shrink), _over(given["expand"], expand), joint), sources
     )
@@ -142,18 +142,18 @@ def _usable(entries: list[Entry], ruled: Plan, may_project: bool) -> list[Entry]
     return [deciding] if deciding.plan.method is Method.PROJECTED else others
 
 
-def _over(given: Tiles, others: Tiles) -> Tiles:
+def _over(given: Config, others: Config) -> Config:
     """A limit on registers suits only the tiles that it came with."""
     if not any(given):
         return others
-    merged = Tiles(*(own or other for own, other in zip(given, others, strict=True)))
+    merged = Config(*(own or other for own, other in zip(given, others, strict=True)))
     return merged._replace(registers=given.registers)
 
 
-def _usual_joint(method: Method, shape: Shape, target: Target, ruled: Plan) -> Tiles:
+def _usual_joint(method: Method, shape: Shape, target: Target, ruled: Plan) -> Config:
     """A table may ask for a chain or a base product where the rules have none."""
     if method is ruled.method:
         return ruled.joint
     if method is Method.CHAINED:
-        return rules.chain(shape, target)
+        return heuristics.chain(shape, target)
     return base_product.usual(shape)

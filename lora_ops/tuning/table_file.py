@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fake_impls import checks
-from lora_ops.files import replace_file
+from lora_ops._files import replace_file
+from lora_ops.tuning.configs import MOST_CHAINED_RANK, Config, Method, Op, Plan, Shape
 from lora_ops.tuning.documents import Node, parse, read_text
-from lora_ops.tuning.tiles import MOST_CHAINED_RANK, Method, Op, Plan, Shape, Tiles
 
 VERSION_KEY = "lora_ops_table"
 VERSION = 1
@@ -124,7 +124,7 @@ def _plans(shape: Shape, entries: Node) -> Iterator[tuple[tuple[Op, Shape], Plan
 def _plan(shape: Shape, kernels: dict[str, Node]) -> Plan:
     """The kernels that are named say which launches there are."""
     tiles = {kernel: _tiles(kernel, node) for kernel, node in kernels.items()}
-    plan = Plan(Method.PLAIN, tiles.get("shrink", Tiles()), tiles.get("expand", Tiles()))
+    plan = Plan(Method.PLAIN, tiles.get("shrink", Config()), tiles.get("expand", Config()))
     for kernel in JOINT_KERNELS.values():
         if kernel in kernels and shape.itemsize != 2:
             kernels[kernel].fail(f"needs an element_size of 2, got {shape.itemsize}")
@@ -139,12 +139,12 @@ def _plan(shape: Shape, kernels: dict[str, Node]) -> Plan:
     return plan
 
 
-def _tiles(kernel: str, node: Node) -> Tiles:
+def _tiles(kernel: str, node: Node) -> Config:
     given = {}
-    for name, field in node.members(Tiles._fields).items():
+    for name, field in node.members(Config._fields).items():
         if type(field.value) is not int or field.value:
             given[name] = field.integer(VALUES[kernel][name])
-    return Tiles(**given)
+    return Config(**given)
 
 
 def write_table(path: Path, table: Table) -> None:
@@ -183,7 +183,7 @@ def _layers(table: Table) -> list[dict[str, Any]]:
 def _format(value: Any, indent: str) -> str:
     """Indented JSON, with the widths and each set of tiles on one line."""
     inner = indent + "  "
-    if isinstance(value, Tiles):
+    if isinstance(value, Config):
         return json.dumps({name: field for name, field in value._asdict().items() if field})
     if isinstance(value, dict):
         lines = [f"{inner}{json.dumps(name)}: {_format(member, inner)}" for name, member in value.items()]

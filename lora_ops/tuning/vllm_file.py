@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from fake_impls import checks
 from lora_ops.tuning.arithmetic import cdiv
+from lora_ops.tuning.configs import Call, Config, Op
 from lora_ops.tuning.documents import Node, parse, read_text
-from lora_ops.tuning.tiles import Call, Op, Tiles
 
 # What follows the GPU's name in a file's.
 KINDS = [
@@ -28,7 +28,7 @@ _MOST_SPLIT = 8
 
 
 class _Leaf(NamedTuple):
-    tiles: Tiles
+    tiles: Config
     key: str
 
 
@@ -36,7 +36,7 @@ class VllmTable(NamedTuple):
     path: Path
     levels: dict[int, Any]  # nested likewise, down to leaves
 
-    def find(self, call: Call, kernel: str) -> tuple[Tiles, str] | None:
+    def find(self, call: Call, kernel: str) -> tuple[Config, str] | None:
         """The tiles and their key. The number of slices must match; other levels take the nearest."""
         level: Any = self.levels
         for depth, size in enumerate(_sizes(call, kernel)):
@@ -88,7 +88,7 @@ def _level(node: Node, depth: int, has_experts: bool) -> Any:
     return _Leaf(_tiles(node), node.key)
 
 
-def _tiles(node: Node) -> Tiles:
+def _tiles(node: Node) -> Config:
     """Options that we have no counterpart for, such as num_ctas and max_nreg, are passed over."""
     given = {}
     for name, member in node.members().items():
@@ -98,7 +98,7 @@ def _tiles(node: Node) -> Tiles:
             given[field] = _nearest_value(field, member)
     if not given:
         node.refuse("a set of tiles, with keys such as block_m or BLOCK_SIZE_M")
-    return Tiles(**given)
+    return Config(**given)
 
 
 def _nearest_value(field: str, node: Node) -> int:

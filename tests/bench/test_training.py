@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from lora_ops import cli, portable
+from lora_ops import cli, torch_backend
 from lora_ops.bench import sweeping, training
 from lora_ops.bench.cases import Case
 
@@ -68,14 +68,14 @@ def test_it_runs_without_peft(run, capsys):
 @pytest.mark.usefixtures("without_peft")
 @pytest.mark.parametrize("spoilt", [0, 1, 2], ids=["x", "a", "b"])
 def test_a_wrong_gradient_ends_the_run(run, monkeypatch, tmp_path, spoilt):
-    right = portable._linear_gradients
+    right = torch_backend._linear_gradients
 
     def wrong(*arguments):
         gradients = right(*arguments)
         gradients[spoilt] *= 1.01
         return gradients
 
-    monkeypatch.setattr(portable, "_linear_gradients", wrong)
+    monkeypatch.setattr(torch_backend, "_linear_gradients", wrong)
     with pytest.raises(SystemExit, match="wrong values or gradients from lora-ops"):
         run()
     assert not (tmp_path / "training.json").exists()

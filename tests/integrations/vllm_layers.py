@@ -21,10 +21,11 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from lora_ops import kernels, registry
+from lora_ops import kernels
 from lora_ops.integrations.vllm import launches, ops
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
 from lora_ops.kernels import device
+from lora_ops.ops import registration
 from tests.integrations.vllm_stand_ins import experts_on_the_cpu
 from tests.support.interpreter import TARGET
 
@@ -60,7 +61,7 @@ def our_kernels():
     with (
         mock.patch.object(device, "target_of", return_value=TARGET),
         mock.patch.object(ops, "_launches", return_value=launches),
-        mock.patch.object(registry, "portable", kernels),
+        mock.patch.object(registration, "torch_backend", kernels),
     ):
         yield
 

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 from fake_impls import layout  # noqa: E402
 from lora_ops import kernels  # noqa: E402
-from lora_ops.kernels.launching import _traits  # noqa: E402
+from lora_ops.kernels.launch import _traits  # noqa: E402
 from tests.support.ahead_of_time import GPUS  # noqa: E402
 
 

@@ -7,8 +7,8 @@ import torch
 
 import lora_ops
 from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Config, Method, Plan
 from lora_ops.tuning.table_file import VALUES
-from lora_ops.tuning.tiles import Method, Plan, Tiles
 from tests.support.back_ends import running_on
 from tests.support.layers import cycle, make_layer, relaid
 from tests.support.oracle import assert_right, assert_same_bits
@@ -17,7 +17,7 @@ interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 
 def projecting(height, split=1, columns=64, depth=32):
-    small, base = Tiles(16, 16, 32, 1, 4, 1, 1, 8), Tiles(height, columns, depth, 1, 4, 2, split)
+    small, base = Config(16, 16, 32, 1, 4, 1, 1, 8), Config(height, columns, depth, 1, 4, 2, split)
     plan = Plan(Method.PROJECTED, small, small._replace(block_size_n=128, block_size_k=16), base)
     return mock.patch.object(lookup, "plan", return_value=plan)
 

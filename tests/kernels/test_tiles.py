@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fake_impls import layout
 from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Config, Method, Plan
 from lora_ops.tuning.table_file import VALUES
-from lora_ops.tuning.tiles import Method, Plan, Tiles
 from tests.support.back_ends import running_on
 from tests.support.layers import EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right
@@ -30,7 +30,7 @@ SCALARS = {
 
 def tiles(splits, widths=(32, 16, 64)):
     return st.builds(
-        Tiles,
+        Config,
         block_size_m=st.sampled_from([16, 32, 64, 128]),
         block_size_n=st.sampled_from(widths),
         block_size_k=st.sampled_from([64, 16, 32]),
@@ -87,7 +87,7 @@ def crowded_layer(device, projection):
 @pytest.fixture
 def through_triton(monkeypatch):
     """On a GPU, a launch like an earlier one would otherwise pass by `JITFunction.run`."""
-    monkeypatch.setattr("lora_ops.kernels.launching.known", mock.MagicMock(get=lambda _: None))
+    monkeypatch.setattr("lora_ops.kernels.launch.known", mock.MagicMock(get=lambda _: None))
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from triton.backends.compiler import GPUTarget
 
 from lora_ops.kernels.ahead_of_time import compiling
-from lora_ops.tuning.tiles import Target
+from lora_ops.tuning.configs import Target
 
 # Shared memory is the most that one program may have.
 GPUS = {

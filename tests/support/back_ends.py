@@ -9,7 +9,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 TRITON_BACK_ENDS = [pytest.param("interpreter", marks=needs_triton), GPU]
-BACK_ENDS = ["portable", *TRITON_BACK_ENDS]
+BACK_ENDS = ["pytorch", *TRITON_BACK_ENDS]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -16,9 +16,10 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lora_ops import kernels, registry
+from lora_ops import kernels
 from lora_ops.kernels import device
-from lora_ops.tuning.tiles import Target
+from lora_ops.ops import registration
+from lora_ops.tuning.configs import Target
 
 # Dependent launch cannot be interpreted. Few multiprocessors make small shapes fill the "GPU".
 TARGET = Target(multiprocessors=16, shared_memory=227 * 1024, has_tma=True, has_dependent_launch=False)
@@ -129,7 +130,7 @@ def interpreting():
         # These checks never fire outside Triton's debug mode, and triple the work of every integer sum.
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (device, "target_of", lambda _: TARGET),
-        (registry, "portable", kernels),
+        (registration, "torch_backend", kernels),
     ]
     with ExitStack() as stack:
         for patch in patches:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import lora_ops
 from lora_ops.tuning import lookup
-from lora_ops.tuning.tiles import Method, Tiles
+from lora_ops.tuning.configs import Config, Method
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 LAYOUTS = ["packed", "padded", "unaligned", "transposed", "stepped"]
@@ -33,7 +33,7 @@ def planning(method):
     """Ops take this method, and a chain gets tiles that make a small layer take several steps."""
     if method is None:
         return nullcontext()
-    chosen, chain = lookup.plan, Tiles(16, 32, 32, 1, 4, 2, split=1, programs=64)
+    chosen, chain = lookup.plan, Config(16, 32, 32, 1, 4, 2, split=1, programs=64)
     return mock.patch.object(lookup, "plan", lambda *call: chosen(*call)._replace(method=method, joint=chain))
 
 

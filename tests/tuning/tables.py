@@ -2,14 +2,14 @@
 
 import json
 
-from lora_ops.tuning import lookup, rules
-from lora_ops.tuning.tiles import Call, Shape, Target, Tiles
+from lora_ops.tuning import heuristics, lookup
+from lora_ops.tuning.configs import Call, Config, Shape, Target
 
 H200 = Target(132, 227 * 1024, True, True, "NVIDIA H200", "sm90")
 QKV = Shape(16, 4096, (4096, 1024, 1024), 16, 2)
 W13 = Shape(512, 2048, (768, 768), 16, 2, top_k=8, experts=128)
 W2 = Shape(512, 768, (2048,), 16, 2, top_k=8, experts=128, is_w2=True)
-NONE = Tiles()
+NONE = Config()
 
 
 def layer_of(shape, **entries):
@@ -46,7 +46,7 @@ def choose(op, shape, target=H200, shrink=NONE, expand=NONE, num_slots=8):
 
 
 def ruled(op, shape, target=H200, shrink=NONE, expand=NONE):
-    return rules.plan(op, shape.rounded(), target, shrink, expand)
+    return heuristics.plan(op, shape.rounded(), target, shrink, expand)
 
 
 def shrink_alone(shape):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lora_ops
-from lora_ops import explaining
-from lora_ops.tuning.tiles import Shape
+from lora_ops.ops import explain
+from lora_ops.tuning.configs import Shape
 from tests.support.back_ends import running_on
 from tests.support.layers import make_layer
 from tests.support.oracle import assert_right, assert_same_bits
@@ -43,7 +43,7 @@ def launches(folder):
         with (
             mock.patch.object(triton.JITFunction, "run", record),
             mock.patch.object(device, "target_of", return_value=target),
-            mock.patch.object(explaining, "_runs_on_triton", return_value=True),
+            mock.patch.object(explain, "_runs_on_triton", return_value=True),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("error", "tuned tiles")

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Call, Config, Method, Op, Plan
 from lora_ops.tuning.folders import Source
 from lora_ops.tuning.table_file import Table, write_table
-from lora_ops.tuning.tiles import Call, Method, Op, Plan, Tiles
 from tests.tuning.tables import (
     H200,
     NONE,
@@ -87,11 +87,11 @@ def test_order_of_tables(folder, shipped):
 
 
 def test_a_whole_entry_is_taken_as_it_is(folder):
-    shrink, expand = Tiles(32, 16, 64, 2, 8, 5, 3, 7), Tiles(64, 32, 16, 3, 2, 2, 1, 9, 96)
+    shrink, expand = Config(32, 16, 64, 2, 8, 5, 3, 7), Config(64, 32, 16, 3, 2, 2, 1, 9, 96)
     plans = {
-        (Op.ADD, W2): Plan(Method.CHAINED, shrink, expand, Tiles(32, 64, 32, 1, 2, 2, 2, 11)),
+        (Op.ADD, W2): Plan(Method.CHAINED, shrink, expand, Config(32, 64, 32, 1, 2, 2, 2, 11)),
         (Op.ADD, W13): Plan(Method.PLAIN, shrink, expand),
-        (Op.LINEAR, QKV): Plan(Method.PROJECTED, shrink, expand, Tiles(32, 256, 32, 1, 8, 2, 5)),
+        (Op.LINEAR, QKV): Plan(Method.PROJECTED, shrink, expand, Config(32, 256, 32, 1, 8, 2, 5)),
     }
     write_table(folder / "all.json", Table("sm90", plans))
     assert {key: choose(*key).plan for key in plans} == plans
@@ -100,7 +100,7 @@ def test_a_whole_entry_is_taken_as_it_is(folder):
 
 def test_the_rules_fill_in_around_a_few_fields(folder):
     put(folder, layer_of(QKV, shrink={"block_size_m": 128, "block_size_k": 512}))
-    assert choose(Op.ADD, QKV).plan == ruled(Op.ADD, QKV, shrink=Tiles(128, 0, 512))
+    assert choose(Op.ADD, QKV).plan == ruled(Op.ADD, QKV, shrink=Config(128, 0, 512))
 
 
 @pytest.mark.parametrize(("op", "method"), [(Op.ADD, "chain"), (Op.LINEAR, "base")])
@@ -115,7 +115,7 @@ def test_a_launch_that_the_rules_lack_gets_whole_tiles(folder, op, method):
 def test_scalars_go_over_the_plain_entry(folder):
     expand = {**marked(12), "num_warps": 2, "registers": 64}
     path = put(folder, layer_of(QKV, shrink=marked(11), expand=expand, chain={}, linear={"base": {}}))
-    choice = choose(Op.LINEAR, QKV, expand=Tiles(num_warps=8))
+    choice = choose(Op.LINEAR, QKV, expand=Config(num_warps=8))
     assert choice.plan.method is Method.PLAIN
     assert marks(choice) == (11, 12)
     assert (choice.plan.expand.num_warps, choice.plan.expand.registers) == (8, 0)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Config, Method, Op, Plan, Shape
 from lora_ops.tuning.table_file import JOINT_KERNELS, VALUES, Table, file_name, read_table, write_table
-from lora_ops.tuning.tiles import Method, Op, Plan, Shape, Tiles
 from tests.tuning.tables import NONE, QKV, W13, layer_of, table_text
 
 STORED = Path(__file__).with_name("version_1.json")
@@ -17,7 +17,7 @@ STORED = Path(__file__).with_name("version_1.json")
 
 def tiles(kernel):
     return st.builds(
-        Tiles, **{name: st.sampled_from(own) | st.just(0) for name, own in VALUES[kernel].items()}
+        Config, **{name: st.sampled_from(own) | st.just(0) for name, own in VALUES[kernel].items()}
     )
 
 
@@ -51,15 +51,15 @@ def test_round_trip_in_any_order(tmp_path, gpu, plans):
 
 def test_version_1_keeps_its_meaning():
     tall, experts = QKV._replace(rows=512), Shape(1, 768, (2048,), 32, 2, 8, 128)
-    warps = {count: Tiles(num_warps=count) for count in (1, 2, 4, 8, 16)}
+    warps = {count: Config(num_warps=count) for count in (1, 2, 4, 8, 16)}
     plans = {
-        (Op.ADD, QKV): Plan(Method.PLAIN, Tiles(16, 32, 256, 2, 4, 3, 8, 528), Tiles(0, 128, registers=64)),
-        (Op.LINEAR, QKV): Plan(Method.PROJECTED, Tiles(split=2), NONE, Tiles(256, num_stages=12)),
+        (Op.ADD, QKV): Plan(Method.PLAIN, Config(16, 32, 256, 2, 4, 3, 8, 528), Config(0, 128, registers=64)),
+        (Op.LINEAR, QKV): Plan(Method.PROJECTED, Config(split=2), NONE, Config(256, num_stages=12)),
         (Op.ADD, tall): Plan(Method.CHAINED, NONE, NONE),
         (Op.LINEAR, tall): Plan(Method.PLAIN, NONE, NONE),
         (Op.ADD, experts): Plan(Method.CHAINED, warps[1], warps[2], warps[4]),
-        (Op.ADD, experts._replace(is_w2=True)): Plan(Method.CHAINED, warps[8], warps[16], Tiles(split=3)),
-        (Op.ADD, Shape(8192, 7, (5,), 512, 4)): Plan(Method.PLAIN, NONE, Tiles(num_stages=2)),
+        (Op.ADD, experts._replace(is_w2=True)): Plan(Method.CHAINED, warps[8], warps[16], Config(split=3)),
+        (Op.ADD, Shape(8192, 7, (5,), 512, 4)): Plan(Method.PLAIN, NONE, Config(num_stages=2)),
     }
     assert read_table(STORED) == Table("NVIDIA H200", plans, json.loads(STORED.read_text())["notes"])
 
@@ -124,7 +124,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with mock.patch("os.fsync", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         write_table(path, Table("sm90", {}))
     with pytest.raises(ValueError, match="block_size_m"):
-        write_table(path, Table("sm90", {(Op.ADD, QKV): Plan(Method.PLAIN, Tiles(17), NONE)}))
+        write_table(path, Table("sm90", {(Op.ADD, QKV): Plan(Method.PLAIN, Config(17), NONE)}))
     with pytest.raises(ValueError, match="no entry for"):
         write_table(path, Table("sm90", {(Op.WRITE, QKV): Plan(Method.PLAIN, NONE, NONE)}))
     assert read_table(path) == old

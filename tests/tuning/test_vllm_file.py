@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from lora_ops.tuning.tiles import Method, Op, Tiles
+from lora_ops.tuning.configs import Config, Method, Op
 from tests.tuning.tables import H200, QKV, W2, W13, choose, expand_alone, nested, put_vllm, ruled
 
 LEAF = {"block_m": 32}
@@ -64,7 +64,7 @@ def test_values_become_the_nearest_that_we_can_launch(folder, spell, inputs, spl
     for kind in ("SHRINK", "EXPAND_TRUE"):
         put_vllm(folder, kind, nested([1, 3, 1, 1, 1], {spell(key): value for key, value in leaf.items()}))
     plan = choose(Op.ADD, QKV._replace(inputs=inputs)).plan
-    assert plan.shrink._replace(programs=0) == Tiles(128, 16, 256, 8, 16, 1, split)
+    assert plan.shrink._replace(programs=0) == Config(128, 16, 256, 8, 16, 1, split)
     assert plan.expand[:7] == (128, 16, 256, 8, 16, 1, 1)
 
 

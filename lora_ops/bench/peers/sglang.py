@@ -19,7 +19,7 @@ from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear, Pro
 _KERNELS = "sglang.kernels.ops.lora.common"
 _RUNTIME = "sglang.srt.lora"
 
-Tiles = dict[str, Any]
+Config = dict[str, Any]
 
 
 def _router() -> Any:
@@ -64,7 +64,7 @@ def dense(layers: Sequence[Layer], slots: Tensor, case: Case) -> list[Linear]:
     return [bind(layer) for layer in layers]
 
 
-def _tilings(rank: int) -> dict[str, Tiles]:
+def _tilings(rank: int) -> dict[str, Config]:
     """Those that it ships for Hopper, and a few more."""
     shipped = (resources.files("sglang") / "srt/lora/moe/configs/sm90.plans.json").read_text()
     tilings = {
@@ -89,7 +89,7 @@ def _tilings(rank: int) -> dict[str, Tiles]:
     return tilings
 
 
-def _projection(projection: Projection, unsorted: object) -> Callable[[Tiles, object], None]:
+def _projection(projection: Projection, unsorted: object) -> Callable[[Config, object], None]:
     """Stacks the factors once, for all tilings. Its experts' slots are padded to their capacity."""
     shrinks, expands = load(f"{_KERNELS}.lora_a"), load(f"{_KERNELS}.lora_b")
     factors, is_w2 = projection.adapters, projection.is_w2
@@ -99,7 +99,7 @@ def _projection(projection: Projection, unsorted: object) -> Callable[[Tiles, ob
     shrink, expand = ("down_a", "down_b") if is_w2 else ("gate_up_a", "gate_up_b")
     geometry = functools.cache(lambda width: expands.slice_geometry(offsets, width, b.device))
 
-    def run(tiles: Tiles, route: object) -> None:
+    def run(tiles: Config, route: object) -> None:
         if is_w2 and tiles["per_row"]:
             shrinks.per_row_lora_a(x, a, hidden, unsorted, config=tiles[shrink], pair_input=True)
         else:
@@ -132,11 +132,11 @@ def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list
     unsorted = build_route(block_size=1, view="raw")
     bound = [[_projection(projection, unsorted) for projection in block] for block in blocks]
 
-    def steps(tiles: Tiles) -> list[Step]:
+    def steps(tiles: Config) -> list[Step]:
         workspace = load(f"{_RUNTIME}.workspace").LoraWorkspace()
         workspace.begin_forward(graph_mode=True)
 
-        def step(runs: Sequence[Callable[[Tiles, object], None]]) -> None:
+        def step(runs: Sequence[Callable[[Config, object], None]]) -> None:
             route = build_route(
                 block_size=tiles["routing_block_size"], workspace=workspace, tensor_prefix="moe"
             )

@@ -7,8 +7,8 @@ from torch import Tensor
 
 import lora_ops
 from fake_impls import checks
-from lora_ops.arguments import require_tensors
 from lora_ops.integrations.vllm import ops
+from lora_ops.ops.arguments import require_tensors
 
 MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 

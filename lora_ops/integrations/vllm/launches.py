@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks, layout
-from lora_ops.batch import Batch, batch_of
 from lora_ops.kernels import plans
 from lora_ops.kernels.calls import call_of
-from lora_ops.kernels.expanding import launch_expand
+from lora_ops.kernels.expand import launch_expand
 from lora_ops.kernels.running import run_planned
-from lora_ops.kernels.shrinking import launch_shrink
-from lora_ops.tuning.tiles import Op, Plan
-from lora_ops.views import as_rows, writable_rows
+from lora_ops.kernels.shrink import launch_shrink
+from lora_ops.ops.batch import Batch, batch_of
+from lora_ops.ops.views import as_rows, writable_rows
+from lora_ops.tuning.configs import Op, Plan
 
 
 class _LeadingRows(Batch):

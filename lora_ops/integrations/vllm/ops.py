@@ -18,7 +18,8 @@ from torch import Tensor
 
 import lora_ops
 from fake_impls import checks
-from lora_ops import portable, registry
+from lora_ops import torch_backend
+from lora_ops.ops import registration
 
 _library = torch.library.Library("lora_vllm", "DEF")
 _SIZES = "_lora_ops_sizes"
@@ -27,7 +28,7 @@ _SIZES = "_lora_ops_sizes"
 @functools.cache
 def _launches(device_type: str) -> ModuleType | None:
     """None where the PyTorch back end serves."""
-    if device_type != "cuda" or registry.gpu_back_end() is portable:
+    if device_type != "cuda" or registration.gpu_back_end() is torch_backend:
         return None
     return importlib.import_module("lora_ops.integrations.vllm.launches")
 
@@ -87,7 +88,7 @@ def _shrink(y: Tensor, x: Tensor, a: list[Tensor], slots: Tensor, routing: Tenso
     if launches:
         launches.shrink(y, x, a, routing, scaling)
     else:
-        y.copy_(portable.shrink(x, a, routing, scaling))
+        y.copy_(torch_backend.shrink(x, a, routing, scaling))
 
 
 def _expand(
@@ -121,7 +122,7 @@ def _expand(
     if launches:
         launches.expand(y, hidden, b, routing, offset)
     else:
-        portable.expand(y, hidden.float(), b, routing, offset=offset)
+        torch_backend.expand(y, hidden.float(), b, routing, offset=offset)
 
 
 def _add_lora(
@@ -148,7 +149,7 @@ def _add_lora(
         return
     if not add_inputs:
         y.narrow(-1, 0, width).zero_()
-    portable.add_lora(y, x, a, b, routing, scaling)
+    torch_backend.add_lora(y, x, a, b, routing, scaling)
 
 
 def _register(op: Callable[..., None]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lora_ops.functional import Adapters, expand
-from lora_ops.grad_mode import is_trained
+from lora_ops.ops.grad_mode import is_trained
 from lora_ops.pool.assignment import Assignment, Rows
 from lora_ops.pool.bank import Cell, Spec
 from lora_ops.pool.layers.low_rank import LowRank

@@ -1,0 +1,173 @@
+"""Every private or version-dependent use of PyTorch, Triton and Gluon.
+
+Where a private call is only a shortcut, the public way serves if a release lacks it. Where there is no
+public way, the feature that needs it fails when it is used, and the rest of the package works.
+Triton is imported only by the functions that need it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Dispatch
+
+
+def _any_requires_grad(*arguments: Any) -> bool:
+    return any(
+        _any_requires_grad(*value) if isinstance(value, (list, tuple))
+        else isinstance(value, Tensor) and value.requires_grad
+        for value in arguments
+    )  # fmt: skip
+
+
+any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+
+# Far less host time than asking about one device, but it overlooks MPS.
+may_autocast: Callable[[], bool] = (
+    torch._C._is_any_autocast_enabled
+    if hasattr(torch._C, "_is_any_autocast_enabled") and not torch.backends.mps.is_built()
+    else lambda: True
+)
+
+may_be_in_torch_func: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+
+
+def is_in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def call_below_autograd(op: Any, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """True where it cannot be told, which costs the callers only a `detach`."""
+    return not hasattr(tensor, "_is_view") or tensor._is_view()
+
+
+def reshape_without_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A contiguous tensor in another shape, which autograd does not track as a view."""
+    if hasattr(torch.ops.aten, "_unsafe_view"):
+        return torch.ops.aten._unsafe_view.default(tensor, shape)
+    return tensor.view(shape).clone()
+
+
+def register_namedtuple(kind: type, serialized_name: str) -> None:
+    """Lets an exported program that takes one be saved and loaded."""
+    _pytree._register_namedtuple(kind, serialized_type_name=serialized_name)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first use imports the compiler, which takes seconds."""
+        return False
+
+
+# torch.compile
+
+# For a process that will make meta tensors, which import it.
+COMPILER_MODULE = "torch._dynamo"
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """CUDA graphs then read the tensor in place. Without the mark they copy it at every replay."""
+    if mark := getattr(torch._dynamo, "mark_static_address", None):
+        mark(tensor, guard=False)
+
+
+# Autograd's bookkeeping
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with every write in place."""
+    return tensor._version
+
+
+def backward_task() -> int:
+    """The number of the running backward pass, or -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> int:
+    """The sequence number of the autograd node that is running, or -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def next_node() -> int:
+    """The sequence number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def drop_forward_hooks(module: torch.nn.Module) -> None:
+    """For a shallow copy, which would otherwise share its original's."""
+    module._forward_hooks, module._forward_pre_hooks = {}, {}
+
+
+# Triton
+
+
+def shared_memory_of(device: torch.device) -> int:
+    """The bytes that one program may have."""
+    import triton
+
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
+def compiler_target() -> Any:
+    """Triton's description of the current GPU."""
+    import triton
+
+    return triton.runtime.driver.active.get_current_target()
+
+
+def resource_errors() -> tuple[type[Exception], ...]:
+    """What Triton raises, before a kernel starts, if it lacks shared memory or registers."""
+    from triton.runtime.errors import OutOfResources, PTXASError
+
+    return OutOfResources, PTXASError
+
+
+def build_launcher(kernel: Any) -> None:
+    """Triton 3.6 builds a launcher in C for each signature, and caches it."""
+    import triton
+
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
+@contextmanager
+def compiling_only(gpu: Any) -> Iterator[list[Any]]:
+    """Every launch compiles for `gpu` and does not run. Yields the list that collects the kernels."""
+    from unittest import mock
+
+    import triton
+    from triton.runtime.jit import JITFunction
+
+    compiled: list[Any] = []
+    caches: dict[JITFunction, Any] = {}
+    run = JITFunction.run
+
+    def compile_only(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        own = caches.setdefault(kernel, defaultdict(kernel.create_binder))
+        with mock.patch.object(kernel, "device_caches", own):
+            compiled.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(torch.version, "hip", (torch.version.hip or "0") if gpu.backend == "hip" else None),
+    ):
+        yield compiled

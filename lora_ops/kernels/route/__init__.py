@@ -1,0 +1,1 @@
+"""The kernels that build a routing, whose layout is in fake_impls/layout.py."""

@@ -1,0 +1,194 @@
+"""The ops' gradients, in terms of other ops: every back end has them, and they trace.
+
+The gradient of hidden is a `shrink` of y's gradient with the transpose of B. fake_impls/training.py has
+the ops for the rest. A name with `d_` is a gradient.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fake_impls.training import SCALARS
+from lora_ops.ops.autocast import without_autocast
+from lora_ops.ops.views import as_rows
+
+_ops = torch.ops.lora
+_Gradients = list[Tensor | None]
+
+
+class Formula(NamedTuple):
+    """As `torch.library.register_autograd` takes them."""
+
+    save: Callable[..., None] | None
+    backward: Callable[..., tuple[Any, ...]]
+
+
+def trained_linear(
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None = None,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    **scalars: int,
+) -> Tensor:
+    """`linear` when a gradient is needed."""
+    _refuse_scaling(scaling)
+    in_order = [scalars.get(name, 0) for name in SCALARS]
+    return _Linear.apply(x, weight, bias, routing, scaling, ranks, in_order, len(a), *a, *b)
+
+
+def _refuse_scaling(scaling: Tensor | None) -> None:
+    if scaling is not None and scaling.requires_grad:
+        raise ValueError("scaling requires grad, and has no gradient: pass scaling.detach()")
+
+
+def _refuse_graph() -> None:
+    """What is saved of hidden has no history, so a second derivative would miss terms."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("lora-ops has no second derivatives: leave out create_graph=True")
+
+
+def _any_trained(factors: Sequence[Tensor]) -> bool:
+    return any(factor.requires_grad for factor in factors)
+
+
+def _padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+    """One for each argument that came: the dispatcher drops trailing defaults."""
+    return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def _shaped(d_x: Tensor, shape: torch.Size) -> Tensor:
+    """Not a view, to which autograd would add the gradients of x's other uses in a third tensor."""
+    return d_x if d_x.dim() == len(shape) else torch.ops.aten._unsafe_view.default(d_x, shape)
+
+
+def _of_a(
+    needs: Sequence[bool],
+    x: Tensor,
+    d_hidden: Tensor,
+    a: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+) -> _Gradients:
+    """Each is laid out as its factor is, so that autograd need not copy it."""
+    if not any(needs):
+        return [None] * len(a)
+    if all(needs) and all(factor.shape[1] == a[0].shape[1] for factor in a):
+        transposed = bool(a[0].stride(-1) != 1)
+        d_a = _ops._factor_gradient.default(x, d_hidden, a, routing, scaling, ranks, transposed)
+        return list((d_a.mT if transposed else d_a).unbind())
+    return [
+        _of_a([need], x, part, [factor], routing, scaling, ranks)[0]
+        for need, part, factor in zip(needs, d_hidden.split(1), a, strict=True)
+    ]
+
+
+class _Linear(torch.autograd.Function):
+    """A formula can save only what its op takes or returns, and takes long over lists of tensors."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        routing: Tensor,
+        scaling: Tensor | None,
+        ranks: Tensor | None,
+        scalars: list[int],
+        slices: int,
+        *factors: Tensor,
+    ) -> Tensor:
+        a, b = factors[:slices], factors[slices:]
+        y, hidden = _ops._linear_with_hidden.default(x, weight, a, b, routing, bias, scaling, ranks, scalars)
+        ctx.x_shape, ctx.trains_a = x.shape, _any_trained(a)
+        ctx.save_for_backward(
+            x if ctx.trains_a or weight.requires_grad else None,
+            weight if x.requires_grad else None,
+            hidden if _any_trained(b) else None,
+            routing, scaling, ranks, *factors,
+        )  # fmt: skip
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_graph()
+        x, weight, hidden, routing, scaling, ranks, *factors = ctx.saved_tensors
+        slices, (_, needs_weight, needs_bias) = len(factors) // 2, ctx.needs_input_grad[:3]
+        x, d_y = None if x is None else as_rows(x), as_rows(d_y)
+        found = _ops._linear_gradients.default(
+            d_y, x if ctx.trains_a else None, weight, hidden, factors[:slices], factors[slices:],
+            routing, scaling, ranks,
+        )  # fmt: skip
+        d_x = None if weight is None else _shaped(found.pop(0), ctx.x_shape)
+        d_a = found.pop(0).unbind() if ctx.trains_a else [None] * slices
+        d_b = [None] * slices if hidden is None else found
+        with without_autocast(d_y.device):
+            d_weight = d_y.T @ x if needs_weight and x is not None else None
+            d_bias = d_y.sum(0) if needs_bias else None
+        return d_x, d_weight, d_bias, None, None, None, None, None, *d_a, *d_b
+
+
+def _save_shrink(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
+    x, a, routing, scaling, ranks = inputs
+    _refuse_scaling(scaling)
+    ctx.x_shape = x.shape
+    ctx.save_for_backward(x if _any_trained(a) else None, routing, scaling, ranks, *a)
+
+
+def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
+    """For `shrink_embedding` too, whose x needs none."""
+    _refuse_graph()
+    x, routing, scaling, ranks, *a = ctx.saved_tensors
+    needs_x, needs_a, *_ = ctx.needs_input_grad
+    d_hidden, d_x = d_hidden.to(a[0].dtype), None
+    if needs_x:
+        d_x = _ops._input_gradient.default(d_hidden, a, routing, scaling, ranks)
+        is_fanned_out = routing.dim() == 2 and len(ctx.x_shape) == 2
+        with without_autocast(d_x.device):
+            d_x = d_x.sum(1) if is_fanned_out else _shaped(d_x, ctx.x_shape)
+    return _padded(ctx, d_x, _of_a(needs_a, x, d_hidden, a, routing, scaling, ranks))
+
+
+def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    hidden, b, routing, ranks = inputs
+    ctx.save_for_backward(hidden if _any_trained(b) else None, routing, ranks, *b)
+
+
+def _expand_backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
+    _refuse_graph()
+    hidden, routing, ranks, *b = ctx.saved_tensors
+    needs_hidden, needs_b, *_ = ctx.needs_input_grad
+    columns, d_hidden = d_y.split([factor.shape[-2] for factor in b], -1), None
+    if needs_hidden:
+        parts = [_ops.shrink.default(columns[s], [b[s].mT], routing, None, ranks) for s in range(len(b))]
+        d_hidden = parts[0] if len(parts) == 1 else torch.cat(parts)
+    d_b: _Gradients = [None] * len(b)
+    for s in itertools.compress(range(len(b)), needs_b):
+        part = hidden[s : s + 1].to(d_y.dtype)
+        d_b[s] = _ops._factor_gradient.default(columns[s], part, [b[s].mT], routing, None, ranks, True)[0]
+    return _padded(ctx, d_hidden, d_b)
+
+
+def _no_gradient(*_: Any) -> tuple[Any, ...]:
+    """Without a formula, autograd would only warn, and leave the gradients out."""
+    raise NotImplementedError("lora-ops has no second derivatives")
+
+
+_FORMULAS = {
+    "shrink": Formula(_save_shrink, _shrink_backward),
+    "shrink_embedding": Formula(_save_shrink, _shrink_backward),
+    "_expanded": Formula(_save_expand, _expand_backward),
+}
+
+
+def formula_of(name: str) -> Formula:
+    """The ops without one take only integers, or serve the gradients of others."""
+    return _FORMULAS.get(name, Formula(None, _no_gradient))

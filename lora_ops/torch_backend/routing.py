@@ -1,0 +1,128 @@
+"""Builds a routing, and reads it back by rows or as batches of equal tiles, without looking at its values."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fake_impls import layout
+from lora_ops.ops.batch import Batch
+from lora_ops.tuning.arithmetic import cdiv
+
+# Gathered weights and activations are held for one batch of tiles at a time, of about this size.
+_BATCH_ELEMENTS = 1 << 20
+# Up to here, a copy of the weights for each row costs less than the calls that gather rows into tiles.
+_FEW_ROWS = 32
+
+
+def route(slots: Tensor, num_slots: int) -> Tensor:
+    routing = slots.new_zeros(layout.length(len(slots), num_slots), dtype=torch.int32)
+    groups = torch.where(_is_within(slots, num_slots), slots.long(), num_slots)
+    _fill(routing, groups, num_slots, 1, has_experts=False)
+    routing[len(routing) - len(slots) :] = groups
+    return routing
+
+
+def route_moe(
+    slots: Tensor, topk_ids: Tensor, num_slots: int, num_experts: int, expert_map: Tensor | None = None
+) -> Tensor:
+    routing = slots.new_zeros(layout.moe_shape(len(slots), topk_ids.shape[1], num_slots), dtype=torch.int32)
+    slots, experts = slots.long()[:, None], topk_ids.long()
+    if expert_map is not None:
+        known = torch.where(_is_within(experts, len(expert_map)), experts, len(expert_map))
+        experts = F.pad(expert_map.long(), (0, 1), value=-1)[known]
+    has_adapter = _is_within(slots, num_slots) & _is_within(experts, num_experts)
+    groups = torch.where(has_adapter, experts * num_slots + slots, num_experts * num_slots)
+    _fill(routing.view(-1), groups.flatten(), num_slots, num_experts, has_experts=True)
+    return routing
+
+
+def _is_within(ids: Tensor, count: int) -> Tensor:
+    return (ids >= 0) & (ids < count)
+
+
+def _fill(routing: Tensor, groups: Tensor, num_slots: int, num_experts: int, has_experts: bool) -> None:
+    """A row's group is expert * L + slot, or E * L if it has no adapter."""
+    rows = len(groups)
+    if rows == 0:
+        return
+    groups, routing[:rows] = groups.sort(stable=True)
+    place = torch.arange(rows, device=groups.device)
+    index, stop = place - torch.searchsorted(groups, groups), torch.searchsorted(groups, groups, right=True)
+    slots = torch.where(groups < num_experts * num_slots, groups % num_slots, -1)
+    experts = groups // num_slots % num_experts
+    for height in layout.TILE_HEIGHTS:
+        start, capacity = layout.table(rows, num_slots, height, has_experts)
+        opened = (index % height == 0).cumsum(0)
+        first = torch.searchsorted(opened, torch.arange(1, capacity + 1, device=groups.device))
+        entries = torch.stack([place, layout.tag((stop - place).clamp(max=height), slots, experts)], 1)
+        routing[start : start + capacity * layout.ENTRY_WORDS] = F.pad(entries, (0, 0, 0, 1))[first].flatten()
+
+
+class Owners(NamedTuple):
+    """A dense batch row by row, for work that needs no tiles."""
+
+    slots: Tensor  # [T]: safe to index with, even where the row has no adapter
+    in_rank: Tensor  # bool [T, 1, R]
+
+
+def owners_of(batch: Batch, rank: int) -> Owners:
+    """T is not 0. A decode step runs this in every layer, and its time is that of its calls: add none."""
+    slots = batch.routing[-batch.rows :]
+    safe_slots = slots.clamp(0, batch.num_slots - 1)
+    ranks = (slots == safe_slots) * (rank if batch.ranks is None else batch.ranks.index_select(0, safe_slots))
+    return Owners(safe_slots, torch.arange(rank, device=slots.device) < ranks.view(-1, 1, 1))
+
+
+def few_rows(batch: Batch, rank: int, features: int) -> Owners | None:
+    """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits."""
+    if batch.top_k or not 0 < batch.rows <= _FEW_ROWS or batch.rows * rank * features > _BATCH_ELEMENTS:
+        return None
+    return owners_of(batch, rank)
+
+
+class TileBatch(NamedTuple):
+    slots: Tensor  # [tiles]: safe to index with, even where the tile has no adapter
+    experts: Tensor  # [tiles]: likewise
+    in_rank: Tensor  # bool [tiles, R]
+    sources: Tensor  # [tiles, height]: the rows to read; padding reads some valid row
+    targets: Tensor  # [tiles * height]: the rows to write; one past the last for padding and bare rows
+
+    def of(self, factor: Tensor) -> Tensor:
+        """A copy of each tile's matrix."""
+        if factor.dim() == 3:
+            return factor.index_select(0, self.slots)
+        return factor[self.slots, self.experts % factor.shape[1]]
+
+
+def tile_batches(batch: Batch, rank: int, features: int) -> Iterator[TileBatch]:
+    """Every tile that could have an adapter, for a product with `features` inputs or outputs.
+
+    All batches have one shape, so BLAS sums a row in the same order whichever batch it falls in.
+    """
+    rows, num_slots, routing = batch.rows, batch.num_slots, batch.routing.view(-1)
+    if rows == 0:
+        return
+    # Factors that all experts share do not say into how many groups the routing has cut the rows.
+    groups = rows if batch.top_k and batch.experts == 1 else num_slots * batch.experts
+    # Each group may end in a nearly empty tile, so tiles grow only as far as that stays a small share.
+    height = max((h for h in layout.TILE_HEIGHTS if 4 * h * groups <= rows), default=layout.TILE_HEIGHTS[0])
+    tiles = layout.most_tiles(rows, groups, height)
+    batches = min(tiles, max(1, cdiv(tiles * (height + rank) * features, _BATCH_ELEMENTS)))
+    per_batch = cdiv(tiles, batches)
+    entries = routing[batch.table(height)[0] :][: tiles * layout.ENTRY_WORDS].view(tiles, -1).long()
+    start, tag = F.pad(entries, (0, 0, 0, -tiles % per_batch)).unbind(1)
+    count, slot, expert = layout.untag(tag)
+
+    safe_slot = slot.clamp(0, num_slots - 1)
+    has_adapter = (slot == safe_slot) & ((expert < batch.experts) | (batch.experts == 1))
+    tile_rank = torch.where(has_adapter, rank if batch.ranks is None else batch.ranks[safe_slot], 0)
+    in_rank = torch.arange(rank, device=routing.device) < tile_rank[:, None]
+    index = torch.arange(height, device=routing.device)
+    sources = routing[(start[:, None] + index).clamp(0, rows - 1)].long().clamp(0, rows - 1)
+    targets = torch.where((index < count[:, None]) & in_rank[:, :1], sources, rows)
+    for first in range(0, len(slot), per_batch):
+        own = slice(first, first + per_batch)
+        yield TileBatch(safe_slot[own], expert[own], in_rank[own], sources[own], targets[own].flatten())

@@ -1,0 +1,45 @@
+import re
+
+import pytest
+import torch
+
+from lora_ops import cli
+from lora_ops.bench.workload import Layer, checked_error
+from lora_ops.cli import demo
+from tests.support.layers import make_layer
+
+
+def test_the_demo_checks_and_times(capsys):
+    cli.main(["demo"])
+    printed = capsys.readouterr().out
+    assert printed.count("of float64") == 2
+    assert re.search(r"base layer +[\d.]+ us\nwith adapters +[\d.]+ us", printed)
+
+
+def test_the_check_before_timing_sees_one_dropped_adapter():
+    layer = make_layer("cpu")
+    y = layer.run("linear")
+    assert checked_error(y, layer.x, Layer(layer.weight, layer.adapters), layer.slots) < 0.01
+    y[0] = torch.nn.functional.linear(layer.x[0], layer.weight)
+    with pytest.raises(ArithmeticError, match="worst row"):
+        checked_error(y, layer.x, Layer(layer.weight, layer.adapters), layer.slots)
+
+
+def test_no_command_is_a_usage_error(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "lora-ops --help" in line
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(OSError("no room"), "lora-ops demo: error: no room"), (KeyboardInterrupt(), 130)]
+)
+def test_a_command_that_stops_shows_no_traceback(monkeypatch, error, code):
+    def run(options):
+        raise error
+
+    monkeypatch.setattr(demo, "run", run)
+    with pytest.raises(SystemExit) as stopped:
+        cli.main(["demo"])
+    assert stopped.value.code == code

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lora_ops
 from tests.pool.models import tokens
-from tests.pool.test_training import frozen, loss_of, taken_gradients
+from tests.pool.training.test_gradients import frozen, loss_of, taken_gradients
 from tests.support.back_ends import DEVICES
 
 

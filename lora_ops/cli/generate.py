@@ -9,7 +9,7 @@ import torch
 
 import lora_ops
 from fake_impls import checks
-from lora_ops.pool import config, files
+from lora_ops.pool.peft import config, files
 
 
 class _Prompt(NamedTuple):

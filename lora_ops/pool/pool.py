@@ -13,16 +13,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fake_impls import checks
 from lora_ops.ops.arguments import require
-from lora_ops.pool import files, rewinding, saving, tensors, training
-from lora_ops.pool.adapted import AdaptedModel, has_pool
-from lora_ops.pool.assignment import MAX_SEQUENCES, NO_ADAPTER, NO_CHOICE, Choice
-from lora_ops.pool.bank import Cell
-from lora_ops.pool.config import parse
-from lora_ops.pool.image import Image
-from lora_ops.pool.linking import link
-from lora_ops.pool.paging import Pager
-from lora_ops.pool.patterns import PatternError
-from lora_ops.pool.targets import select
+from lora_ops.pool.layers.targets import select
+from lora_ops.pool.model import AdaptedModel, has_pool
+from lora_ops.pool.peft import files, tensors, writer
+from lora_ops.pool.peft.config import parse
+from lora_ops.pool.peft.patterns import PatternError
+from lora_ops.pool.slots.adapter import PackedAdapter
+from lora_ops.pool.slots.memory import SlotBuffer
+from lora_ops.pool.slots.paging import Pager
+from lora_ops.pool.slots.selection import MAX_SEQUENCES, NO_ADAPTER, NO_CHOICE, Choice
+from lora_ops.pool.training import recomputation, trainable
+from lora_ops.pool.training.gradients import link
 
 _log = logging.getLogger("lora_ops")
 
@@ -64,29 +65,29 @@ class Pool:
     """The adapters of one model, by name. It is made by `attach`, and serves one thread at a time."""
 
     def __init__(self, adapted: AdaptedModel) -> None:
-        self._parts: tuple[AdaptedModel, Pager] | None = adapted, Pager(adapted.bank)
+        self._parts: tuple[AdaptedModel, Pager] | None = adapted, Pager(adapted.memory)
         self._open_uses: list[_Use] = []
         # The cells in which any adapter has been trained. It only grows, so that graphs stay valid.
-        self._trained_cells: dict[Cell, None] = {}
+        self._trained_cells: dict[SlotBuffer, None] = {}
 
     def __repr__(self) -> str:
         if self._parts is None:
             return "<lora_ops pool, detached>"
         adapted, mebibytes = self._parts[0], {place: size / 2**20 for place, size in self.memory().items()}
         return (
-            f"<lora_ops pool: {len(adapted.targets)} layers, {adapted.bank.num_slots} slots of rank "
-            f"{adapted.max_rank} in {mebibytes['slots']:,.1f} MiB on {adapted.bank.device}, "
+            f"<lora_ops pool: {len(adapted.targets)} layers, {adapted.memory.num_slots} slots of rank "
+            f"{adapted.max_rank} in {mebibytes['slots']:,.1f} MiB on {adapted.memory.device}, "
             f"{mebibytes['host']:,.1f} MiB of adapters on the host>"
         )
 
     def memory(self) -> dict[str, int]:
         """Bytes of the "slots" and trained "parameters" on the device, and of adapters on the "host"."""
         adapted, pager = self._attached()
-        images = pager.images.values()
+        packed_adapters = pager.packed_adapters.values()
         return {
-            "slots": adapted.bank.nbytes,
-            "parameters": sum(own.nbytes for image in images for own in image.parameters.values()),
-            "host": sum(image.host_bytes for image in images),
+            "slots": adapted.memory.nbytes,
+            "parameters": sum(own.nbytes for packed in packed_adapters for own in packed.parameters.values()),
+            "host": sum(packed.host_bytes for packed in packed_adapters),
         }
 
     def load(
@@ -101,21 +102,21 @@ class Pool:
         require("name", name, str, "a string")
         saved = _saved(name, source, config)
         parsed = parse(saved.fields, saved.config_name)
-        with torch.no_grad(), torch.autocast(adapted.bank.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(adapted.memory.device.type, enabled=False):
             try:
                 adapter = tensors.match(saved.tensors, parsed, adapted)
             except ValueError as error:
                 file = saved.config_name if isinstance(error, PatternError) else saved.tensors_name
                 raise ValueError(f"{file}: {error}") from None
-            values = adapted.by_cell(adapter)
-            image = Image(values, training.features_of(saved.fields, adapter))
-            old = pager.images.get(name)
+            values = adapted.by_buffer(adapter)
+            packed = PackedAdapter(values, trainable.features_of(saved.fields, adapter))
+            old = pager.packed_adapters.get(name)
             if old is not None and old.parameters:
-                training.check_resumable(name, old, image)
+                trainable.check_resumable(name, old, packed)
                 old.assign(values)
                 pager.refresh()
             else:
-                pager.put(name, image)
+                pager.put(name, packed)
 
     def create(
         self, name: str, rank: int = 16, alpha: float = 32, targets: str | Collection[str] | None = None
@@ -126,28 +127,28 @@ class Pool:
         """
         adapted, pager = self._attached()
         require("name", name, str, "a string")
-        if name in pager.images:
+        if name in pager.packed_adapters:
             raise ValueError(f"an adapter is named {name!r} already: unload it first")
         _check_size("rank", rank, adapted.max_rank)
-        values = adapted.by_cell(training.initial(adapted, rank, alpha, targets))
-        image = Image(values)
-        self._train(name, image, values)
-        pager.put(name, image)
+        values = adapted.by_buffer(trainable.initial(adapted, rank, alpha, targets))
+        packed = PackedAdapter(values)
+        self._train(name, packed, values)
+        pager.put(name, packed)
 
     def parameters(self, name: str) -> list[nn.Parameter]:
         """An adapter's A and B in float32, for an optimiser. This call makes a loaded adapter trainable."""
-        image = self._attached()[1].image(name)
-        if not image.parameters:
-            training.check_trainable(name, image)
-            self._train(name, image, image.values())
-        return list(image.parameters.values())
+        packed = self._attached()[1].packed(name)
+        if not packed.parameters:
+            trainable.check_trainable(name, packed)
+            self._train(name, packed, packed.values())
+        return list(packed.parameters.values())
 
     def save(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Write an adapter in PEFT's format. If this raises, the folder is as it was."""
         adapted, pager = self._attached()
-        image = pager.image(name)
-        training.check_savable(name, image)
-        saving.save(adapted, image.values(), Path(folder))
+        packed = pager.packed(name)
+        trainable.check_savable(name, packed)
+        writer.save(adapted, packed.values(), Path(folder))
 
     def unload(self, name: str) -> None:
         """Forget an adapter."""
@@ -162,17 +163,17 @@ class Pool:
     def use(self, names: str | Sequence[str | None] | None) -> Iterator[None]:
         """Run the model with an adapter or None for each sequence, or with one for all of them."""
         adapted, pager = self._attached()
-        if rewinding.is_in_backward():
+        if recomputation.is_in_backward():
             raise RuntimeError("pool.use cannot be entered in a checkpointed function: enter it outside")
         use = self._page_in(names)
         self._open_uses.append(use)
         try:
-            adapted.assignment.set(use.choice)
+            adapted.selection.set(use.choice)
             with register_optimizer_step_post_hook(lambda *_: pager.refresh()):
                 yield
         finally:
             self._open_uses.pop()
-            adapted.assignment.set(self._open_uses[-1].choice if self._open_uses else NO_CHOICE)
+            adapted.selection.set(self._open_uses[-1].choice if self._open_uses else NO_CHOICE)
 
     def detach(self) -> None:
         """Leave the model as it was before `attach`, and let go of the adapters."""
@@ -199,22 +200,22 @@ class Pool:
         if not 1 <= len(entries) <= MAX_SEQUENCES:
             raise ValueError(f"names must have 1 to {MAX_SEQUENCES} entries, got {len(entries)}")
         named = [name for name in entries if name is not None]
-        images = {name: image for image, name in zip(map(pager.image, named), named, strict=True)}
-        places = pager.page_in(images, self._held())
+        packed_adapters = {name: packed for packed, name in zip(map(pager.packed, named), named, strict=True)}
+        places = pager.page_in(packed_adapters, self._held())
         slots = [NO_ADAPTER if name is None else places[name] for name in entries]
         choice = Choice(slots[0] if is_single else slots)
         if self._trained_cells and not torch.is_inference_mode_enabled():
-            trained = {places[name]: image for name, image in images.items() if image.parameters}
+            trained = {places[name]: packed for name, packed in packed_adapters.items() if packed.parameters}
             choice = choice._replace(links=link(list(self._trained_cells), trained))
         return _Use(places, choice)
 
-    def _train(self, name: str, image: Image, values: Mapping[Cell, Tensor]) -> None:
+    def _train(self, name: str, packed: PackedAdapter, values: Mapping[SlotBuffer, Tensor]) -> None:
         adapted, _ = self._attached()
         if name in self._held():
             raise ValueError("an adapter cannot start training inside a pool.use that names it")
-        image.make_trainable(values, adapted.factor_cells(values))
-        adapted.trained[name] = nn.ParameterList(image.parameters.values())
-        self._trained_cells |= dict.fromkeys(image.parameters)
+        packed.make_trainable(values, adapted.lora_buffers(values))
+        adapted.trained[name] = nn.ParameterList(packed.parameters.values())
+        self._trained_cells |= dict.fromkeys(packed.parameters)
 
 
 def _saved(name: str, source: object, config: Any) -> files.Saved:

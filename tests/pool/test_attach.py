@@ -129,7 +129,7 @@ def test_a_layer_keeps_a_forward_of_its_own(name, mode):
     layers, x = assorted_layers(), torch.randn(2, 3, 4)
     expected = layers[name](x) + x * torch.tensor([1, 0]).view(2, 1, 1)
     pool = lora_ops.attach(layers, 1, 8)
-    identity = {f"base_model.model.{name}.lora_{factor}.weight": torch.eye(4) for factor in "AB"}
+    identity = {f"base_model.model.{name}.lora_{matrix}.weight": torch.eye(4) for matrix in "AB"}
     pool.load("a", identity, config={"r": 4, "lora_alpha": 4})
     with mode(), pool.use(["a", None]):
         torch.testing.assert_close(layers[name](x), expected)
@@ -139,8 +139,8 @@ def test_the_memory_is_reported(caplog):
     with caplog.at_level("INFO", "lora_ops"):
         pool = lora_ops.attach(nn.Sequential(nn.Linear(1024, 3072)), num_slots=4, max_rank=16)
     assert "1 layers, 4 slots of rank 16 in 1.0 MiB" in caplog.text
-    factors = {"lora_A.weight": torch.ones(2, 1024), "lora_B.weight": torch.ones(3072, 2)}
-    pool.load("a", {f"base_model.model.0.{key}": t for key, t in factors.items()}, config={"r": 2})
+    lora_weights = {"lora_A.weight": torch.ones(2, 1024), "lora_B.weight": torch.ones(3072, 2)}
+    pool.load("a", {f"base_model.model.0.{key}": t for key, t in lora_weights.items()}, config={"r": 2})
     pool.create("b", rank=3)
     expected = {"slots": 4 * 16 * 4096 * 4, "parameters": 3 * 4096 * 4, "host": 2 * 4096 * 4}
     assert pool.memory() == pytest.approx(expected, rel=1e-3)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from lora_ops.functional import Adapters, expand
 from lora_ops.ops.grad_mode import is_trained
-from lora_ops.pool.assignment import Assignment, Rows
-from lora_ops.pool.bank import Cell, Spec
-from lora_ops.pool.layers.low_rank import LowRank
+from lora_ops.pool.layers.lora_weights import LoraSlots
+from lora_ops.pool.slots.memory import SlotBuffer, Spec
+from lora_ops.pool.slots.selection import Rows, Selection
 
 Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
 Values = dict[str, Tensor]  # what one adapter puts in a layer's cells, by their names
@@ -24,25 +24,25 @@ class Layer:
     def __init__(self, path: str, module: nn.Module) -> None:
         self.path, self.original = path, module.forward
         self.module: Any = module
-        self.cells: dict[str, Cell] = {}
-        self.assignment: Assignment
+        self.buffers: dict[str, SlotBuffer] = {}
+        self.selection: Selection
         self._parameter_names = list(inspect.signature(self.original).parameters)
         self.device = next(iter((*module.parameters(), *module.buffers()))).device
 
-    def low_ranks(self) -> list[LowRank]:
+    def loras(self) -> list[LoraSlots]:
         """One for each weight that takes LoRA."""
         return []
 
     def specs(self) -> dict[str, Spec]:
         """Every cell that the layer may come to have."""
-        specs = {name: spec for own in self.low_ranks() for name, spec in own.specs().items()}
+        specs = {name: spec for own in self.loras() for name, spec in own.specs().items()}
         return specs | {REPLACED: Spec((), torch.int32, neutral=0)}
 
     def initial(self, rank: int, scaling: float) -> Values:
         """For a new adapter."""
         return {
             name: value
-            for own in self.low_ranks()
+            for own in self.loras()
             for name, value in own.values(own.initial(rank, scaling)).items()
         }
 
@@ -53,25 +53,25 @@ class Layer:
         return x.shape[:-1]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.assignment.rewind()
+        self.selection.rewind()
         if not (self._is_recorded() or self.is_used()):
             return self.original(*args, **kwargs)
         inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
         shape = self.shape_of_rows(inputs[0])
-        rows = self.assignment.rows(shape)
+        rows = self.selection.rows(shape)
         if rows is not None:
             return self.adapted(rows, functools.partial(self.original, *args, **kwargs), *inputs)
         if self.is_used():
-            raise self.assignment.refusal(shape, self.path)
+            raise self.selection.refusal(shape, self.path)
         return self.original(*args, **kwargs)
 
     def is_used(self) -> bool:
         """By any loaded adapter. A graph that asks this is compiled again when the answer changes."""
-        return any(cell.users for cell in self.cells.values())
+        return any(buffer.users for buffer in self.buffers.values())
 
     def needs(self, name: str) -> bool:
         """Whether this call has to apply a cell."""
-        return name in self.cells and (self._is_recorded() or self.cells[name].users > 0)
+        return name in self.buffers and (self._is_recorded() or self.buffers[name].users > 0)
 
     def _is_recorded(self) -> bool:
         """A graph must also serve the adapters that are loaded after it."""
@@ -85,7 +85,7 @@ class Layer:
 
     def where_replaced(self, rows: Rows, own: Tensor, others: Tensor) -> Tensor:
         """Of two results with the same rows, `own` in the sequences whose adapter replaces the module."""
-        is_replaced = self.cells[REPLACED].of(rows.slots) != 0
+        is_replaced = self.buffers[REPLACED].of(rows.slots) != 0
         split = (rows.sequences or 1, -1)
         chosen = torch.where(is_replaced[:, None], own.reshape(split).to(others.dtype), others.reshape(split))
         return chosen.view(others.shape)

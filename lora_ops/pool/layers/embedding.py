@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lora_ops.functional import expand_, shrink_embedding
-from lora_ops.pool.assignment import Rows
-from lora_ops.pool.bank import Spec
 from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
-from lora_ops.pool.layers.low_rank import LowRank
+from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
+from lora_ops.pool.slots.memory import Spec
+from lora_ops.pool.slots.selection import Rows
 
 # Models call these on one row of ids, and broadcast the result over the batch.
 _SHARED_BY_SEQUENCES = ("position_embeddings", "token_type_embeddings", "wpe")
@@ -21,7 +21,7 @@ class Embedding(MatrixLayer):
     def __init__(self, path: str, module: Any, max_rank: int) -> None:
         vocabulary, features = module.weight.shape
         super().__init__(
-            path, module, LowRank(features, vocabulary, max_rank, module.weight.dtype, is_table=True)
+            path, module, LoraSlots(features, vocabulary, max_rank, module.weight.dtype, is_table=True)
         )
         self.output_scale = float(getattr(module, "embed_scale", 1))
         self._is_shared = path.rpartition(".")[2] in _SHARED_BY_SEQUENCES
@@ -30,7 +30,7 @@ class Embedding(MatrixLayer):
         return weight.T
 
     def specs(self) -> dict[str, Spec]:
-        weight = Spec((self.low_rank.inputs, self.low_rank.outputs), self.low_rank.dtype)
+        weight = Spec((self.lora.in_features, self.lora.out_features), self.lora.dtype)
         return super().specs() | {"weight": weight}
 
     def replacement(self, weight: Tensor) -> Values:
@@ -38,20 +38,20 @@ class Embedding(MatrixLayer):
 
     def shape_of_rows(self, x: Tensor) -> Sequence[int]:
         if self._is_shared and x.dim() == 2 and x.shape[0] == 1:
-            return self.assignment.sequences_with(x.shape[1]), x.shape[1]
+            return self.selection.sequences_with(x.shape[1]), x.shape[1]
         # A single row of ids is more likely positions than one token of each sequence.
         return x.shape if x.dim() > 1 else (1, x.numel())
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
-        self.check_unmoved(self.module.weight, self.low_rank.dtype)
+        self.check_unmoved(self.module.weight, self.lora.dtype)
         ids, y = inputs[0], base()
         if ids.numel() != rows.sequences * rows.length:
             ids, y = ids.expand(rows.sequences, -1), y.repeat(rows.sequences, 1, 1)
         if self.needs(REPLACED):
-            own = self.cells["weight"].tensor[rows.row_slots(), ids.flatten()]
+            own = self.buffers["weight"].tensor[rows.row_slots(), ids.flatten()]
             y = self.where_replaced(rows, own * self.output_scale, y)
         if self.needs("rank"):
-            adapters = self.low_rank.adapters(self.cells)
+            adapters = self.lora.adapters(self.buffers)
             hidden = shrink_embedding(ids, adapters, rows.routing())
             if hidden.requires_grad and self.module.padding_idx is not None:
                 # As in the base and in PEFT, padding's own column is not trained.

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fake_impls import checks
 from lora_ops.functional import add_moe_lora_, route_moe, shrink
-from lora_ops.pool.assignment import Rows
 from lora_ops.pool.layers.base import Base, Layer, can_add_in_place, plus_expanded
-from lora_ops.pool.layers.low_rank import LowRank
+from lora_ops.pool.layers.lora_weights import LoraSlots
+from lora_ops.pool.slots.selection import Rows
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
@@ -31,13 +31,13 @@ class Experts(Layer):
         self.weights = {}
         for name, rank in max_ranks.items():
             _, inputs, outputs = self._weight(name).shape
-            self.weights[name] = LowRank(outputs, inputs, rank, dtype, (self.count,), f"{name}.")
+            self.weights[name] = LoraSlots(outputs, inputs, rank, dtype, (self.count,), f"{name}.")
         # Elsewhere on a GPU the grouped product waits for the device, which a CUDA graph cannot.
         self._grouping_syncs = self.device.type == "cuda" and not (
             dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
         )
 
-    def low_ranks(self) -> list[LowRank]:
+    def loras(self) -> list[LoraSlots]:
         return list(self.weights.values())
 
     def _weight(self, name: str) -> Tensor:
@@ -64,7 +64,7 @@ class Experts(Layer):
 
     def _project(self, name: str, x: Tensor, experts: Tensor, ends: Tensor, routing: Tensor) -> Tensor:
         module = self.module
-        weight, low_rank = self._weight(name), self.weights[name]
+        weight, lora = self._weight(name), self.weights[name]
         x = x.to(weight.dtype)
         if self._grouping_syncs and (
             module.config._experts_implementation == "batched_mm" or len(x) <= self.count
@@ -74,9 +74,9 @@ class Experts(Layer):
             y = self._grouped_mm(x, weight, ends)
         if module.has_bias:
             y = y + getattr(module, f"{name}_bias")[experts]
-        if not self.needs(low_rank.rank_cell):
+        if not self.needs(lora.rank_name):
             return y
-        adapters = low_rank.adapters(self.cells)
+        adapters = lora.adapters(self.buffers)
         if not can_add_in_place(y, adapters, x):
             return plus_expanded(y, shrink(x, adapters, routing), adapters, routing)
         add_moe_lora_(y[:, None], x, adapters, routing)

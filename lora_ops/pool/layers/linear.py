@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from fake_impls import checks
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink
-from lora_ops.pool.assignment import Rows
-from lora_ops.pool.bank import Spec
 from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
-from lora_ops.pool.layers.low_rank import LowRank
+from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
+from lora_ops.pool.slots.memory import Spec
+from lora_ops.pool.slots.selection import Rows
 from lora_ops.tuning.arithmetic import cdiv
 
 
@@ -25,7 +25,7 @@ class Linear(MatrixLayer):
     def __init__(self, path: str, module: Any, max_rank: int) -> None:
         weight = module.weight
         outputs, inputs = self.as_matrix(weight).shape
-        super().__init__(path, module, LowRank(outputs, inputs, max_rank, weight.dtype))
+        super().__init__(path, module, LoraSlots(outputs, inputs, max_rank, weight.dtype))
         self._is_hooked = "forward" in vars(module)  # as by accelerate
         # A replaced weight is cut into pieces of this many rows. Each is then the A of one "expert", so
         # that `shrink` multiplies every row by its own slot's weight, and reads no other slot's.
@@ -33,7 +33,7 @@ class Linear(MatrixLayer):
         self._pieces = cdiv(outputs, self._piece)
 
     def specs(self) -> dict[str, Spec]:
-        weight = Spec((self._pieces * self._piece, self.low_rank.inputs), self.low_rank.dtype)
+        weight = Spec((self._pieces * self._piece, self.lora.in_features), self.lora.dtype)
         return super().specs() | {"weight": weight}
 
     def replacement(self, weight: Tensor) -> Values:
@@ -45,12 +45,12 @@ class Linear(MatrixLayer):
     def product(self, rows: Rows, base: Base, x: Tensor, is_plain: bool) -> Tensor:
         """`is_plain` says that `base` is the product of x with the module's weight and bias as they are."""
         module = self.module
-        self.check_unmoved(module.weight, self.low_rank.dtype)
+        self.check_unmoved(module.weight, self.lora.dtype)
         has_lora = self.needs("rank")
         if self.needs(REPLACED):
             y = self.where_replaced(rows, self._own_product(rows, x), base())
         elif has_lora and is_plain:
-            weight, adapters = self.as_matrix(module.weight), self.low_rank.adapters(self.cells)
+            weight, adapters = self.as_matrix(module.weight), self.lora.adapters(self.buffers)
             return self.affine(
                 rows, linear(x, weight, adapters, rows.routing(), getattr(module, "bias", None))
             )
@@ -59,15 +59,15 @@ class Linear(MatrixLayer):
         return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
 
     def _own_product(self, rows: Rows, x: Tensor) -> Tensor:
-        slots, weights = rows.row_slots(), self.cells["weight"].tensor
+        slots, weights = rows.row_slots(), self.buffers["weight"].tensor
         pieces = torch.arange(self._pieces, device=x.device).expand(slots.shape[0], self._pieces)
         a = weights.unflatten(1, (self._pieces, self._piece))
         y = shrink(
             x.reshape(slots.shape[0], x.shape[-1]).to(a.dtype),
-            Adapters([a], [], ranks=self.cells[REPLACED].tensor),
+            Adapters([a], [], ranks=self.buffers[REPLACED].tensor),
             route_moe(slots, pieces, rows.num_slots, self._pieces),
         )
-        y, bias = y[0].flatten(1)[:, : self.low_rank.outputs], getattr(self.module, "bias", None)
+        y, bias = y[0].flatten(1)[:, : self.lora.out_features], getattr(self.module, "bias", None)
         return y if bias is None else y + bias
 
 
@@ -115,11 +115,11 @@ class OwnForward(MatrixLayer):
     _PROBE = 256
 
     def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype) -> None:
-        super().__init__(path, module, LowRank(module.out_features, module.in_features, max_rank, dtype))
+        super().__init__(path, module, LoraSlots(module.out_features, module.in_features, max_rank, dtype))
 
     def columns(self, start: int, stop: int) -> Tensor:
         """Only the forward knows the weight: it is given unit vectors, and then zeros for the bias."""
-        x = torch.zeros(stop - start + 1, self.low_rank.inputs, dtype=self.low_rank.dtype, device=self.device)
+        x = torch.zeros(stop - start + 1, self.lora.in_features, dtype=self.lora.dtype, device=self.device)
         x[:-1].diagonal(start).fill_(self._PROBE)
         y = self.original(x).float()
         return (y[:-1] - y[-1]).T / self._PROBE
@@ -129,7 +129,7 @@ class OwnForward(MatrixLayer):
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         x, y = inputs[0], base()
-        if isinstance(y, Tensor) and y.shape == (*x.shape[:-1], self.low_rank.outputs):
+        if isinstance(y, Tensor) and y.shape == (*x.shape[:-1], self.lora.out_features):
             return self.affine(rows, _add_lora(self, rows, y, x) if self.needs("rank") else y)
         if self.is_used():
             raise ValueError(f"{self.path} cannot be adapted: it returns more than a linear layer's product")
@@ -137,7 +137,7 @@ class OwnForward(MatrixLayer):
 
 
 def _add_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
-    adapters, x = layer.low_rank.adapters(layer.cells), x.to(layer.low_rank.dtype)
+    adapters, x = layer.lora.adapters(layer.buffers), x.to(layer.lora.dtype)
     if not can_add_in_place(y, adapters, x):
         return plus_expanded(y, shrink(x, adapters, rows.routing()), adapters, rows.routing())
     add_lora_(y, x, adapters, rows.routing())

@@ -6,10 +6,10 @@ The two serve DoRA, `lora_bias` and replaced biases alike: y becomes y * gain + 
 import torch
 from torch import Tensor, nn
 
-from lora_ops.pool.assignment import Rows
-from lora_ops.pool.bank import Spec
 from lora_ops.pool.layers.base import Layer, Values
-from lora_ops.pool.layers.low_rank import Factors, LowRank
+from lora_ops.pool.layers.lora_weights import LoraSlots, LoraWeights
+from lora_ops.pool.slots.memory import Spec
+from lora_ops.pool.slots.selection import Rows
 
 AFFINE = ("gain", "shift")
 
@@ -20,12 +20,12 @@ class MatrixLayer(Layer):
     # What the module multiplies its product with, and so the adapter's too.
     output_scale = 1.0
 
-    def __init__(self, path: str, module: nn.Module, low_rank: LowRank) -> None:
+    def __init__(self, path: str, module: nn.Module, lora: LoraSlots) -> None:
         super().__init__(path, module)
-        self.low_rank = low_rank
+        self.lora = lora
 
-    def low_ranks(self) -> list[LowRank]:
-        return [self.low_rank]
+    def loras(self) -> list[LoraSlots]:
+        return [self.lora]
 
     def initial(self, rank: int, scaling: float) -> Values:
         return super().initial(rank, scaling * self.output_scale)
@@ -42,7 +42,7 @@ class MatrixLayer(Layer):
         raise NotImplementedError
 
     def specs(self) -> dict[str, Spec]:
-        outputs = (self.low_rank.outputs,)
+        outputs = (self.lora.out_features,)
         affine = {
             "gain": Spec(outputs, torch.float32, neutral=1),
             "shift": Spec(outputs, torch.float32, neutral=0),
@@ -50,35 +50,41 @@ class MatrixLayer(Layer):
         return super().specs() | affine
 
     def values(
-        self, factors: Factors | None, magnitude: Tensor | None, lora_bias: Tensor | None, replaced: Values
+        self,
+        lora_weights: LoraWeights | None,
+        magnitude: Tensor | None,
+        lora_bias: Tensor | None,
+        replaced: Values,
     ) -> Values:
         """`magnitude` is DoRA's. `replaced` may hold a weight and a bias."""
         weight = replaced.get("weight")
         values = {} if weight is None else self.replacement(weight)
-        if factors is not None:
-            values |= self.low_rank.values(factors._replace(scaling=factors.scaling * self.output_scale))
+        if lora_weights is not None:
+            values |= self.lora.values(
+                lora_weights._replace(scaling=lora_weights.scaling * self.output_scale)
+            )
         if magnitude is None and lora_bias is None and "bias" not in replaced:
             return values
 
-        gain = torch.ones(self.low_rank.outputs, dtype=torch.float32, device=self.device)
-        if factors is not None and magnitude is not None:
-            gain = magnitude.to(gain) / self._row_norms(factors, weight)
+        gain = torch.ones(self.lora.out_features, dtype=torch.float32, device=self.device)
+        if lora_weights is not None and magnitude is not None:
+            gain = magnitude.to(gain) / self._row_norms(lora_weights, weight)
         base_bias = getattr(self.module, "bias", None)
         base_bias = torch.zeros_like(gain) if base_bias is None else base_bias.to(gain)
         # The gain reaches the base's bias with the rest of y, so the shift takes that out again.
         shift = replaced.get("bias", base_bias).to(gain) - gain * base_bias
-        if factors is not None and lora_bias is not None:
-            shift += gain * factors.scaling * lora_bias.to(gain)
+        if lora_weights is not None and lora_bias is not None:
+            shift += gain * lora_weights.scaling * lora_bias.to(gain)
         if not (gain.isfinite() & shift.isfinite()).all():
             raise ValueError(f"{self.path} would not be finite: DoRA cannot normalise a row of zeros")
         return values | {"gain": gain, "shift": shift}
 
-    def _row_norms(self, factors: Factors, weight: Tensor | None) -> Tensor:
+    def _row_norms(self, lora_weights: LoraWeights, weight: Tensor | None) -> Tensor:
         """Of W + sBA, by expanding the square, since that matrix would be as large as W."""
-        a, b = (factor.to(self.device, torch.float32) for factor in factors[:2])
-        b = b * factors.scaling
+        a, b = (matrix.to(self.device, torch.float32) for matrix in lora_weights[:2])
+        b = b * lora_weights.scaling
         squares = (b @ (a @ a.T) * b).sum(1)
-        step = max(1, _BLOCK_ELEMENTS // max(self.low_rank.outputs, self.low_rank.inputs))
+        step = max(1, _BLOCK_ELEMENTS // max(self.lora.out_features, self.lora.in_features))
         for start in range(0, a.shape[1], step):
             stop = min(start + step, a.shape[1])
             block = self.columns(start, stop) if weight is None else self.as_matrix(weight)[:, start:stop]
@@ -89,5 +95,5 @@ class MatrixLayer(Layer):
     def affine(self, rows: Rows, y: Tensor) -> Tensor:
         if not self.needs("gain"):
             return y
-        gain, shift = (self.cells[name].of(rows.slots)[:, None] for name in AFFINE)
+        gain, shift = (self.buffers[name].of(rows.slots)[:, None] for name in AFFINE)
         return torch.addcmul(shift, rows.by_sequence(y), gain).to(y.dtype).view(y.shape)

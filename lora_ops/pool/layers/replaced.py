@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_ops.pool.assignment import Rows
-from lora_ops.pool.bank import Spec
 from lora_ops.pool.layers.base import REPLACED, Base, Layer, Values
+from lora_ops.pool.slots.memory import Spec
+from lora_ops.pool.slots.selection import Rows
 
 
 class Replaced(Layer):
@@ -30,7 +30,7 @@ class Replaced(Layer):
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         x = inputs[0]
-        tensors = {name: self.cells[name].of(rows.slots) for name in self._names}
+        tensors = {name: self.buffers[name].of(rows.slots) for name in self._names}
         sequences = x[None] if rows.sequences == 1 else x.unflatten(0, (rows.sequences, -1))
         return self.where_replaced(rows, torch.vmap(self._run)(tensors, sequences), base())
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft.utils.other import get_pattern_key
 
-from lora_ops.pool.config import parse
+from lora_ops.pool.peft.config import parse
 
 PROJECTIONS = ("self_attn.q_proj", "self_attn.v_proj", "mlp.up_proj", "mlp.down_proj")
 PATHS = [f"model.layers.{layer}.{name}" for layer in range(750) for name in PROJECTIONS]

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lora_ops.pool import expert_tensors, keys, targets
-from lora_ops.pool.adapted import AdaptedModel
-from lora_ops.pool.config import Config
-from lora_ops.pool.keys import Entry, Parts
+from lora_ops.pool.layers import targets
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
 from lora_ops.pool.layers.linear import Conv1D
-from lora_ops.pool.layers.low_rank import Factors
+from lora_ops.pool.layers.lora_weights import LoraWeights
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.layers.replaced import Replaced
+from lora_ops.pool.model import AdaptedModel
+from lora_ops.pool.peft import expert_tensors, keys
+from lora_ops.pool.peft.config import Config
+from lora_ops.pool.peft.keys import Entry, Parts
 
 # Transformers renames this in Mixtral's checkpoints, and older adapters have the old name.
 _RENAMED = (".block_sparse_moe.", ".mlp.")
@@ -109,31 +110,31 @@ def _matrix_values(layer: MatrixLayer, found: list[Parts], replaced: Values, con
         raise ValueError(
             f"{found[0].path} and {found[1].path} are one module, which takes one set of factors"
         )
-    parts, low_rank = found[0], layer.low_rank
+    parts, lora = found[0], layer.lora
     # For a targeted parameter, the patterns see its name too.
     path = f"{parts.path}.weight"
     is_parameter = any(f".{path}".endswith(f".{name}") for name in config.target_parameters)
     path = path if is_parameter else parts.path
     rank = config.rank.at(path)
-    keys.check_rank(parts.path, rank, low_rank.max_rank, low_rank.max_rank)
+    keys.check_rank(parts.path, rank, lora.max_rank, lora.max_rank)
 
-    def factor(part: str, *shape: int) -> Tensor:
-        return parts.take(part).checked(shape, low_rank.dtype, f"this model and the config's rank of {rank}")
+    def matrix(part: str, *shape: int) -> Tensor:
+        return parts.take(part).checked(shape, lora.dtype, f"this model and the config's rank of {rank}")
 
     if is_parameter and isinstance(layer, (Conv1D, Embedding)):
         # PEFT adds BA to a parameter as it is stored, and these store their inputs first.
-        b, a = factor(keys.A, rank, low_rank.outputs).T, factor(keys.B, low_rank.inputs, rank).T
+        b, a = matrix(keys.A, rank, lora.out_features).T, matrix(keys.B, lora.in_features, rank).T
     else:
         names = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)
-        a, b = factor(names[0], rank, low_rank.inputs), factor(names[1], low_rank.outputs, rank)
-    factors = Factors(a, b, config.scaling(path))
+        a, b = matrix(names[0], rank, lora.in_features), matrix(names[1], lora.out_features, rank)
+    lora_weights = LoraWeights(a, b, config.scaling(path))
 
     def vector(part: str, field: str) -> Tensor:
-        return parts.take(part, f"{field} is on").checked([low_rank.outputs], torch.float32)
+        return parts.take(part, f"{field} is on").checked([lora.out_features], torch.float32)
 
     magnitude = vector(keys.MAGNITUDE, "use_dora") if config.use_dora else None
     return layer.values(
-        factors, magnitude, vector(keys.BIAS, "lora_bias") if config.lora_bias else None, replaced
+        lora_weights, magnitude, vector(keys.BIAS, "lora_bias") if config.lora_bias else None, replaced
     )
 
 

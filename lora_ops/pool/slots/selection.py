@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
 from lora_ops.functional import route
-from lora_ops.pool import rewinding
-from lora_ops.pool.bank import Bank, Cell, static_zeros
-from lora_ops.pool.inputs import Input, inputs_of
+from lora_ops.pool.slots.inputs import Input, inputs_of
+from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory, static_zeros
+from lora_ops.pool.training import recomputation
 
 NO_ADAPTER = -1
 MAX_SEQUENCES = 1 << 16
@@ -47,24 +47,24 @@ class Choice(NamedTuple):
     """What one `use` stands for."""
 
     slots: int | Sequence[int] = NO_ADAPTER  # one for each sequence, or one for a batch of any size
-    links: Mapping[Cell, Tensor] = {}
+    links: Mapping[SlotBuffer, Tensor] = {}
 
 
 NO_CHOICE = Choice()
 
 
-class Assignment:
-    def __init__(self, bank: Bank) -> None:
-        self._bank, self._num_slots = bank, bank.num_slots
+class Selection:
+    def __init__(self, memory: SlotMemory) -> None:
+        self._memory, self._num_slots = memory, memory.num_slots
         # The number of entries, and then the entries.
-        self._entries = static_zeros(1 + MAX_SEQUENCES, torch.int32, bank.device)
-        rewinding.watch(self._entries, self._check_recomputed_graph)
+        self._entries = static_zeros(1 + MAX_SEQUENCES, torch.int32, memory.device)
+        recomputation.watch(self._entries, self._check_recomputed_graph)
         # The state of the forward pass that is running. There is none when a layer is called alone.
         self._inputs: list[Input] = []
         self._rows: list[Rows] | None = None
         self._graph_rows: list[Rows] = []
-        self._history: rewinding.History[tuple[Choice, list[Input]]] = rewinding.History()
-        self._rewound: rewinding.Moment | None = None
+        self._history: recomputation.History[tuple[Choice, list[Input]]] = recomputation.History()
+        self._rewound: recomputation.Moment | None = None
         self._generating_thread: int | None = None
         self._is_interrupted = False
         self._choice = NO_CHOICE
@@ -72,7 +72,7 @@ class Assignment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is outside any `use`."""
-        return Assignment, (self._bank,)
+        return Selection, (self._memory,)
 
     def set(self, choice: Choice) -> None:
         """Does not wait for the device."""
@@ -81,10 +81,10 @@ class Assignment:
         self._record()
 
     def _apply(self, choice: Choice) -> None:
-        for cell in self._choice.links:
-            cell.linked = None
-        for cell, linked in choice.links.items():
-            cell.linked = linked
+        for buffer in self._choice.links:
+            buffer.linked = None
+        for buffer, linked in choice.links.items():
+            buffer.linked = linked
         self._choice, slots = choice, choice.slots
         entries = [slots] if isinstance(slots, int) else slots
         is_cuda = self._entries.is_cuda
@@ -142,19 +142,21 @@ class Assignment:
 
     def rewind(self) -> None:
         """If backward is recomputing a forward pass, go back to that pass's state until backward ends."""
-        if torch.compiler.is_compiling() or not rewinding.is_in_backward():
+        if torch.compiler.is_compiling() or not recomputation.is_in_backward():
             return
-        moment = rewinding.moment()
+        moment = recomputation.moment()
         if self._has_rewound_for(moment):
             return
-        choice, inputs = self._history.at(moment.node, self._bank.revision)
+        choice, inputs = self._history.at(moment.node, self._memory.revision)
         if self._rewound is None:
-            rewinding.after_backward(functools.partial(self._go_to, self._choice, self._inputs, self._rows))
+            recomputation.after_backward(
+                functools.partial(self._go_to, self._choice, self._inputs, self._rows)
+            )
         if self._rewound is None or choice is not self._choice or inputs != self._inputs:
             self._go_to(choice, list(inputs), [])
         self._rewound = moment
 
-    def _has_rewound_for(self, moment: rewinding.Moment) -> bool:
+    def _has_rewound_for(self, moment: recomputation.Moment) -> bool:
         """A backward pass within another runs on nodes that the outer one's recomputation has made."""
         return self._rewound is not None and (moment == self._rewound or moment.task != self._rewound.task)
 
@@ -165,14 +167,14 @@ class Assignment:
 
     def _record(self) -> None:
         if not torch.compiler.is_compiling() and self._rewound is None:
-            self._history.enter((self._choice, self._inputs), self._bank.revision)
+            self._history.enter((self._choice, self._inputs), self._memory.revision)
 
     def _check_recomputed_graph(self) -> None:
         """It has taken its inputs by now, so it is too late to rewind."""
-        moment = rewinding.moment()
+        moment = recomputation.moment()
         if self._has_rewound_for(moment):
             return
-        if self._history.at(moment.node, self._bank.revision)[0] is not self._choice:
+        if self._history.at(moment.node, self._memory.revision)[0] is not self._choice:
             raise RuntimeError(
                 "backward is recomputing compiled code with other adapters than its forward pass had. Call "
                 "backward inside that pass's pool.use, or put the checkpoint inside the compiled code"
@@ -233,7 +235,7 @@ class Assignment:
         for known in self._graph_rows if is_trained_graph else self._rows or ():
             if known.sequences == sequences and known.length == length:
                 return known
-        entries = rewinding.watched_copy(self._entries) if is_trained_graph else self._entries
+        entries = recomputation.watched_copy(self._entries) if is_trained_graph else self._entries
         index = torch.arange(sequences, device=entries.device) * entries[0] // sequences
         rows = Rows(entries[index + 1], length, self._num_slots)
         if self._rows is not None and not is_trained_graph:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lora_ops.pool.bank import Block, Cell
+from lora_ops.pool.slots.memory import Block, SlotBuffer
 
 _WATCHED = "_lora_ops_watched"
 
@@ -18,23 +18,23 @@ _WATCHED = "_lora_ops_watched"
 class Pack(NamedTuple):
     """The values of one shape for cells of one stack."""
 
-    cells: list[Cell]
+    buffers: list[SlotBuffer]
     indices: Tensor  # of the cells in their stack, on the device
     # Stacked in host memory, or float32 parameters on the device once the adapter is trained.
     values: Tensor | list[nn.Parameter]
 
 
-class Image:
+class PackedAdapter:
     """A value that is smaller than its cell fills the leading corner, so a low rank takes little room."""
 
-    def __init__(self, values: Mapping[Cell, Tensor], features: Collection[str] = ()) -> None:
+    def __init__(self, values: Mapping[SlotBuffer, Tensor], features: Collection[str] = ()) -> None:
         self.features = features  # what it has beyond plain LoRA, by the config's names
-        groups: dict[tuple[int, torch.Size], list[Cell]] = defaultdict(list)
-        for cell, value in values.items():
-            groups[id(cell.stack), value.shape].append(cell)
-        self.cells = list(values)
-        self.packs = [_pack(cells, [values[cell] for cell in cells]) for cells in groups.values()]
-        self.parameters: dict[Cell, nn.Parameter] = {}
+        groups: dict[tuple[int, torch.Size], list[SlotBuffer]] = defaultdict(list)
+        for buffer, value in values.items():
+            groups[id(buffer.stack), value.shape].append(buffer)
+        self.buffers = list(values)
+        self.packs = [_pack(buffers, [values[buffer] for buffer in buffers]) for buffers in groups.values()]
+        self.parameters: dict[SlotBuffer, nn.Parameter] = {}
         self._uploaded_version = 0
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -47,32 +47,36 @@ class Image:
     def host_bytes(self) -> int:
         return sum(pack.values.nbytes for pack in self.packs if isinstance(pack.values, Tensor))
 
-    def values(self) -> dict[Cell, Tensor]:
+    def values(self) -> dict[SlotBuffer, Tensor]:
         return {
-            cell: value for pack in self.packs for cell, value in zip(pack.cells, pack.values, strict=True)
+            buffer: value
+            for pack in self.packs
+            for buffer, value in zip(pack.buffers, pack.values, strict=True)
         }
 
     @torch.inference_mode(False)
-    def make_trainable(self, values: Mapping[Cell, Tensor], cells: Collection[Cell]) -> None:
+    def make_trainable(self, values: Mapping[SlotBuffer, Tensor], buffers: Collection[SlotBuffer]) -> None:
         """From now on these cells have parameters, which start as copies of `values`."""
         self.parameters = {
-            cell: nn.Parameter(torch.empty(values[cell].shape, dtype=torch.float32, device=cell.stack.device))
-            for cell in cells
+            buffer: nn.Parameter(
+                torch.empty(values[buffer].shape, dtype=torch.float32, device=buffer.stack.device)
+            )
+            for buffer in buffers
         }
         _watch_steps(self.parameters.values())
         self.assign(values)
 
     @torch.no_grad()
-    def assign(self, values: Mapping[Cell, Tensor]) -> None:
+    def assign(self, values: Mapping[SlotBuffer, Tensor]) -> None:
         """Give a trainable adapter other values of the same shapes, in the parameters that it has."""
         self.packs = [
-            pack._replace(values=[self.parameters[cell] for cell in pack.cells])
-            if pack.cells[0] in self.parameters
-            else _pack(pack.cells, [values[cell] for cell in pack.cells])
+            pack._replace(values=[self.parameters[buffer] for buffer in pack.buffers])
+            if pack.buffers[0] in self.parameters
+            else _pack(pack.buffers, [values[buffer] for buffer in pack.buffers])
             for pack in self.packs
         ]
-        for cell, parameter in self.parameters.items():
-            parameter.copy_(values[cell])
+        for buffer, parameter in self.parameters.items():
+            parameter.copy_(values[buffer])
 
     def has_changed(self) -> bool:
         """Since the last upload. A write through `.data` does not show."""
@@ -85,8 +89,11 @@ class Image:
     def upload(self) -> list[Block]:
         """The part of paging in that can run out of memory. It does not wait for the GPU."""
         blocks = []
-        for cells, indices, values in self.packs:
-            stack, stacked = cells[0].stack, values if isinstance(values, Tensor) else torch.stack([*values])
+        for buffers, indices, values in self.packs:
+            stack, stacked = (
+                buffers[0].stack,
+                values if isinstance(values, Tensor) else torch.stack([*values]),
+            )
             blocks.append(
                 Block(stack, indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
             )
@@ -111,9 +118,9 @@ def _register_step_hook() -> None:
 
 
 @torch.no_grad()
-def _pack(cells: list[Cell], values: list[Tensor]) -> Pack:
-    stack, shape = cells[0].stack, (len(cells), *values[0].shape)
+def _pack(buffers: list[SlotBuffer], values: list[Tensor]) -> Pack:
+    stack, shape = buffers[0].stack, (len(buffers), *values[0].shape)
     packed = torch.empty(shape, dtype=stack.dtype, device="cpu", pin_memory=stack.is_cuda)
     for place, value in zip(packed, values, strict=True):
         place.copy_(value)
-    return Pack(cells, torch.tensor([cell.index for cell in cells], device=stack.device), packed)
+    return Pack(buffers, torch.tensor([buffer.index for buffer in buffers], device=stack.device), packed)

@@ -12,7 +12,7 @@ from huggingface_hub import constants, errors
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_ops.pool import files
+from lora_ops.pool.peft import files
 
 CONFIG, SAFE, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 TENSORS = {"a": torch.arange(6.0).view(2, 3), "b": torch.ones(3, 2, dtype=torch.bfloat16)}

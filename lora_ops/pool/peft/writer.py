@@ -14,16 +14,16 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from lora_ops._files import replace_file
-from lora_ops.pool import keys
-from lora_ops.pool.adapted import AdaptedModel
-from lora_ops.pool.bank import Cell
-from lora_ops.pool.files import CONFIG, WEIGHTS
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
 from lora_ops.pool.layers.linear import Conv1D, Router
-from lora_ops.pool.layers.low_rank import Factors
+from lora_ops.pool.layers.lora_weights import LoraWeights
 from lora_ops.pool.layers.matrix import MatrixLayer
+from lora_ops.pool.model import AdaptedModel
+from lora_ops.pool.peft import keys
+from lora_ops.pool.peft.files import CONFIG, WEIGHTS
+from lora_ops.pool.slots.memory import SlotBuffer
 
 # The release whose layout of the experts' factors this is.
 _PEFT_VERSION = "0.22.0"
@@ -37,9 +37,11 @@ class _Target(NamedTuple):
     tensors: dict[str, Tensor]  # by their keys, without the prefix
 
 
-def save(adapted: AdaptedModel, values: Mapping[Cell, Tensor], folder: Path) -> None:
+def save(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], folder: Path) -> None:
     layers = [
-        layer for layer in adapted.targets.values() if any(cell in values for cell in layer.cells.values())
+        layer
+        for layer in adapted.targets.values()
+        if any(buffer in values for buffer in layer.buffers.values())
     ]
     targets = [target for layer in layers for target in _targets(layer, values)]
     tensors = {
@@ -55,25 +57,25 @@ def save(adapted: AdaptedModel, values: Mapping[Cell, Tensor], folder: Path) -> 
     _write(folder.expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
 
 
-def _targets(layer: Layer, values: Mapping[Cell, Tensor]) -> Iterator[_Target]:
-    own = {name: values[cell] for name, cell in layer.cells.items() if cell in values}
+def _targets(layer: Layer, values: Mapping[SlotBuffer, Tensor]) -> Iterator[_Target]:
+    own = {name: values[buffer] for name, buffer in layer.buffers.items() if buffer in values}
     if isinstance(layer, MatrixLayer):
-        a, b, scaling = layer.low_rank.factors(own)
+        a, b, scaling = layer.lora.weights(own)
         parts = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)
         name = f"{layer.path}.weight" if isinstance(layer, Router) else layer.path
-        tensors = {f"{layer.path}.{part}": factor for part, factor in zip(parts, (a, b), strict=True)}
+        tensors = {f"{layer.path}.{part}": matrix for part, matrix in zip(parts, (a, b), strict=True)}
         yield _Target(name, isinstance(layer, Router), len(a), scaling / layer.output_scale, tensors)
     elif isinstance(layer, Experts):
         found = {
-            name: weight.factors(own) for name, weight in layer.weights.items() if weight.rank_cell in own
+            name: weight.weights(own) for name, weight in layer.weights.items() if weight.rank_name in own
         }
         # PEFT wraps the module once for each parameter, the first innermost.
-        for depth, (name, factors) in enumerate(reversed(found.items())):
-            yield _experts_target(f"{layer.path}.{name}", layer.path + ".base_layer" * depth, factors)
+        for depth, (name, lora_weights) in enumerate(reversed(found.items())):
+            yield _experts_target(f"{layer.path}.{name}", layer.path + ".base_layer" * depth, lora_weights)
 
 
-def _experts_target(name: str, path: str, factors: Factors) -> _Target:
-    a, b, scaling = factors
+def _experts_target(name: str, path: str, lora_weights: LoraWeights) -> _Target:
+    a, b, scaling = lora_weights
     tensors = {f"{path}.{keys.A}": a.flatten(0, 1), f"{path}.{keys.B}": b.permute(1, 2, 0).flatten(1)}
     return _Target(name, True, a.shape[1], scaling, tensors)
 

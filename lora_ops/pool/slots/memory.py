@@ -35,7 +35,7 @@ class Spec(NamedTuple):
     neutral: int | None = None
 
 
-class Cell:
+class SlotBuffer:
     """One tensor of one layer, for all slots."""
 
     def __init__(self, stack: Tensor, index: int, num_slots: int) -> None:
@@ -65,7 +65,7 @@ class Block(NamedTuple):
     values: Tensor
 
 
-class Bank:
+class SlotMemory:
     def __init__(self, num_slots: int, device: torch.device) -> None:
         self.num_slots, self.device = num_slots, device
         self._stacks: list[tuple[Spec, Tensor]] = []
@@ -76,7 +76,7 @@ class Bank:
         return sum(stack.untyped_storage().nbytes() for _, stack in self._stacks)
 
     @torch.inference_mode(False)
-    def allocate(self, specs: Mapping[_Key, Spec]) -> dict[_Key, Cell]:
+    def allocate(self, specs: Mapping[_Key, Spec]) -> dict[_Key, SlotBuffer]:
         """All of the cells, or none if memory runs out."""
         groups: dict[Spec, list[_Key]] = defaultdict(list)
         for key, spec in specs.items():
@@ -84,17 +84,17 @@ class Bank:
         stacks = {spec: self._stack(spec, len(keys)) for spec, keys in groups.items()}
         self._stacks += stacks.items()
         return {
-            key: Cell(stacks[spec], index, self.num_slots)
+            key: SlotBuffer(stacks[spec], index, self.num_slots)
             for spec, keys in groups.items()
             for index, key in enumerate(keys)
         }
 
-    def _stack(self, spec: Spec, cells: int) -> Tensor:
+    def _stack(self, spec: Spec, buffers: int) -> Tensor:
         shape = (self.num_slots + (spec.neutral is not None), *spec.shape)
         size = math.prod(shape)
         padded = size + -size % _ALIGNED_ELEMENTS
-        memory = torch.full((cells, padded), spec.neutral or 0, dtype=spec.dtype, device=self.device)
-        return memory[:, :size].view(cells, *shape)
+        memory = torch.full((buffers, padded), spec.neutral or 0, dtype=spec.dtype, device=self.device)
+        return memory[:, :size].view(buffers, *shape)
 
     def write(self, slot: int, blocks: Sequence[Block], is_change: bool = True) -> None:
         """`is_change` is false for the values that the slot has already, which spoil no backward pass."""

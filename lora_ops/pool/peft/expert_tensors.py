@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import torch
 
-from lora_ops.pool import keys
-from lora_ops.pool.config import Config
-from lora_ops.pool.keys import Parts
 from lora_ops.pool.layers.base import Values
 from lora_ops.pool.layers.experts import DOWN, GATE_UP, Experts
-from lora_ops.pool.layers.low_rank import Factors
+from lora_ops.pool.layers.lora_weights import LoraWeights
+from lora_ops.pool.peft import keys
+from lora_ops.pool.peft.config import Config
+from lora_ops.pool.peft.keys import Parts
 
 # The keys of a file from before transformers fused the experts.
 ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>[0-9]{1,9})\.(?P<projection>(gate|up|down)_proj|w[123])")
@@ -39,26 +39,30 @@ def values(layer: Experts, found: list[Parts], config: Config, max_rank: int) ->
     weights += [(name, _joined(layer, name, own, config, max_rank)) for name, own in apart.items() if own]
     if len(dict(weights)) < len(weights):
         raise ValueError(f"{layer.path} has two sets of factors for one weight")
-    return {cell: value for name, own in weights for cell, value in layer.weights[name].values(own).items()}
+    return {
+        buffer: value for name, own in weights for buffer, value in layer.weights[name].values(own).items()
+    }
 
 
-def _fused(layer: Experts, parts: Parts, config: Config, max_rank: int) -> tuple[str, Factors]:
+def _fused(layer: Experts, parts: Parts, config: Config, max_rank: int) -> tuple[str, LoraWeights]:
     """The key does not say which weight it is for, but no two weights have the same pair of sizes."""
     a, b = parts.take(keys.A), parts.take(keys.B)
     sizes = [*a.tensor.shape[1:], *b.tensor.shape[:1]]
     names = [
-        name for name, own in layer.weights.items() if sorted(sizes) == sorted([own.inputs, own.outputs])
+        name
+        for name, own in layer.weights.items()
+        if sorted(sizes) == sorted([own.in_features, own.out_features])
     ]
     if not names:
-        expected = " or ".join(f"{own.inputs} to {own.outputs}" for own in layer.weights.values())
+        expected = " or ".join(f"{own.in_features} to {own.out_features}" for own in layer.weights.values())
         shapes = f"{list(a.tensor.shape)} and {list(b.tensor.shape)}"
         raise ValueError(f"{a.key} and its B must map {expected} features for this model, got {shapes}")
-    low_rank, path = layer.weights[names[0]], f"{parts.path.replace('.base_layer', '')}.{names[0]}"
+    lora, path = layer.weights[names[0]], f"{parts.path.replace('.base_layer', '')}.{names[0]}"
     rank = config.rank.at(path)
-    keys.check_rank(path, rank, low_rank.max_rank, max_rank)
+    keys.check_rank(path, rank, lora.max_rank, max_rank)
 
-    is_swapped = sizes[0] != low_rank.inputs
-    if low_rank.inputs == low_rank.outputs and not layer.module.is_transposed:
+    is_swapped = sizes[0] != lora.in_features
+    if lora.in_features == lora.out_features and not layer.module.is_transposed:
         if config.peft_version is None:
             raise ValueError(
                 f"{path} is square, so only the config's peft_version can tell its inputs from its outputs"
@@ -66,33 +70,29 @@ def _fused(layer: Experts, parts: Parts, config: Config, max_rank: int) -> tuple
         is_swapped = config.peft_version < _FIRST_UNSWAPPED
     reason = f"{layer.count} experts and the config's rank of {rank}"
     # A counts experts first, and B counts ranks first.
-    first = a.checked([layer.count * rank, sizes[0]], low_rank.dtype, reason).unflatten(
-        0, (layer.count, rank)
-    )
-    second = b.checked([sizes[1], layer.count * rank], low_rank.dtype, reason).unflatten(
-        1, (rank, layer.count)
-    )
+    first = a.checked([layer.count * rank, sizes[0]], lora.dtype, reason).unflatten(0, (layer.count, rank))
+    second = b.checked([sizes[1], layer.count * rank], lora.dtype, reason).unflatten(1, (rank, layer.count))
     pair = (second.permute(2, 1, 0), first.mT) if is_swapped else (first, second.permute(2, 0, 1))
-    return names[0], Factors(*pair, config.scaling(path))
+    return names[0], LoraWeights(*pair, config.scaling(path))
 
 
 def _joined(
     layer: Experts, name: str, found: Mapping[tuple[int, str], Parts], config: Config, max_rank: int
-) -> Factors:
+) -> LoraWeights:
     """Gate takes the first ranks and up the rest. What the file lacks is zero."""
-    low_rank, half = layer.weights[name], layer.weights[name].outputs // 2
+    lora, half = layer.weights[name], layer.weights[name].out_features // 2
     outputs = {DOWN: slice(None), "gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
     if getattr(layer.module, "is_concatenated", True):
         outputs |= {"gate_proj": slice(half), "up_proj": slice(half, None)}
     ranks = {place: config.rank.at(parts.path) for place, parts in found.items()}
     widest = {own: max((r for (_, p), r in ranks.items() if p == own), default=0) for own in outputs}
-    keys.check_rank(f"{layer.path}.{name}", total := sum(widest.values()), low_rank.max_rank, max_rank)
+    keys.check_rank(f"{layer.path}.{name}", total := sum(widest.values()), lora.max_rank, max_rank)
 
     # The slot has one scaling. With the largest, no factor grows.
     scalings = {place: config.scaling(parts.path) for place, parts in found.items()}
     scaling = max(scalings.values(), key=abs) or 1.0
-    a = torch.zeros(layer.count, total, low_rank.inputs, dtype=low_rank.dtype, device="cpu")
-    b = a.new_zeros(layer.count, low_rank.outputs, total)
+    a = torch.zeros(layer.count, total, lora.in_features, dtype=lora.dtype, device="cpu")
+    b = a.new_zeros(layer.count, lora.out_features, total)
     for (expert, projection), parts in found.items():
         rank, first = ranks[expert, projection], widest["gate_proj"] * (projection == "up_proj")
         reason = f"this model and the config's rank of {rank}"
@@ -100,4 +100,4 @@ def _joined(
         own_a.copy_(parts.take(keys.A).checked(own_a.shape, a.dtype, reason))
         share = scalings[expert, projection] / scaling
         own_b.copy_(parts.take(keys.B).checked(own_b.shape, b.dtype, reason).float() * share)
-    return Factors(a, b, scaling)
+    return LoraWeights(a, b, scaling)

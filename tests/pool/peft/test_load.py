@@ -71,7 +71,7 @@ def test_rslora_scales_by_the_root_of_the_rank():
     model = nn.Sequential(nn.Linear(16, 16, bias=False))
     nn.init.zeros_(model[0].weight)
     pool = lora_ops.attach(model, 1, 16)
-    identity = {f"base_model.model.0.lora_{factor}.weight": torch.eye(16) for factor in "AB"}
+    identity = {f"base_model.model.0.lora_{matrix}.weight": torch.eye(16) for matrix in "AB"}
     pool.load("a", identity, config={"r": 16, "lora_alpha": 16, "use_rslora": True})
     with pool.use("a"):
         assert torch.equal(model(torch.eye(16)), 4 * torch.eye(16))

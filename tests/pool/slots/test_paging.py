@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lora_ops
-from lora_ops.pool.bank import Bank
-from lora_ops.pool.image import Image
+from lora_ops.pool.slots.adapter import PackedAdapter
+from lora_ops.pool.slots.memory import SlotMemory
 from tests.support.back_ends import DEVICES
 
 WIDTH = 8
@@ -49,9 +49,9 @@ class Served:
 @pytest.fixture
 def writes(monkeypatch):
     """The slots that are written, in order."""
-    slots, write = [], Bank.write
+    slots, write = [], SlotMemory.write
     monkeypatch.setattr(
-        Bank, "write", lambda bank, slot, image: (slots.append(slot), write(bank, slot, image))
+        SlotMemory, "write", lambda memory, slot, packed: (slots.append(slot), write(memory, slot, packed))
     )
     return slots
 
@@ -92,13 +92,13 @@ def test_a_batch_that_needs_more_than_the_slots_is_refused():
 
 
 def test_running_out_of_memory_leaves_the_slots_as_they_were(monkeypatch):
-    def upload(image):
+    def upload(packed):
         raise torch.OutOfMemoryError
 
     served = Served(1)
     served.load("a", 1)
     served.load("b", 2)
-    monkeypatch.setattr(Image, "upload", upload)
+    monkeypatch.setattr(PackedAdapter, "upload", upload)
     with pytest.raises(torch.OutOfMemoryError):
         served.load("a", 3)
     with pytest.raises(torch.OutOfMemoryError):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from lora_ops.pool.patterns import Budget, Patterns
+from lora_ops.pool.peft.patterns import Budget, Patterns
 
 _Number = TypeVar("_Number", int, float)
 

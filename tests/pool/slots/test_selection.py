@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lora_ops
-from lora_ops.pool import assignment
+from lora_ops.pool.slots import selection
 from tests.pool.models import assert_matches_peft, llama, save_adapter, tokens, with_peft
 
 
@@ -14,7 +14,7 @@ def adds_one_more_input(model):
     """A pool whose adapter "a" adds the input to the output of the 8-wide layer `model[-1]`."""
     pool = lora_ops.attach(model, 1, 8)
     path = f"base_model.model.{len(model) - 1}"
-    pool.load("a", {f"{path}.lora_{factor}.weight": torch.eye(8) for factor in "AB"}, config={})
+    pool.load("a", {f"{path}.lora_{matrix}.weight": torch.eye(8) for matrix in "AB"}, config={})
     return pool
 
 
@@ -84,7 +84,7 @@ def test_the_first_dimension_counts_sequences(shape):
         torch.testing.assert_close(model(x), torch.stack([plain[0], plain[1] + x[1]]))
 
 
-@pytest.mark.parametrize("shape", [(8,), (0, 8), (assignment.MAX_SEQUENCES + 1, 8)])
+@pytest.mark.parametrize("shape", [(8,), (0, 8), (selection.MAX_SEQUENCES + 1, 8)])
 def test_one_name_fits_any_shape(shape):
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(shape)
     plain = model(x)
@@ -107,7 +107,7 @@ def test_routing_is_built_once_per_pass_and_row_count(model, base, pool, monkeyp
         built.append(len(slots))
         return lora_ops.route(slots, num_slots)
 
-    monkeypatch.setattr(assignment, "route", route)
+    monkeypatch.setattr(selection, "route", route)
     with pool.use(["sql", None]):
         model(tokens(2, 5), logits_to_keep=1)
         model(tokens(2, 5))
@@ -133,7 +133,7 @@ def test_rows_that_cannot_be_told_apart_matter_only_to_an_adapter_on_their_layer
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Flatten(0, 1), nn.Linear(8, 8)), torch.randn(2, 3, 8)
     expected = model[1:](model[0](x) + x * torch.tensor([0, 1]).view(2, 1, 1))
     pool = lora_ops.attach(model, 1, 8)
-    pool.load("a", {f"base_model.model.0.lora_{factor}.weight": torch.eye(8) for factor in "AB"}, config={})
+    pool.load("a", {f"base_model.model.0.lora_{matrix}.weight": torch.eye(8) for matrix in "AB"}, config={})
     with torch.no_grad(), pool.use([None, "a"]):
         torch.testing.assert_close(model(x), expected)
         torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
@@ -201,7 +201,7 @@ def test_use_does_not_synchronise_even_to_page_in(model, sql):
             pass
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert pool._parts[0].assignment._entries[:2].tolist() == [1, assignment.NO_ADAPTER]
+    assert pool._parts[0].selection._entries[:2].tolist() == [1, selection.NO_ADAPTER]
 
 
 def test_a_name_for_each_beam_is_refused(model, pool):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lora_ops._files import read_json_object
-from lora_ops.pool import hub, weights_file
+from lora_ops.pool.peft import hub, weights_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ANY_WEIGHTS = (WEIGHTS, "adapter_model.bin")

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lora_ops.pool import targets
-from lora_ops.pool.assignment import Assignment
-from lora_ops.pool.bank import Bank, Cell
+from lora_ops.pool.layers import targets
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
+from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory
+from lora_ops.pool.slots.selection import Selection
 
 # Set on every module with methods that a pool stands in for: their earlier instance attributes, or None.
 _PATCHED = "_lora_ops_patched"
@@ -26,19 +26,19 @@ class AdaptedModel:
         if len(devices) > 1:
             raise ValueError(f"the adapted layers must be on one device, got {sorted(map(str, devices))}")
         self.model, self.max_rank = model, max_rank
-        self.bank = Bank(num_slots, devices.pop())
-        self.assignment = Assignment(self.bank)
+        self.memory = SlotMemory(num_slots, devices.pop())
+        self.selection = Selection(self.memory)
         # The targets, which take LoRA. `_layers` adds the modules that adapters only replace.
         self.targets = {layer.module: layer for layer in layers}
         self._layers: dict[nn.Module, Layer] = {}
-        self._install((layer, name) for layer in layers for own in layer.low_ranks() for name in own.specs())
+        self._install((layer, name) for layer in layers for own in layer.loras() for name in own.specs())
         for module in model.modules():
             main_input = getattr(module, "main_input_name", None)
             # `generate` calls an encoder without the model around it.
             if module is model or main_input:
-                self._wrap(module, "forward", Assignment.forward_pass, main_input)
+                self._wrap(module, "forward", Selection.forward_pass, main_input)
             if main_input and hasattr(module, "generate"):
-                self._wrap(module, "generate", Assignment.generation, main_input)
+                self._wrap(module, "generate", Selection.generation, main_input)
         self.trained: dict[str, nn.ParameterList] = {}  # by the adapters' names
         _patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.trained))
 
@@ -46,13 +46,13 @@ class AdaptedModel:
         """The layer that would serve an adapter's own copy of a module."""
         layer = self._layers.get(self.model.get_submodule(path))
         layer = layer or targets.replaceable_at(self.model, path, self.max_rank)
-        if layer.device != self.bank.device:
+        if layer.device != self.memory.device:
             raise targets.Obstacle(
-                f"it is on {layer.device}, and the adapted layers are on {self.bank.device}"
+                f"it is on {layer.device}, and the adapted layers are on {self.memory.device}"
             )
         return layer
 
-    def by_cell(self, adapter: Mapping[Layer, Values]) -> dict[Cell, Tensor]:
+    def by_buffer(self, adapter: Mapping[Layer, Values]) -> dict[SlotBuffer, Tensor]:
         """Makes the cells that no adapter has needed so far, which is all that can cause a recompile."""
         wanted = [(layer, name) for layer, values in adapter.items() for name in values]
         if any(name in AFFINE for _, name in wanted):
@@ -61,18 +61,18 @@ class AdaptedModel:
             wanted += [(layer, name) for layer in matrices for name in AFFINE]
         self._install(wanted)
         return {
-            layer.cells[name]: value for layer, values in adapter.items() for name, value in values.items()
+            layer.buffers[name]: value for layer, values in adapter.items() for name, value in values.items()
         }
 
-    def factor_cells(self, among: Collection[Cell]) -> list[Cell]:
+    def lora_buffers(self, among: Collection[SlotBuffer]) -> list[SlotBuffer]:
         """Those that hold an A or a B, in the model's order."""
-        cells = (
-            layer.cells[name]
+        buffers = (
+            layer.buffers[name]
             for layer in self.targets.values()
-            for low_rank in layer.low_ranks()
-            for name in low_rank.factor_cells
+            for lora in layer.loras()
+            for name in lora.weight_names
         )
-        return [cell for cell in cells if cell in among]
+        return [buffer for buffer in buffers if buffer in among]
 
     def restore(self) -> None:
         for module in self.model.modules():
@@ -82,17 +82,17 @@ class AdaptedModel:
                     vars(module)[name] = earlier
 
     def _install(self, wanted: Iterable[tuple[Layer, str]]) -> None:
-        specs = {(layer, name): layer.specs()[name] for layer, name in wanted if name not in layer.cells}
-        for (layer, name), cell in self.bank.allocate(specs).items():
-            layer.cells[name] = cell
+        specs = {(layer, name): layer.specs()[name] for layer, name in wanted if name not in layer.buffers}
+        for (layer, name), buffer in self.memory.allocate(specs).items():
+            layer.buffers[name] = buffer
             if layer.module not in self._layers:
-                layer.assignment, self._layers[layer.module] = self.assignment, layer
+                layer.selection, self._layers[layer.module] = self.selection, layer
                 _patch(layer.module, "forward", layer.forward)
 
     def _wrap(self, module: nn.Module, name: str, around: Callable[..., Any], main_input: str | None) -> None:
         method = getattr(module, name)
         # A partial follows its model into a deep copy. `generate` reads the signature to see what to pass.
-        wrapped = functools.partial(around, self.assignment, method, main_input)
+        wrapped = functools.partial(around, self.selection, method, main_input)
         _patch(module, name, functools.update_wrapper(wrapped, method, updated=()))
 
 

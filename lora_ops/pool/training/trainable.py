@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
-from lora_ops.pool.adapted import AdaptedModel
-from lora_ops.pool.image import Image
 from lora_ops.pool.layers.base import Layer, Values
-from lora_ops.pool.targets import matching
+from lora_ops.pool.layers.targets import matching
+from lora_ops.pool.model import AdaptedModel
+from lora_ops.pool.slots.adapter import PackedAdapter
 
 _DROPOUT = "lora_dropout"
 _OWN_TENSORS = "replaced tensors (modules_to_save or bias)"
@@ -30,31 +30,31 @@ def features_of(fields: Mapping[str, Any], adapter: Mapping[Layer, Values]) -> l
     """What a loaded adapter has beyond plain LoRA."""
     features = [field for field in ("use_dora", "lora_bias") if fields.get(field)]
     if not features and any(
-        values.keys() - {name for low_rank in layer.low_ranks() for name in low_rank.specs()}
+        values.keys() - {name for lora in layer.loras() for name in lora.specs()}
         for layer, values in adapter.items()
     ):
         features.append(_OWN_TENSORS)
     return features + [_DROPOUT] * bool(fields.get(_DROPOUT))
 
 
-def check_trainable(name: str, image: Image) -> None:
-    if image.features:
+def check_trainable(name: str, packed: PackedAdapter) -> None:
+    if packed.features:
         remedy = (
-            f": load it with a config whose {_DROPOUT} is 0" if list(image.features) == [_DROPOUT] else ""
+            f": load it with a config whose {_DROPOUT} is 0" if list(packed.features) == [_DROPOUT] else ""
         )
-        raise ValueError(f"{name!r} cannot be trained, since it has {' and '.join(image.features)}{remedy}")
+        raise ValueError(f"{name!r} cannot be trained, since it has {' and '.join(packed.features)}{remedy}")
 
 
-def check_savable(name: str, image: Image) -> None:
+def check_savable(name: str, packed: PackedAdapter) -> None:
     """The pool keeps the others only in the form in which it applies them."""
-    if features := [feature for feature in image.features if feature != _DROPOUT]:
+    if features := [feature for feature in packed.features if feature != _DROPOUT]:
         raise ValueError(f"{name!r} cannot be saved, since it has {' and '.join(features)}")
 
 
-def check_resumable(name: str, old: Image, new: Image) -> None:
+def check_resumable(name: str, old: PackedAdapter, new: PackedAdapter) -> None:
     """A load into a trainable adapter keeps its parameters, or its optimiser would silently train nothing."""
     check_trainable(name, new)
-    was, now = ({cell: value.shape for cell, value in own.values().items()} for own in (old, new))
+    was, now = ({buffer: value.shape for buffer, value in own.values().items()} for own in (old, new))
     if was != now:
         difference = "ranks" if was.keys() == now.keys() else "targets"
         raise ValueError(

@@ -1,0 +1,72 @@
+"""The four cells that hold A and B for one weight."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lora_ops.functional import Adapters
+from lora_ops.pool.slots.memory import SlotBuffer, Spec
+
+
+class LoraWeights(NamedTuple):
+    """What one adapter adds to one weight. With experts, A and B have their dimension in front."""
+
+    a: Tensor  # [r, K]
+    b: Tensor  # [N, r]
+    scaling: float
+
+
+class LoraSlots(NamedTuple):
+    out_features: int
+    in_features: int
+    max_rank: int
+    dtype: torch.dtype
+    experts: tuple[int, ...] = ()
+    prefix: str = ""  # of the cells' names, in a layer with several weights
+    is_table: bool = False  # an embedding reads one column of A for a row, so A is kept transposed
+
+    @property
+    def rank_name(self) -> str:
+        return self.prefix + "rank"
+
+    @property
+    def weight_names(self) -> tuple[str, str]:
+        return self.prefix + "a", self.prefix + "b"
+
+    def specs(self) -> dict[str, Spec]:
+        a = (self.in_features, self.max_rank) if self.is_table else (self.max_rank, self.in_features)
+        return {
+            self.prefix + "a": Spec((*self.experts, *a), self.dtype),
+            self.prefix + "b": Spec((*self.experts, self.out_features, self.max_rank), self.dtype),
+            self.prefix + "scaling": Spec((), torch.float32),
+            self.rank_name: Spec((), torch.int32, neutral=0),
+        }
+
+    def values(self, lora_weights: LoraWeights) -> dict[str, Tensor]:
+        """The ops read nothing past a slot's rank, so a lower rank needs no padding."""
+        a = lora_weights.a.mT if self.is_table else lora_weights.a
+        scaling, rank = (
+            torch.tensor(n, device="cpu") for n in (lora_weights.scaling, lora_weights.b.shape[-1])
+        )
+        return dict(zip(self.specs(), (a, lora_weights.b, scaling, rank), strict=True))
+
+    def weights(self, values: Mapping[str, Tensor]) -> LoraWeights:
+        a, b, scaling, _ = (values[name] for name in self.specs())
+        return LoraWeights(a.mT if self.is_table else a, b, float(scaling))
+
+    def initial(self, rank: int, scaling: float) -> LoraWeights:
+        """As in PEFT: B is zero and A random, or for an embedding the other way round."""
+        a = torch.zeros(*self.experts, rank, self.in_features, dtype=torch.float32, device="cpu")
+        b = a.new_zeros(*self.experts, self.out_features, rank)
+        if self.is_table:
+            b.normal_()
+        else:
+            a.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
+        return LoraWeights(a, b, scaling)
+
+    def adapters(self, buffers: Mapping[str, SlotBuffer]) -> Adapters:
+        a, b = buffers[self.prefix + "a"].for_graph(), buffers[self.prefix + "b"].for_graph()
+        scaling, ranks = buffers[self.prefix + "scaling"].tensor, buffers[self.rank_name].tensor
+        return Adapters([a.mT if self.is_table else a], [b], scaling, ranks)

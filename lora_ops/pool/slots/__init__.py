@@ -1,0 +1,1 @@
+"""The slots: their memory, which adapters are in them, and which one each row uses."""

@@ -1,0 +1,1 @@
+"""Trainable adapters: their parameters, their gradients, and gradient checkpointing."""

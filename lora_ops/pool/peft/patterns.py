@@ -1,9 +1,11 @@
-"""The keys of PEFT's `rank_pattern` and `alpha_pattern`, matched in bounded time.
+"""Regular expressions from a config, matched in bounded time.
 
-A key is a regular expression for a layer's whole path, or for its tail after a dot. Most only spell
-out a path, and are looked up in tables. The others are compiled, and draw on a `Budget`.
+A key of `rank_pattern` or `alpha_pattern` is an expression for a layer's whole path, or for its tail after
+a dot. Most only spell out a path, and are looked up in tables. The others are compiled, and draw on a
+`Budget`.
 """
 
+import math
 import re
 import reprlib
 import time
@@ -17,21 +19,13 @@ import regex
 _MAX_KEYS = 50_000
 _MAX_TABLES = 256
 _MAX_SPELLED_LENGTH = 256
-_MAX_DEPTH = 16
-_SIZE_OF_EMPTY_KEY = 10
+_SIZE_OF_EMPTY_PATTERN = 10
 
 _SPELLED = re.compile(r"(?P<start>\^?\.\*|\^|)(?P<text>(?:[\w.-]|\\[._-])+)\$?")
 _WILDCARD = re.compile(r"(?<!\\)\.")
-# The syntax that `regex`, which has a timeout, reads as PEFT's `re` does.
-_TOKEN = re.compile(
-    r"""(?P<open>\((?:\?(?:i?:|<?[=!]|P<\w+>)|(?![?*])))
-    | (?P<close>\))
-    | (?P<repeat>\+|\{(?=,?\d)(?P<least>\d{0,9})(?:,\d{0,9})?\})
-    | \[\^?(?:\\[dDsSwW\W]|[^\\\[\]])+\]
-    | \\[AbBdDsSwWZ\W_]
-    | [^\\\[({]""",
-    re.VERBOSE | re.ASCII,
-)
+# Fuzzy matches and POSIX classes: `regex`, which has the timeout, would not read them as PEFT's `re` does.
+_OTHER_DIALECT = re.compile(r"(?<!\\)\{(?!\d{0,9}(,\d{0,9})?\})|\[:")
+_REPEAT = re.compile(r"(?P<character>[\w.\]])?(?:\+|\{(?P<least>\d{1,9}))")
 
 
 class PatternError(ValueError):
@@ -40,10 +34,52 @@ class PatternError(ValueError):
 
 @dataclass
 class Budget:
-    """What the compiled keys of one config may still take: their size, and processor time to match."""
+    """What the compiled patterns of one config may still take: their size, and processor time to match."""
 
     size: int = 30_000
     seconds: float = 0.75
+
+
+class Pattern:
+    """A regular expression for whole paths. `label` names it in errors, and `before` is put in front."""
+
+    def __init__(self, label: str, text: str, budget: Budget, before: str = "") -> None:
+        self._label, self._budget = f"{label} {reprlib.repr(text)}", budget
+        if len(text) < budget.size and (found := _OTHER_DIALECT.search(text)):
+            raise self._refusal(f"is no regular expression that is supported, at position {found.start()}")
+        budget.size -= _SIZE_OF_EMPTY_PATTERN + (_size(text) if len(text) < budget.size else len(text))
+        if budget.size <= 0:
+            raise self._refusal("and any before it are too long, with their repeats written out")
+        whole = f"{before}(?:{text})" if before else text
+        try:
+            re.compile(text)
+            self._compiled = regex.compile(whole, regex.VERSION0, cache_pattern=False)
+        except (re.error, regex.error) as error:
+            raise self._refusal(f"is no regular expression: {error.msg}") from None
+        except RecursionError:
+            raise self._refusal("is nested too deeply") from None
+
+    def fullmatch(self, path: str) -> Any:
+        budget, started = self._budget, time.thread_time()
+        try:
+            found = self._compiled.fullmatch(path, timeout=max(budget.seconds, 0))
+            budget.seconds -= time.thread_time() - started
+        except (TimeoutError, MemoryError):
+            budget.seconds = 0
+        if budget.seconds <= 0:
+            raise self._refusal(f"and any before it take too long to match {path}")
+        return found
+
+    def _refusal(self, reason: str) -> PatternError:
+        return PatternError(f"{self._label} {reason}")
+
+
+def _size(text: str) -> int:
+    """An upper bound on the length with repeats written out, as `regex` does, with no timeout, to compile."""
+    repeats = [(found["character"], int(found["least"] or 1)) for found in _REPEAT.finditer(text)]
+    of_characters = max((least for character, least in repeats if character), default=1)
+    of_groups = math.prod(least + 1 for character, least in repeats if not character)
+    return len(text) * max(of_characters, 1) * of_groups
 
 
 class _Layout(NamedTuple):
@@ -62,17 +98,17 @@ class _Table:
         for length in layout.lengths:
             pieces.append(slice(at, at + length))
             at += length + 1
-        self._cut: Callable[[str], Any] = itemgetter(*pieces)
+        self._pieces: Callable[[str], Any] = itemgetter(*pieces)
         self._indices: dict[Any, int] = {}
 
     def add(self, text: str, index: int) -> None:
-        self._indices.setdefault(self._cut(text), index)
+        self._indices.setdefault(self._pieces(text), index)
 
     def find(self, path: str) -> int | None:
         at = len(path) - self._length
         if at < 0 or (at and (self._start == "^" or (not self._start and path[at - 1] != "."))):
             return None
-        return self._indices.get(self._cut(path[at:]))
+        return self._indices.get(self._pieces(path[at:]))
 
 
 class Patterns:
@@ -81,12 +117,15 @@ class Patterns:
     def __init__(self, field: str, keys: Collection[str], budget: Budget) -> None:
         if len(keys) > _MAX_KEYS:
             raise ValueError(f"{field} has {len(keys):,} keys, above the limit of {_MAX_KEYS:,}")
-        self._field, self._budget = field, budget
+        if others := [key for key in keys if not isinstance(key, str)]:
+            raise PatternError(f"{field} key {reprlib.repr(others[0])} must be a string")
         self._tables: dict[_Layout, _Table] = {}
         self._found: dict[str, int | None] = {}
-        # All are measured before any is compiled, which is the slow part.
-        rest = [(index, key) for index, key in enumerate(keys) if self._needs_compiling(index, key)]
-        self._compiled = [(index, key, self._compile(key)) for index, key in rest]
+        self._compiled = [
+            (index, Pattern(f"{field} key", key, budget, before=r"(.*\.)?"))
+            for index, key in enumerate(keys)
+            if not self._tabulate(index, key)
+        ]
 
     def first(self, path: str) -> int | None:
         """The position of the first key that matches."""
@@ -97,28 +136,12 @@ class Patterns:
         return self._found[path]
 
     def _first_compiled(self, path: str, spelled: int | None) -> int | None:
-        for index, key, pattern in self._compiled:
+        for index, pattern in self._compiled:
             if spelled is not None and spelled < index:
                 break
-            started = time.thread_time()
-            try:
-                found = pattern.fullmatch(path, timeout=max(self._budget.seconds, 0))
-                self._budget.seconds -= time.thread_time() - started
-            except (TimeoutError, MemoryError):
-                self._budget.seconds = 0
-            if self._budget.seconds <= 0:
-                raise self._refusal(key, f"and those before it take too long to match {path}")
-            if found:
+            if pattern.fullmatch(path):
                 return index
         return spelled
-
-    def _needs_compiling(self, index: int, key: object) -> bool:
-        if not isinstance(key, str):
-            raise self._refusal(key, "must be a string")
-        if self._tabulate(index, key):
-            return False
-        self._budget.size -= _SIZE_OF_EMPTY_KEY + self._size(key)
-        return True
 
     def _tabulate(self, index: int, key: str) -> bool:
         found = _SPELLED.fullmatch(key) if len(key) <= _MAX_SPELLED_LENGTH else None
@@ -132,37 +155,3 @@ class Patterns:
             self._tables[layout] = _Table(layout)
         self._tables[layout].add(".".join(pieces), index)
         return True
-
-    def _size(self, key: str) -> int:
-        """The key's length with its repeats written out, as `regex` writes them when it compiles."""
-        groups, last, at = [0], 0, 0
-        while at < len(key):
-            if not (token := _TOKEN.match(key, at, at + self._budget.size + 1)):
-                raise self._refusal(key, f"is no regular expression that is supported, at position {at}")
-            at = token.end()
-            if token["open"]:
-                groups.append(1)
-            elif token["close"] and len(groups) > 1:
-                last = groups.pop()
-                groups[-1] += last
-            elif token["close"]:
-                raise self._refusal(key, "is no regular expression: a parenthesis is never opened")
-            elif token["repeat"]:
-                groups[-1] += 1 + last * int(token["least"] or 1)
-            else:
-                last = len(token[0])
-                groups[-1] += last
-            if len(groups) > _MAX_DEPTH:
-                raise self._refusal(key, "is nested too deeply")
-            if sum(groups) + _SIZE_OF_EMPTY_KEY >= self._budget.size:
-                raise self._refusal(key, "and those before it are too long, with their repeats written out")
-        return sum(groups)
-
-    def _compile(self, key: str) -> Any:
-        try:
-            return regex.compile(rf"(?:.*\.)?(?:{key})", regex.VERSION0, cache_pattern=False)
-        except regex.error as error:
-            raise self._refusal(key, f"is no regular expression: {error.msg}") from None
-
-    def _refusal(self, key: object, reason: str) -> PatternError:
-        return PatternError(f"{self._field} key {reprlib.repr(key)} {reason}")

@@ -6,18 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_ops import _compat
 from lora_ops.pool.layers.base import REPLACED, Base, Layer, Values
 from lora_ops.pool.slots.memory import Spec
 from lora_ops.pool.slots.selection import Rows
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """It shares the module's tensors, but neither its hooks nor the dicts that hold the tensors."""
+    twin = copy.copy(module)
+    vars(twin).update({name: own.copy() for name, own in vars(module).items() if isinstance(own, dict)})
+    _compat.drop_forward_hooks(twin)
+    return twin
 
 
 class Replaced(Layer):
     def __init__(self, path: str, module: nn.Module) -> None:
         super().__init__(path, module)
         # It runs with the slots' tensors in place of its own, and the model's module stays untouched.
-        self._twin = copy.copy(module).eval()
-        self._twin._parameters, self._twin._buffers = dict(module._parameters), dict(module._buffers)
-        self._twin._forward_hooks, self._twin._forward_pre_hooks = {}, {}
+        self._twin = _shallow_copy(module).eval()
         self._names = list(module.state_dict())
 
     def specs(self) -> dict[str, Spec]:

@@ -1,4 +1,4 @@
-"""Unpacks the experts' factors from the forms in which PEFT has saved them."""
+"""Unpacks the experts' A and B from the forms in which PEFT has saved them."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from lora_ops.pool.peft.keys import Parts
 # The keys of a file from before transformers fused the experts.
 ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>[0-9]{1,9})\.(?P<projection>(gate|up|down)_proj|w[123])")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-# Earlier releases take the rows of an [E, N, K] weight for its inputs.
+# Earlier releases take the rows of an [E, N, K] weight for its in_features.
 _FIRST_UNSWAPPED = (0, 19)
 
 
@@ -24,11 +24,11 @@ def values(layer: Experts, found: list[Parts], config: Config, max_rank: int) ->
         if getattr(config, field):
             raise ValueError(f"{found[0].path} holds experts, on which {field} is not supported")
     weights = []
-    apart: dict[str, dict[tuple[int, str], Parts]] = {GATE_UP: {}, DOWN: {}}
+    per_expert: dict[str, dict[tuple[int, str], Parts]] = {GATE_UP: {}, DOWN: {}}
     for parts in found:
         if one := ONE_EXPERT.fullmatch(parts.path):
             projection = _PROJECTIONS.get(one["projection"], one["projection"])
-            own, place = apart[DOWN if projection == DOWN else GATE_UP], (int(one["index"]), projection)
+            own, place = per_expert[DOWN if projection == DOWN else GATE_UP], (int(one["index"]), projection)
             if place[0] >= layer.count or place in own:
                 raise ValueError(
                     f"{parts.path} matches nothing: {layer.path} has {layer.count} experts, once each"
@@ -36,9 +36,11 @@ def values(layer: Experts, found: list[Parts], config: Config, max_rank: int) ->
             own[place] = parts
         else:
             weights.append(_fused(layer, parts, config, max_rank))
-    weights += [(name, _joined(layer, name, own, config, max_rank)) for name, own in apart.items() if own]
+    weights += [
+        (name, _per_expert(layer, name, own, config, max_rank)) for name, own in per_expert.items() if own
+    ]
     if len(dict(weights)) < len(weights):
-        raise ValueError(f"{layer.path} has two sets of factors for one weight")
+        raise ValueError(f"{layer.path} has two pairs of A and B for one weight")
     return {
         buffer: value for name, own in weights for buffer, value in layer.weights[name].values(own).items()
     }
@@ -76,7 +78,7 @@ def _fused(layer: Experts, parts: Parts, config: Config, max_rank: int) -> tuple
     return names[0], LoraWeights(*pair, config.scaling(path))
 
 
-def _joined(
+def _per_expert(
     layer: Experts, name: str, found: Mapping[tuple[int, str], Parts], config: Config, max_rank: int
 ) -> LoraWeights:
     """Gate takes the first ranks and up the rest. What the file lacks is zero."""
@@ -88,7 +90,7 @@ def _joined(
     widest = {own: max((r for (_, p), r in ranks.items() if p == own), default=0) for own in outputs}
     keys.check_rank(f"{layer.path}.{name}", total := sum(widest.values()), lora.max_rank, max_rank)
 
-    # The slot has one scaling. With the largest, no factor grows.
+    # The slot has one scaling. With the largest, no B grows.
     scalings = {place: config.scaling(parts.path) for place, parts in found.items()}
     scaling = max(scalings.values(), key=abs) or 1.0
     a = torch.zeros(layer.count, total, lora.in_features, dtype=lora.dtype, device="cpu")

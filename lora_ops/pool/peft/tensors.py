@@ -108,7 +108,7 @@ def _matrix_values(layer: MatrixLayer, found: list[Parts], replaced: Values, con
         return layer.values(None, None, None, replaced)
     if len(found) > 1:
         raise ValueError(
-            f"{found[0].path} and {found[1].path} are one module, which takes one set of factors"
+            f"{found[0].path} and {found[1].path} are one module, which takes one pair of A and B"
         )
     parts, lora = found[0], layer.lora
     # For a targeted parameter, the patterns see its name too.
@@ -122,7 +122,7 @@ def _matrix_values(layer: MatrixLayer, found: list[Parts], replaced: Values, con
         return parts.take(part).checked(shape, lora.dtype, f"this model and the config's rank of {rank}")
 
     if is_parameter and isinstance(layer, (Conv1D, Embedding)):
-        # PEFT adds BA to a parameter as it is stored, and these store their inputs first.
+        # PEFT adds BA to a parameter as it is stored, and these store in_features first.
         b, a = matrix(keys.A, rank, lora.out_features).T, matrix(keys.B, lora.in_features, rank).T
     else:
         names = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)

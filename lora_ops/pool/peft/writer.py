@@ -25,7 +25,7 @@ from lora_ops.pool.peft import keys
 from lora_ops.pool.peft.files import CONFIG, WEIGHTS
 from lora_ops.pool.slots.memory import SlotBuffer
 
-# The release whose layout of the experts' factors this is.
+# The release whose layout of the experts' A and B this is.
 _PEFT_VERSION = "0.22.0"
 
 
@@ -38,6 +38,17 @@ class _Target(NamedTuple):
 
 
 def save(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], folder: Path) -> None:
+    tensors, config = state_dict_and_config(adapted, values)
+    if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
+    weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
+    _write(folder.expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
+
+
+def state_dict_and_config(
+    adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Copies of an adapter's A and B on the host, under PEFT's keys, and the fields of its config."""
     layers = [
         layer
         for layer in adapted.targets.values()
@@ -49,12 +60,9 @@ def save(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], folder: Pat
         for target in targets
         for key, tensor in target.tensors.items()
     }
-    if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
-        raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
     config = _config(targets) | _base_fields(adapted.model)
     config["fan_in_fan_out"] = any(isinstance(layer, Conv1D) for layer in layers)
-    weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
-    _write(folder.expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
+    return tensors, config
 
 
 def _targets(layer: Layer, values: Mapping[SlotBuffer, Tensor]) -> Iterator[_Target]:

@@ -1,4 +1,4 @@
-"""A model with our forwards in place of its own, and the cells that they read."""
+"""A model with our forwards in place of its own, and the buffers that they read."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -53,7 +53,7 @@ class AdaptedModel:
         return layer
 
     def by_buffer(self, adapter: Mapping[Layer, Values]) -> dict[SlotBuffer, Tensor]:
-        """Makes the cells that no adapter has needed so far, which is all that can cause a recompile."""
+        """Makes the buffers that no adapter has needed so far, which is all that can cause a recompile."""
         wanted = [(layer, name) for layer, values in adapter.items() for name in values]
         if any(name in AFFINE for _, name in wanted):
             # For all layers at once, so that the next such adapter costs no compile.

@@ -67,8 +67,8 @@ class Pool:
     def __init__(self, adapted: AdaptedModel) -> None:
         self._parts: tuple[AdaptedModel, Pager] | None = adapted, Pager(adapted.memory)
         self._open_uses: list[_Use] = []
-        # The cells in which any adapter has been trained. It only grows, so that graphs stay valid.
-        self._trained_cells: dict[SlotBuffer, None] = {}
+        # The buffers in which any adapter has been trained. It only grows, so that graphs stay valid.
+        self._trained_buffers: dict[SlotBuffer, None] = {}
 
     def __repr__(self) -> str:
         if self._parts is None:
@@ -204,9 +204,9 @@ class Pool:
         places = pager.page_in(packed_adapters, self._held())
         slots = [NO_ADAPTER if name is None else places[name] for name in entries]
         choice = Choice(slots[0] if is_single else slots)
-        if self._trained_cells and not torch.is_inference_mode_enabled():
+        if self._trained_buffers and not torch.is_inference_mode_enabled():
             trained = {places[name]: packed for name, packed in packed_adapters.items() if packed.parameters}
-            choice = choice._replace(links=link(list(self._trained_cells), trained))
+            choice = choice._replace(links=link(list(self._trained_buffers), trained))
         return _Use(places, choice)
 
     def _train(self, name: str, packed: PackedAdapter, values: Mapping[SlotBuffer, Tensor]) -> None:
@@ -215,7 +215,7 @@ class Pool:
             raise ValueError("an adapter cannot start training inside a pool.use that names it")
         packed.make_trainable(values, adapted.lora_buffers(values))
         adapted.trained[name] = nn.ParameterList(packed.parameters.values())
-        self._trained_cells |= dict.fromkeys(packed.parameters)
+        self._trained_buffers |= dict.fromkeys(packed.parameters)
 
 
 def _saved(name: str, source: object, config: Any) -> files.Saved:

@@ -1,4 +1,4 @@
-"""What every adapted module has: its cells, and the choice between its own forward and ours."""
+"""What every adapted module has: its buffers, and the choice between its own forward and ours."""
 
 import functools
 import inspect
@@ -15,9 +15,9 @@ from lora_ops.pool.slots.memory import SlotBuffer, Spec
 from lora_ops.pool.slots.selection import Rows, Selection
 
 Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
-Values = dict[str, Tensor]  # what one adapter puts in a layer's cells, by their names
+Values = dict[str, Tensor]  # what one adapter puts in a layer's buffers, by their names
 
-REPLACED = "replaced"  # the cell that is not 0 where the slot has its own copy of the module's weights
+REPLACED = "replaced"  # the buffer that is not 0 where the slot has its own copy of the module's weights
 
 
 class Layer:
@@ -34,7 +34,7 @@ class Layer:
         return []
 
     def specs(self) -> dict[str, Spec]:
-        """Every cell that the layer may come to have."""
+        """Every buffer that the layer may come to have."""
         specs = {name: spec for own in self.loras() for name, spec in own.specs().items()}
         return specs | {REPLACED: Spec((), torch.int32, neutral=0)}
 
@@ -53,7 +53,7 @@ class Layer:
         return x.shape[:-1]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.selection.rewind()
+        self.selection.restore_for_recomputation()
         if not (self._is_recorded() or self.is_used()):
             return self.original(*args, **kwargs)
         inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
@@ -70,7 +70,7 @@ class Layer:
         return any(buffer.users for buffer in self.buffers.values())
 
     def needs(self, name: str) -> bool:
-        """Whether this call has to apply a cell."""
+        """Whether this call has to apply a buffer."""
         return name in self.buffers and (self._is_recorded() or self.buffers[name].users > 0)
 
     def _is_recorded(self) -> bool:

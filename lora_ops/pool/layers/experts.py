@@ -1,7 +1,7 @@
 """The fused experts of transformers, as in Qwen3-MoE, Mixtral and GPT-OSS.
 
-Their own forward has no place for a delta between its two products, so this one runs instead. It sorts
-the (token, expert) pairs by expert for the base products, and our ops see each pair as a token.
+Their own forward has no place for a delta between its two GEMMs, so this one runs instead. It sorts
+the (token, expert) pairs by expert for the base GEMMs, and our ops see each pair as a token.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
 class Experts(Layer):
     def __init__(self, path: str, module: Any, max_rank: int) -> None:
-        # It picks PyTorch's grouped product where that exists and compiles, and a loop elsewhere.
+        # It picks PyTorch's grouped GEMM where that exists and compiles, and a loop elsewhere.
         from transformers.integrations.moe import _grouped_mm
 
         super().__init__(path, module)
@@ -30,9 +30,9 @@ class Experts(Layer):
         max_ranks = {GATE_UP: min(2 * max_rank, checks.MAX_RANK), DOWN: max_rank}
         self.weights = {}
         for name, rank in max_ranks.items():
-            _, inputs, outputs = self._weight(name).shape
-            self.weights[name] = LoraSlots(outputs, inputs, rank, dtype, (self.count,), f"{name}.")
-        # Elsewhere on a GPU the grouped product waits for the device, which a CUDA graph cannot.
+            _, in_features, out_features = self._weight(name).shape
+            self.weights[name] = LoraSlots(out_features, in_features, rank, dtype, (self.count,), f"{name}.")
+        # Elsewhere on a GPU the grouped GEMM waits for the device, which a CUDA graph cannot.
         self._grouping_syncs = self.device.type == "cuda" and not (
             dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
         )

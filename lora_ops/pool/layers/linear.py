@@ -20,17 +20,17 @@ from lora_ops.tuning.arithmetic import cdiv
 
 
 class Linear(MatrixLayer):
-    """Its forward is known, so the base product and the adapters are one op."""
+    """Its forward is known, so the base GEMM and the adapters are one op."""
 
     def __init__(self, path: str, module: Any, max_rank: int) -> None:
         weight = module.weight
-        outputs, inputs = self.as_matrix(weight).shape
-        super().__init__(path, module, LoraSlots(outputs, inputs, max_rank, weight.dtype))
+        out_features, in_features = self.as_matrix(weight).shape
+        super().__init__(path, module, LoraSlots(out_features, in_features, max_rank, weight.dtype))
         self._is_hooked = "forward" in vars(module)  # as by accelerate
         # A replaced weight is cut into pieces of this many rows. Each is then the A of one "expert", so
         # that `shrink` multiplies every row by its own slot's weight, and reads no other slot's.
-        self._piece = min(outputs, checks.MAX_RANK)
-        self._pieces = cdiv(outputs, self._piece)
+        self._piece = min(out_features, checks.MAX_RANK)
+        self._pieces = cdiv(out_features, self._piece)
 
     def specs(self) -> dict[str, Spec]:
         weight = Spec((self._pieces * self._piece, self.lora.in_features), self.lora.dtype)
@@ -40,15 +40,15 @@ class Linear(MatrixLayer):
         return {"weight": self.as_matrix(weight), REPLACED: torch.tensor(self._piece, device="cpu")}
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
-        return self.product(rows, base, inputs[0], is_plain=not self._is_hooked)
+        return self.linear(rows, base, inputs[0], is_plain=not self._is_hooked)
 
-    def product(self, rows: Rows, base: Base, x: Tensor, is_plain: bool) -> Tensor:
+    def linear(self, rows: Rows, base: Base, x: Tensor, is_plain: bool) -> Tensor:
         """`is_plain` says that `base` is the product of x with the module's weight and bias as they are."""
         module = self.module
         self.check_unmoved(module.weight, self.lora.dtype)
         has_lora = self.needs("rank")
         if self.needs(REPLACED):
-            y = self.where_replaced(rows, self._own_product(rows, x), base())
+            y = self.where_replaced(rows, self._replaced_linear(rows, x), base())
         elif has_lora and is_plain:
             weight, adapters = self.as_matrix(module.weight), self.lora.adapters(self.buffers)
             return self.affine(
@@ -58,7 +58,7 @@ class Linear(MatrixLayer):
             y = base()
         return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
 
-    def _own_product(self, rows: Rows, x: Tensor) -> Tensor:
+    def _replaced_linear(self, rows: Rows, x: Tensor) -> Tensor:
         slots, weights = rows.row_slots(), self.buffers["weight"].tensor
         pieces = torch.arange(self._pieces, device=x.device).expand(slots.shape[0], self._pieces)
         a = weights.unflatten(1, (self._pieces, self._piece))
@@ -103,7 +103,7 @@ class _Redirect(TorchFunctionMode):
         self.has_run = True
         bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
         is_plain = args[1] is module.weight and bias is getattr(module, "bias", None)
-        return self.layer.product(
+        return self.layer.linear(
             self.rows, functools.partial(func, *args, **(kwargs or {})), args[0], is_plain
         )
 

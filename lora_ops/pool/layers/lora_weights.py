@@ -1,4 +1,4 @@
-"""The four cells that hold A and B for one weight."""
+"""The four buffers that hold A and B for one weight."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class LoraSlots(NamedTuple):
     max_rank: int
     dtype: torch.dtype
     experts: tuple[int, ...] = ()
-    prefix: str = ""  # of the cells' names, in a layer with several weights
+    prefix: str = ""  # of the buffers' names, in a layer with several weights
     is_table: bool = False  # an embedding reads one column of A for a row, so A is kept transposed
 
     @property

@@ -1,4 +1,4 @@
-"""What layers with one weight matrix share: LoRA's cells, and a gain and a shift for each output.
+"""What layers with one weight matrix share: LoRA's buffers, and a gain and a shift for each output.
 
 The two serve DoRA, `lora_bias` and replaced biases alike: y becomes y * gain + shift.
 """

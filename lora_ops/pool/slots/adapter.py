@@ -10,22 +10,23 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lora_ops import _compat
 from lora_ops.pool.slots.memory import Block, SlotBuffer
 
 _WATCHED = "_lora_ops_watched"
 
 
 class Pack(NamedTuple):
-    """The values of one shape for cells of one stack."""
+    """The values of one shape for buffers of one stack."""
 
     buffers: list[SlotBuffer]
-    indices: Tensor  # of the cells in their stack, on the device
+    indices: Tensor  # of the buffers in their stack, on the device
     # Stacked in host memory, or float32 parameters on the device once the adapter is trained.
     values: Tensor | list[nn.Parameter]
 
 
 class PackedAdapter:
-    """A value that is smaller than its cell fills the leading corner, so a low rank takes little room."""
+    """A value that is smaller than its buffer fills the leading corner, so a low rank takes little room."""
 
     def __init__(self, values: Mapping[SlotBuffer, Tensor], features: Collection[str] = ()) -> None:
         self.features = features  # what it has beyond plain LoRA, by the config's names
@@ -56,7 +57,7 @@ class PackedAdapter:
 
     @torch.inference_mode(False)
     def make_trainable(self, values: Mapping[SlotBuffer, Tensor], buffers: Collection[SlotBuffer]) -> None:
-        """From now on these cells have parameters, which start as copies of `values`."""
+        """From now on these buffers have parameters, which start as copies of `values`."""
         self.parameters = {
             buffer: nn.Parameter(
                 torch.empty(values[buffer].shape, dtype=torch.float32, device=buffer.stack.device)
@@ -83,7 +84,7 @@ class PackedAdapter:
         return self._version() != self._uploaded_version
 
     def _version(self) -> int:
-        return sum(parameter._version for parameter in self.parameters.values())
+        return sum(_compat.version_of(parameter) for parameter in self.parameters.values())
 
     @torch.no_grad()
     def upload(self) -> list[Block]:

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from lora_ops import _compat
+
 _Key = TypeVar("_Key", bound=Hashable)
 
 # Inductor copies an input that is not aligned, and the kernels read it more slowly.
@@ -16,7 +18,7 @@ _ALIGNED_ELEMENTS = 64
 
 def static(tensor: Tensor) -> Tensor:
     """CUDA graphs read such a tensor in place."""
-    torch._dynamo.mark_static_address(tensor, guard=False)
+    _compat.mark_static_address(tensor)
     return tensor
 
 
@@ -58,7 +60,7 @@ class SlotBuffer:
 
 
 class Block(NamedTuple):
-    """Values for some cells of one stack, ready to be written."""
+    """Values for some buffers of one stack, ready to be written."""
 
     stack: Tensor
     indices: Tensor
@@ -77,7 +79,7 @@ class SlotMemory:
 
     @torch.inference_mode(False)
     def allocate(self, specs: Mapping[_Key, Spec]) -> dict[_Key, SlotBuffer]:
-        """All of the cells, or none if memory runs out."""
+        """All of the buffers, or none if memory runs out."""
         groups: dict[Spec, list[_Key]] = defaultdict(list)
         for key, spec in specs.items():
             groups[spec].append(key)

@@ -1,4 +1,4 @@
-"""The adapters by name. Each has an image outside the slots, and the most recently used are in them."""
+"""The adapters by name. Each is kept outside the slots, and the most recently used are in them."""
 
 import reprlib
 from collections import OrderedDict

@@ -64,7 +64,7 @@ class Selection:
         self._rows: list[Rows] | None = None
         self._graph_rows: list[Rows] = []
         self._history: recomputation.History[tuple[Choice, list[Input]]] = recomputation.History()
-        self._rewound: recomputation.Moment | None = None
+        self._restored: recomputation.Moment | None = None
         self._generating_thread: int | None = None
         self._is_interrupted = False
         self._choice = NO_CHOICE
@@ -106,7 +106,7 @@ class Selection:
             raise RuntimeError(
                 "pool.use began or ended during generate: enter it in the thread that generates"
             )
-        self.rewind()
+        self.restore_for_recomputation()
         inputs = inputs_of(main_input, args, kwargs)
         if self._rows is not None:
             self._inputs += inputs
@@ -140,39 +140,39 @@ class Selection:
             if self._choice is choice:
                 self._exact = exact
 
-    def rewind(self) -> None:
+    def restore_for_recomputation(self) -> None:
         """If backward is recomputing a forward pass, go back to that pass's state until backward ends."""
         if torch.compiler.is_compiling() or not recomputation.is_in_backward():
             return
         moment = recomputation.moment()
-        if self._has_rewound_for(moment):
+        if self._is_restored_for(moment):
             return
         choice, inputs = self._history.at(moment.node, self._memory.revision)
-        if self._rewound is None:
+        if self._restored is None:
             recomputation.after_backward(
                 functools.partial(self._go_to, self._choice, self._inputs, self._rows)
             )
-        if self._rewound is None or choice is not self._choice or inputs != self._inputs:
+        if self._restored is None or choice is not self._choice or inputs != self._inputs:
             self._go_to(choice, list(inputs), [])
-        self._rewound = moment
+        self._restored = moment
 
-    def _has_rewound_for(self, moment: recomputation.Moment) -> bool:
+    def _is_restored_for(self, moment: recomputation.Moment) -> bool:
         """A backward pass within another runs on nodes that the outer one's recomputation has made."""
-        return self._rewound is not None and (moment == self._rewound or moment.task != self._rewound.task)
+        return self._restored is not None and (moment == self._restored or moment.task != self._restored.task)
 
     def _go_to(self, choice: Choice, inputs: list[Input], rows: list[Rows] | None) -> None:
         if choice is not self._choice:
             self._apply(choice)
-        self._inputs, self._rows, self._rewound = inputs, rows, None
+        self._inputs, self._rows, self._restored = inputs, rows, None
 
     def _record(self) -> None:
-        if not torch.compiler.is_compiling() and self._rewound is None:
+        if not torch.compiler.is_compiling() and self._restored is None:
             self._history.enter((self._choice, self._inputs), self._memory.revision)
 
     def _check_recomputed_graph(self) -> None:
-        """It has taken its inputs by now, so it is too late to rewind."""
+        """It has taken its inputs by now, so it is too late to change them."""
         moment = recomputation.moment()
-        if self._has_rewound_for(moment):
+        if self._is_restored_for(moment):
             return
         if self._history.at(moment.node, self._memory.revision)[0] is not self._choice:
             raise RuntimeError(

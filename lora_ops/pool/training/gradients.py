@@ -61,7 +61,7 @@ def _gradients_of(
 def link(
     buffers: Sequence[SlotBuffer], packed_adapters: Mapping[int, PackedAdapter]
 ) -> dict[SlotBuffer, Tensor]:
-    """Aliases of the cells that need gradients. `images` are the batch's trained adapters, by slot.
+    """Aliases of the buffers that need gradients. `packed_adapters` are the batch's trained adapters, by slot.
 
     They are made under `no_grad` too, since gradients may be switched on inside the `use`.
     """

@@ -12,6 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from lora_ops import _compat
+
 _State = TypeVar("_State")
 
 _MOST_SPANS = 1024
@@ -26,12 +28,11 @@ class Moment(NamedTuple):
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _compat.backward_task() != -1
 
 
 def moment() -> Moment:
-    node = torch._C._current_autograd_node()
-    return Moment(torch._C._current_graph_task_id(), -1 if node is None else node._sequence_nr())
+    return Moment(_compat.backward_task(), _compat.running_node())
 
 
 class History(Generic[_State]):
@@ -44,7 +45,7 @@ class History(Generic[_State]):
 
     def enter(self, state: _State, revision: int) -> None:
         # Each thread has its own numbers.
-        now, thread = torch.autograd._get_sequence_nr(), threading.get_ident()
+        now, thread = _compat.next_node(), threading.get_ident()
         if revision != self._revision:
             self._spans.clear()
         elif thread == self._thread and now > self._start:

@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported GPU, with the tiles that the rules give it there."""
+"""Every kernel compiles for every supported GPU, with the tiles that the heuristics give it there."""
 
 import importlib
 import pkgutil
@@ -8,7 +8,7 @@ import torch
 
 from compile_tests.ops import overload
 from fake_impls import layout
-from lora_ops.tuning.configs import Method
+from tests.support.back_ends import call_on
 from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")
@@ -65,7 +65,7 @@ def launch(
         values |= {"hidden": values["hidden"].to(dtype), "d_y": values["y"], "transposed": False}
     values |= {"scalars": [0] * 12, **given}
     names = [argument.name for argument in overload(name)._schema.arguments]
-    getattr(kernels, name)(**{name: values[name] for name in names if name in values})
+    call_on("triton", name, **{name: values[name] for name in names if name in values})
 
 
 def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat16):
@@ -76,7 +76,7 @@ def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat1
 def all_kernels():
     modules = [
         importlib.import_module(module.name)
-        for module in pkgutil.iter_modules(kernels.__path__, "lora_ops.kernels.")
+        for module in pkgutil.walk_packages(kernels.__path__, "lora_ops.kernels.")
     ]
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
@@ -93,12 +93,12 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_experts("route_moe", "GPT-OSS-120B", "w13", 512)
         launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w13", 1)
         launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
-        with planning(Method.CHAINED):
+        with planning("FusedShrinkExpand"):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
         launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)
-    # Only Hopper is given the fused launch, but it has to stay portable for the day another GPU is.
+    # Only Hopper is given the split-K linear, but it has to compile for the day another GPU is.
     with compiling_for(gpu, has_tma=True) as with_tma:
         launch("linear", 32, 4096, [4096, 1024], 16)
     assert {kernel.name for kernel in compiled + with_tma} == all_kernels()
@@ -123,7 +123,7 @@ def test_the_gradient_of_an_embedding_compiles(gpu):
     token_ids = torch.empty(512, dtype=torch.int64, device="meta")
     with compiling_for(gpu) as compiled:
         launch("_factor_gradient", 512, 50257, [0], 16, x=token_ids, transposed=True)
-    assert [kernel.name for kernel in compiled] == ["factor_gradient_kernel"]
+    assert [kernel.name for kernel in compiled] == ["weight_gradient_kernel"]
     assert_fit(compiled, gpu)
 
 
@@ -141,7 +141,7 @@ def test_aligned_layers_are_read_in_vectors(rows, rank):
         launch("linear", rows, 4096, [4096, 1024, 1024], rank)
         launch("shrink_embedding", rows, 50257, [768], rank)
         launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", rows, rank)
-        with planning(Method.CHAINED):
+        with planning("FusedShrinkExpand"):
             launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", rows, rank)
     assert len(compiled) >= 3
     for kernel in compiled:
@@ -159,7 +159,7 @@ def test_the_backward_pass_reads_and_writes_in_vectors():
 @pytest.mark.parametrize("name", ["route_moe", "fused_moe_lora"])
 @pytest.mark.parametrize("is_on", [True, False])
 def test_an_ops_first_launch_triggers_and_only_its_second_starts_early(name, is_on):
-    with compiling_for("sm90", has_dependent_launch=is_on) as compiled, planning(Method.PLAIN):
+    with compiling_for("sm90", has_dependent_launch=is_on) as compiled, planning("ShrinkThenExpand"):
         launch_experts(name, "GPT-OSS-120B", "w13", 8192)
     assert ["griddepcontrol.launch_dependents" in kernel.asm["ptx"] for kernel in compiled] == [is_on, False]
     assert ["griddepcontrol.wait" in kernel.asm["ptx"] for kernel in compiled] == [False, is_on]

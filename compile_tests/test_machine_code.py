@@ -10,16 +10,20 @@ import subprocess
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
+import triton
+
 from compile_tests.test_gpu_targets import launch
 from fake_impls import layout
-from lora_ops.ops.batch import batch_of
-from lora_ops.tuning.configs import Config, Method, Plan
-
-triton = pytest.importorskip("triton")
-
-from lora_ops.kernels import plans  # noqa: E402
-from lora_ops.kernels.fused_shrink_expand import launch_chain  # noqa: E402
-from tests.support.ahead_of_time import compiling_for  # noqa: E402
+from lora_ops.kernels.back_end import run_plan
+from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.kernels.strategy import Plan
+from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.tuning.configs import Config, Op
+from tests.support.ahead_of_time import GPUS, compiling_for
 
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\w+ )?([A-Z]\S*) ?([^;]*);")
 
@@ -45,32 +49,37 @@ def test_the_check_sees_an_early_read():
 
 
 @pytest.mark.parametrize(
-    ("method", "inputs", "rank", "warps", "stages"),
+    ("strategy", "inputs", "rank", "warps", "stages"),
     [
-        (Method.PLAIN, 1024, 16, 4, 2),
-        (Method.PLAIN, 512, 32, 8, 2),
-        (Method.PLAIN, 256, 128, 4, 3),
-        (Method.CHAINED, 768, 16, 8, 4),
-        (Method.PROJECTED, 512, 16, 4, 3),
+        (ShrinkThenExpand, 1024, 16, 4, 2),
+        (ShrinkThenExpand, 512, 32, 8, 2),
+        (ShrinkThenExpand, 256, 128, 4, 3),
+        (FusedShrinkExpand, 768, 16, 8, 4),
+        (SplitKLinear, 512, 16, 4, 3),
     ],
 )
-def test_sums_are_read_after_their_wait(tmp_path, method, inputs, rank, warps, stages):
+def test_sums_are_read_after_their_wait(tmp_path, strategy, inputs, rank, warps, stages):
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
     y, x, a, b = empty(256, 2048), empty(256, inputs), [empty(8, rank, inputs)], [empty(8, 2048, rank)]
-    batch = batch_of(empty(layout.length(256, 8), dtype=torch.int32), a, None, empty(8, dtype=torch.int32))
+    batch = batch_of(
+        empty(layout.length(256, 8), dtype=torch.int32), 256, a, None, empty(8, dtype=torch.int32)
+    )
     tiles = Config(64, 128, 64, 1, warps, stages, 1, 528)
-    plan = Plan(method, tiles._replace(block_size_n=rank), tiles._replace(block_size_k=min(rank, 64)), tiles)
+    plan = Plan(
+        strategy, tiles._replace(block_size_n=rank), tiles._replace(block_size_k=min(rank, 64)), tiles
+    )
     with compiling_for("sm90") as compiled:
-        plans.run_linear(plan, y, x, empty(2048, inputs), None, a, b, batch, pdl=True)
+        run_plan(plan, Operands(Op.LINEAR, batch, a, b, x, y, weight=empty(2048, inputs)), GPUS["sm90"][1])
     assert_no_early_reads(compiled, tmp_path)
 
 
-def test_a_chain_that_keeps_hidden_reads_it_after_the_wait(tmp_path):
+def test_a_fused_kernel_that_keeps_hidden_reads_it_after_the_wait(tmp_path):
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
     y, x, a, b = empty(256, 2048), empty(256, 768), [empty(8, 16, 768)], [empty(8, 2048, 16)]
-    batch = batch_of(empty(layout.length(256, 8), dtype=torch.int32), a, None, None)
+    batch = batch_of(empty(layout.length(256, 8), dtype=torch.int32), 256, a, None, None)
     with compiling_for("sm90") as compiled:
-        launch_chain(y, x, a, b, batch, Config(64, 128, 64, 1, 4, 3, 1, 528), add=True, kept=True)
+        plan = Plan(FusedShrinkExpand, own=Config(64, 128, 64, 1, 4, 3, 1, 528))
+        run_plan(plan, Operands(Op.ADD, batch, a, b, x, y, keeps_hidden=True), GPUS["sm90"][1])
     assert_no_early_reads(compiled, tmp_path)
 
 

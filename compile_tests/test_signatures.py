@@ -9,6 +9,8 @@ import torch
 import fake_impls
 import lora_ops
 from compile_tests.ops import CASES, INTERNAL_CASES, OPS, mutates, op_of, overload, sample
+from lora_ops.ops.back_ends import BackEnd
+from lora_ops.ops.registration import implementation_of
 from tests.support.back_ends import DEVICES, needs_triton
 
 SCALARS = ["block_size_m", "block_size_n", "block_size_k", "group_size_m", "num_warps", "num_stages"]
@@ -84,10 +86,27 @@ def test_the_fake_matches_the_schema(name):
 
 
 @pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("back_end", ["torch_backend", pytest.param("kernels", marks=needs_triton)])
-def test_each_back_end_matches_the_fake(back_end, name):
-    function = getattr(importlib.import_module(f"lora_ops.{back_end}"), name)
-    assert inspect.signature(function) == inspect.signature(getattr(fake_impls, name))
+def test_the_implementation_matches_the_fake(name):
+    """It takes the back end first, and the tuning scalars by their names."""
+    _, *own = inspect.signature(implementation_of(name)).parameters.values()
+    fake = inspect.signature(getattr(fake_impls, name)).parameters.values()
+    plain = [parameter for parameter in fake if parameter.kind is not parameter.KEYWORD_ONLY]
+    assert own[: len(plain)] == plain
+    assert [parameter.kind for parameter in own[len(plain) :]] == [inspect.Parameter.VAR_KEYWORD] * (
+        len(plain) < len(fake)
+    )
+
+
+@pytest.mark.parametrize("module", ["torch_backend", pytest.param("kernels.back_end", marks=needs_triton)])
+def test_each_back_end_has_the_whole_interface(module):
+    back_end = importlib.import_module(f"lora_ops.{module}")
+    methods = {name: method for name, method in vars(BackEnd).items() if not name.startswith("_")}
+    assert sorted(methods) == back_end.__all__
+    for name, method in methods.items():
+        assert (
+            list(inspect.signature(getattr(back_end, name)).parameters)
+            == list(inspect.signature(method).parameters)[1:]
+        )
 
 
 @pytest.mark.parametrize("case", CASES)

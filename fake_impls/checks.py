@@ -73,22 +73,22 @@ def hidden(tensor: Tensor, device: torch.device, has_experts: bool) -> None:
         raise ValueError(f"hidden must be {form}, got {shape_of(tensor)}")
 
 
-def has_experts(factors: Sequence[Tensor]) -> bool:
+def has_experts(weights: Sequence[Tensor]) -> bool:
     """For the ops that take both kinds of layer."""
-    return len(factors) > 0 and factors[0].dim() == 4
+    return len(weights) > 0 and weights[0].dim() == 4
 
 
 def _form(last_two: str, has_experts: bool) -> str:
     return f"[L, E, {last_two}]" if has_experts else f"[L, {last_two}]"
 
 
-def dimensions(name: str, factors: Sequence[Tensor], last_two: str, has_experts: bool) -> None:
-    if not 1 <= len(factors) <= MAX_SLICES:
-        raise ValueError(f"{name} must have 1 to {MAX_SLICES} slices, got {len(factors)}")
-    for index, factor in enumerate(factors):
-        if factor.dim() != 3 + has_experts:
+def dimensions(name: str, weights: Sequence[Tensor], last_two: str, has_experts: bool) -> None:
+    if not 1 <= len(weights) <= MAX_SLICES:
+        raise ValueError(f"{name} must have 1 to {MAX_SLICES} slices, got {len(weights)}")
+    for index, matrix in enumerate(weights):
+        if matrix.dim() != 3 + has_experts:
             raise ValueError(
-                f"{name}[{index}] must be {_form(last_two, has_experts)}, got {shape_of(factor)}"
+                f"{name}[{index}] must be {_form(last_two, has_experts)}, got {shape_of(matrix)}"
             )
 
 
@@ -99,27 +99,29 @@ def _capacity(name: str, num_slots: int, rank: int) -> None:
         raise ValueError(f"{name} must have a rank of 1 to {MAX_RANK}, got {int(rank)}")
 
 
-def factors_a(a: Sequence[Tensor], x: Tensor, has_experts: bool = False) -> tuple[int, int]:
+def lora_a(a: Sequence[Tensor], x: Tensor, has_experts: bool = False) -> tuple[int, int]:
     """Check `x` and the slices of A against it. Returns L and R."""
     activations("x", x)
     dimensions("a", a, "R, K", has_experts)
     num_slots, rank = a[0].shape[0], a[0].shape[-2]
     _capacity("a", num_slots, rank)
-    form, inputs, dtype, device = _form("R, K of x", has_experts), x.shape[-1], x.dtype, x.device
-    for index, factor in enumerate(a):
-        shape = (num_slots, factor.shape[1], rank, inputs) if has_experts else (num_slots, rank, inputs)
-        shaped(f"a[{index}]", factor, form, shape, dtype, device)
+    form, in_features, dtype, device = _form("R, K of x", has_experts), x.shape[-1], x.dtype, x.device
+    for index, matrix in enumerate(a):
+        shape = (
+            (num_slots, matrix.shape[1], rank, in_features) if has_experts else (num_slots, rank, in_features)
+        )
+        shaped(f"a[{index}]", matrix, form, shape, dtype, device)
     return num_slots, rank
 
 
-def tables_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
+def embedding_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
     """Check the slices of an embedding's A, which has no x to agree with. Returns L and R."""
     dimensions("a", a, "R, V", has_experts=False)
     activations("a[0]", a[0])
     num_slots, rank, _ = shape = a[0].shape
     _capacity("a", num_slots, rank)
-    for index, factor in enumerate(a):
-        shaped(f"a[{index}]", factor, "[L, R, V] of a[0]", shape, a[0].dtype, device)
+    for index, matrix in enumerate(a):
+        shaped(f"a[{index}]", matrix, "[L, R, V] of a[0]", shape, a[0].dtype, device)
     return num_slots, rank
 
 
@@ -130,7 +132,7 @@ def slots_of_b(b: Sequence[Tensor]) -> int:
     return b[0].shape[0]
 
 
-def factors_b(
+def lora_b(
     b: Sequence[Tensor],
     source: str,
     slices: int,
@@ -143,13 +145,18 @@ def factors_b(
     dimensions("b", b, "N_s, R", has_experts)
     if len(b) != slices:
         raise ValueError(f"b must have {int(slices)} slices like {source}, got {len(b)}")
-    form, dtype, device, width = _form(f"N_s, rank R of {source}", has_experts), like.dtype, like.device, 0
-    for index, factor in enumerate(b):
-        *_, experts, columns, _ = factor.shape
+    form, dtype, device, out_features = (
+        _form(f"N_s, rank R of {source}", has_experts),
+        like.dtype,
+        like.device,
+        0,
+    )
+    for index, matrix in enumerate(b):
+        *_, experts, columns, _ = matrix.shape
         shape = (num_slots, experts, columns, rank) if has_experts else (num_slots, columns, rank)
-        shaped(f"b[{index}]", factor, form, shape, dtype, device)
-        width += columns
-    return width
+        shaped(f"b[{index}]", matrix, form, shape, dtype, device)
+        out_features += columns
+    return out_features
 
 
 def per_slot(scaling: Tensor | None, ranks: Tensor | None, num_slots: int, device: torch.device) -> None:
@@ -163,10 +170,12 @@ def routing(tensor: Tensor, rows: int, num_slots: int, device: torch.device) -> 
     placed("routing", tensor, torch.int32, device)
     if tensor.dim() == 1 and tensor.shape[0] == layout.length(rows, num_slots):
         return
+    if layout.is_fixed(tensor, num_slots) and rows <= layout.describe(tensor, num_slots).capacity:
+        return
     rows, num_slots = int(rows), int(num_slots)
-    came = f"a tensor of shape {shape_of(tensor)}" + (
-        ", which may be from route_moe()" if tensor.dim() == 2 else ""
-    )
+    came = f"a tensor of shape {shape_of(tensor)}"
+    if layout.top_k_of(tensor):
+        came += ", which may be from route_moe()"
     if tensor.dim() == 1:
         surplus = int(tensor.numel()) - layout.length(rows, num_slots)
         if built_for := sizes_with(surplus, rows, "rows", layout.ROW_WORDS, num_slots, layout.SLOT_WORDS):
@@ -196,15 +205,16 @@ def _overlaps(tensor: Tensor) -> bool:
     return False
 
 
-def destination(y: Tensor, rows: int, offset: int, width: int) -> None:
+def destination(y: Tensor, rows: int, offset: int, out_features: int) -> None:
     """Check that columns offset to offset + width of `y` can be written, for `rows` rows."""
     if rows_of(y) != rows:
         raise ValueError(f"y must have {int(rows)} rows, got {int(rows_of(y))} in shape {shape_of(y)}")
     if offset < 0:
         raise ValueError(f"offset must be 0 or more, got {int(offset)}")
-    if offset + width > y.shape[-1]:
+    if offset + out_features > y.shape[-1]:
         raise ValueError(
-            f"y must have at least offset + N = {int(offset)} + {int(width)} columns, got {int(y.shape[-1])}"
+            f"y must have at least offset + N = {int(offset)} + {int(out_features)} columns, "
+            f"got {int(y.shape[-1])}"
         )
     if _overlaps(y):
         strides = [int(stride) for stride in y.stride()]
@@ -232,3 +242,6 @@ def tuning(stage: str, *scalars: int) -> None:
         if value and value not in allowed:
             choices = f"1 to {allowed[-1]}" if isinstance(allowed, range) else f"one of {list(allowed)}"
             raise ValueError(f"{stage}_{name} must be 0 (tuned) or {choices}, got {value}")
+
+
+factors_a, factors_b = lora_a, lora_b

@@ -1,6 +1,6 @@
-"""The dense ops. `shrink` and `expand` also take the factors and routings of experts.py.
+"""The dense ops. `shrink` and `expand` also take the weights and routings of experts.py.
 
-T rows, L slots, rank capacity R, K inputs, S slices of widths N_s, N = sum(N_s).
+T rows, L slots, rank capacity R, K input features, S slices of N_s output features, N = sum(N_s).
 a: S tensors [L, R, K]. b: S tensors [L, N_s, R]. scaling: float32 [L]. ranks: int32 [L].
 In the equations, row t is in slot l, and r is `ranks[l]` clamped to 0..R, or R without `ranks`.
 A row with no slot, or with r = 0, has no adapter.
@@ -34,7 +34,7 @@ def shrink(
     With experts, x is [T, K] or [T, top_k, K], and hidden is [S, T, top_k, R].
     """
     has_experts = checks.has_experts(a)
-    num_slots, rank = checks.factors_a(a, x, has_experts)
+    num_slots, rank = checks.lora_a(a, x, has_experts)
     rows: tuple[int, ...]
     if has_experts:
         experts.check_counts(a=a)
@@ -77,14 +77,14 @@ def expand(
     num_slots, has_experts = checks.slots_of_b(b), checks.has_experts(b)
     checks.hidden(hidden, y.device, has_experts)
     slices, rows, *_, rank = hidden.shape
-    width = checks.factors_b(b, "hidden", slices, num_slots, rank, y, has_experts)
+    out_features = checks.lora_b(b, "hidden", slices, num_slots, rank, y, has_experts)
     if has_experts:
         experts.check_counts(b=b)
         pairs = experts.check_routing(routing, rows, hidden.shape[2], num_slots, y.device)
-        experts.check_destination(y, pairs, offset, width)
+        experts.check_destination(y, pairs, offset, out_features)
     else:
         checks.routing(routing, rows, num_slots, y.device)
-        checks.destination(y, rows, offset, width)
+        checks.destination(y, rows, offset, out_features)
     checks.per_slot(None, ranks, num_slots, y.device)
     checks.no_gradient(y=y, hidden=hidden, b=b)
     checks.tuning(
@@ -99,7 +99,7 @@ def new_delta(hidden: Tensor, b: Sequence[Tensor]) -> Tensor:
     checks.slots_of_b(b)
     checks.activations("b[0]", b[0])
     checks.hidden(hidden, b[0].device, checks.has_experts(b))
-    return b[0].new_empty((*hidden.shape[1:-1], sum(factor.shape[-2] for factor in b)))
+    return b[0].new_empty((*hidden.shape[1:-1], sum(matrix.shape[-2] for matrix in b)))
 
 
 def add_lora(
@@ -129,14 +129,14 @@ def add_lora(
 
     y: [..., offset + N or more]. x: [..., K].
     """
-    num_slots, rank = checks.factors_a(a, x)
-    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x)
+    num_slots, rank = checks.lora_a(a, x)
+    out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
     rows = checks.rows_of(x)
     checks.routing(routing, rows, num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
     checks.activations("y", y)
     checks.placed("y", y, x.dtype, x.device)
-    checks.destination(y, rows, offset, width)
+    checks.destination(y, rows, offset, out_features)
     checks.no_gradient(y=y, x=x, a=a, b=b, scaling=scaling)
     checks.tuning(
         "shrink",
@@ -177,11 +177,11 @@ def linear(
 
     x: [..., K]. weight: [N, K]. bias: [N]. Returns y, [..., N].
     """
-    num_slots, rank = checks.factors_a(a, x)
-    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x)
-    checks.shaped("weight", weight, "[N of b, K of x]", (width, x.shape[-1]), x.dtype, x.device)
+    num_slots, rank = checks.lora_a(a, x)
+    out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
+    checks.shaped("weight", weight, "[N of b, K of x]", (out_features, x.shape[-1]), x.dtype, x.device)
     if bias is not None:
-        checks.shaped("bias", bias, "[N]", (width,), x.dtype, x.device)
+        checks.shaped("bias", bias, "[N]", (out_features,), x.dtype, x.device)
     checks.routing(routing, checks.rows_of(x), num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
     checks.tuning(
@@ -194,4 +194,4 @@ def linear(
         expand_block_size_m, expand_block_size_n, expand_block_size_k,
         expand_group_size_m, expand_num_warps, expand_num_stages,
     )  # fmt: skip
-    return x.new_empty((*x.shape[:-1], width))
+    return x.new_empty((*x.shape[:-1], out_features))

@@ -19,7 +19,7 @@ def shrink_embedding(
     Returns hidden, float32 [S, T, R]. A row whose id is not in [0, V) is zero.
     """
     checks.ids("token_ids", token_ids)
-    num_slots, rank = checks.tables_a(a, token_ids.device)
+    num_slots, rank = checks.embedding_a(a, token_ids.device)
     checks.routing(routing, token_ids.numel(), num_slots, token_ids.device)
     checks.per_slot(scaling, ranks, num_slots, token_ids.device)
     return token_ids.new_empty((len(a), token_ids.numel(), rank), dtype=torch.float32)

@@ -45,8 +45,8 @@ def fused_moe_lora(
     experts. topk_weights: [T, top_k], in any of the float dtypes. With `add_inputs=False` those columns
     are overwritten instead, with zeros on pairs that have no adapter.
     """
-    num_slots, rank = checks.factors_a(a, x, has_experts=True)
-    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x, has_experts=True)
+    num_slots, rank = checks.lora_a(a, x, has_experts=True)
+    out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x, has_experts=True)
     check_counts(a=a, b=b)
     pairs = check_input(x, routing, num_slots)
     if topk_weights is not None:
@@ -55,7 +55,7 @@ def fused_moe_lora(
     checks.per_slot(scaling, ranks, num_slots, x.device)
     checks.activations("y", y)
     checks.placed("y", y, x.dtype, x.device)
-    check_destination(y, pairs, offset, width)
+    check_destination(y, pairs, offset, out_features)
     checks.no_gradient(y=y, x=x, a=a, b=b, topk_weights=topk_weights, scaling=scaling)
     checks.tuning(
         "shrink",
@@ -69,12 +69,12 @@ def fused_moe_lora(
     )  # fmt: skip
 
 
-def check_counts(**factors: Sequence[Tensor]) -> None:
-    """Every factor has the same number of experts, or one."""
+def check_counts(**weights: Sequence[Tensor]) -> None:
+    """Every A and B has the same number of experts, or one."""
     experts = 1
-    for name, slices in factors.items():
-        for index, factor in enumerate(slices):
-            count = factor.shape[1]
+    for name, slices in weights.items():
+        for index, matrix in enumerate(slices):
+            count = matrix.shape[1]
             if not 1 <= count <= checks.MAX_EXPERTS:
                 raise ValueError(
                     f"{name}[{index}] must have 1 to {checks.MAX_EXPERTS} experts, got {int(count)}"
@@ -83,7 +83,7 @@ def check_counts(**factors: Sequence[Tensor]) -> None:
                 experts = count
             elif count != 1 and count != experts:
                 raise ValueError(
-                    f"{name}[{index}] must have {int(experts)} experts like the factors before it, "
+                    f"{name}[{index}] must have {int(experts)} experts like the weights before it, "
                     f"or 1 that all share, got {int(count)}"
                 )
 
@@ -92,7 +92,7 @@ def check_input(x: Tensor, routing: Tensor, num_slots: int) -> tuple[int, int]:
     """Check that the routing is for x. Returns T and top_k."""
     if x.dim() not in (2, 3):
         raise ValueError(f"with experts, x must be [T, K] or [T, top_k, K], got {checks.shape_of(x)}")
-    top_k = x.shape[1] if x.dim() == 3 else routing.shape[0] if routing.dim() == 2 else None
+    top_k = x.shape[1] if x.dim() == 3 else layout.top_k_of(routing) or None
     return check_routing(routing, x.shape[0], top_k, num_slots, x.device)
 
 
@@ -114,10 +114,10 @@ def check_routing(
     )
 
 
-def check_destination(y: Tensor, pairs: tuple[int, int], offset: int, width: int) -> None:
+def check_destination(y: Tensor, pairs: tuple[int, int], offset: int, out_features: int) -> None:
     if y.shape[:-1] != pairs:
         raise ValueError(
             f"y must be [T, top_k, columns] = [{int(pairs[0])}, {int(pairs[1])}, ...], "
             f"got {checks.shape_of(y)}"
         )
-    checks.destination(y, pairs[0] * pairs[1], offset, width)
+    checks.destination(y, pairs[0] * pairs[1], offset, out_features)

@@ -3,19 +3,24 @@
     order     a word for each row: the row numbers, with the rows of each group together
     tables    one per tile height, of (start, tag): a tile is the rows order[start : start + count]
     padding   zeros
-    owners    in a dense routing only, its last T words: each row's slot, or L for no adapter
+    slots     in a dense routing only, its last T words: each row's slot, or L for no adapter
 
 The order within a group is the same on every run. In a dense routing it is ascending, and the rows with no
-adapter come last: the vLLM integration relies on both.
+adapter come last.
 A tile holds rows of one group. Its tag packs its count, its slot (-1 for no adapter) and its expert.
 A table lists the adapters' tiles by expert, then by slot; then the tiles without an adapter; then
 zeros, which read as empty tiles.
 
-A dense routing is one-dimensional, and its groups are the slots. With experts, a row is a (token,
-expert) pair, a group is a (slot, expert), and the same words are shaped [top_k, words for T and L].
+A routing's shape says what it is, and `describe` reads that:
+
+    dense            [words]          the groups are the slots
+    experts          [top_k, words]   a row is a (token, expert) pair, and a group is a (slot, expert)
+    fixed capacity   [1, L, words]    a dense routing that also serves any call on its first rows
+
+The last is for an engine whose graphs hold the routing's address, whatever the size of the batch.
 """
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -53,6 +58,33 @@ def length(rows: int, num_slots: int) -> int:
 def moe_shape(tokens: int, top_k: int, num_slots: int) -> tuple[int, int]:
     """L takes no room of its own: it is in the shape so that a mismatch shows."""
     return top_k, PAIR_WORDS * tokens + num_slots + 1
+
+
+def fixed_shape(capacity: int, num_slots: int) -> tuple[int, int, int]:
+    """The words are padded to a multiple of L, which may leave room for a few more rows."""
+    return 1, num_slots, -(-length(capacity, num_slots) // num_slots)
+
+
+class Description(NamedTuple):
+    capacity: int  # the rows, or pairs, that were routed
+    top_k: int  # 0 for a dense routing
+    is_fixed: bool
+
+
+def top_k_of(routing: Tensor) -> int:
+    """0 for a dense routing."""
+    return routing.shape[0] if routing.dim() == 2 else 0
+
+
+def is_fixed(routing: Tensor, num_slots: int) -> bool:
+    return routing.dim() == 3 and routing.shape[:2] == (1, num_slots)
+
+
+def describe(routing: Tensor, num_slots: int) -> Description:
+    if top_k := top_k_of(routing):
+        tokens = (routing.shape[1] - moe_shape(0, top_k, num_slots)[1]) // PAIR_WORDS
+        return Description(tokens * top_k, top_k, False)
+    return Description((routing.numel() - length(0, num_slots)) // ROW_WORDS, 0, is_fixed(routing, num_slots))
 
 
 def table(rows: int, num_slots: int, height: int, has_experts: bool) -> tuple[int, int]:

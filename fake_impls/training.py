@@ -1,5 +1,7 @@
 """The internal ops of training. Only `lora_ops.ops.autograd` and the wrappers call them.
 
+Exported programs and cached backward graphs hold their names and schemas, so those never change.
+
 The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair.
 """
 
@@ -60,10 +62,10 @@ def _factor_gradient(
     shrink = dense.shrink if x.is_floating_point() else embedding.shrink_embedding
     shape = shrink(x, a, routing, scaling, ranks).shape
     checks.shaped("hidden", hidden, "the shape of shrink's result", shape, a[0].dtype, x.device)
-    for index, factor in enumerate(a):
-        checks.shaped(f"a[{index}]", factor, "the shape of a[0]", a[0].shape, a[0].dtype, x.device)
-    *groups, rank, inputs = a[0].shape
-    return hidden.new_empty((len(a), *groups, *((inputs, rank) if transposed else (rank, inputs))))
+    for index, matrix in enumerate(a):
+        checks.shaped(f"a[{index}]", matrix, "the shape of a[0]", a[0].shape, a[0].dtype, x.device)
+    *groups, rank, in_features = a[0].shape
+    return hidden.new_empty((len(a), *groups, *((in_features, rank) if transposed else (rank, in_features))))
 
 
 def _input_gradient(
@@ -98,20 +100,20 @@ def _linear_gradients(
     Returns, in this order: x's, [T, K], if `weight` is given; A's, [S, L, R, K], if x [T, K] is;
     and each slice of B's, if `hidden` from `_linear_with_hidden` is.
     """
-    num_slots, rank = checks.tables_a(a, d_y.device)
-    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=a[0])
-    rows, inputs, dtype, device = checks.rows_of(d_y), a[0].shape[-1], a[0].dtype, d_y.device
-    checks.shaped("d_y", d_y, "[T, N]", (rows, width), dtype, device)
+    num_slots, rank = checks.embedding_a(a, d_y.device)
+    out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=a[0])
+    rows, in_features, dtype, device = checks.rows_of(d_y), a[0].shape[-1], a[0].dtype, d_y.device
+    checks.shaped("d_y", d_y, "[T, N]", (rows, out_features), dtype, device)
     checks.routing(routing, rows, num_slots, device)
     checks.per_slot(scaling, ranks, num_slots, device)
     shapes: list[tuple[int, ...]] = []
     if weight is not None:
-        checks.shaped("weight", weight, "[N, K]", (width, inputs), dtype, device)
-        shapes.append((rows, inputs))
+        checks.shaped("weight", weight, "[N, K]", (out_features, in_features), dtype, device)
+        shapes.append((rows, in_features))
     if x is not None:
-        checks.shaped("x", x, "[T, K]", (rows, inputs), dtype, device)
-        shapes.append((len(a), num_slots, rank, inputs))
+        checks.shaped("x", x, "[T, K]", (rows, in_features), dtype, device)
+        shapes.append((len(a), num_slots, rank, in_features))
     if hidden is not None:
         checks.shaped("hidden", hidden, "[S, T, R]", (len(a), rows, rank), dtype, device)
-        shapes += [factor.shape for factor in b]
+        shapes += [matrix.shape for matrix in b]
     return [d_y.new_empty(shape) for shape in shapes]

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils import _pytree
 
 from fake_impls import checks, dense
 from fake_impls.checks import FLOAT_DTYPES
+from lora_ops import _compat
 from lora_ops.ops import registration  # noqa: F401  (defines the ops)
 from lora_ops.ops.arguments import require, require_int, require_optional, require_tensors
 from lora_ops.ops.autocast import autocast_dtype
@@ -33,27 +32,22 @@ class Adapters(NamedTuple):
     ranks: Tensor | None = None
 
 
-# Lets an exported program that takes an Adapters be saved and loaded.
-_pytree._register_namedtuple(Adapters, serialized_type_name="lora_ops.Adapters")
+_compat.register_namedtuple(Adapters, "lora_ops.Adapters")
 torch.serialization.add_safe_globals([Adapters])
 
 
 def unpack(adapters: Adapters) -> Adapters:
     require("adapters", adapters, Adapters, "a lora_ops.Adapters")
-    for name, factors in (("a", adapters.a), ("b", adapters.b)):
-        require(name, factors, (list, tuple), "a list or tuple with a tensor for each slice")
-        for factor in factors:
-            require(name, factor, Tensor, "made of tensors")
+    for name, weights in (("a", adapters.a), ("b", adapters.b)):
+        require(name, weights, (list, tuple), "a list or tuple with a tensor for each slice")
+        for matrix in weights:
+            require(name, matrix, Tensor, "made of tensors")
     require_optional("scaling", adapters.scaling)
     require_optional("ranks", adapters.ranks)
     # PyTorch would take the ops' tangents to be zero.
-    if forward_ad._current_level >= 0:
+    if _compat.is_in_forward_ad():
         raise NotImplementedError("lora-ops has no forward-mode derivatives")
     return adapters
-
-
-# Far less host time than asking about one device, but it overlooks MPS.
-_may_autocast = (lambda: True) if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
 
 
 def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
@@ -68,14 +62,14 @@ def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
 
 def _refuse_lost_gradient(**arguments: Any) -> None:
     """The ops do so too, but `torch.func` hides from them what it differentiates."""
-    if torch._C._are_functorch_transforms_active():
+    if _compat.may_be_in_torch_func():
         checks.no_gradient(**arguments)
 
 
 def _to_write_into(y: Tensor, **operands: Any) -> list[Any]:
     """The operands of an in-place call, which under autocast take y's dtype."""
     _refuse_lost_gradient(y=y, **operands)
-    if _may_autocast() and autocast_dtype(y.device) and y.dtype in FLOAT_DTYPES:
+    if _compat.may_autocast() and autocast_dtype(y.device) and y.dtype in FLOAT_DTYPES:
         return _cast(y.dtype, *operands.values())
     return list(operands.values())
 
@@ -112,13 +106,13 @@ def linear(
     require_tensors(x=x, weight=weight, routing=routing)
     require_optional("bias", bias)
     a, b, scaling, ranks = unpack(adapters)
-    if _may_autocast() and (dtype := autocast_dtype(x.device)):
+    if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, weight, bias, a, b = _cast(dtype, x, weight, bias, a, b)
     return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks)
 
 
 def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0) -> None:
-    """Add each row's adapter onto a finished base product, from column `offset` of y."""
+    """Add each row's adapter onto a finished base layer's output, from column `offset` of y."""
     require_tensors(y=y, x=x, routing=routing)
     require_int("offset", offset)
     a, b, scaling, ranks = unpack(adapters)
@@ -159,7 +153,7 @@ def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     """
     require_tensors(x=x, routing=routing)
     a, _, scaling, ranks = unpack(adapters)
-    if _may_autocast() and (dtype := autocast_dtype(x.device)):
+    if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, a = _cast(dtype, x, a)
     return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks)
 
@@ -194,7 +188,7 @@ def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     """The product of `hidden` with B as a new [T, N] or [T, top_k, N], zero on rows with no adapter."""
     require_tensors(hidden=hidden, routing=routing)
     _, b, _, ranks = unpack(adapters)
-    if _may_autocast() and (dtype := autocast_dtype(hidden.device)):
+    if _compat.may_autocast() and (dtype := autocast_dtype(hidden.device)):
         (b,) = _cast(dtype, b)
     if is_trained(hidden, *b):
         return torch.ops.lora._expanded.default(hidden, b, routing, ranks)

@@ -19,8 +19,8 @@ class _Group(NamedTuple):
     rank: int
     rows: Tensor  # bool [T], or [T, top_k]
 
-    def matrix(self, factor: Tensor) -> Tensor:
-        own = factor[self.slot]
+    def matrix(self, weights: Tensor) -> Tensor:
+        own = weights[self.slot]
         return (own if own.dim() == 2 else own[self.expert if len(own) > 1 else 0]).double()
 
 

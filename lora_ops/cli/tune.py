@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 
 from fake_impls import checks
-from lora_ops.tuning.configs import Shape
-from lora_ops.tuning.lookup import FOLDER_VARIABLE
+from lora_ops.tuning.configs import FOLDER_VARIABLE, Shape
 from lora_ops.tuning.search import layers
 
 _ROWS = [1 << power for power in range(14)]

@@ -4,8 +4,9 @@ import functools
 import os
 
 import torch
-import triton
+from torch import Tensor
 
+from lora_ops import _compat
 from lora_ops.tuning.configs import Target
 
 
@@ -20,9 +21,7 @@ def target_of(device: torch.device) -> Target:
         architecture = properties.gcnArchName.partition(":")[0]
     return Target(
         multiprocessors=properties.multi_processor_count,
-        shared_memory=triton.runtime.driver.active.utils.get_device_properties(device.index)[
-            "max_shared_mem"
-        ],
+        shared_memory=_compat.shared_memory_of(device),
         has_tma=is_hopper,
         has_dependent_launch=is_hopper and os.environ.get("LORA_OPS_DISABLE_PDL", "") in ("", "0"),
         name=properties.name,
@@ -30,14 +29,8 @@ def target_of(device: torch.device) -> Target:
     )
 
 
-def dependent_launch(enabled: bool) -> dict[str, bool]:
-    """The arguments that let an op's second launch start early. Other vendors refuse the option itself.
-
-    An op's first launch never starts early: behind a BLAS kernel, its programs would crowd onto the few
-    multiprocessors that are free, and take up to twice as long.
-    """
-    return {"PDL": True, "launch_pdl": True} if enabled else {"PDL": False}
-
-
-def register_limit(registers: int) -> dict[str, int]:
-    return {"maxnreg": registers} if registers and torch.version.hip is None else {}
+def suits_tma(matrix: Tensor) -> bool:
+    """TMA reads rows that are contiguous, apart from each other, and aligned to 16 bytes."""
+    row_stride, column_stride = matrix.stride()
+    is_aligned = matrix.data_ptr() % 16 == 0 and row_stride * matrix.itemsize % 16 == 0
+    return is_aligned and column_stride == 1 and row_stride >= matrix.shape[1] > 0

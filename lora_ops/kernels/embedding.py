@@ -3,15 +3,26 @@
 Where A is a view of [L, V, R] storage, a token's ranks are adjacent and are read in vectors.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.kernels.factors import strides_of
+from lora_ops.kernels import bundles
+from lora_ops.kernels.bundles import KernelConfig, LoraA, Routing
 from lora_ops.kernels.launch import launch
-from lora_ops.kernels.schedule import UNSPECIALIZED, in_runs, load_owner, load_rows, load_tile, make_schedule
-from lora_ops.ops.batch import batch_of
+from lora_ops.kernels.schedule import (
+    UNSPECIALIZED,
+    in_runs,
+    load_adapter,
+    load_rows,
+    load_tile,
+    open_table,
+    tile_stride_of,
+)
+from lora_ops.ops.operands import Batch
 from lora_ops.tuning import heuristics
 from lora_ops.tuning.arithmetic import cdiv
 
@@ -21,65 +32,46 @@ def embedding_kernel(
     hidden: tl.tensor,
     token_ids: tl.tensor,
     id_stride: tl.tensor,
-    a: tl.tuple,
-    routing: tl.tensor,
-    scaling: tl.tensor,
-    ranks: tl.tensor,
+    a: LoraA,
+    routing: Routing,
     rows: tl.tensor,
     num_slots: tl.tensor,
-    table: tl.tensor,
-    capacity: tl.tensor,
-    lanes: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    RANK: tl.constexpr,
-    A_STRIDES: tl.constexpr,
-    SLOT_STRIDES: tl.constexpr,
-    BLOCK_SIZE_M: tl.constexpr,
-    BLOCK_SIZE_N: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    tile_stride: tl.tensor,
+    config: KernelConfig,
 ) -> None:
-    tile = tl.program_id(0) // BLOCKS
-    r = tl.program_id(0) % BLOCKS * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N)
-    owner, start, count = load_tile(routing + table, tile, capacity, True)
+    BLOCKS: tl.constexpr = (a.rank + config.block_size_n - 1) // config.block_size_n
+    table, tile = open_table(routing, rows, num_slots, config.block_size_m), tl.program_id(0) // BLOCKS
+    r = tl.program_id(0) % BLOCKS * config.block_size_n + tl.arange(0, config.block_size_n)
+    group, start, count = load_tile(routing, table, tile, True)
     while count > 0:
-        row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
-        group, scale, rank = load_owner(owner, scaling, ranks, num_slots, 1, RANK, SLOT_STRIDES)
-        tile += lanes
-        owner, start, count = load_tile(routing + table, tile, capacity, True)
+        row, is_row = load_rows(table, start, count, config.block_size_m)
+        adapter, scale, rank = load_adapter(routing, table, group, a.rank)
+        tile += tile_stride
+        group, start, count = load_tile(routing, table, tile, True)
 
         token = tl.load(token_ids + row * id_stride, mask=is_row, other=-1).to(tl.int64)
-        is_token = ((token >= 0) & (token < VOCABULARY))[:, None]
-        for part in tl.static_range(len(a)):
-            columns = a[part] + group[0].to(tl.int64) * A_STRIDES[part][0] + token * A_STRIDES[part][3]
-            pointers = columns[:, None] + r[None, :].to(tl.int64) * A_STRIDES[part][2]
-            values = tl.load(pointers, mask=is_token & in_runs(r, rank, RANK)[None, :], other=0.0)
+        is_token = ((token >= 0) & (token < a.in_features))[:, None]
+        for s in tl.static_range(len(a.pointers)):
+            columns = a.pointers[s] + adapter[0].to(tl.int64) * a.strides[s][0] + token * a.strides[s][3]
+            pointers = columns[:, None] + r[None, :].to(tl.int64) * a.strides[s][2]
+            values = tl.load(pointers, mask=is_token & in_runs(r, rank, a.rank)[None, :], other=0.0)
             tl.store(
-                hidden + (part * rows.to(tl.int64) + row)[:, None] * RANK + r[None, :],
+                hidden + (s * rows.to(tl.int64) + row)[:, None] * a.rank + r[None, :],
                 tl.where(is_token & (r < rank)[None, :], values.to(tl.float32) * scale, 0.0),
-                mask=is_row[:, None] & (r < RANK)[None, :],
+                mask=is_row[:, None] & (r < a.rank)[None, :],
             )
 
 
-def shrink_embedding(
-    token_ids: Tensor,
-    a: list[Tensor],
-    routing: Tensor,
-    scaling: Tensor | None = None,
-    ranks: Tensor | None = None,
-) -> Tensor:
-    batch, (rank, vocabulary) = batch_of(routing, a, scaling, ranks), a[0].shape[1:]
+def shrink_embedding(token_ids: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
+    rank = a[0].shape[1]
     hidden = token_ids.new_empty((len(a), batch.rows, rank), dtype=torch.float32)
-    if batch.rows == 0:
-        return hidden
-    token_ids, tiles = token_ids.reshape(-1), heuristics.embedding(rank)
-    blocks = cdiv(rank, tiles.block_size_n)
-    schedule = make_schedule(batch, tiles, blocks)
+    config = heuristics.embedding(rank)
+    blocks = cdiv(rank, config.block_size_n)
+    tile_stride = tile_stride_of(batch, config, blocks)
     with torch.cuda.device_of(hidden):
         launch(
-            embedding_kernel, schedule.lanes * blocks, hidden, token_ids, token_ids.stride(0), tuple(a),
-            batch.routing, scaling, ranks, *schedule,
-            VOCABULARY=vocabulary, RANK=rank, A_STRIDES=strides_of(a), SLOT_STRIDES=batch.slot_strides(),
-            BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCKS=blocks,
-            num_warps=tiles.num_warps,
+            embedding_kernel, tile_stride * blocks, hidden, token_ids, token_ids.stride(0), bundles.lora_a(a),
+            bundles.routing(batch), batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
+            num_warps=config.num_warps,
         )  # fmt: skip
     return hidden

@@ -1,131 +1,174 @@
 """Shrink and expand in one launch: a program takes a tile through one slice, with hidden in registers.
 
 It streams A and then B without a pause for the rest of the GPU, which pays once there are enough
-tiles to keep every multiprocessor busy.
+tiles to keep every multiprocessor busy. `split` programs share a slice's columns, and each shrinks for
+itself.
 """
-
-from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.kernels import device
+from lora_ops.kernels import bundles
+from lora_ops.kernels.bundles import KernelConfig, LoraA, LoraB, Matrix, Routing
 from lora_ops.kernels.expand import load_b, row_scales, slice_of_b
-from lora_ops.kernels.factors import is_aligned, strides_of
-from lora_ops.kernels.launch import launch
-from lora_ops.kernels.schedule import UNSPECIALIZED, load_owner, load_rows, load_tile, make_schedule
-from lora_ops.kernels.shrink import columns_of_a, product
-from lora_ops.ops.batch import Batch
+from lora_ops.kernels.launch import launch, options_of
+from lora_ops.kernels.schedule import (
+    UNSPECIALIZED,
+    load_adapter,
+    load_rows,
+    load_tile,
+    open_table,
+    tile_stride_of,
+)
+from lora_ops.kernels.shrink import rows_of_a, shrink_mainloop
+from lora_ops.kernels.strategy import Plan, Strategy, Values
+from lora_ops.ops.operands import Operands
+from lora_ops.tuning import heuristics, spaces
 from lora_ops.tuning.arithmetic import power_of_two
-from lora_ops.tuning.configs import MOST_CHAINED_RANK, Config
+from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape, Target
+
+# All of a slice's ranks are in registers.
+_MOST_RANK = 128
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
-def chain_kernel(
-    y: tl.tensor,
-    y_strides: tl.tuple,
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    a: tl.tuple,
-    b: tl.tuple,
+def fused_shrink_expand_kernel(
+    y: Matrix,
+    x: Matrix,
+    a: LoraA,
+    b: LoraB,
     kept: tl.tensor,
-    routing: tl.tensor,
-    scaling: tl.tensor,
-    ranks: tl.tensor,
-    row_weights: tl.tensor,
+    routing: Routing,
     rows: tl.tensor,
     num_slots: tl.tensor,
-    table: tl.tensor,
-    capacity: tl.tensor,
-    lanes: tl.tensor,
-    INPUTS: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    RANK: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    FAN_OUT: tl.constexpr,
-    A_STRIDES: tl.constexpr,
-    A_ALIGNED: tl.constexpr,
-    B_STRIDES: tl.constexpr,
-    SLOT_STRIDES: tl.constexpr,
-    ADD: tl.constexpr,
-    BLOCK_SIZE_M: tl.constexpr,
-    BLOCK_SIZE_N: tl.constexpr,
-    BLOCK_SIZE_K: tl.constexpr,
+    tile_stride: tl.tensor,
+    config: KernelConfig,
     BLOCK_SIZE_R: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-    SPLIT: tl.constexpr,
+    ADD: tl.constexpr,
 ) -> None:
-    SLICES: tl.constexpr = len(a)
-    STEPS: tl.constexpr = (INPUTS + BLOCK_SIZE_K - 1) // BLOCK_SIZE_K
+    SLICES: tl.constexpr = len(a.pointers)
+    SPLIT: tl.constexpr = config.split
+    BLOCK_SIZE_N: tl.constexpr = config.block_size_n
+    STEPS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
+    table = open_table(routing, rows, num_slots, config.block_size_m)
     program, r = tl.program_id(0), tl.arange(0, BLOCK_SIZE_R)
-    tile, part, share = program // (SLICES * SPLIT), program // SPLIT % SLICES, program % SPLIT
+    tile, s, share = program // (SLICES * SPLIT), program // SPLIT % SLICES, program % SPLIT
 
-    owner, start, count = load_tile(routing + table, tile, capacity, not ADD)
+    group, start, count = load_tile(routing, table, tile, not ADD)
     while count > 0:
-        row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
-        group, scale, rank = load_owner(owner, scaling, ranks, num_slots, EXPERTS, RANK, SLOT_STRIDES)
-        scales = row_scales(scale, row_weights, row, is_row & (rank > 0))
-        tile += lanes
-        owner, start, count = load_tile(routing + table, tile, capacity, not ADD)
+        row, is_row = load_rows(table, start, count, config.block_size_m)
+        adapter, scale, rank = load_adapter(routing, table, group, a.rank)
+        scales = row_scales(scale, routing, row, is_row & (rank > 0))
+        tile += tile_stride
+        group, start, count = load_tile(routing, table, tile, not ADD)
 
-        a_rows, a_strides = columns_of_a(a, group, tl.broadcast_to(part, r.shape), r, A_STRIDES, A_ALIGNED)
-        x_rows = x + (row.to(tl.int32) // FAN_OUT).to(tl.int64) * x_strides[0]
-        hidden = product(
-            x_rows, x_strides[1], is_row, a_rows, a_strides, r < rank,
-            0, tl.where(rank > 0, STEPS, 0), INPUTS, BLOCK_SIZE_K, NUM_STAGES,
-        )  # fmt: skip
-        hidden = tl.where(r[None, :] < rank, hidden, 0.0).to(x.dtype.element_ty)
+        a_rows, steps = rows_of_a(a, adapter, tl.broadcast_to(s, r.shape), r), tl.where(rank > 0, STEPS, 0)
+        hidden = shrink_mainloop(x, row, is_row, a_rows, r < rank, 0, steps, a.in_features, config)
+        hidden = tl.where(r[None, :] < rank, hidden, 0.0).to(x.pointer.dtype.element_ty)
         if kept is not None:
-            pointers = kept + (part * rows.to(tl.int64) + row)[:, None] * RANK + r[None, :]
-            tl.store(pointers, hidden, mask=is_row[:, None] & (r < RANK)[None, :] & (share == 0))
+            pointers = kept + (s * rows.to(tl.int64) + row)[:, None] * a.rank + r[None, :]
+            tl.store(pointers, hidden, mask=is_row[:, None] & (r < a.rank)[None, :] & (share == 0))
 
-        matrix, column_stride, rank_stride, offset, width = slice_of_b(b, group, part, WIDTHS, B_STRIDES)
-        blocks = tl.cdiv(width, BLOCK_SIZE_N)
+        matrix, column_stride, rank_stride, offset, out_features = slice_of_b(b, adapter, s)
+        blocks = tl.cdiv(out_features, BLOCK_SIZE_N)
         if ADD:
             blocks = tl.where(rank > 0, blocks, 0)
         n = tl.arange(0, BLOCK_SIZE_N)
         b_columns = matrix + n * column_stride
-        y_tile = y + row[:, None] * y_strides[0] + (offset + n)[None, :].to(tl.int64) * y_strides[1]
-        for block in tl.range(share * blocks // SPLIT, (share + 1) * blocks // SPLIT, num_stages=NUM_STAGES):
+        y_tile = (
+            y.pointer + row[:, None] * y.row_stride + (offset + n)[None, :].to(tl.int64) * y.column_stride
+        )
+        first_block, last_block = share * blocks // SPLIT, (share + 1) * blocks // SPLIT
+        for block in tl.range(first_block, last_block, num_stages=config.num_stages):
             first = tl.cast(block * BLOCK_SIZE_N, tl.int64)
-            is_column = block * BLOCK_SIZE_N + n < width
+            is_column = block * BLOCK_SIZE_N + n < out_features
             b_tile = load_b(
-                b_columns + first * column_stride, rank_stride, is_column, r, rank, RANK, ranks is not None
+                b_columns + first * column_stride,
+                rank_stride,
+                is_column,
+                r,
+                rank,
+                a.rank,
+                routing.ranks is not None,
             )
-            y_pointers, mask = y_tile + first * y_strides[1], is_row[:, None] & is_column[None, :]
+            y_pointers, mask = y_tile + first * y.column_stride, is_row[:, None] & is_column[None, :]
             base = tl.load(y_pointers, mask=mask).to(tl.float32) if ADD else 0.0
             delta = tl.dot(hidden, b_tile, input_precision="ieee")
             tl.store(y_pointers, tl.fma(delta, scales, base), mask=mask)
 
 
-def launch_chain(
-    y: Tensor,
-    x: Tensor,
-    a: Sequence[Tensor],
-    b: Sequence[Tensor],
-    batch: Batch,
-    tiles: Config,
-    add: bool,
-    kept: bool = False,
-) -> Tensor | None:
-    """`tiles.split` programs share a slice's columns, and each shrinks for itself. y must not overlap x.
+def _end(matrix: Tensor) -> int:
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    return matrix.data_ptr() + ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * matrix.itemsize
 
-    Hidden leaves the registers only if it is `kept`, and is then returned as one plane, [1, S, rows, R].
-    """
-    (rank, inputs), columns = a[0].shape[-2:], len(a) * tiles.split
-    hidden = x.new_zeros((1, len(a), batch.rows, rank)) if kept else None
-    schedule = make_schedule(batch, tiles, columns)
-    launch(
-        chain_kernel, schedule.lanes * columns, y, y.stride(), x, x.stride(), tuple(a), tuple(b), hidden,
-        batch.routing, batch.scaling, batch.ranks, batch.row_weights, *schedule,
-        INPUTS=inputs, WIDTHS=tuple(factor.shape[-2] for factor in b), RANK=rank,
-        EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],
-        A_STRIDES=strides_of(a), A_ALIGNED=is_aligned(a), B_STRIDES=strides_of(b),
-        SLOT_STRIDES=batch.slot_strides(), ADD=add,
-        BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
-        BLOCK_SIZE_R=power_of_two(rank, 16, MOST_CHAINED_RANK),
-        NUM_STAGES=tiles.num_stages, SPLIT=tiles.split,
-        num_warps=tiles.num_warps, num_stages=tiles.num_stages, **device.register_limit(tiles.registers),
-    )  # fmt: skip
-    return hidden
+
+class FusedShrinkExpand(Strategy):
+    key = "chain"
+    # Taller tiles take so many registers that they never win.
+    values = CONFIG_VALUES | {"block_size_m": (16, 32)}
+
+    @classmethod
+    def requirement(cls, shape: Shape) -> str | None:
+        if shape.itemsize != 2:
+            return f"needs an element_size of 2, got {shape.itemsize}"
+        return f"needs a rank of at most {_MOST_RANK}, got {shape.rank}" if shape.rank > _MOST_RANK else None
+
+    @classmethod
+    def applies(cls, op: Op, shape: Shape, target: Target) -> bool:
+        return len(op.kernels) == 2 and super().applies(op, shape, target)
+
+    @classmethod
+    def accepts(cls, operands: Operands) -> bool:
+        """Some programs write y while others still read x. Meta tensors have no address."""
+        x, y = operands.x, operands.y
+        return x.is_meta or x.data_ptr() >= _end(y) or y.data_ptr() >= _end(x)
+
+    @classmethod
+    def is_default(cls, shape: Shape, target: Target) -> bool:
+        fills_gpu = heuristics.likely_tiles(shape, 32) >= 3 * target.multiprocessors
+        return shape.top_k > 0 and shape.rank <= 64 and fills_gpu
+
+    @classmethod
+    def default_config(cls, shape: Shape, target: Target) -> Config:
+        m, r = (
+            32 if heuristics.rows_per_expert(shape) >= 128 else 16,
+            power_of_two(shape.rank, 16, _MOST_RANK),
+        )
+        n, k = power_of_two(max(shape.out_features), 16, 128), power_of_two(shape.in_features, 16, 128)
+        warps = 2 if m + r == 32 else 4
+        stages = max(1, min(4, target.shared_memory // ((m + r) * max(n, k) * shape.itemsize) - 1))
+        # Left alone, the assembler takes so many registers that fewer programs fit than shared memory allows.
+        registers = 0 if r > 64 else 128 if m + r == 48 else 168
+        return Config(m, n, k, 1, warps, stages, 1, 16 * target.multiprocessors, registers)
+
+    @classmethod
+    def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
+        return op is not Op.LINEAR and (shape.top_k > 0 or shape.rows >= 2048)
+
+    @classmethod
+    def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
+        space = spaces.shrink(shape, target) | spaces.expand(shape, target)
+        space |= {"block_size_m": space["block_size_m"][:2], "registers": space["registers"][1:]}
+        # Experts fill a number of tiles that depends on the traffic, and a split wins only while the
+        # programs fit one wave.
+        return {"own": space | {"split": (1,)} if shape.top_k else space}
+
+    @classmethod
+    def kernels(cls, plan: Plan) -> dict[str, Config]:
+        return {cls.key: plan.own}
+
+    @classmethod
+    def launch(cls, plan: Plan, operands: Operands, target: Target) -> Tensor | None:
+        op, batch, a, b, x, y, *_ = operands
+        config, rank, per_tile = plan.own, a[0].shape[-2], len(a) * plan.own.split
+        hidden = x.new_zeros((1, len(a), batch.rows, rank)) if operands.keeps_hidden else None
+        tile_stride = tile_stride_of(batch, config, per_tile)
+        launch(
+            fused_shrink_expand_kernel, tile_stride * per_tile,
+            bundles.matrix(y, batch.rows), bundles.matrix(x, batch.rows),
+            bundles.lora_a(a), bundles.lora_b(b), hidden,
+            bundles.routing(batch), batch.rows, batch.num_slots, tile_stride,
+            bundles.kernel_config(config), power_of_two(rank, 16, _MOST_RANK), op.adds, **options_of(config),
+        )  # fmt: skip
+        return hidden

@@ -3,42 +3,59 @@
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
-from triton.runtime.jit import JITFunction
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lora_ops.tuning.configs import Config
 
 _MOST_KNOWN = 1 << 14
 
-# By all that Triton specialises on, and never by address: the compiled kernel and its constants in order.
-known: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+# The compiled kernels, by all that Triton specialises on, and never by address.
+known: dict[tuple[Any, ...], Any] = {}
 
 
 def _traits(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
         [
-            value if value is None or type(value) is int
-            else _traits(value) if type(value) is tuple
-            else (value.base.dtype, *value.block_shape) if type(value) is TensorDescriptor
-            else (value.dtype, value.data_ptr() % 16)
+            value.value if (kind := type(value)) is tl.constexpr
+            else value if value is None or kind is int or kind is bool
+            else _traits(value) if isinstance(value, tuple)
+            else (value.dtype, value.data_ptr() % 16) if isinstance(value, Tensor)
+            else (value.base.dtype, *value.block_shape)
             for value in arguments
         ]
     )  # fmt: skip
 
 
-def launch(kernel: JITFunction, programs: int, output: Tensor, *arguments: Any, **settings: Any) -> None:
-    """`kernel[(programs,)](output, *arguments, **settings)`, on the current device, which is `output`'s.
+def options_of(config: Config, starts_early: bool = False) -> dict[str, Any]:
+    """Triton's options. Other vendors refuse the last two, even when they are off.
 
-    The arguments are tensors, descriptors, ints, None and tuples of those. The settings are the kernel's
-    constants and Triton's options.
+    An op's first launch never starts early: behind a BLAS kernel, its programs would crowd onto the few
+    multiprocessors that are free, and take up to twice as long.
     """
-    arguments = (output, *arguments)
-    key = (kernel.fn, output.get_device(), _traits(arguments), *settings.items())
-    if found := known.get(key):
-        found[0][programs, 1, 1](*arguments, *found[1])
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    if config.registers and torch.version.hip is None:
+        options["maxnreg"] = config.registers
+    if starts_early:
+        options["launch_pdl"] = True
+    return options
+
+
+def launch(kernel: triton.JITFunction, programs: int, *arguments: Any, **options: Any) -> None:
+    """`kernel[(programs,)](*arguments, **options)`, on the current device.
+
+    The arguments are tensors, descriptors, ints, bools, constants, None and tuples of those. The first is a
+    tensor on that device, or a tuple that starts with one.
+    """
+    output = arguments[0][0] if isinstance(arguments[0], tuple) else arguments[0]
+    key = (kernel.fn, output.get_device(), _traits(arguments), *options.items())
+    if compiled := known.get(key):
+        compiled[programs, 1, 1](*arguments)
         return
-    compiled = kernel[(programs,)](*arguments, **settings)
+    compiled = kernel[(programs,)](*arguments, **options)
     # The interpreter compiles nothing. For AMD, Triton also specialises on the size of each storage.
     if compiled is not None and output.is_cuda and torch.version.hip is None:
         if len(known) >= _MOST_KNOWN:
             known.clear()
-        known[key] = compiled, [settings[name] for name in kernel.arg_names[len(arguments) :]]
+        known[key] = compiled

@@ -1,7 +1,7 @@
 """How programs find their rows in a routing.
 
-The host cannot know how many tiles a batch fills. It launches some number of lanes, and lane i
-takes tiles i, i + lanes, ... up to the first empty one. So empty slots cost no programs.
+The host cannot know how many tiles a batch fills, so programs are persistent: one that starts at tile i goes
+on to i + tile_stride, and so on up to the first empty tile. Empty slots therefore cost no programs.
 
 Whatever is read from a routing is checked against T, L and E: a foreign tensor cannot reach memory.
 """
@@ -12,107 +12,145 @@ import triton
 import triton.language as tl
 
 from fake_impls import layout
-from lora_ops.ops.batch import Batch
+from lora_ops.kernels.bundles import Routing
+from lora_ops.ops.operands import Batch
 from lora_ops.tuning.configs import RANK_RUN, Config
 
 _ENTRY_WORDS = tl.constexpr(layout.ENTRY_WORDS)
+_HEIGHTS = tl.constexpr(len(layout.TILE_HEIGHTS))
+_LOWEST = tl.constexpr(layout.TILE_HEIGHTS[0])
 _COUNT_BITS = tl.constexpr(layout.COUNT_BITS)
 _SLOT_BITS = tl.constexpr(layout.SLOT_BITS)
 _COUNT_MASK = tl.constexpr((1 << layout.COUNT_BITS) - 1)
 _SLOT_MASK = tl.constexpr((1 << layout.SLOT_BITS) - 1)
 _EXPERT_MASK = tl.constexpr((1 << layout.EXPERT_BITS) - 1)
 _RANK_RUN = tl.constexpr(RANK_RUN)
-# Lanes beyond the full tiles, so that a few adapters' partial tiles do not take a second round.
-_SPARE_LANES = 8
+# Programs beyond the full tiles, so that a few adapters' partial tiles do not take a second round.
+_SPARE_TILES = 8
 
-# The kernels' names for the fields of a Schedule. They vary with T, which must not cause a compile.
-UNSPECIALIZED = ["rows", "num_slots", "table", "capacity", "lanes"]
-
-
-class Schedule(NamedTuple):
-    rows: int
-    num_slots: int
-    table: int  # where the table for this tile height starts in the routing
-    capacity: int  # how many of its entries can be in use
-    lanes: int
+# Kernels' parameters that vary with T or L, which must not cause a compile.
+UNSPECIALIZED = ["rows", "num_slots", "tile_stride"]
 
 
-def make_schedule(batch: Batch, tiles: Config, columns: int) -> Schedule:
-    """For a kernel that runs `columns` programs in each lane."""
-    table, capacity = batch.table(tiles.block_size_m)
-    lanes = min(capacity, max(batch.rows // tiles.block_size_m + _SPARE_LANES, tiles.programs // columns))
-    return Schedule(batch.rows, batch.num_slots, table, capacity, lanes)
+def tile_stride_of(batch: Batch, config: Config, programs_per_tile: int) -> int:
+    """How many tiles are worked on at once."""
+    rows, height = batch.rows, config.block_size_m
+    most = rows if batch.top_k else layout.most_tiles(rows, batch.num_slots + 1, height)
+    return min(most, max(rows // height + _SPARE_TILES, config.programs // programs_per_tile))
+
+
+class Table(NamedTuple):
+    """A routing's tiles of one height, inside a kernel. A function cannot return a bundle's constants."""
+
+    order: tl.tensor
+    entries: tl.tensor
+    length: tl.tensor  # in entries
+    rows: tl.tensor  # T
+    places: tl.tensor  # the rows that were routed
+    num_slots: tl.tensor
 
 
 @triton.jit
-def lane_and_column(
-    program: tl.tensor, lanes: tl.tensor, COLUMNS: tl.constexpr, GROUP_SIZE_M: tl.constexpr
+def open_table(routing: Routing, rows: tl.tensor, num_slots: tl.tensor, HEIGHT: tl.constexpr) -> Table:
+    """`layout.table`, on the device."""
+    if routing.capacity is None:
+        places = rows
+    else:
+        places = tl.cast(routing.capacity, tl.int32)
+    start = places
+    for level in tl.static_range(_HEIGHTS):
+        if _LOWEST * 2**level < HEIGHT:
+            start += _ENTRY_WORDS * _length(routing, places, num_slots, _LOWEST * 2**level)
+    return Table(
+        routing.words,
+        routing.words + start,
+        _length(routing, places, num_slots, HEIGHT),
+        rows,
+        places,
+        num_slots,
+    )
+
+
+@triton.jit
+def _length(routing: Routing, places: tl.tensor, num_slots: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    if routing.has_experts:
+        return places
+    else:
+        return (places.to(tl.uint32) // HEIGHT).to(tl.int32) + num_slots + 1
+
+
+@triton.jit
+def tile_and_column(
+    program: tl.tensor, tile_stride: tl.tensor, COLUMNS: tl.constexpr, GROUP_SIZE_M: tl.constexpr
 ) -> tl.tuple:
-    """Programs run through GROUP_SIZE_M lanes, column by column, then through the next lanes."""
+    """Programs run through GROUP_SIZE_M tiles, column by column, then through the next tiles."""
     first = program // (GROUP_SIZE_M * COLUMNS) * GROUP_SIZE_M
     within = program % (GROUP_SIZE_M * COLUMNS)
     if GROUP_SIZE_M == 1:
         return first, within
     else:
-        height = tl.minimum(lanes - first, GROUP_SIZE_M)
+        height = tl.minimum(tile_stride - first, GROUP_SIZE_M)
         return first + within % height, within // height
 
 
 @triton.jit
-def load_tile(entries: tl.tensor, tile: tl.tensor, capacity: tl.tensor, WITH_BARE: tl.constexpr) -> tl.tuple:
-    """A tile's owner, first place and number of rows. With no adapter it reads as empty, unless WITH_BARE."""
-    entry = entries + tile * _ENTRY_WORDS
-    start = tl.load(entry, mask=tile < capacity, other=0)
-    tag = tl.load(entry + 1, mask=tile < capacity, other=0)
-    owner, count = tag >> _COUNT_BITS, tag & _COUNT_MASK
-    if not WITH_BARE:
-        count = tl.where((owner & _SLOT_MASK) > 0, count, 0)
-    return owner, start, count
+def load_tile(routing: Routing, table: Table, tile: tl.tensor, ALL_ROWS: tl.constexpr) -> tl.tuple:
+    """A tile's group, first place and number of rows. With no adapter it reads as empty, unless ALL_ROWS."""
+    entry = table.entries + tile * _ENTRY_WORDS
+    start = tl.load(entry, mask=tile < table.length, other=0)
+    tag = tl.load(entry + 1, mask=tile < table.length, other=0)
+    group, count = tag >> _COUNT_BITS, tag & _COUNT_MASK
+    has_slot = (group & _SLOT_MASK) > 0
+    if not ALL_ROWS:
+        count = tl.where(has_slot, count, 0)
+    elif routing.capacity is not None:
+        # Rows with no adapter come last and in order, so from the first one past T there is nothing to do.
+        first = tl.load(table.order + start, mask=(start >= 0) & (start < table.places), other=0)
+        count = tl.where(has_slot | (first < table.rows), count, 0)
+    return group, start, count
 
 
 @triton.jit
-def load_rows(
-    routing: tl.tensor, start: tl.tensor, count: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr
-) -> tl.tuple:
+def load_rows(table: Table, start: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
     """A tile's row numbers, as int64 since they are about to become offsets, and which are real."""
     index = tl.arange(0, HEIGHT)
     place = start + index
-    row = tl.load(routing + place, mask=(index < count) & (place >= 0) & (place < rows), other=-1)
-    return row.to(tl.int64), (row >= 0) & (row < rows)
+    is_place = (index < count) & (place >= 0) & (place < table.places)
+    row = tl.load(table.order + place, mask=is_place, other=-1)
+    return row.to(tl.int64), (row >= 0) & (row < table.rows)
 
 
 @triton.jit
-def owner_of(slot: tl.tensor, expert: tl.tensor) -> tl.tensor:
+def group_of(slot: tl.tensor, expert: tl.tensor) -> tl.tensor:
     """As `load_tile` gives it. The adapters' tiles are listed in its order."""
     return slot + 1 + (expert << _SLOT_BITS)
 
 
 @triton.jit
-def load_owner(
-    owner: tl.tensor,
-    scaling: tl.tensor,
-    ranks: tl.tensor,
-    num_slots: tl.tensor,
-    EXPERTS: tl.constexpr,
-    RANK: tl.constexpr,
-    STRIDES: tl.constexpr,
-) -> tl.tuple:
-    """A tile's (slot, expert), scale and rank. No adapter is rank 0. STRIDES are of scaling and ranks."""
-    slot, expert = (owner & _SLOT_MASK) - 1, (owner >> _SLOT_BITS) & _EXPERT_MASK
-    is_slot = (slot >= 0) & (slot < num_slots)
-    if EXPERTS > 1:
-        is_slot &= expert < EXPERTS
-    if ranks is None:
+def load_adapter(routing: Routing, table: Table, group: tl.tensor, RANK: tl.constexpr) -> tl.tuple:
+    """A group's (slot, expert), scale and rank. No adapter is rank 0."""
+    slot, expert = (group & _SLOT_MASK) - 1, (group >> _SLOT_BITS) & _EXPERT_MASK
+    is_slot = (slot >= 0) & (slot < table.num_slots)
+    if routing.experts > 1:
+        is_slot &= expert < routing.experts
+    scale, rank = load_slot(routing, slot, is_slot, RANK)
+    return (slot, expert), scale, rank
+
+
+@triton.jit
+def load_slot(routing: Routing, slot: tl.tensor, is_slot: tl.tensor, RANK: tl.constexpr) -> tl.tuple:
+    """A slot's scale and rank."""
+    if routing.ranks is None:
         rank = tl.where(is_slot, RANK, 0)
     else:
-        rank = tl.load(ranks + slot.to(tl.int64) * STRIDES[1], mask=is_slot, other=0)
+        rank = tl.load(routing.ranks + slot.to(tl.int64) * routing.ranks_stride, mask=is_slot, other=0)
         rank = tl.minimum(tl.maximum(rank, 0), RANK)
-    if scaling is None:
+    if routing.scaling is None:
         scale = 1.0
     else:
-        scale = tl.load(scaling + slot.to(tl.int64) * STRIDES[0], mask=is_slot, other=0.0)
+        scale = tl.load(routing.scaling + slot.to(tl.int64) * routing.scaling_stride, mask=is_slot, other=0.0)
         scale = tl.where(rank > 0, scale, 0.0)
-    return (slot, expert), scale, rank
+    return scale, rank
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """hidden = x @ A.T for tiles of rows that share an adapter, all slices in one read of x.
 
-The product's columns are the slices' ranks, interleaved in runs: ranks 0-7 of each slice, then 8-15,
+The GEMM's columns are the slices' ranks, interleaved in runs: ranks 0-7 of each slice, then 8-15,
 and so on. A slot's own ranks are then a prefix of the columns, and blocks past it do nothing.
 """
 
@@ -13,18 +13,20 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from lora_ops.kernels.factors import is_aligned, strides_of
-from lora_ops.kernels.launch import launch
+from lora_ops.kernels import bundles
+from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
+from lora_ops.kernels.launch import launch, options_of
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
     in_runs,
-    lane_and_column,
-    load_owner,
+    load_adapter,
     load_rows,
     load_tile,
-    make_schedule,
+    open_table,
+    tile_and_column,
+    tile_stride_of,
 )
-from lora_ops.ops.batch import Batch
+from lora_ops.ops.operands import Batch
 from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.configs import RANK_RUN, Config
 from lora_ops.tuning.heuristics import interleaved_columns
@@ -33,11 +35,11 @@ _RANK_RUN = tl.constexpr(RANK_RUN)
 
 
 @triton.jit
-def _stride(part: tl.tensor, STRIDES: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    strides = tl.full(part.shape, STRIDES[0][AXIS], tl.int64)
-    for i in tl.static_range(1, len(STRIDES)):
-        if STRIDES[i][AXIS] != STRIDES[0][AXIS]:
-            strides = tl.where(part == i, STRIDES[i][AXIS], strides)
+def _stride(a: LoraA, s: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    strides = tl.full(s.shape, a.strides[0][AXIS], tl.int64)
+    for i in tl.static_range(1, len(a.pointers)):
+        if a.strides[i][AXIS] != a.strides[0][AXIS]:
+            strides = tl.where(s == i, a.strides[i][AXIS], strides)
     return strides
 
 
@@ -45,58 +47,56 @@ def _stride(part: tl.tensor, STRIDES: tl.constexpr, AXIS: tl.constexpr) -> tl.te
 def interleaved(first_column: tl.tensor, SLICES: tl.constexpr, BLOCK_SIZE_N: tl.constexpr) -> tl.tuple:
     """The slice and the rank of each column in a block, and the lowest of those ranks."""
     columns = first_column + tl.arange(0, BLOCK_SIZE_N)
-    part = columns // _RANK_RUN % SLICES
+    s = columns // _RANK_RUN % SLICES
     r = columns // (_RANK_RUN * SLICES) * _RANK_RUN + columns % _RANK_RUN
-    return part, r, first_column // (_RANK_RUN * SLICES) * _RANK_RUN
+    return s, r, first_column // (_RANK_RUN * SLICES) * _RANK_RUN
 
 
 @triton.jit
-def columns_of_a(
-    a: tl.tuple,
-    group: tl.tuple,
-    part: tl.tensor,
-    r: tl.tensor,
-    A_STRIDES: tl.constexpr,
-    A_ALIGNED: tl.constexpr,
-) -> tl.tuple:
-    """For each column, its row of A and the stride along it."""
+def rows_of_a(a: LoraA, adapter: tl.tuple, s: tl.tensor, r: tl.tensor) -> tl.tuple:
+    """For each slice and rank, its row of A and the stride along it."""
     # As integers, since AMD's compiler cannot choose between pointers. That hides their alignment.
-    address = tl.broadcast_to(a[0].to(tl.int64), r.shape)
-    for i in tl.static_range(1, len(a)):
-        address = tl.where(part == i, a[i].to(tl.int64), address)
-    factor = address.to(a[0].dtype)
-    if A_ALIGNED:
-        factor = tl.multiple_of(factor, 16)
-    matrix = group[0] * _stride(part, A_STRIDES, 0) + group[1] * _stride(part, A_STRIDES, 1)
-    return factor + matrix + r * _stride(part, A_STRIDES, 2), _stride(part, A_STRIDES, 3)
+    address = tl.broadcast_to(a.pointers[0].to(tl.int64), r.shape)
+    for i in tl.static_range(1, len(a.pointers)):
+        address = tl.where(s == i, a.pointers[i].to(tl.int64), address)
+    pointers = address.to(a.pointers[0].dtype)
+    if a.is_aligned:
+        pointers = tl.multiple_of(pointers, 16)
+    matrix = adapter[0] * _stride(a, s, 0) + adapter[1] * _stride(a, s, 1)
+    return pointers + matrix + r * _stride(a, s, 2), _stride(a, s, 3)
 
 
 @triton.jit
-def product(
-    x_rows: tl.tensor,
-    x_stride: tl.tensor,
+def rows_of_x(x: Matrix, row: tl.tensor) -> tl.tensor:
+    return x.pointer + (row.to(tl.int32) // x.fan_out).to(tl.int64) * x.row_stride
+
+
+@triton.jit
+def shrink_mainloop(
+    x: Matrix,
+    row: tl.tensor,
     is_row: tl.tensor,
-    a_rows: tl.tensor,
-    a_strides: tl.tensor,
+    a_rows: tl.tuple,
     is_column: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    INPUTS: tl.constexpr,
-    BLOCK_SIZE_K: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    config: KernelConfig,
 ) -> tl.tensor:
-    """Steps start to stop of the sum over K."""
+    """Steps start to stop of the sum over K. `a_rows` is from `rows_of_a`."""
+    BLOCK_SIZE_K: tl.constexpr = config.block_size_k
+    a_starts, a_strides = a_rows
     # A float32 dot is one long chain of additions, whose error grows with K. Summing the steps
     # apart keeps it as small as a BLAS library's.
-    IS_FLOAT32: tl.constexpr = x_rows.dtype.element_ty == tl.float32
-    total = tl.zeros((x_rows.shape[0], a_rows.shape[0]), tl.float64 if IS_FLOAT32 else tl.float32)
+    IS_FLOAT32: tl.constexpr = x.pointer.dtype.element_ty == tl.float32
+    total = tl.zeros((row.shape[0], a_starts.shape[0]), tl.float64 if IS_FLOAT32 else tl.float32)
     k = start * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K)
-    x_pointers = x_rows[:, None] + k[None, :].to(tl.int64) * x_stride
-    a_pointers = a_rows[None, :] + k[:, None] * a_strides[None, :]
-    for step in tl.range(start, stop, num_stages=NUM_STAGES):
+    x_pointers = rows_of_x(x, row)[:, None] + k[None, :].to(tl.int64) * x.column_stride
+    a_pointers = a_starts[None, :] + k[:, None] * a_strides[None, :]
+    for step in tl.range(start, stop, num_stages=config.num_stages):
         x_mask, a_mask = is_row[:, None], is_column[None, :]
-        if INPUTS % BLOCK_SIZE_K != 0:
-            is_input = step * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K) < INPUTS
+        if IN_FEATURES % BLOCK_SIZE_K != 0:
+            is_input = step * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K) < IN_FEATURES
             x_mask, a_mask = x_mask & is_input[None, :], a_mask & is_input[:, None]
         x_tile = tl.load(x_pointers, mask=x_mask, other=0.0)
         a_tile = tl.load(a_pointers, mask=a_mask, other=0.0)
@@ -104,166 +104,111 @@ def product(
             total += tl.dot(x_tile, a_tile, input_precision="ieee").to(tl.float64)
         else:
             total = tl.dot(x_tile, a_tile, total)
-        x_pointers += tl.full((), BLOCK_SIZE_K, tl.int64) * x_stride
+        x_pointers += tl.full((), BLOCK_SIZE_K, tl.int64) * x.column_stride
         a_pointers += BLOCK_SIZE_K * a_strides[None, :]
-    # The factor changes no value. If a rounding to 16 bits is the first to read the sums, ptxas 12.8 can move
-    # it before the wait for Hopper's last asynchronous product. It keeps a multiplication in its place.
+    # The multiplication changes no value. If a rounding to 16 bits is the first to read the sums, ptxas 12.8
+    # can move it before the wait for Hopper's last asynchronous MMA. It keeps a multiplication in its place.
     return total.to(tl.float32) * (start < stop).to(tl.float32)
 
 
 @triton.jit
-def shrink_lane(
+def shrink_program(
     program: tl.tensor,
     hidden: tl.tensor,
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    a: tl.tuple,
-    routing: tl.tensor,
-    scaling: tl.tensor,
-    ranks: tl.tensor,
+    x: Matrix,
+    a: LoraA,
+    routing: Routing,
     rows: tl.tensor,
     num_slots: tl.tensor,
-    table: tl.tensor,
-    capacity: tl.tensor,
-    lanes: tl.tensor,
-    INPUTS: tl.constexpr,
-    RANK: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    FAN_OUT: tl.constexpr,
-    A_STRIDES: tl.constexpr,
-    A_ALIGNED: tl.constexpr,
-    SLOT_STRIDES: tl.constexpr,
+    tile_stride: tl.tensor,
+    config: KernelConfig,
     ZERO_FILL: tl.constexpr,
-    BLOCK_SIZE_M: tl.constexpr,
-    BLOCK_SIZE_N: tl.constexpr,
-    BLOCK_SIZE_K: tl.constexpr,
-    GROUP_SIZE_M: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
-    """One program's work: a block of columns and a part of K, for every tile of its lane."""
-    SLICES: tl.constexpr = len(a)
-    STEPS: tl.constexpr = (INPUTS + BLOCK_SIZE_K - 1) // BLOCK_SIZE_K
-    tile, column = lane_and_column(program, lanes, BLOCKS * SPLIT, GROUP_SIZE_M)
-    plane, first_column = column % SPLIT, column // SPLIT * BLOCK_SIZE_N
-    part, r, lowest_rank = interleaved(first_column, SLICES, BLOCK_SIZE_N)
+    """One program's work: a block of columns and a part of K, for each of its tiles."""
+    SLICES: tl.constexpr = len(a.pointers)
+    SPLIT: tl.constexpr = config.split
+    STEPS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
+    COLUMNS: tl.constexpr = (a.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN * SLICES
+    BLOCKS: tl.constexpr = (COLUMNS + config.block_size_n - 1) // config.block_size_n
+    table = open_table(routing, rows, num_slots, config.block_size_m)
+    tile, column = tile_and_column(program, tile_stride, BLOCKS * SPLIT, config.group_size_m)
+    partial, first_column = column % SPLIT, column // SPLIT * config.block_size_n
+    s, r, lowest_rank = interleaved(first_column, SLICES, config.block_size_n)
 
-    owner, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
+    group, start, count = load_tile(routing, table, tile, ZERO_FILL)
     while count > 0:
-        row, is_row = load_rows(routing, start, count, rows, BLOCK_SIZE_M)
-        group, scale, rank = load_owner(owner, scaling, ranks, num_slots, EXPERTS, RANK, SLOT_STRIDES)
-        a_rows, a_strides = columns_of_a(a, group, part, r, A_STRIDES, A_ALIGNED)
-        tile += lanes
-        owner, start, count = load_tile(routing + table, tile, capacity, ZERO_FILL)
+        row, is_row = load_rows(table, start, count, config.block_size_m)
+        adapter, scale, rank = load_adapter(routing, table, group, a.rank)
+        a_rows = rows_of_a(a, adapter, s, r)
+        tile += tile_stride
+        group, start, count = load_tile(routing, table, tile, ZERO_FILL)
 
         steps = tl.where(lowest_rank < rank, STEPS, 0)
-        x_rows = x + (row.to(tl.int32) // FAN_OUT).to(tl.int64) * x_strides[0]
         # Where the ranks are adjacent, as in the transpose of B, only whole runs are read as vectors.
-        is_read = in_runs(r, rank, RANK) if A_STRIDES[0][2] == 1 else r < rank
-        total = product(
-            x_rows, x_strides[1], is_row, a_rows, a_strides, is_read,
-            plane * steps // SPLIT, (plane + 1) * steps // SPLIT, INPUTS, BLOCK_SIZE_K, NUM_STAGES,
-        )  # fmt: skip
+        is_read = in_runs(r, rank, a.rank) if a.strides[0][2] == 1 else r < rank
+        first, last = partial * steps // SPLIT, (partial + 1) * steps // SPLIT
+        total = shrink_mainloop(x, row, is_row, a_rows, is_read, first, last, a.in_features, config)
         total = tl.where(r[None, :] < rank, total * scale, 0.0)
-        is_written = in_runs(r, RANK if ZERO_FILL else rank, RANK)
-        planes = (plane * SLICES + part).to(tl.int64) * rows * RANK + r
-        tl.store(
-            hidden + row[:, None] * RANK + planes[None, :],
-            total,
-            mask=is_row[:, None] & is_written[None, :],
-        )
+        is_written = in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
+        columns = (partial * SLICES + s).to(tl.int64) * rows * a.rank + r
+        pointers = hidden + row[:, None] * a.rank + columns[None, :]
+        tl.store(pointers, total, mask=is_row[:, None] & is_written[None, :])
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def shrink_kernel(
     hidden: tl.tensor,
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    a: tl.tuple,
-    routing: tl.tensor,
-    scaling: tl.tensor,
-    ranks: tl.tensor,
+    x: Matrix,
+    a: LoraA,
+    routing: Routing,
     rows: tl.tensor,
     num_slots: tl.tensor,
-    table: tl.tensor,
-    capacity: tl.tensor,
-    lanes: tl.tensor,
-    INPUTS: tl.constexpr,
-    RANK: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    FAN_OUT: tl.constexpr,
-    A_STRIDES: tl.constexpr,
-    A_ALIGNED: tl.constexpr,
-    SLOT_STRIDES: tl.constexpr,
+    tile_stride: tl.tensor,
+    config: KernelConfig,
     ZERO_FILL: tl.constexpr,
-    BLOCK_SIZE_M: tl.constexpr,
-    BLOCK_SIZE_N: tl.constexpr,
-    BLOCK_SIZE_K: tl.constexpr,
-    GROUP_SIZE_M: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    SPLIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     if PDL:
         gdc_launch_dependents()
-    shrink_lane(
-        tl.program_id(0), hidden, x, x_strides, a, routing, scaling, ranks,
-        rows, num_slots, table, capacity, lanes,
-        INPUTS, RANK, EXPERTS, FAN_OUT, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
-        BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, NUM_STAGES, BLOCKS, SPLIT,
-    )  # fmt: skip
+    shrink_program(tl.program_id(0), hidden, x, a, routing, rows, num_slots, tile_stride, config, ZERO_FILL)
 
 
-def prepare_shrink(
-    x: Tensor,
-    a: Sequence[Tensor],
-    batch: Batch,
-    tiles: Config,
-    standalone: bool,
-    kept: bool = False,
-    out: Tensor | None = None,
-) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
-    """The program count, arguments and constants. The first argument is hidden, [split, S, rows, R].
+def new_hidden(x: Tensor, a: Sequence[Tensor], batch: Batch, config: Config, is_kept: bool) -> Tensor:
+    """Scratch between shrink and expand, [split, S, rows, R]. What the backward pass keeps starts as zeros.
 
-    Standalone, its planes are float32, scaled and written whole. As scratch for expand, only what it will
-    read is written, and a single plane is rounded at once to the dtype that expand multiplies in.
-    Expand then applies the scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
-    Scratch that is `kept` for the backward pass starts as zeros. `out` is memory for a single plane.
+    A single partial is rounded at once to the dtype that expand multiplies in. Expand then applies the
+    scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
     """
-    (rank, inputs), slices = a[0].shape[-2:], len(a)
-    dtype = torch.float32 if standalone or tiles.split > 1 else x.dtype
-    shape = tiles.split, slices, batch.rows, rank
-    hidden = (x.new_zeros if kept else x.new_empty)(shape, dtype=dtype) if out is None else out
-    blocks = cdiv(interleaved_columns(slices, rank), tiles.block_size_n)
-    schedule = make_schedule(batch, tiles, blocks * tiles.split)
-    scaling = batch.scaling if standalone else None
-    arguments = (hidden, x, x.stride(), tuple(a), batch.routing, scaling, batch.ranks, *schedule)
-    constants = dict(
-        INPUTS=inputs, RANK=rank, EXPERTS=batch.experts, FAN_OUT=batch.rows // x.shape[0],
-        A_STRIDES=strides_of(a), A_ALIGNED=is_aligned(a),
-        SLOT_STRIDES=batch.slot_strides(), ZERO_FILL=standalone,
-        BLOCK_SIZE_M=tiles.block_size_m, BLOCK_SIZE_N=tiles.block_size_n, BLOCK_SIZE_K=tiles.block_size_k,
-        GROUP_SIZE_M=tiles.group_size_m, NUM_STAGES=tiles.num_stages, BLOCKS=blocks, SPLIT=tiles.split,
+    shape = config.split, len(a), batch.rows, a[0].shape[-2]
+    return (x.new_zeros if is_kept else x.new_empty)(
+        shape, dtype=x.dtype if config.split == 1 else torch.float32
+    )
+
+
+def shrink_arguments(
+    hidden: Tensor, x: Tensor, a: Sequence[Tensor], batch: Batch, config: Config, is_result: bool = False
+) -> tuple[int, tuple[Any, ...]]:
+    """The number of programs, and the arguments of `shrink_program` from hidden to config."""
+    per_tile = cdiv(interleaved_columns(len(a), a[0].shape[-2]), config.block_size_n) * config.split
+    tile_stride = tile_stride_of(batch, config, per_tile)
+    return tile_stride * per_tile, (
+        hidden, bundles.matrix(x, batch.rows), bundles.lora_a(a), bundles.routing(batch, is_scaled=is_result),
+        batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
     )  # fmt: skip
-    return schedule.lanes * blocks * tiles.split, arguments, constants
 
 
 def launch_shrink(
+    hidden: Tensor,
     x: Tensor,
     a: Sequence[Tensor],
     batch: Batch,
-    tiles: Config,
-    pdl: bool,
-    standalone: bool = False,
-    kept: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """`pdl` lets an expand right behind this launch start early."""
-    programs, arguments, constants = prepare_shrink(x, a, batch, tiles, standalone, kept, out)
-    launch(
-        shrink_kernel, programs, *arguments, **constants,
-        PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages,
-    )  # fmt: skip
-    return arguments[0]
+    config: Config,
+    pdl: bool = False,
+    is_result: bool = False,
+) -> None:
+    """An op's result is scaled, and written whole. Of scratch, only what expand will read is written.
+
+    hidden: contiguous [split, S, rows, R]. `pdl` lets a launch right behind this one start early.
+    """
+    programs, arguments = shrink_arguments(hidden, x, a, batch, config, is_result)
+    launch(shrink_kernel, programs, *arguments, is_result, pdl, **options_of(config._replace(registers=0)))

@@ -1,6 +1,6 @@
-"""The base product of a few rows, with shrink in the same launch.
+"""The base GEMM of a few rows, with shrink in the same launch. Expand follows, and sums its partials.
 
-With few rows the product is bound by reading the weight, and a launch of its own for shrink would
+With few rows the GEMM is bound by reading the weight, and a launch of its own for shrink would
 cost more than the adapters' bytes. So the first programs stream the weight through TMA, split along K
 until every multiprocessor has some, and the remaining programs shrink beside them.
 
@@ -8,7 +8,7 @@ TMA takes much longer to fill a row beyond a tensor's end with zeros than to rea
 two halves that overlap rather than overhang, and the first stores the rows that both have.
 """
 
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,37 +17,58 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
+from lora_ops.kernels.device import suits_tma
+from lora_ops.kernels.expand import launch_expand
 from lora_ops.kernels.launch import launch
 from lora_ops.kernels.schedule import UNSPECIALIZED
-from lora_ops.kernels.shrink import prepare_shrink, shrink_lane
-from lora_ops.ops.batch import Batch
-from lora_ops.tuning.arithmetic import cdiv
-from lora_ops.tuning.configs import Config, Plan
+from lora_ops.kernels.shrink import new_hidden, shrink_arguments, shrink_program
+from lora_ops.kernels.strategy import Plan, Strategy, Values
+from lora_ops.ops.operands import Operands
+from lora_ops.tuning import heuristics, spaces
+from lora_ops.tuning.arithmetic import cdiv, power_of_two
+from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape, Target
+
+MOST_ROWS = 256
+
+# An H200's rates. Only their ratios matter.
+_MEMORY_BYTES_PER_US = 4.2e6
+_PARTIAL_BYTES_PER_US = 1.5e6
+_BLAS_OPERATIONS_PER_US = 7e8
+_EXTRA_LAUNCH_US = 7.0
+# Of one multiprocessor.
+_LOADED_BYTES_PER_US = 1.05e5
+_OPERATIONS_PER_US = 6e6
+
+
+class Gemm(NamedTuple):
+    partials: Any  # [split, rows, N], which is y itself without a split
+    bias: Any
+    out_features: tl.constexpr
+    row_blocks: tl.constexpr
+    split: tl.constexpr
+    programs: tl.constexpr
 
 
 @triton.jit
 def _base_tile(
-    program: tl.tensor,
-    partials: tl.tensor,
+    gemm: Gemm,
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
-    bias: tl.tensor,
     rows: tl.tensor,
-    INPUTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROW_BLOCKS: tl.constexpr,
-    SPLIT: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
 ) -> None:
     HALF_M: tl.constexpr = x_tiles.block_shape[1]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
     BLOCK_K: tl.constexpr = weight_tiles.block_shape[1]
-    STEPS: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
-    first_row = program % ROW_BLOCKS * HALF_M  # in either half
-    plane = program // ROW_BLOCKS % SPLIT
-    first_column = program // (ROW_BLOCKS * SPLIT) * BLOCK_N
-    # The weight takes the tall side of the matrix instruction, so a handful of rows wastes none of it.
+    STEPS: tl.constexpr = (IN_FEATURES + BLOCK_K - 1) // BLOCK_K
+    program = tl.program_id(0)
+    first_row = program % gemm.row_blocks * HALF_M  # in either half
+    partial = program // gemm.row_blocks % gemm.split
+    first_column = program // (gemm.row_blocks * gemm.split) * BLOCK_N
+    # The weight takes the tall side of the MMA, so a handful of rows wastes none of it.
     total = tl.zeros((BLOCK_N, 2 * HALF_M), tl.float32)
-    for step in range(plane * STEPS // SPLIT, (plane + 1) * STEPS // SPLIT):
+    for step in range(partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split):
         weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
         x_tile = x_tiles.load([0, first_row, step * BLOCK_K]).reshape(2 * HALF_M, BLOCK_K)
         total = tl.dot(weight_tile, x_tile.T, total)
@@ -55,111 +76,197 @@ def _base_tile(
     half = place // HALF_M
     row = half * (rows - half_rows) + first_row + place % HALF_M
     column = first_column + tl.arange(0, BLOCK_N)[:, None]
-    if bias is not None:
-        total += tl.load(bias + column, mask=(column < WIDTH) & (plane == 0), other=0.0).to(tl.float32)
-    is_own = (row >= half * half_rows) & (row < rows) & (column < WIDTH)
-    tl.store(partials + (plane * rows + row).to(tl.int64) * WIDTH + column, total, mask=is_own)
+    is_column = column < gemm.out_features
+    if gemm.bias is not None:
+        total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
+    pointers = gemm.partials + (partial * rows + row).to(tl.int64) * gemm.out_features + column
+    tl.store(pointers, total, mask=(row >= half * half_rows) & (row < rows) & is_column)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
-def project_kernel(
-    partials: tl.tensor,
+def splitk_linear_kernel(
+    gemm: Gemm,
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
-    bias: tl.tensor,
     hidden: tl.tensor,
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    a: tl.tuple,
-    routing: tl.tensor,
-    scaling: tl.tensor,
-    ranks: tl.tensor,
+    x: Matrix,
+    a: LoraA,
+    routing: Routing,
     rows: tl.tensor,
     num_slots: tl.tensor,
-    table: tl.tensor,
-    capacity: tl.tensor,
-    lanes: tl.tensor,
-    INPUTS: tl.constexpr,
-    RANK: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    FAN_OUT: tl.constexpr,
-    A_STRIDES: tl.constexpr,
-    A_ALIGNED: tl.constexpr,
-    SLOT_STRIDES: tl.constexpr,
-    ZERO_FILL: tl.constexpr,
-    BLOCK_SIZE_M: tl.constexpr,
-    BLOCK_SIZE_N: tl.constexpr,
-    BLOCK_SIZE_K: tl.constexpr,
-    GROUP_SIZE_M: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    SPLIT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROW_BLOCKS: tl.constexpr,
-    BASE_SPLIT: tl.constexpr,
-    BASE_PROGRAMS: tl.constexpr,
+    tile_stride: tl.tensor,
+    shrink_config: KernelConfig,
     PDL: tl.constexpr,
 ) -> None:
     if PDL:
         gdc_launch_dependents()
-    program = tl.program_id(0)
-    if program < BASE_PROGRAMS:
-        _base_tile(
-            program, partials, x_tiles, weight_tiles, bias, rows, INPUTS, WIDTH, ROW_BLOCKS, BASE_SPLIT
-        )
+    program = tl.program_id(0) - gemm.programs
+    if program < 0:
+        _base_tile(gemm, x_tiles, weight_tiles, rows, a.in_features)
     else:
-        shrink_lane(
-            program - BASE_PROGRAMS, hidden, x, x_strides, a, routing, scaling, ranks,
-            rows, num_slots, table, capacity, lanes,
-            INPUTS, RANK, EXPERTS, FAN_OUT, A_STRIDES, A_ALIGNED, SLOT_STRIDES, ZERO_FILL,
-            BLOCK_SIZE_M, BLOCK_SIZE_N, BLOCK_SIZE_K, GROUP_SIZE_M, NUM_STAGES, BLOCKS, SPLIT,
-        )  # fmt: skip
+        shrink_program(program, hidden, x, a, routing, rows, num_slots, tile_stride, shrink_config, False)
 
 
-def suits_tma(matrix: Tensor) -> bool:
-    """TMA reads rows that are contiguous, apart from each other, and aligned to 16 bytes."""
-    row_stride, column_stride = matrix.stride()
-    is_aligned = matrix.data_ptr() % 16 == 0 and row_stride * matrix.itemsize % 16 == 0
-    return is_aligned and column_stride == 1 and row_stride >= matrix.shape[1] > 0
-
-
-def _in_halves(x: Tensor, row_blocks: int, tiles: Config) -> TensorDescriptor:
+def _in_halves(x: Tensor, row_blocks: int, config: Config) -> TensorDescriptor:
     """x's first rows and its last, as many of each as half of the tiles hold. A tile takes from both.
 
     If x has no more rows than that, the stride between the halves is 0 and both are all of x.
     """
-    (rows, inputs), stride, half_m = x.shape, x.stride(0), tiles.block_size_m // 2
+    (rows, in_features), stride, half_m = x.shape, x.stride(0), config.block_size_m // 2
     half_rows = min(rows, row_blocks * half_m)
     strides = [(rows - half_rows) * stride, stride, 1]
-    return TensorDescriptor(x, [2, half_rows, inputs], strides, [2, half_m, tiles.block_size_k])
+    return TensorDescriptor(x, [2, half_rows, in_features], strides, [2, half_m, config.block_size_k])
 
 
-def launch_project(
-    y: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    a: Sequence[Tensor],
-    batch: Batch,
-    plan: Plan,
-    pdl: bool,
-    kept: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the planes of hidden, and those of the base product unless it went straight to y."""
-    (rows, width), tiles = y.shape, plan.joint
-    shrink_programs, arguments, constants = prepare_shrink(
-        x, a, batch, plan.shrink, standalone=False, kept=kept
+class SplitKLinear(Strategy):
+    key = "base"
+    values = CONFIG_VALUES | {f"block_size_{axis}": (16, 32, 64, 128, 256) for axis in "mnk"}
+    has_base_gemm = True
+
+    @classmethod
+    def requirement(cls, shape: Shape) -> str | None:
+        return None if shape.itemsize == 2 else f"needs an element_size of 2, got {shape.itemsize}"
+
+    @classmethod
+    def applies(cls, op: Op, shape: Shape, target: Target) -> bool:
+        return op is Op.LINEAR and target.has_tma and super().applies(op, shape, target)
+
+    @classmethod
+    def accepts(cls, operands: Operands) -> bool:
+        return suits_tma(operands.x) and suits_tma(operands.weight)
+
+    @classmethod
+    def is_default(cls, shape: Shape, target: Target) -> bool:
+        return _winning_config(shape, target) is not None
+
+    @classmethod
+    def gives_way(cls, shape: Shape) -> bool:
+        """It takes as long as at the rounded T, while cuBLAS saves the arithmetic of the absent rows."""
+        return shape.rows <= MOST_ROWS and _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
+
+    @classmethod
+    def default_config(cls, shape: Shape, target: Target) -> Config:
+        return _winning_config(shape, target) or Config(min(shape.rows, 128), 128, 64, 1, 4, 4, 1)
+
+    @classmethod
+    def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
+        plan = super().completed(given, shape, target)
+        return plan._replace(shrink=given.shrink.over(_shrink_beside(plan.own, shape, target)))
+
+    @classmethod
+    def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
+        return shape.rows <= MOST_ROWS and shape.in_features % 8 == 0
+
+    @classmethod
+    def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
+        own: Values = {"block_size_n": (64, 128), "block_size_k": (64, 128), "num_stages": range(3, 9)}
+        shrink = spaces.shrink(shape, target)
+        return {
+            "own": own | {"split": (1, 2, 3, 4, 6, 8)},
+            "shrink": {field: shrink[field] for field in ("block_size_n", "split")},
+            "expand": spaces.expand(shape, target),
+        }
+
+    @classmethod
+    def kernels(cls, plan: Plan) -> dict[str, Config]:
+        shrink = plan.shrink._replace(num_warps=plan.own.num_warps)
+        return {cls.key: plan.own, "shrink": shrink, "expand": plan.expand}
+
+    @classmethod
+    def launch(cls, plan: Plan, operands: Operands, target: Target) -> Tensor | None:
+        _, batch, a, b, x, y, _, weight, bias, *_ = operands
+        (rows, out_features), config, pdl = y.shape, plan.own, target.has_dependent_launch
+        hidden = new_hidden(x, a, batch, plan.shrink, operands.keeps_hidden)
+        shrink_programs, arguments = shrink_arguments(hidden, x, a, batch, plan.shrink)
+        partials = None if config.split == 1 else y.new_empty((config.split, *y.shape), dtype=torch.float32)
+        # It is a constant of the kernel, so it may change only where the config does.
+        row_blocks = cdiv(1 << (rows - 1).bit_length(), config.block_size_m)
+        programs = row_blocks * config.split * cdiv(out_features, config.block_size_n)
+        sizes = map(constant, (out_features, row_blocks, config.split, programs))
+        launch(
+            splitk_linear_kernel, programs + shrink_programs,
+            Gemm(y if partials is None else partials, bias, *sizes), _in_halves(x, row_blocks, config),
+            TensorDescriptor.from_tensor(weight, [config.block_size_n, config.block_size_k]),
+            *arguments, pdl, num_warps=config.num_warps, num_stages=config.num_stages,
+        )  # fmt: skip
+        launch_expand(y, hidden, b, batch, plan.expand, partials is None, pdl, partials)
+        return hidden
+
+
+def _winning_config(shape: Shape, target: Target) -> Config | None:
+    """None where cuBLAS and another launch would be faster."""
+    if shape.rows > MOST_ROWS:
+        return None
+    return _streaming(shape, target) if shape.rows <= 64 else _in_one_wave(shape, target)
+
+
+def _reading_us(shape: Shape) -> float:
+    return 2 * shape.in_features * sum(shape.out_features) / _MEMORY_BYTES_PER_US
+
+
+def _blas_us(shape: Shape) -> float:
+    operations = 2 * shape.rows * shape.in_features * sum(shape.out_features)
+    return max(_reading_us(shape), operations / _BLAS_OPERATIONS_PER_US)
+
+
+def _streaming(shape: Shape, target: Target) -> Config:
+    """Reading the weight is all that takes time. About two programs to a multiprocessor do that best.
+
+    The stages leave shared memory for one program more, so that shrink runs beside them.
+    """
+    m, multiprocessors = shape.rows, target.multiprocessors
+    blocks = cdiv(sum(shape.out_features), 64)
+    if m == 64 and 2 / 3 < blocks / multiprocessors < 7 / 8:
+        return Config(m, 64, 128, 1, 4, 6, 1)  # shrink has multiprocessors to itself
+    split = max(1, min(2 * multiprocessors // blocks, 8, shape.in_features // (512 if m == 64 else 640)))
+    resident = cdiv(blocks * split, multiprocessors)
+    if m < 64:
+        k, stages = (128, 5 if m == 16 else 4) if resident == 1 else (128, 3) if resident <= 3 else (64, 4)
+    elif resident == 1 or (resident == 2 and split == 1):
+        k, stages = 128, 3
+    elif resident == 5:
+        return Config(m, 128, 64, 1, 4, 3, 1)
+    else:
+        k, stages = 64, 4 if resident <= 3 else 3
+    return Config(m, 64, k, 1, 4, stages, split)
+
+
+def _in_one_wave(shape: Shape, target: Target) -> Config | None:
+    """Arithmetic counts too, so a half-empty wave of programs can cost more than the launch that it saves."""
+    rows, in_features, width, multiprocessors = (
+        shape.rows,
+        shape.in_features,
+        sum(shape.out_features),
+        target.multiprocessors,
     )
-    partials = None if tiles.split == 1 else y.new_empty((tiles.split, rows, width), dtype=torch.float32)
-    # It is a constant of the kernel, so it may change only where the tiles do.
-    row_blocks = cdiv(1 << (rows - 1).bit_length(), tiles.block_size_m)
-    base_programs = row_blocks * tiles.split * cdiv(width, tiles.block_size_n)
-    launch(
-        project_kernel, base_programs + shrink_programs, y if partials is None else partials,
-        _in_halves(x, row_blocks, tiles),
-        TensorDescriptor.from_tensor(weight, [tiles.block_size_n, tiles.block_size_k]),
-        bias, *arguments, **constants,
-        WIDTH=width, ROW_BLOCKS=row_blocks, BASE_SPLIT=tiles.split, BASE_PROGRAMS=base_programs,
-        PDL=pdl, num_warps=tiles.num_warps, num_stages=tiles.num_stages,
-    )  # fmt: skip
-    return arguments[0], partials
+    best, least = None, _blas_us(shape) + _EXTRA_LAUNCH_US
+    for m, n, k, stages in ((64, 64, 128, 6), (128, 64, 128, 4), (256, 128, 64, 4), (128, 128, 64, 6)):
+        blocks = cdiv(rows, m) * cdiv(width, n)
+        for split in sorted({1, max(1, min(8, multiprocessors // blocks, in_features // 512))}):
+            turns, free = cdiv(blocks * split, multiprocessors), -blocks * split % multiprocessors
+            if m > rows or (turns > 1 and n == 64) or (m == 256 and (split > 1 or free < 12)):
+                continue
+            candidate = Config(m, n, k, 1, 8 if m == 256 else 4, stages, split)
+            if turns > 1 and m == 128:
+                candidate, turns = candidate._replace(num_stages=3), 2 * cdiv(turns, 2)
+            elif n == 64 and free < 12 and in_features <= 1024 * split:
+                candidate = candidate._replace(block_size_k=64)  # too brief for shrink to wait its turn
+            step = max(2 * (m + n) / _LOADED_BYTES_PER_US, 2 * m * n / _OPERATIONS_PER_US)
+            time = max(_reading_us(shape), turns * in_features / split * step)
+            if split > 1:
+                time += 4 * split * rows * width / _PARTIAL_BYTES_PER_US
+            if time < least:
+                best, least = candidate, time
+    return best
+
+
+def _shrink_beside(base: Config, shape: Shape, target: Target) -> Config:
+    """Shrink in the launch of the base GEMM: split just enough to end first, in the same shared memory."""
+    n = power_of_two(heuristics.columns(shape), 16, 32)
+    room = base.num_stages * (base.block_size_m + base.block_size_n) * base.block_size_k
+    k = 256 if 3 * (16 + n) * 256 <= room else 128
+    split = power_of_two(16384 // sum(shape.out_features), 1, 8) * (
+        2 if shape.rows >= 64 and shape.in_features > 8192 else 1
+    )
+    split = max(1, min(split, 8, shape.in_features // 512))
+    return Config(16, n, k, 1, base.num_warps, 4, split, 4 * target.multiprocessors)

@@ -1,18 +1,16 @@
-"""The ops' gradients, in terms of other ops: every back end has them, and they trace.
+"""What autograd saves for each op, and which steps of backward.py it then takes. `d_` marks a gradient."""
 
-The gradient of hidden is a `shrink` of y's gradient with the transpose of B. fake_impls/training.py has
-the ops for the rest. A name with `d_` is a gradient.
-"""
-
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fake_impls import layout
 from fake_impls.training import SCALARS
+from lora_ops import _compat
 from lora_ops.ops.autocast import without_autocast
+from lora_ops.ops.backward import Traced, through_expand
 from lora_ops.ops.views import as_rows
 
 _ops = torch.ops.lora
@@ -54,8 +52,8 @@ def _refuse_graph() -> None:
         raise NotImplementedError("lora-ops has no second derivatives: leave out create_graph=True")
 
 
-def _any_trained(factors: Sequence[Tensor]) -> bool:
-    return any(factor.requires_grad for factor in factors)
+def _any_trained(weights: Sequence[Tensor]) -> bool:
+    return any(matrix.requires_grad for matrix in weights)
 
 
 def _padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
@@ -65,28 +63,20 @@ def _padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
 
 def _shaped(d_x: Tensor, shape: torch.Size) -> Tensor:
     """Not a view, to which autograd would add the gradients of x's other uses in a third tensor."""
-    return d_x if d_x.dim() == len(shape) else torch.ops.aten._unsafe_view.default(d_x, shape)
+    return d_x if d_x.dim() == len(shape) else _compat.reshape_without_view(d_x, shape)
 
 
-def _of_a(
-    needs: Sequence[bool],
-    x: Tensor,
-    d_hidden: Tensor,
-    a: list[Tensor],
-    routing: Tensor,
-    scaling: Tensor | None,
-    ranks: Tensor | None,
-) -> _Gradients:
-    """Each is laid out as its factor is, so that autograd need not copy it."""
+def _of_a(steps: Traced, needs: Sequence[bool], x: Tensor, d_hidden: Tensor, a: list[Tensor]) -> _Gradients:
+    """Each is laid out as its slice of A is, so that autograd need not copy it."""
     if not any(needs):
         return [None] * len(a)
-    if all(needs) and all(factor.shape[1] == a[0].shape[1] for factor in a):
+    if all(needs) and all(matrix.shape[1] == a[0].shape[1] for matrix in a):
         transposed = bool(a[0].stride(-1) != 1)
-        d_a = _ops._factor_gradient.default(x, d_hidden, a, routing, scaling, ranks, transposed)
+        d_a = steps.weight_gradient(x, d_hidden, a, transposed)
         return list((d_a.mT if transposed else d_a).unbind())
     return [
-        _of_a([need], x, part, [factor], routing, scaling, ranks)[0]
-        for need, part, factor in zip(needs, d_hidden.split(1), a, strict=True)
+        _of_a(steps, [need], x, part, [matrix])[0]
+        for need, part, matrix in zip(needs, d_hidden.split(1), a, strict=True)
     ]
 
 
@@ -104,27 +94,27 @@ class _Linear(torch.autograd.Function):
         ranks: Tensor | None,
         scalars: list[int],
         slices: int,
-        *factors: Tensor,
+        *weights: Tensor,
     ) -> Tensor:
-        a, b = factors[:slices], factors[slices:]
+        a, b = weights[:slices], weights[slices:]
         y, hidden = _ops._linear_with_hidden.default(x, weight, a, b, routing, bias, scaling, ranks, scalars)
         ctx.x_shape, ctx.trains_a = x.shape, _any_trained(a)
         ctx.save_for_backward(
             x if ctx.trains_a or weight.requires_grad else None,
             weight if x.requires_grad else None,
             hidden if _any_trained(b) else None,
-            routing, scaling, ranks, *factors,
+            routing, scaling, ranks, *weights,
         )  # fmt: skip
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_graph()
-        x, weight, hidden, routing, scaling, ranks, *factors = ctx.saved_tensors
-        slices, (_, needs_weight, needs_bias) = len(factors) // 2, ctx.needs_input_grad[:3]
+        x, weight, hidden, routing, scaling, ranks, *weights = ctx.saved_tensors
+        slices, (_, needs_weight, needs_bias) = len(weights) // 2, ctx.needs_input_grad[:3]
         x, d_y = None if x is None else as_rows(x), as_rows(d_y)
         found = _ops._linear_gradients.default(
-            d_y, x if ctx.trains_a else None, weight, hidden, factors[:slices], factors[slices:],
+            d_y, x if ctx.trains_a else None, weight, hidden, weights[:slices], weights[slices:],
             routing, scaling, ranks,
         )  # fmt: skip
         d_x = None if weight is None else _shaped(found.pop(0), ctx.x_shape)
@@ -148,13 +138,13 @@ def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
     _refuse_graph()
     x, routing, scaling, ranks, *a = ctx.saved_tensors
     needs_x, needs_a, *_ = ctx.needs_input_grad
-    d_hidden, d_x = d_hidden.to(a[0].dtype), None
+    steps, d_hidden, d_x = Traced(routing, scaling, ranks), d_hidden.to(a[0].dtype), None
     if needs_x:
-        d_x = _ops._input_gradient.default(d_hidden, a, routing, scaling, ranks)
-        is_fanned_out = routing.dim() == 2 and len(ctx.x_shape) == 2
+        d_x = steps.input_gradient(d_hidden, a)
+        is_fanned_out = layout.top_k_of(routing) > 0 and len(ctx.x_shape) == 2
         with without_autocast(d_x.device):
             d_x = d_x.sum(1) if is_fanned_out else _shaped(d_x, ctx.x_shape)
-    return _padded(ctx, d_x, _of_a(needs_a, x, d_hidden, a, routing, scaling, ranks))
+    return _padded(ctx, d_x, _of_a(steps, needs_a, x, d_hidden, a))
 
 
 def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -166,15 +156,7 @@ def _expand_backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
     _refuse_graph()
     hidden, routing, ranks, *b = ctx.saved_tensors
     needs_hidden, needs_b, *_ = ctx.needs_input_grad
-    columns, d_hidden = d_y.split([factor.shape[-2] for factor in b], -1), None
-    if needs_hidden:
-        parts = [_ops.shrink.default(columns[s], [b[s].mT], routing, None, ranks) for s in range(len(b))]
-        d_hidden = parts[0] if len(parts) == 1 else torch.cat(parts)
-    d_b: _Gradients = [None] * len(b)
-    for s in itertools.compress(range(len(b)), needs_b):
-        part = hidden[s : s + 1].to(d_y.dtype)
-        d_b[s] = _ops._factor_gradient.default(columns[s], part, [b[s].mT], routing, None, ranks, True)[0]
-    return _padded(ctx, d_hidden, d_b)
+    return _padded(ctx, *through_expand(Traced(routing, None, ranks), d_y, hidden, b, needs_hidden, needs_b))
 
 
 def _no_gradient(*_: Any) -> tuple[Any, ...]:

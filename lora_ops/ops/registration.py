@@ -3,29 +3,22 @@
 `Library.define` and `impl` are used over `custom_op`, which costs several times as much per call.
 """
 
-import functools
-import importlib
-import importlib.util
 import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 
 import fake_impls
-from lora_ops import torch_backend
-from lora_ops.ops import autograd
+from lora_ops import _compat
+from lora_ops.ops import autograd, back_ends, backward, forward
 
 _library = torch.library.Library("lora", "DEF")
 
 
-@functools.cache
-def gpu_back_end() -> ModuleType:
-    """Triton is imported at the first call on a GPU. Where it does not exist, PyTorch serves."""
-    return (
-        importlib.import_module("lora_ops.kernels") if importlib.util.find_spec("triton") else torch_backend
-    )
+def implementation_of(name: str) -> Callable[..., Any]:
+    """It takes a back end, and then the fake's arguments."""
+    return getattr(forward, name, None) or getattr(backward, name)
 
 
 def _mutates(name: str) -> bool:
@@ -33,32 +26,29 @@ def _mutates(name: str) -> bool:
     return next(iter(inspect.signature(getattr(fake_impls, name)).parameters)) == "y"
 
 
-def implementation(name: str, back_end: Callable[[], ModuleType]) -> Callable[..., Any]:
-    """What the dispatcher calls for an op: the fake's checks, then the back end's function."""
-    fake, mutates = getattr(fake_impls, name), _mutates(name)
+def _kernel(name: str, back_end: Callable[[], back_ends.BackEnd]) -> Callable[..., Any]:
+    """What the dispatcher calls for an op: the fake's checks, then the implementation."""
+    fake, implementation, mutates = getattr(fake_impls, name), implementation_of(name), _mutates(name)
 
     def call(*args: Any, **scalars: int) -> Any:
         fake(*args, **scalars)
-        result = getattr(back_end(), name)(*args, **scalars)
+        result = implementation(back_end(), *args, **scalars)
         if mutates:
             torch.autograd.graph.increment_version(args[0])
         # Autograd would forbid the caller to change a view in place.
-        return result.detach() if isinstance(result, torch.Tensor) and result._is_view() else result
+        return result.detach() if isinstance(result, torch.Tensor) and _compat.is_view(result) else result
 
     return call
 
 
 def _linear_autograd(keys: torch.DispatchKeySet, *args: Any, **scalars: Any) -> Any:
     """`linear` has no formula of its own: it hands over to an op that also returns hidden."""
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+    if torch.is_grad_enabled() and _compat.any_requires_grad(*args):
         return autograd.trained_linear(*args, **scalars)
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.lora.linear.default.redispatch(
-            keys & torch._C._after_autograd_keyset, *args, **scalars
-        )
+    return _compat.call_below_autograd(torch.ops.lora.linear.default, keys, *args, **scalars)
 
 
-def skip_autograd(library: torch.library.Library, name: str, device: str, call: Callable[..., Any]) -> None:
+def _skip_autograd(name: str, device: str, call: Callable[..., Any]) -> None:
     """PyTorch's autograd layer enters the dispatcher a second time, which takes a fifth of an eager call.
 
     Ordinary tensors on this kind of device go straight to `call` instead, if they need no gradient.
@@ -69,20 +59,20 @@ def skip_autograd(library: torch.library.Library, name: str, device: str, call: 
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **scalars: Any) -> Any:
         if keys.raw_repr() == ordinary:
-            if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            if not (torch.is_grad_enabled() and _compat.any_requires_grad(*args)):
                 return call(*args, **scalars)
             if name == "linear":
                 return autograd.trained_linear(*args, **scalars)
         return general.call_boxed(keys, *args, **scalars)
 
-    library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
+    _library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
 
 
 def _register(name: str) -> None:
     fake = getattr(fake_impls, name)
     schema = torch.library.infer_schema(fake, mutates_args=["y"] if _mutates(name) else [])
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    on_gpu, elsewhere = implementation(name, gpu_back_end), implementation(name, lambda: torch_backend)
+    on_gpu, elsewhere = _kernel(name, back_ends.on_gpu), _kernel(name, back_ends.elsewhere)
     _library.impl(name, elsewhere, "CompositeExplicitAutograd")
     _library.impl(name, on_gpu, "CUDA")
     torch.library.register_fake(f"lora::{name}", fake, lib=_library)
@@ -91,10 +81,10 @@ def _register(name: str) -> None:
     if name == "linear":
         _library.impl(name, _linear_autograd, "Autograd", with_keyset=True)
     else:
-        save, backward = autograd.formula_of(name)
-        torch.library.register_autograd(f"lora::{name}", backward, setup_context=save, lib=_library)
-    skip_autograd(_library, name, "CPU", elsewhere)
-    skip_autograd(_library, name, "CUDA", on_gpu)
+        save, formula = autograd.formula_of(name)
+        torch.library.register_autograd(f"lora::{name}", formula, setup_context=save, lib=_library)
+    _skip_autograd(name, "CPU", elsewhere)
+    _skip_autograd(name, "CUDA", on_gpu)
 
 
 for _name in fake_impls.__all__:

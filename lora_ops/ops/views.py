@@ -14,9 +14,9 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def writable_rows(y: Tensor, offset: int, width: int) -> Iterator[Tensor]:
-    """Columns offset to offset + width of `y` as a matrix; what is written there ends up in `y`."""
-    columns = y if width == y.shape[-1] else y.narrow(-1, offset, width)
+def writable_rows(y: Tensor, offset: int, out_features: int) -> Iterator[Tensor]:
+    """So many columns of `y`, from `offset`, as a matrix; what is written there ends up in `y`."""
+    columns = y if out_features == y.shape[-1] else y.narrow(-1, offset, out_features)
     rows = as_rows(columns)
     yield rows
     if rows.data_ptr() != columns.data_ptr():

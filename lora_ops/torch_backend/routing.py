@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls import layout
-from lora_ops.ops.batch import Batch
+from lora_ops.ops.operands import Batch
 from lora_ops.tuning.arithmetic import cdiv
 
 # Gathered weights and activations are held for one batch of tiles at a time, of about this size.
@@ -61,26 +61,35 @@ def _fill(routing: Tensor, groups: Tensor, num_slots: int, num_experts: int, has
         routing[start : start + capacity * layout.ENTRY_WORDS] = F.pad(entries, (0, 0, 0, 1))[first].flatten()
 
 
-class Owners(NamedTuple):
+class RowSlots(NamedTuple):
     """A dense batch row by row, for work that needs no tiles."""
 
     slots: Tensor  # [T]: safe to index with, even where the row has no adapter
     in_rank: Tensor  # bool [T, 1, R]
 
 
-def owners_of(batch: Batch, rank: int) -> Owners:
+def _slots_of(batch: Batch) -> Tensor:
+    """From the end of a dense routing."""
+    if batch.capacity is None:
+        return batch.routing[-batch.rows :]
+    return batch.routing.view(-1)[layout.length(batch.capacity, batch.num_slots) - batch.capacity :][
+        : batch.rows
+    ]
+
+
+def row_slots(batch: Batch, rank: int) -> RowSlots:
     """T is not 0. A decode step runs this in every layer, and its time is that of its calls: add none."""
-    slots = batch.routing[-batch.rows :]
+    slots = _slots_of(batch)
     safe_slots = slots.clamp(0, batch.num_slots - 1)
     ranks = (slots == safe_slots) * (rank if batch.ranks is None else batch.ranks.index_select(0, safe_slots))
-    return Owners(safe_slots, torch.arange(rank, device=slots.device) < ranks.view(-1, 1, 1))
+    return RowSlots(safe_slots, torch.arange(rank, device=slots.device) < ranks.view(-1, 1, 1))
 
 
-def few_rows(batch: Batch, rank: int, features: int) -> Owners | None:
+def few_rows(batch: Batch, rank: int, features: int) -> RowSlots | None:
     """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits."""
     if batch.top_k or not 0 < batch.rows <= _FEW_ROWS or batch.rows * rank * features > _BATCH_ELEMENTS:
         return None
-    return owners_of(batch, rank)
+    return row_slots(batch, rank)
 
 
 class TileBatch(NamedTuple):
@@ -88,31 +97,37 @@ class TileBatch(NamedTuple):
     experts: Tensor  # [tiles]: likewise
     in_rank: Tensor  # bool [tiles, R]
     sources: Tensor  # [tiles, height]: the rows to read; padding reads some valid row
-    targets: Tensor  # [tiles * height]: the rows to write; one past the last for padding and bare rows
+    targets: (
+        Tensor  # [tiles * height]: the rows to write; one past the last for padding and rows with no adapter
+    )
 
-    def of(self, factor: Tensor) -> Tensor:
+    def of(self, matrix: Tensor) -> Tensor:
         """A copy of each tile's matrix."""
-        if factor.dim() == 3:
-            return factor.index_select(0, self.slots)
-        return factor[self.slots, self.experts % factor.shape[1]]
+        if matrix.dim() == 3:
+            return matrix.index_select(0, self.slots)
+        return matrix[self.slots, self.experts % matrix.shape[1]]
 
 
 def tile_batches(batch: Batch, rank: int, features: int) -> Iterator[TileBatch]:
-    """Every tile that could have an adapter, for a product with `features` inputs or outputs.
+    """Every tile that could have an adapter, for a matmul with so many input or output features.
 
     All batches have one shape, so BLAS sums a row in the same order whichever batch it falls in.
     """
     rows, num_slots, routing = batch.rows, batch.num_slots, batch.routing.view(-1)
-    if rows == 0:
-        return
-    # Factors that all experts share do not say into how many groups the routing has cut the rows.
+    if batch.capacity is not None:
+        routing = route(_slots_of(batch), num_slots)
+    # Weights that all experts share do not say into how many groups the routing has sorted the rows.
     groups = rows if batch.top_k and batch.experts == 1 else num_slots * batch.experts
     # Each group may end in a nearly empty tile, so tiles grow only as far as that stays a small share.
     height = max((h for h in layout.TILE_HEIGHTS if 4 * h * groups <= rows), default=layout.TILE_HEIGHTS[0])
     tiles = layout.most_tiles(rows, groups, height)
     batches = min(tiles, max(1, cdiv(tiles * (height + rank) * features, _BATCH_ELEMENTS)))
     per_batch = cdiv(tiles, batches)
-    entries = routing[batch.table(height)[0] :][: tiles * layout.ENTRY_WORDS].view(tiles, -1).long()
+    entries = (
+        routing[layout.table(rows, num_slots, height, batch.top_k > 0)[0] :][: tiles * layout.ENTRY_WORDS]
+        .view(tiles, -1)
+        .long()
+    )
     start, tag = F.pad(entries, (0, 0, 0, -tiles % per_batch)).unbind(1)
     count, slot, expert = layout.untag(tag)
 

@@ -1,1 +1,1 @@
-"""Which launches a call gets, and with which tiles."""
+"""Which strategy a call gets, and with which configs."""

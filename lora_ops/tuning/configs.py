@@ -1,13 +1,16 @@
-"""What a choice of tiles is made from, and what it consists of."""
+"""What a kernel's config consists of, and what it is chosen from."""
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from fake_impls import checks
+
+FOLDER_VARIABLE = "LORA_OPS_TUNED_CONFIG_FOLDER"
 
 # Shrink lays the slices of A side by side in runs of this many ranks, and both kernels mask by whole
 # runs. Eight 16-bit values are one 16-byte load.
 RANK_RUN = 8
-# A chain holds all of a slice's ranks in registers.
-MOST_CHAINED_RANK = 128
 
 
 class Target(NamedTuple):
@@ -25,8 +28,8 @@ class Shape(NamedTuple):
     """A layer and a batch size. The number of slots is left out, so that it cannot change a sum's order."""
 
     rows: int  # T
-    inputs: int  # K; 0 for expand alone
-    widths: tuple[int, ...]  # N_s; zeros for shrink alone
+    in_features: int  # K; 0 for expand alone
+    out_features: tuple[int, ...]  # N_s; zeros for shrink alone
     rank: int
     itemsize: int
     top_k: int = 0  # 0 for a dense layer
@@ -34,7 +37,7 @@ class Shape(NamedTuple):
     is_w2: bool = False  # x has a row for each pair. Expand alone cannot see x, and takes one slice for w2
 
     def rounded(self) -> "Shape":
-        """With T rounded up to a power of two. The rules and the tables know no other sizes."""
+        """With T rounded up to a power of two. The heuristics and the tables know no other sizes."""
         return self._replace(rows=max(1 if self.top_k else 16, 1 << (self.rows - 1).bit_length()))
 
 
@@ -42,9 +45,21 @@ class Op(enum.Enum):
     SHRINK = enum.auto()
     EXPAND = enum.auto()
     EXPAND_WRITE = enum.auto()  # expand with add_inputs=False
-    ADD = enum.auto()  # add_lora, fused_moe_lora, and a linear that cannot or should not run our base product
+    ADD = enum.auto()  # add_lora and fused_moe_lora
     WRITE = enum.auto()  # fused_moe_lora with add_inputs=False
     LINEAR = enum.auto()
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """Which of the two stages it has."""
+        if self is Op.SHRINK:
+            return ("shrink",)
+        return ("expand",) if self in (Op.EXPAND, Op.EXPAND_WRITE) else ("shrink", "expand")
+
+    @property
+    def adds(self) -> bool:
+        """Whether its expand adds onto y, rather than overwriting it."""
+        return self is not Op.EXPAND_WRITE and self is not Op.WRITE
 
 
 class Call(NamedTuple):
@@ -62,23 +77,23 @@ class Config(NamedTuple):
     group_size_m: int = 0
     num_warps: int = 0
     num_stages: int = 0
-    split: int = 0  # parts of K that are summed apart, each into a float32 plane; for a chain, parts of N
+    split: int = 0  # split-K partials; in the fused shrink-expand, parts of N
     programs: int = 0  # beyond this many, programs take several tiles rather than more being launched
-    registers: int = 0  # for expand and a chain, the most that a thread may use; 0 leaves it to the compiler
+    registers: int = 0  # the most that a thread may use; 0 leaves it to the compiler
+
+    def over(self, others: "Config") -> "Config":
+        """With its open fields from `others`. A limit on registers suits only the config it came with."""
+        if not any(self):
+            return others
+        merged = Config(*(own or other for own, other in zip(self, others, strict=True)))
+        return merged._replace(registers=self.registers)
 
 
-class Method(enum.Enum):
-    """The launches of an op that both shrinks and expands."""
-
-    PLAIN = enum.auto()  # shrink, then expand; in `linear`, after the BLAS library's product
-    CHAINED = enum.auto()  # one launch does both; likewise
-    PROJECTED = enum.auto()  # `linear` only: our own base product with shrink in its launch, then expand
-
-
-class Plan(NamedTuple):
-    """A chain keeps tiles for the plain launches too, which serve when y overlaps x."""
-
-    method: Method
-    shrink: Config
-    expand: Config
-    joint: Config = Config()  # the chain's tiles, or the base product's, whose warps its launch takes
+# What a table may give for each field, besides 0.
+CONFIG_VALUES: dict[str, Sequence[int]] = {
+    **checks.TUNING_VALUES,
+    "num_stages": range(1, 17),
+    "split": range(1, 65),
+    "programs": range(1, (1 << 20) + 1),
+    "registers": range(24, 256),
+}

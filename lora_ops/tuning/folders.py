@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import vllm_file
-from lora_ops.tuning.configs import Call, Config, Method, Op, Plan, Shape, Target
+from lora_ops.tuning.configs import Call, Config, Op, Shape, Target
 from lora_ops.tuning.documents import Node, parse, read_text
-from lora_ops.tuning.table_file import VERSION_KEY, entry_name, file_name, misnamed, table_of
+from lora_ops.tuning.table_file import VALUES, VERSION_KEY, entry_name, file_name, misnamed, table_of
 
 
 class Source(NamedTuple):
-    """Where one kernel's tiles come from."""
+    """Where one kernel's config comes from."""
 
     kind: str  # "scalars", "folder", "shipped" or "rules"
     path: Path | None = None  # of the table; under "scalars", the one that gave the other fields
@@ -53,15 +55,16 @@ class Folder:
 
     def _add(self, op: Op, shape: Shape, plan: Plan, place: Source) -> None:
         sources = {
-            kernel: place._replace(key=f"{place.key}.{entry_name(op, shape, kernel)}")
-            for kernel in ("shrink", "expand", "chain", "base")
+            kernel: place._replace(key=f"{place.key}.{entry_name(op, shape, kernel)}") for kernel in VALUES
         }
         entry = Entry(op, plan, sources)
         self._entries.setdefault((op, shape), entry)
         if op is Op.ADD and any(plan.shrink):
-            self._entries.setdefault((Op.SHRINK, shape._replace(widths=(0,) * len(shape.widths))), entry)
+            self._entries.setdefault(
+                (Op.SHRINK, shape._replace(out_features=(0,) * len(shape.out_features))), entry
+            )
         if op is Op.ADD and any(plan.expand):
-            self._entries.setdefault((Op.EXPAND, shape._replace(inputs=0)), entry)
+            self._entries.setdefault((Op.EXPAND, shape._replace(in_features=0)), entry)
 
     def entries(self, call: Call) -> Iterator[Entry]:
         """Those that could serve the call, best first."""
@@ -76,20 +79,13 @@ class Folder:
         else:
             keys = [(Op.ADD, shape)]
         yield from (self._entries[key] for key in keys if key in self._entries)
-        for kernel in kernels_of(call.op):
+        for kernel in call.op.kernels:
             table = self._vllm_tables.get(vllm_file.kind_of(call, kernel))
             if table and (found := table.find(call, kernel)):
-                tiles, key = found
-                shrink, expand = (tiles, Config()) if kernel == "shrink" else (Config(), tiles)
+                config, key = found
+                shrink, expand = (config, Config()) if kernel == "shrink" else (Config(), config)
                 source = Source(self._kind, table.path, key)
-                yield Entry(Op.ADD, Plan(Method.PLAIN, shrink, expand), {kernel: source})
-
-
-def kernels_of(op: Op) -> tuple[str, ...]:
-    """Those of its plain launches."""
-    if op is Op.SHRINK:
-        return ("shrink",)
-    return ("expand",) if op in (Op.EXPAND, Op.EXPAND_WRITE) else ("shrink", "expand")
+                yield Entry(Op.ADD, Plan(ShrinkThenExpand, shrink, expand), {kernel: source})
 
 
 def _spelling(gpu: str) -> str:

@@ -1,20 +1,21 @@
-"""The plan that a call gets: from its own scalars, the user's folder, the shipped tables, then the rules."""
+"""The plan that a call gets: from its scalars, the user's folder, the shipped tables, then the heuristics."""
 
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from lora_ops.tuning import base_product, heuristics
-from lora_ops.tuning.configs import Call, Config, Method, Op, Plan, Shape, Target
-from lora_ops.tuning.folders import Entry, Folder, Source, kernels_of
-from lora_ops.tuning.table_file import JOINT_KERNELS
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.strategies import STRATEGIES
+from lora_ops.kernels.strategy import Plan, Strategy
+from lora_ops.tuning.configs import FOLDER_VARIABLE, Call, Config, Op, Shape, Target
+from lora_ops.tuning.folders import Entry, Folder, Source
 
-FOLDER_VARIABLE = "LORA_OPS_TUNED_CONFIG_FOLDER"
 SHIPPED_FOLDER = Path(__file__).with_name("tables")
 
-_RULES = Source("rules")
+_HEURISTICS = Source("rules")
 
 # A refusal holds only for the op and shape that met it. Were it to hold for the whole entry, one call
 # could change the bits of another that had been running well.
@@ -22,36 +23,48 @@ _refused: set[tuple[Op, Shape, Target, Plan]] = set()
 _warned_of: set[Path | None] = set()
 
 
+class Query(NamedTuple):
+    call: Call
+    target: Target
+    shrink: Config = Config()  # the call's own scalars
+    expand: Config = Config()
+    excluded: tuple[type[Strategy], ...] = ()
+
+    def without(self, strategy: type[Strategy]) -> "Query":
+        return self._replace(excluded=(*self.excluded, strategy))
+
+
 class Choice(NamedTuple):
     plan: Plan
     sources: dict[str, Source]  # for each kernel of the plan
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def plan(call: Call, target: Target, forced_shrink: Config, forced_expand: Config) -> Plan:
-    return choose(call, target, forced_shrink, forced_expand).plan
+_cached = functools.lru_cache(maxsize=1 << 14)(lambda query: choose(query).plan)
+plan: Callable[[Query], Plan] = _cached
+_forget_plans = _cached.cache_clear
 
 
-_forget_plans = plan.cache_clear
+def choose(query: Query) -> Choice:
+    choice = _choose_from(_folders(query.target), query)
+    return _choose_from([], query) if _refusal(query, choice.plan) in _refused else choice
 
 
-def choose(call: Call, target: Target, forced_shrink: Config, forced_expand: Config) -> Choice:
-    forced = {"shrink": forced_shrink, "expand": forced_expand}
-    choice = _choose_from(_folders(target), call, target, forced)
-    if (call.op, call.shape.rounded(), target, choice.plan) in _refused:
-        return _choose_from([], call, target, forced)
-    return choice
+def default_plan(op: Op, shape: Shape, target: Target) -> Plan:
+    """What the heuristics give a rounded shape."""
+    return _choose_from([], Query(Call(op, shape, 0), target)).plan
 
 
-def refuse(
-    failed: Plan, call: Call, target: Target, forced_shrink: Config, forced_expand: Config
-) -> list[Source]:
-    """Send the call to the rules from now on. Returns the tables' entries in the plan that failed."""
-    choice = choose(call, target, forced_shrink, forced_expand)
+def _refusal(query: Query, failed: Plan) -> tuple[Op, Shape, Target, Plan]:
+    return query.call.op, query.call.shape.rounded(), query.target, failed
+
+
+def refuse(failed: Plan, query: Query) -> list[Source]:
+    """Send the call to the heuristics from now on. Returns the tables' entries in the plan that failed."""
+    choice = choose(query)
     sources = [source for source in choice.sources.values() if source.path]
     if not sources or choice.plan != failed:
         return []
-    _refused.add((call.op, call.shape.rounded(), target, failed))
+    _refused.add(_refusal(query, failed))
     _forget_plans()
     return sources
 
@@ -63,7 +76,7 @@ def warn_of(sources: list[Source], reason: str) -> None:
         _warned_of.update(paths)
         entries = "; ".join(f"{source.path}: {source.key}" for source in sources)
         warnings.warn(
-            f"tuned tiles do not fit this GPU ({entries}): {reason}. The built-in rules serve instead, "
+            f"tuned tiles do not fit this GPU ({entries}): {reason}. The built-in heuristics serve instead, "
             "and will without another warning for other entries there that do not fit.",
             RuntimeWarning,
             stacklevel=2,
@@ -91,69 +104,47 @@ def _folders(target: Target) -> list[Folder]:
     return folders
 
 
-def _choose_from(folders: list[Folder], call: Call, target: Target, forced: dict[str, Config]) -> Choice:
-    entries = [entry for folder in folders for entry in folder.entries(call)]
-    choice = _combine(call.op, call.shape.rounded(), target, forced, entries)
-    if choice.plan.method is Method.PROJECTED and base_product.wastes_too_much(call.shape):
-        return _choose_from(folders, call._replace(op=Op.ADD), target, forced)
-    return choice
-
-
-def _combine(op: Op, shape: Shape, target: Target, forced: dict[str, Config], entries: list[Entry]) -> Choice:
-    """Each kernel takes the first entry that has tiles for it, under the scalars and over the rules."""
-    ruled = heuristics.plan(op, shape, target, forced["shrink"], forced["expand"])
-    is_forced = any(forced["shrink"] + forced["expand"])
-    entries = _usable(entries, ruled, may_project=target.has_tma and not is_forced)
-    method = entries[0].plan.method if entries else ruled.method
-    if is_forced or len(kernels_of(op)) == 1:
-        method = Method.PLAIN
-
-    given, sources = dict(forced), {}
-    for kernel in kernels_of(op):
-        entry = next((entry for entry in entries if any(getattr(entry.plan, kernel))), None)
-        sources[kernel] = entry.sources[kernel] if entry else _RULES
-        if entry:
-            given[kernel] = _over(forced[kernel], getattr(entry.plan, kernel))
-        if any(forced[kernel]):
-            sources[kernel] = sources[kernel]._replace(kind="scalars")
-    if joint_kernel := JOINT_KERNELS.get(method):
-        sources[joint_kernel] = entries[0].sources[joint_kernel] if entries else _RULES
-    if not entries:
-        return Choice(ruled, sources)
-
-    # The rules size the fields that are left open to suit those that are given.
-    _, shrink, expand, _ = heuristics.plan(op, shape, target, given["shrink"], given["expand"])
-    joint = Config()
-    if joint_kernel:
-        joint = _over(entries[0].plan.joint, _usual_joint(method, shape, target, ruled))
-    if method is Method.PROJECTED:
-        shrink = heuristics.shrink_beside(joint, shape, target)
-    return Choice(
-        Plan(method, _over(given["shrink"], shrink), _over(given["expand"], expand), joint), sources
+def _choose_from(folders: list[Folder], query: Query) -> Choice:
+    """Each kernel takes the first entry with a config for it, under the scalars and over the heuristics."""
+    (op, exact, _), target = query.call, query.target
+    shape, configs = exact.rounded(), {"shrink": query.shrink, "expand": query.expand}
+    is_forced = any(query.shrink + query.expand)
+    allowed = [
+        strategy
+        for strategy in ([ShrinkThenExpand] if is_forced else STRATEGIES)
+        if strategy.applies(op, shape, target)
+        and strategy not in query.excluded
+        and not strategy.gives_way(exact)
+    ]
+    strategy = next(strategy for strategy in allowed if strategy.is_default(shape, target))
+    entries = _usable(
+        [entry for folder in folders for entry in folder.entries(query.call)], strategy, allowed
     )
+    sources, own = {}, Config()
+    if entries:
+        strategy = entries[0].plan.strategy if entries[0].plan.strategy in allowed else ShrinkThenExpand
+
+    for kernel in op.kernels:
+        forced = configs[kernel]
+        entry = next((entry for entry in entries if any(getattr(entry.plan, kernel))), None)
+        sources[kernel] = entry.sources[kernel] if entry else _HEURISTICS
+        if entry:
+            configs[kernel] = forced.over(getattr(entry.plan, kernel))
+        if any(forced):
+            sources[kernel] = sources[kernel]._replace(kind="scalars")
+    if strategy.key:
+        sources[strategy.key] = entries[0].sources[strategy.key] if entries else _HEURISTICS
+        own = entries[0].plan.own if entries else own
+    given = Plan(strategy, configs["shrink"], configs["expand"], own)
+    return Choice(strategy.completed(given, shape, target), sources)
 
 
-def _usable(entries: list[Entry], ruled: Plan, may_project: bool) -> list[Entry]:
-    """Only an entry for `linear` itself turns our base product on or off, and the two never share tiles."""
-    others = [entry for entry in entries if entry.plan.method is not Method.PROJECTED]
-    deciding = next((entry for entry in (entries if may_project else others) if entry.op is Op.LINEAR), None)
-    if deciding is None:
-        return [] if ruled.method is Method.PROJECTED else others
-    return [deciding] if deciding.plan.method is Method.PROJECTED else others
-
-
-def _over(given: Config, others: Config) -> Config:
-    """A limit on registers suits only the tiles that it came with."""
-    if not any(given):
-        return others
-    merged = Config(*(own or other for own, other in zip(given, others, strict=True)))
-    return merged._replace(registers=given.registers)
-
-
-def _usual_joint(method: Method, shape: Shape, target: Target, ruled: Plan) -> Config:
-    """A table may ask for a chain or a base product where the rules have none."""
-    if method is ruled.method:
-        return ruled.joint
-    if method is Method.CHAINED:
-        return heuristics.chain(shape, target)
-    return base_product.usual(shape)
+def _usable(entries: list[Entry], default: type[Strategy], allowed: list[type[Strategy]]) -> list[Entry]:
+    """Only an entry for `linear` itself turns our base GEMM on or off, and the two never share configs."""
+    others = [entry for entry in entries if not entry.plan.strategy.has_base_gemm]
+    for entry in entries:
+        if entry.op is Op.LINEAR and entry in others:
+            return others
+        if entry.op is Op.LINEAR and entry.plan.strategy in allowed:
+            return [entry]
+    return [] if default.has_base_gemm else others

@@ -7,37 +7,30 @@ stay as they are in every version, so that any release can tell whose table it h
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fake_impls import checks
 from lora_ops._files import replace_file
-from lora_ops.tuning.configs import MOST_CHAINED_RANK, Config, Method, Op, Plan, Shape
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.strategies import STRATEGIES
+from lora_ops.kernels.strategy import Plan
+from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape
 from lora_ops.tuning.documents import Node, parse, read_text
 
 VERSION_KEY = "lora_ops_table"
 VERSION = 1
 
 SIZES = range(1, 1 << 31)
-_ANY_KERNEL: dict[str, Sequence[int]] = {
-    **checks.TUNING_VALUES,
-    "num_stages": range(1, 17),
-    "split": range(1, 65),
-    "programs": range(1, (1 << 20) + 1),
-    "registers": range(24, 256),
-}
-_TMA_BLOCKS = (16, 32, 64, 128, 256)
-# What each field of each kernel's tiles may be, besides 0.
+_BY_KEY = {strategy.key: strategy for strategy in STRATEGIES if strategy.key}
+# What each field of each kernel's config may be, besides 0.
 VALUES = {
-    "shrink": _ANY_KERNEL,
-    "expand": {**_ANY_KERNEL, "split": (1,)},
-    # A taller chain takes so many registers that it never wins.
-    "chain": {**_ANY_KERNEL, "block_size_m": (16, 32)},
-    "base": {**_ANY_KERNEL, **dict.fromkeys(("block_size_m", "block_size_n", "block_size_k"), _TMA_BLOCKS)},
+    "shrink": CONFIG_VALUES,
+    "expand": CONFIG_VALUES | {"split": (1,)},
+    **{key: strategy.values for key, strategy in _BY_KEY.items()},
 }
-JOINT_KERNELS = {Method.CHAINED: "chain", Method.PROJECTED: "base"}
-_ADD_KERNELS = ("shrink", "expand", "chain")
+_ADD_KERNELS = [key for key in VALUES if key not in _BY_KEY or not _BY_KEY[key].has_base_gemm]
 
 
 class Table(NamedTuple):
@@ -92,12 +85,12 @@ def table_of(root: Node) -> tuple[Table, dict[tuple[Op, Shape], str]]:
 def _row_counts(layer: Node) -> Iterator[tuple[Shape, Node]]:
     required = ["inputs", "widths", "rank", "rows"]
     members = layer.members([*required, "element_size", "experts", "top_k"], required)
-    widths = tuple(width.integer(SIZES) for width in members["widths"].elements())
-    if not 1 <= len(widths) <= checks.MAX_SLICES:
+    out_features = tuple(width.integer(SIZES) for width in members["widths"].elements())
+    if not 1 <= len(out_features) <= checks.MAX_SLICES:
         members["widths"].refuse(f"a list of 1 to {checks.MAX_SLICES} widths")
     rank = members["rank"].integer(range(1, checks.MAX_RANK + 1))
     itemsize = members["element_size"].integer((2, 4)) if "element_size" in members else 2
-    shape = Shape(0, members["inputs"].integer(SIZES), widths, rank, itemsize)
+    shape = Shape(0, members["inputs"].integer(SIZES), out_features, rank, itemsize)
     if "experts" in members or "top_k" in members:
         layer.members(required=["experts", "top_k"])
         experts = members["experts"].integer(range(1, checks.MAX_EXPERTS + 1))
@@ -123,23 +116,19 @@ def _plans(shape: Shape, entries: Node) -> Iterator[tuple[tuple[Op, Shape], Plan
 
 def _plan(shape: Shape, kernels: dict[str, Node]) -> Plan:
     """The kernels that are named say which launches there are."""
-    tiles = {kernel: _tiles(kernel, node) for kernel, node in kernels.items()}
-    plan = Plan(Method.PLAIN, tiles.get("shrink", Config()), tiles.get("expand", Config()))
-    for kernel in JOINT_KERNELS.values():
-        if kernel in kernels and shape.itemsize != 2:
-            kernels[kernel].fail(f"needs an element_size of 2, got {shape.itemsize}")
-    if "base" in kernels:
-        if "chain" in kernels:
-            kernels["base"].fail("cannot be given together with chain")
-        return plan._replace(method=Method.PROJECTED, joint=tiles["base"])
-    if "chain" in kernels:
-        if shape.rank > MOST_CHAINED_RANK:
-            kernels["chain"].fail(f"needs a rank of at most {MOST_CHAINED_RANK}, got {shape.rank}")
-        return plan._replace(method=Method.CHAINED, joint=tiles["chain"])
-    return plan
+    configs = {kernel: _config(kernel, node) for kernel, node in kernels.items()}
+    plan = Plan(ShrinkThenExpand, configs.get("shrink", Config()), configs.get("expand", Config()))
+    if not (keys := [key for key in _BY_KEY if key in kernels]):
+        return plan
+    key, *others = keys
+    if complaint := _BY_KEY[key].requirement(shape):
+        kernels[key].fail(complaint)
+    if others:
+        kernels[key].fail(f"cannot be given together with {others[0]}")
+    return plan._replace(strategy=_BY_KEY[key], own=configs[key])
 
 
-def _tiles(kernel: str, node: Node) -> Config:
+def _config(kernel: str, node: Node) -> Config:
     given = {}
     for name, field in node.members(Config._fields).items():
         if type(field.value) is not int or field.value:
@@ -164,19 +153,23 @@ def _layers(table: Table) -> list[dict[str, Any]]:
     layers: dict[Shape, dict[str, Any]] = {}
     for op, shape in sorted(table.plans, key=order):
         plan = table.plans[op, shape]
-        layer: dict[str, Any] = {"inputs": shape.inputs, "widths": shape.widths, "rank": shape.rank}
+        layer: dict[str, Any] = {
+            "inputs": shape.in_features,
+            "widths": shape.out_features,
+            "rank": shape.rank,
+        }
         layer["element_size"] = shape.itemsize
         if shape.top_k:
             layer.update(experts=shape.experts, top_k=shape.top_k)
         layer = layers.setdefault(shape._replace(rows=0), {**layer, "rows": {}})
         entries = layer["rows"].setdefault(str(shape.rows), {})
         kernels = {"shrink": plan.shrink, "expand": plan.expand}
-        if plan.method in JOINT_KERNELS:
-            kernels[JOINT_KERNELS[plan.method]] = plan.joint
+        if plan.strategy.key:
+            kernels[plan.strategy.key] = plan.own
         if op is Op.LINEAR:
             entries["linear"] = kernels
         else:
-            entries.update({entry_name(op, shape, kernel): tiles for kernel, tiles in kernels.items()})
+            entries.update({entry_name(op, shape, kernel): config for kernel, config in kernels.items()})
     return list(layers.values())
 
 

@@ -23,12 +23,12 @@ _FIELDS = {
 }
 _DENSE_LEVELS = 5
 _SLICES_LEVEL = 1
-# vLLM adds the parts of K atomically. Ours are planes, and every block of expand reads them all.
+# vLLM adds the parts of K atomically. Ours are partials, and every block of expand reads them all.
 _MOST_SPLIT = 8
 
 
 class _Leaf(NamedTuple):
-    tiles: Config
+    config: Config
     key: str
 
 
@@ -46,9 +46,9 @@ class VllmTable(NamedTuple):
                 return None
             distances = {key: abs(key - size) for key in level}
             level = level[min(distances, key=distances.__getitem__)]
-        tiles, key = level
-        steps = max(1, cdiv(call.shape.inputs, tiles.block_size_k or 16))
-        return tiles._replace(split=min(tiles.split, steps) if kernel == "shrink" else 0), key
+        config, key = level
+        steps = max(1, cdiv(call.shape.in_features, config.block_size_k or 16))
+        return config._replace(split=min(config.split, steps) if kernel == "shrink" else 0), key
 
 
 def kind_of(call: Call, kernel: str) -> str:
@@ -63,11 +63,11 @@ def kind_of(call: Call, kernel: str) -> str:
 def _sizes(call: Call, kernel: str) -> tuple[int, ...]:
     """What vLLM would look for at each level. A size that shrink or expand alone cannot see is 0."""
     shape = call.shape
-    slices, width = len(shape.widths), max(shape.widths)
+    slices, width = len(shape.out_features), max(shape.out_features)
     if shape.top_k:
-        hidden, intermediate = (width, shape.inputs) if shape.is_w2 else (shape.inputs, width)
+        hidden, intermediate = (width, shape.in_features) if shape.is_w2 else (shape.in_features, width)
         return call.num_slots, slices, shape.rows, shape.rank, hidden, intermediate
-    k, n = (shape.inputs, shape.rank) if kernel == "shrink" else (shape.rank, width)
+    k, n = (shape.in_features, shape.rank) if kernel == "shrink" else (shape.rank, width)
     # Its dense kernels count "no adapter" as a slot.
     return call.num_slots + 1, slices, shape.rows, k, n
 
@@ -85,10 +85,10 @@ def _level(node: Node, depth: int, has_experts: bool) -> Any:
     # With experts, a last level for the intermediate size is optional.
     if depth < _DENSE_LEVELS or (depth == _DENSE_LEVELS and has_experts and next(iter(names)).isdigit()):
         return {key: _level(member, depth + 1, has_experts) for key, member in node.numbered().items()}
-    return _Leaf(_tiles(node), node.key)
+    return _Leaf(_config(node), node.key)
 
 
-def _tiles(node: Node) -> Config:
+def _config(node: Node) -> Config:
     """Options that we have no counterpart for, such as num_ctas and max_nreg, are passed over."""
     given = {}
     for name, member in node.members().items():

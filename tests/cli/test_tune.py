@@ -4,10 +4,12 @@ from unittest import mock
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 import lora_ops
 from lora_ops import cli
-from lora_ops.tuning import heuristics, lookup
-from lora_ops.tuning.configs import Config, Op, Shape, Target
+from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Op, Shape, Target
 from lora_ops.tuning.folders import Folder
 from lora_ops.tuning.table_file import Table, read_table, write_table
 from tests.support.layers import cycle, make_layer
@@ -55,7 +57,7 @@ def fill(monkeypatch):
 
 def test_what_others_wrote_meanwhile_is_kept(tmp_path, monkeypatch, fill):
     path, other = tmp_path / "NVIDIA_H200.json", (Op.ADD, Shape(16, 8, (8,), 4, 2))
-    plan = heuristics.plan(*other, TARGET, Config(), Config())
+    plan = lookup.default_plan(*other, TARGET)
 
     def search(problems, *_):
         write_table(path, Table(TARGET.name, {other: plan}, notes={"by": ["hand"]}))
@@ -85,7 +87,7 @@ def test_an_interrupted_run_resumes(tmp_path, monkeypatch, capsys, fill):
     def search(problems, *_):
         for problem in problems[:3]:
             done.append(problem)
-            yield fill.Result(problem, heuristics.plan(*problem, TARGET, Config(), Config()), 1.0, 2.0)
+            yield fill.Result(problem, lookup.default_plan(*problem, TARGET), 1.0, 2.0)
         if problems[3:]:
             raise KeyboardInterrupt
 
@@ -113,7 +115,7 @@ def test_calls_use_what_was_tuned(tmp_path, monkeypatch, request):
     cli.main(["tune", "--dense", "64:64", "--rows", "512"])
     lookup.reset()
     request.addfinalizer(lookup.reset)
-    layer = make_layer("cuda", cycle(300, 0, -1, 2), inputs=64, widths=[64])
+    layer = make_layer("cuda", cycle(300, 0, -1, 2), in_features=64, out_features=[64])
     steps = lora_ops.explain(lora_ops.add_lora_, layer.y, layer.x, layer.adapters, layer.routing)
     assert {step["source"] for step in steps} == {"folder"}
     assert_right(layer, "add_lora")

@@ -114,7 +114,7 @@ def test_the_kernels_take_the_prepared_routing_and_no_value_is_read(device):
         meta.prepare_tensors(slot_ids(MIXED, device))
         pair.run(meta.meta_args(5, False))
     assert torch.ops.aten._local_scalar_dense.default not in seen
-    assert seen.count(torch.ops.lora.route.default) == (1 if ops._launches(device) else 3)
+    assert seen.count(torch.ops.lora.route.default) == 1
 
 
 @pytest.mark.parametrize("where", DEVICES)

@@ -21,11 +21,9 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from lora_ops import kernels
-from lora_ops.integrations.vllm import launches, ops
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
-from lora_ops.kernels import device
-from lora_ops.ops import registration
+from lora_ops.kernels import back_end, device
+from lora_ops.ops import back_ends
 from tests.integrations.vllm_stand_ins import experts_on_the_cpu
 from tests.support.interpreter import TARGET
 
@@ -60,8 +58,7 @@ def our_kernels():
     """Under TRITON_INTERPRET=1, our Triton kernels in place of the PyTorch back end."""
     with (
         mock.patch.object(device, "target_of", return_value=TARGET),
-        mock.patch.object(ops, "_launches", return_value=launches),
-        mock.patch.object(registration, "torch_backend", kernels),
+        mock.patch.object(back_ends, "torch_backend", back_end),
     ):
         yield
 

@@ -135,7 +135,7 @@ def test_memcheck_is_clean_on_ragged_shapes(name):
         "compute-sanitizer",
         "--tool=memcheck",
         "--error-exitcode=1",
-        "--kernel-name=regex=^(route|sort_pairs|list_tiles|join_lists|shrink|expand|chain|project)_kernel",
+        "--kernel-name=regex=^(route|sort_pairs|list_tiles|join_lists|shrink|expand|fused_shrink_expand|splitk_linear)_kernel",
     ]
     code = f"from {__name__} import run_ragged; run_ragged({name!r})"
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lora_ops
 from lora_ops.tuning import backward_heuristics
-from lora_ops.tuning.configs import Config, Method
+from lora_ops.tuning.configs import Config
 from tests.support.back_ends import DEVICES, needs_triton, running_on
 from tests.support.layers import LAYOUTS, cycle, expert_options, layer_options, make_layer, with_layouts
 from tests.support.oracle import assert_same_bits
@@ -107,7 +107,7 @@ def test_slices_that_differ_in_sharing(device, call):
 def test_groups_of_many_tiles_lose_no_row(device, split):
     """In float32, where the limits are far below one row's part."""
     layer = make_layer(device, cycle(420, 2, 2, -1, 2, 0), inputs=136, widths=[16], dtype=torch.float32)
-    with mock.patch.object(backward_heuristics, "factor", return_value=Config(64, 16, 64, 1, 4, 3, split)):
+    with mock.patch.object(backward_heuristics, "weight", return_value=Config(64, 16, 64, 1, 4, 3, split)):
         assert_right_gradients(layer, "shrink", only=["a0"])
 
 
@@ -163,9 +163,9 @@ def test_an_adapters_gradient_does_not_depend_on_its_neighbours(device):
         assert_same_bits(mixed[name][1], single[name][1])
 
 
-@pytest.mark.parametrize("method", [None, Method.PLAIN, Method.CHAINED])
-def test_training_has_the_bits_of_serving(device, method):
-    layer = make_layer(device, inputs=520, widths=[24, 8], ranks=[16, 5, 0], biased=True, method=method)
+@pytest.mark.parametrize("strategy", [None, "ShrinkThenExpand", "FusedShrinkExpand"])
+def test_training_has_the_bits_of_serving(device, strategy):
+    layer = make_layer(device, inputs=520, widths=[24, 8], ranks=[16, 5, 0], biased=True, strategy=strategy)
     assert_same_bits(forward(trained(layer, "linear"), "linear").detach(), forward(layer, "linear"))
     assert_right_gradients(layer, "linear", only=["b0", "b1"])
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lora_ops
 from fake_impls import layout
-from lora_ops import torch_backend
+from tests.support.back_ends import call_on
 from tests.support.layers import (
     CALLS,
     CALLS_OF,
@@ -28,19 +28,28 @@ from tests.support.memory import LargestTensor
 from tests.support.oracle import assert_right, assert_same_bits, exact
 
 
-def test_the_portable_back_end_reads_no_value():
+def test_the_pytorch_back_end_reads_no_value():
     """Meta tensors have no values, so any branch on one raises."""
     layer = make_layer("meta", ranks=[16, 3, 0])
     a, b, scaling, ranks = layer.adapters
-    y = torch_backend.linear(
-        layer.x, layer.weight, a, b, torch_backend.route(layer.slots, 3), None, scaling, ranks
+    y = call_on(
+        "pytorch",
+        "linear",
+        layer.x,
+        layer.weight,
+        a,
+        b,
+        call_on("pytorch", "route", layer.slots, 3),
+        None,
+        scaling,
+        ranks,
     )
     assert y.shape == layer.y.shape
-    layer = make_layer("meta", ranks=[16, 3, 0], expert_map=[0, -1], **KINDS["chained"])
+    layer = make_layer("meta", ranks=[16, 3, 0], expert_map=[0, -1], **KINDS["fused"])
     a, b, scaling, ranks = layer.adapters
-    routing = torch_backend.route_moe(layer.slots, layer.topk_ids, 3, 4, layer.expert_map)
-    torch_backend.fused_moe_lora(layer.y, layer.x, a, b, routing, layer.topk_weights, scaling, ranks)
-    assert torch_backend.shrink(layer.x, a, routing, scaling, ranks).shape == layer.hidden.shape
+    routing = call_on("pytorch", "route_moe", layer.slots, layer.topk_ids, 3, 4, layer.expert_map)
+    call_on("pytorch", "fused_moe_lora", layer.y, layer.x, a, b, routing, layer.topk_weights, scaling, ranks)
+    assert call_on("pytorch", "shrink", layer.x, a, routing, scaling, ranks).shape == layer.hidden.shape
 
 
 @pytest.mark.gpu
@@ -255,7 +264,7 @@ def test_a_foreign_routing_reaches_no_memory(device, kind, call, monkeypatch):
         assert len(layer.run(call)) == len(layer.x)
 
 
-@pytest.mark.parametrize("kind", ["dense", "chained"])
+@pytest.mark.parametrize("kind", ["dense", "fused"])
 def test_nothing_is_remembered_by_address(device, kind):
     memory = torch.empty(2, 16384, dtype=torch.bfloat16, device=device)
     for rank, width, offset in ((16, 32, 0), (8, 48, 16), (16, 32, 8)):
@@ -272,7 +281,7 @@ def test_nothing_is_remembered_by_address(device, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "rows"), [("dense", 5), ("plain", 600), ("chained", 5)])
+@pytest.mark.parametrize(("kind", "rows"), [("dense", 5), ("plain", 600), ("fused", 5)])
 def test_calls_run_on_the_current_stream(kind, rows):
     layer, stream = make_layer("cuda", cycle(rows, 0, -1, 1, 0, 2), **KINDS[kind]), torch.cuda.Stream()
     call = CALLS_OF[kind][0]
@@ -322,20 +331,20 @@ def test_importing_touches_no_gpu_and_no_optional_package():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
-def test_the_portable_back_end_makes_no_copy_of_the_weights_per_row():
+def test_the_pytorch_back_end_makes_no_copy_of_the_weights_per_row():
     layer = make_layer("cpu", cycle(2048, *range(64)), inputs=1024, widths=[1024], rank=64, num_slots=64)
     (a, b, *_), routing = layer.adapters, layer.routing
     with LargestTensor() as largest:
-        torch_backend.add_lora(layer.y, layer.x, a, b, routing)
+        call_on("pytorch", "add_lora", layer.y, layer.x, a, b, routing)
     assert 0 < largest.elements < 2 * layer.y.numel()
 
 
 @pytest.mark.parametrize("shared", ["", "ab"])
-def test_the_portable_back_end_makes_no_copy_of_the_weights_per_pair(shared):
+def test_the_pytorch_back_end_makes_no_copy_of_the_weights_per_pair(shared):
     layer = make_layer("cpu", cycle(1024, 0, 1, 2), 512, [1024], 16, projection="w13", shared=shared)
     (a, b, *_), routing = layer.adapters, layer.routing
     with LargestTensor() as largest:
-        torch_backend.fused_moe_lora(layer.y, layer.x, a, b, routing)
+        call_on("pytorch", "fused_moe_lora", layer.y, layer.x, a, b, routing)
     assert 0 < largest.elements < 2 * layer.y.numel()
 
 

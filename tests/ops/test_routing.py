@@ -1,4 +1,3 @@
-import importlib
 from contextlib import ExitStack
 from unittest import mock
 
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 
 import lora_ops
 from fake_impls import layout
-from tests.support.back_ends import DEVICES, needs_triton, running_on
+from tests.support.back_ends import DEVICES, call_on, needs_triton, running_on
 from tests.support.layers import relaid
 from tests.support.memory import LargestTensor
 
@@ -192,14 +191,14 @@ def test_strided_ids(device, tokens):
         check_experts(device, slots, topk_ids, 3, 3, expert_map)
 
 
-@pytest.mark.parametrize("back_end", ["torch_backend", pytest.param("kernels", marks=needs_triton)])
+@pytest.mark.parametrize("back_end", ["pytorch", pytest.param("triton", marks=needs_triton)])
 def test_memory_grows_with_pairs_plus_groups(back_end):
     tokens, top_k, num_slots, num_experts = 50_000, 2, 1024, 128
     slots, topk_ids = (ids.to("meta") for ids in scattered(tokens, top_k, num_slots, num_experts))
     with ExitStack() as stack:
-        if back_end == "kernels":
+        if back_end == "triton":
             stack.enter_context(running_on("interpreter"))
             stack.enter_context(mock.patch("triton.JITFunction.run"))
         largest = stack.enter_context(LargestTensor())
-        importlib.import_module(f"lora_ops.{back_end}").route_moe(slots, topk_ids, num_slots, num_experts)
+        call_on(back_end, "route_moe", slots, topk_ids, num_slots, num_experts)
     assert 0 < largest.elements <= 10 * tokens * top_k + 2 * num_slots * num_experts

@@ -120,10 +120,11 @@ def test_the_highest_rank_with_experts(device):
 
 
 @pytest.mark.parametrize("kind", EXPERT_KINDS)
-@pytest.mark.parametrize("tokens", [512, 513])
-def test_around_the_size_where_experts_are_routed_differently(device, kind, tokens):
-    layer = make_layer(device, cycle(tokens, 0, 1, 1, -1), inputs=16, widths=[16], **KINDS[kind])
-    assert_right(layer, "write" if tokens % 2 else "add_lora")
+@pytest.mark.parametrize("beyond", [0, 1])
+def test_around_the_size_where_experts_are_routed_differently(device, kind, beyond):
+    tokens = pytest.importorskip("lora_ops.kernels.route.experts").MOST_SORTED // 2 + beyond
+    layer = make_layer(device, cycle(tokens, 0, 1, 1, -1), inputs=16, widths=[16], top_k=2, **KINDS[kind])
+    assert_right(layer, "write" if beyond else "add_lora")
 
 
 @pytest.mark.parametrize("edge", [16, 32, 64, 128, 256, 512, 1024, 2048])
@@ -189,7 +190,7 @@ def test_most_slots_and_experts(device, kind):
 
 
 def test_most_slices_in_a_chain(device):
-    assert_right(make_layer(device, [2, -1], widths=[8, 3] * 4, rank=4, **KINDS["chained"]), "add_lora")
+    assert_right(make_layer(device, [2, -1], widths=[8, 3] * 4, rank=4, **KINDS["fused"]), "add_lora")
 
 
 def test_most_slots_and_slices(device):
@@ -259,7 +260,7 @@ def test_the_dense_wrappers_pass_the_offset(device):
         assert_right(layer, call, y[:, 16:])
 
 
-@pytest.mark.parametrize("kind", ["dense", "chained"])
+@pytest.mark.parametrize("kind", ["dense", "fused"])
 def test_adding_onto_x_itself(device, kind):
     layer = make_layer(device, inputs=48, widths=[32, 16], **KINDS[kind])
     y = layer.x.clone()

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from lora_ops.ops.registration import implementation_of
+
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -23,3 +25,15 @@ def running_on(back_end):
             yield "cpu"
     else:
         yield "cuda" if back_end == "gpu" else "cpu"
+
+
+def call_on(back_end, name, *args, **kwargs):
+    """An op's implementation on "pytorch" or "triton", past the dispatcher: it takes meta tensors too."""
+    module = {"pytorch": "lora_ops.torch_backend", "triton": "lora_ops.kernels.back_end"}[back_end]
+    return implementation_of(name)(importlib.import_module(module), *args, **kwargs)
+
+
+def settings_of(args, options):
+    """A launch's config and Triton's options, by field."""
+    configs = [argument._asdict() for argument in args if type(argument).__name__ == "KernelConfig"]
+    return {name: field.value for config in configs for name, field in config.items()} | options

@@ -16,9 +16,8 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lora_ops import kernels
-from lora_ops.kernels import device
-from lora_ops.ops import registration
+from lora_ops.kernels import back_end, device
+from lora_ops.ops import back_ends
 from lora_ops.tuning.configs import Target
 
 # Dependent launch cannot be interpreted. Few multiprocessors make small shapes fill the "GPU".
@@ -130,7 +129,7 @@ def interpreting():
         # These checks never fire outside Triton's debug mode, and triple the work of every integer sum.
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (device, "target_of", lambda _: TARGET),
-        (registration, "torch_backend", kernels),
+        (back_ends, "torch_backend", back_end),
     ]
     with ExitStack() as stack:
         for patch in patches:

@@ -1,6 +1,7 @@
 """Random layers and batches, and the ways in which the tests call the ops on them."""
 
 import dataclasses
+import importlib.util
 from contextlib import nullcontext
 from unittest import mock
 
@@ -8,8 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 import lora_ops
-from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config, Method
+from lora_ops.tuning.configs import Config
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 LAYOUTS = ["packed", "padded", "unaligned", "transposed", "stepped"]
@@ -18,23 +18,36 @@ CALLS = ["linear", "add_lora", "shrink", "expand", "expand_add"]
 JOINT_CALLS = ["add_lora", "write"]
 EXPERT_CALLS = [*JOINT_CALLS, "shrink", "expand", "expand_add"]
 
-# Arguments for `make_layer`. Experts get each method of launching, whatever the rules would choose.
+# Arguments for `make_layer`. Experts get each strategy, whatever the heuristics would choose.
 KINDS = {
     "dense": {},
-    "plain": {"projection": "w13", "method": Method.PLAIN},
-    "chained": {"projection": "w2", "method": Method.CHAINED, "weighted": torch.float32},
+    "plain": {"projection": "w13", "strategy": "ShrinkThenExpand"},
+    "fused": {"projection": "w2", "strategy": "FusedShrinkExpand", "weighted": torch.float32},
 }
-EXPERT_KINDS = ["plain", "chained"]
-CALLS_OF = {"dense": CALLS, "plain": EXPERT_CALLS, "chained": JOINT_CALLS}
+EXPERT_KINDS = ["plain", "fused"]
+CALLS_OF = {"dense": CALLS, "plain": EXPERT_CALLS, "fused": JOINT_CALLS}
 CASES = [(kind, call) for kind, calls in CALLS_OF.items() for call in calls]
 
 
-def planning(method):
-    """Ops take this method, and a chain gets tiles that make a small layer take several steps."""
-    if method is None:
+def planning(strategy):
+    """Ops take this strategy, under a config that makes a small layer take several steps."""
+    if strategy is None or not importlib.util.find_spec("triton"):
         return nullcontext()
-    chosen, chain = lookup.plan, Config(16, 32, 32, 1, 4, 2, split=1, programs=64)
-    return mock.patch.object(lookup, "plan", lambda *call: chosen(*call)._replace(method=method, joint=chain))
+    from lora_ops.kernels.strategies import STRATEGIES
+    from lora_ops.tuning import lookup
+
+    (named,) = (own for own in STRATEGIES if own.__name__ == strategy)
+    chosen, config = lookup.plan, Config(16, 32, 32, 1, 4, 2, split=1, programs=64)
+
+    def plan(query):
+        usual = chosen(query)
+        return (
+            usual
+            if query.excluded or len(query.call.op.kernels) == 1
+            else usual._replace(strategy=named, own=config)
+        )
+
+    return mock.patch.object(lookup, "plan", plan)
 
 
 def relaid(tensor, layout):
@@ -65,7 +78,7 @@ class Layer:
     num_experts: int = 0
     expert_map: torch.Tensor | None = None
     topk_weights: torch.Tensor | None = None
-    method: Method | None = None  # None leaves it to the rules
+    strategy: str | None = None  # None leaves it to the heuristics
 
     replace = dataclasses.replace
 
@@ -109,7 +122,7 @@ class Layer:
 
     def run_onto(self, y, call, routing, offset=0, **scalars):
         ops, (a, b, scaling, ranks), add = torch.ops.lora, self.adapters, "add" in call
-        with planning(self.method):
+        with planning(self.strategy):
             if "expand" in call:
                 ops.expand(y, self.hidden, b, routing, ranks, offset, add, **scalars)
             elif self.topk_ids is None:
@@ -138,7 +151,7 @@ def make_layer(
     expert_map=None,
     shared="",
     weighted=None,
-    method=None,
+    strategy=None,
 ):
     """A `projection` of "w13" or "w2" gives a layer with experts, for which the arguments after it are.
 
@@ -181,7 +194,7 @@ def make_layer(
         num_experts=num_experts,
         expert_map=None if expert_map is None else torch.tensor(expert_map, dtype=torch.int32, device=device),
         topk_weights=None if weighted is None else normal(*rows, dtype=weighted),
-        method=method,
+        strategy=strategy,
     )
 
 
@@ -226,7 +239,7 @@ def expert_options(draw, kind):
         "expert_map": draw(st.none() | maps),
         "shared": draw(st.sampled_from(["", "a", "b", "ab"])),
         "weighted": draw(st.sampled_from([None, *DTYPES])),
-        "method": KINDS[kind]["method"],
+        "strategy": KINDS[kind]["strategy"],
     }
 
 

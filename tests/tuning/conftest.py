@@ -1,6 +1,6 @@
 import pytest
 
-from lora_ops.tuning import lookup
+lookup = pytest.importorskip("lora_ops.tuning.lookup", reason="needs Triton")
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import json
 
-from lora_ops.tuning import heuristics, lookup
+from lora_ops.tuning import lookup
 from lora_ops.tuning.configs import Call, Config, Shape, Target
 
 H200 = Target(132, 227 * 1024, True, True, "NVIDIA H200", "sm90")
@@ -13,7 +13,7 @@ NONE = Config()
 
 
 def layer_of(shape, **entries):
-    layer = {"inputs": shape.inputs, "widths": shape.widths, "rank": shape.rank}
+    layer = {"inputs": shape.in_features, "widths": shape.out_features, "rank": shape.rank}
     if shape.top_k:
         layer.update(experts=shape.experts, top_k=shape.top_k)
     return {**layer, "element_size": shape.itemsize, "rows": {shape.rows: entries}}
@@ -39,19 +39,19 @@ def put_vllm(folder, kind, levels):
 
 
 def choose(op, shape, target=H200, shrink=NONE, expand=NONE, num_slots=8):
-    arguments = Call(op, shape, num_slots), target, shrink, expand
-    choice = lookup.choose(*arguments)
-    assert lookup.plan(*arguments) == choice.plan
+    query = lookup.Query(Call(op, shape, num_slots), target, shrink, expand)
+    choice = lookup.choose(query)
+    assert lookup.plan(query) == choice.plan
     return choice
 
 
-def ruled(op, shape, target=H200, shrink=NONE, expand=NONE):
-    return heuristics.plan(op, shape.rounded(), target, shrink, expand)
+def ruled(op, shape, target=H200):
+    return lookup.default_plan(op, shape.rounded(), target)
 
 
 def shrink_alone(shape):
-    return shape._replace(widths=(0,) * len(shape.widths))
+    return shape._replace(out_features=(0,) * len(shape.out_features))
 
 
 def expand_alone(shape):
-    return shape._replace(inputs=0, is_w2=shape.top_k > 0 and len(shape.widths) == 1)
+    return shape._replace(in_features=0, is_w2=shape.top_k > 0 and len(shape.out_features) == 1)

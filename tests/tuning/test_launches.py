@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import lora_ops
-from lora_ops.ops import explain
 from lora_ops.tuning.configs import Shape
-from tests.support.back_ends import running_on
+from tests.support.back_ends import running_on, settings_of
 from tests.support.layers import make_layer
 from tests.support.oracle import assert_right, assert_same_bits
 from tests.tuning.tables import H200, layer_of, nested, put, put_vllm
@@ -35,7 +34,7 @@ def launches(folder):
 
         def record(kernel, *args, **kwargs):
             if "num_stages" in kwargs and "rout" not in kernel.__name__:
-                seen.append((kernel.__name__, {name.lower(): value for name, value in kwargs.items()}))
+                seen.append((kernel.__name__, settings_of(args, kwargs)))
             if kwargs.get("num_stages") == TOO_BIG["num_stages"]:
                 raise triton.OutOfResources(300000, 232448, "shared memory")
             return run(kernel, *args, **kwargs)
@@ -43,7 +42,6 @@ def launches(folder):
         with (
             mock.patch.object(triton.JITFunction, "run", record),
             mock.patch.object(device, "target_of", return_value=target),
-            mock.patch.object(explain, "_runs_on_triton", return_value=True),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("error", "tuned tiles")
@@ -75,8 +73,8 @@ def test_tables_reach_the_launches_as_explained(folder, launches, call):
 @pytest.mark.parametrize(
     ("entry", "kernels", "launched"),
     [
-        ({"base": {"split": 2}}, ["base", "shrink", "expand"], ["project_kernel", "expand_kernel"]),
-        ({"chain": {"split": 2}}, ["pytorch", "chain"], ["chain_kernel"]),
+        ({"base": {"split": 2}}, ["base", "shrink", "expand"], ["splitk_linear_kernel", "expand_kernel"]),
+        ({"chain": {"split": 2}}, ["pytorch", "chain"], ["fused_shrink_expand_kernel"]),
         ({}, ["pytorch", "shrink", "expand"], ["shrink_kernel", "expand_kernel"]),
     ],
 )

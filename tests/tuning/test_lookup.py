@@ -2,13 +2,16 @@ import json
 
 import pytest
 
+from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Call, Config, Method, Op, Plan
+from lora_ops.tuning.configs import Call, Config, Op
 from lora_ops.tuning.folders import Source
 from lora_ops.tuning.table_file import Table, write_table
 from tests.tuning.tables import (
     H200,
-    NONE,
     QKV,
     W2,
     W13,
@@ -34,7 +37,7 @@ def marks(choice):
 
 
 @pytest.mark.parametrize("op", Op)
-def test_without_tables_the_rules_choose(folder, op):
+def test_without_tables_the_heuristics_choose(folder, op):
     choice = choose(op, QKV)
     assert choice.plan == ruled(op, QKV)
     assert set(choice.sources.values()) == {Source("rules")}
@@ -44,8 +47,8 @@ def test_without_tables_the_rules_choose(folder, op):
     "change",
     [
         {"rows": 1024},
-        {"inputs": 1024},
-        {"widths": (768, 384)},
+        {"in_features": 1024},
+        {"out_features": (768, 384)},
         {"rank": 32},
         {"itemsize": 4},
         {"top_k": 4},
@@ -89,26 +92,27 @@ def test_order_of_tables(folder, shipped):
 def test_a_whole_entry_is_taken_as_it_is(folder):
     shrink, expand = Config(32, 16, 64, 2, 8, 5, 3, 7), Config(64, 32, 16, 3, 2, 2, 1, 9, 96)
     plans = {
-        (Op.ADD, W2): Plan(Method.CHAINED, shrink, expand, Config(32, 64, 32, 1, 2, 2, 2, 11)),
-        (Op.ADD, W13): Plan(Method.PLAIN, shrink, expand),
-        (Op.LINEAR, QKV): Plan(Method.PROJECTED, shrink, expand, Config(32, 256, 32, 1, 8, 2, 5)),
+        (Op.ADD, W2): Plan(FusedShrinkExpand, shrink, expand, Config(32, 64, 32, 1, 2, 2, 2, 11)),
+        (Op.ADD, W13): Plan(ShrinkThenExpand, shrink, expand),
+        (Op.LINEAR, QKV): Plan(SplitKLinear, shrink, expand, Config(32, 256, 32, 1, 8, 2, 5)),
     }
     write_table(folder / "all.json", Table("sm90", plans))
     assert {key: choose(*key).plan for key in plans} == plans
     assert choose(Op.WRITE, W2).plan == plans[Op.ADD, W2]
 
 
-def test_the_rules_fill_in_around_a_few_fields(folder):
+def test_the_heuristics_fill_in_around_a_few_fields(folder):
     put(folder, layer_of(QKV, shrink={"block_size_m": 128, "block_size_k": 512}))
-    assert choose(Op.ADD, QKV).plan == ruled(Op.ADD, QKV, shrink=Config(128, 0, 512))
+    given = Plan(ShrinkThenExpand, Config(128, 0, 512))
+    assert choose(Op.ADD, QKV).plan == ShrinkThenExpand.completed(given, QKV, H200)
 
 
-@pytest.mark.parametrize(("op", "method"), [(Op.ADD, "chain"), (Op.LINEAR, "base")])
-def test_a_launch_that_the_rules_lack_gets_whole_tiles(folder, op, method):
+@pytest.mark.parametrize(("op", "strategy"), [(Op.ADD, "chain"), (Op.LINEAR, "base")])
+def test_a_launch_that_the_heuristics_lack_gets_whole_tiles(folder, op, strategy):
     shape = QKV._replace(rows=4096)
     put(folder, layer_of(shape, chain={}, linear={"base": {}}))
     choice = choose(op, shape)
-    assert method in choice.sources
+    assert strategy in choice.sources
     assert all(all(tiles[:7]) for tiles in choice.plan[1:])
 
 
@@ -116,17 +120,17 @@ def test_scalars_go_over_the_plain_entry(folder):
     expand = {**marked(12), "num_warps": 2, "registers": 64}
     path = put(folder, layer_of(QKV, shrink=marked(11), expand=expand, chain={}, linear={"base": {}}))
     choice = choose(Op.LINEAR, QKV, expand=Config(num_warps=8))
-    assert choice.plan.method is Method.PLAIN
+    assert choice.plan.strategy is ShrinkThenExpand
     assert marks(choice) == (11, 12)
     assert (choice.plan.expand.num_warps, choice.plan.expand.registers) == (8, 0)
     assert [source[:2] for source in choice.sources.values()] == [("folder", path), ("scalars", path)]
 
 
 def test_shrink_and_expand_alone_use_their_layer(folder):
-    one_slice = W13._replace(widths=(1536,))
+    one_slice = W13._replace(out_features=(1536,))
     put(
         folder,
-        layer_of(QKV._replace(widths=(8, 8, 8)), expand=marked(10)),
+        layer_of(QKV._replace(out_features=(8, 8, 8)), expand=marked(10)),
         layer_of(QKV, shrink=marked(11), expand=marked(12), linear={"shrink": marked(19)}),
         layer_of(W2, w2_shrink=marked(13), w2_expand=marked(14), w2_chain={}),
         layer_of(one_slice, w13_shrink=marked(15), w13_expand=marked(16)),
@@ -137,7 +141,7 @@ def test_shrink_and_expand_alone_use_their_layer(folder):
             assert marks(choose(op, expand_alone(shape)))[1] == mark + 1
 
 
-def test_only_an_entry_for_linear_turns_off_the_base_product(folder):
+def test_only_an_entry_for_linear_turns_off_the_base_gemm(folder):
     shapes = [QKV._replace(rows=rows) for rows in (16, 32, 4096)]
     put(
         folder,
@@ -147,51 +151,51 @@ def test_only_an_entry_for_linear_turns_off_the_base_product(folder):
     )
     kept, turned_off, tall = (choose(Op.LINEAR, shape) for shape in shapes)
     assert kept.plan == ruled(Op.LINEAR, QKV)
-    assert kept.plan.method is Method.PROJECTED
-    assert (turned_off.plan.method, marks(turned_off)[0]) == (Method.PLAIN, 12)
-    assert (tall.plan.method, marks(tall)[0]) == (Method.PLAIN, 13)
+    assert kept.plan.strategy is SplitKLinear
+    assert (turned_off.plan.strategy, marks(turned_off)[0]) == (ShrinkThenExpand, 12)
+    assert (tall.plan.strategy, marks(tall)[0]) == (ShrinkThenExpand, 13)
 
 
-def test_a_shipped_base_product_stays_and_needs_tma(folder, shipped):
+def test_a_shipped_base_gemm_stays_and_needs_tma(folder, shipped):
     put(folder, layer_of(QKV, shrink=marked(11)))
     put(shipped, layer_of(QKV, linear={"shrink": marked(12), "base": {}}), gpu="sm90")
     with_tma, without = choose(Op.LINEAR, QKV), choose(Op.LINEAR, QKV, H200._replace(has_tma=False))
-    assert (with_tma.plan.method, marks(with_tma)[0]) == (Method.PROJECTED, 12)
-    assert (without.plan.method, marks(without)[0]) == (Method.PLAIN, 11)
+    assert (with_tma.plan.strategy, marks(with_tma)[0]) == (SplitKLinear, 12)
+    assert (without.plan.strategy, marks(without)[0]) == (ShrinkThenExpand, 11)
 
 
 @pytest.mark.parametrize("has_table", [False, True])
-def test_a_large_layer_leaves_our_base_product_when_many_of_its_rows_are_absent(folder, has_table):
-    wide = QKV._replace(rows=256, widths=(14336, 14336))
+def test_a_large_layer_leaves_our_base_gemm_when_many_of_its_rows_are_absent(folder, has_table):
+    wide = QKV._replace(rows=256, out_features=(14336, 14336))
     if has_table:
         put(folder, layer_of(wide, shrink=marked(11), linear={"base": {}}))
     for rows in (129, 160, 192):
         assert choose(Op.LINEAR, wide._replace(rows=rows)) == choose(Op.ADD, wide)
     for shape in (*(wide._replace(rows=rows) for rows in (33, 65, 128, 250, 256)), QKV._replace(rows=129)):
-        assert choose(Op.LINEAR, shape).plan.method is Method.PROJECTED
+        assert choose(Op.LINEAR, shape).plan.strategy is SplitKLinear
 
 
-@pytest.mark.parametrize(("inputs", "width", "last"), [(14336, 4096, 214), (4096, 28672, 235)])
-def test_pytorchs_product_serves_the_rows_that_the_docs_give(folder, inputs, width, last):
-    layer = QKV._replace(inputs=inputs, widths=(width,))
-    methods = {rows: choose(Op.LINEAR, layer._replace(rows=rows)).plan.method for rows in range(1, 257)}
-    assert [rows for rows in methods if methods[rows] is not Method.PROJECTED] == list(range(129, last + 1))
+@pytest.mark.parametrize(("in_features", "width", "last"), [(14336, 4096, 214), (4096, 28672, 235)])
+def test_pytorchs_product_serves_the_rows_that_the_docs_give(folder, in_features, width, last):
+    layer = QKV._replace(in_features=in_features, out_features=(width,))
+    strategies = {rows: choose(Op.LINEAR, layer._replace(rows=rows)).plan.strategy for rows in range(1, 257)}
+    assert [rows for rows in strategies if strategies[rows] is not SplitKLinear] == list(range(129, last + 1))
 
 
 @pytest.mark.parametrize(("rows", "entry"), [(160, {}), (300, {"base": {}})])
 def test_other_entries_for_linear_hold_however_many_rows_are_absent(folder, rows, entry):
-    wide = QKV._replace(rows=rows, widths=(14336, 14336))
+    wide = QKV._replace(rows=rows, out_features=(14336, 14336))
     put(folder, layer_of(wide.rounded(), linear={"expand": marked(11), **entry}))
     assert marks(choose(Op.LINEAR, wide))[1] == 11
 
 
-def test_a_misfit_among_the_tiles_that_stand_in_for_our_base_product_is_refused(folder):
-    wide = QKV._replace(rows=256, widths=(14336, 14336))
+def test_a_misfit_among_the_tiles_that_stand_in_for_our_base_gemm_is_refused(folder):
+    wide = QKV._replace(rows=256, out_features=(14336, 14336))
     put(folder, layer_of(wide, shrink=marked(11), linear={"base": {"split": 3}}))
     partial = wide._replace(rows=160)
-    assert lookup.refuse(choose(Op.LINEAR, partial).plan, Call(Op.LINEAR, partial, 8), H200, NONE, NONE)
+    assert lookup.refuse(choose(Op.LINEAR, partial).plan, lookup.Query(Call(Op.LINEAR, partial, 8), H200))
     assert choose(Op.LINEAR, partial).plan == ruled(Op.ADD, wide)
-    assert choose(Op.LINEAR, wide).plan.joint.split == 3
+    assert choose(Op.LINEAR, wide).plan.own.split == 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -7,9 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config, Method, Op, Plan, Shape
-from lora_ops.tuning.table_file import JOINT_KERNELS, VALUES, Table, file_name, read_table, write_table
+from lora_ops.tuning.configs import Config, Op, Shape
+from lora_ops.tuning.table_file import VALUES, Table, file_name, read_table, write_table
 from tests.tuning.tables import NONE, QKV, W13, layer_of, table_text
 
 STORED = Path(__file__).with_name("version_1.json")
@@ -26,8 +30,8 @@ def entries(draw):
     top_k = draw(st.sampled_from([0, 0, 8]))
     shape = Shape(
         rows=draw(st.integers(1, 9000)),
-        inputs=draw(st.sampled_from([4096, 7])),
-        widths=draw(st.sampled_from([(64,), (64, 5, 5)])),
+        in_features=draw(st.sampled_from([4096, 7])),
+        out_features=draw(st.sampled_from([(64,), (64, 5, 5)])),
         rank=draw(st.sampled_from([16, 128, 512])),
         itemsize=draw(st.sampled_from([2, 4])),
         top_k=top_k,
@@ -35,10 +39,10 @@ def entries(draw):
         is_w2=top_k > 0 and draw(st.booleans()),
     ).rounded()
     op = Op.ADD if top_k else draw(st.sampled_from([Op.ADD, Op.LINEAR]))
-    methods = [Method.CHAINED] * (shape.rank <= 128) + [Method.PROJECTED] * (op is Op.LINEAR)
-    method = draw(st.sampled_from([Method.PLAIN, *methods * (shape.itemsize == 2)]))
-    joint = NONE if method is Method.PLAIN else draw(tiles(JOINT_KERNELS[method]))
-    return (op, shape), Plan(method, draw(tiles("shrink")), draw(tiles("expand")), joint)
+    strategies = [FusedShrinkExpand] * (shape.rank <= 128) + [SplitKLinear] * (op is Op.LINEAR)
+    strategy = draw(st.sampled_from([ShrinkThenExpand, *strategies * (shape.itemsize == 2)]))
+    own_config = NONE if strategy is ShrinkThenExpand else draw(tiles(strategy.key))
+    return (op, shape), Plan(strategy, draw(tiles("shrink")), draw(tiles("expand")), own_config)
 
 
 @given(gpu=st.text(min_size=1).filter(str.strip), plans=st.lists(entries(), max_size=12).map(dict))
@@ -53,13 +57,15 @@ def test_version_1_keeps_its_meaning():
     tall, experts = QKV._replace(rows=512), Shape(1, 768, (2048,), 32, 2, 8, 128)
     warps = {count: Config(num_warps=count) for count in (1, 2, 4, 8, 16)}
     plans = {
-        (Op.ADD, QKV): Plan(Method.PLAIN, Config(16, 32, 256, 2, 4, 3, 8, 528), Config(0, 128, registers=64)),
-        (Op.LINEAR, QKV): Plan(Method.PROJECTED, Config(split=2), NONE, Config(256, num_stages=12)),
-        (Op.ADD, tall): Plan(Method.CHAINED, NONE, NONE),
-        (Op.LINEAR, tall): Plan(Method.PLAIN, NONE, NONE),
-        (Op.ADD, experts): Plan(Method.CHAINED, warps[1], warps[2], warps[4]),
-        (Op.ADD, experts._replace(is_w2=True)): Plan(Method.CHAINED, warps[8], warps[16], Config(split=3)),
-        (Op.ADD, Shape(8192, 7, (5,), 512, 4)): Plan(Method.PLAIN, NONE, Config(num_stages=2)),
+        (Op.ADD, QKV): Plan(
+            ShrinkThenExpand, Config(16, 32, 256, 2, 4, 3, 8, 528), Config(0, 128, registers=64)
+        ),
+        (Op.LINEAR, QKV): Plan(SplitKLinear, Config(split=2), NONE, Config(256, num_stages=12)),
+        (Op.ADD, tall): Plan(FusedShrinkExpand, NONE, NONE),
+        (Op.LINEAR, tall): Plan(ShrinkThenExpand, NONE, NONE),
+        (Op.ADD, experts): Plan(FusedShrinkExpand, warps[1], warps[2], warps[4]),
+        (Op.ADD, experts._replace(is_w2=True)): Plan(FusedShrinkExpand, warps[8], warps[16], Config(split=3)),
+        (Op.ADD, Shape(8192, 7, (5,), 512, 4)): Plan(ShrinkThenExpand, NONE, Config(num_stages=2)),
     }
     assert read_table(STORED) == Table("NVIDIA H200", plans, json.loads(STORED.read_text())["notes"])
 
@@ -87,8 +93,8 @@ MALFORMED = {
     "layers must be a list": table_text(layers={}),
     "layers[0].inputs is missing": table_text({}),
     "layers[0].top_k is missing": table_text({**layer_of(QKV), "experts": 8}),
-    "layers[0].widths must be": _with(QKV._replace(widths=())),
-    "layers[0].widths[1] must be": _with(QKV._replace(widths=(8, "8"))),
+    "layers[0].widths must be": _with(QKV._replace(out_features=())),
+    "layers[0].widths[1] must be": _with(QKV._replace(out_features=(8, "8"))),
     "layers[0].rank must be": _with(QKV._replace(rank=513)),
     "rows.many is not a key": table_text({**layer_of(QKV), "rows": {"many": {}}}),
     "rows.100 is not a rounded row count: calls of 100 rows look under 128": _with(QKV._replace(rows=100)),
@@ -124,8 +130,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with mock.patch("os.fsync", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         write_table(path, Table("sm90", {}))
     with pytest.raises(ValueError, match="block_size_m"):
-        write_table(path, Table("sm90", {(Op.ADD, QKV): Plan(Method.PLAIN, Config(17), NONE)}))
+        write_table(path, Table("sm90", {(Op.ADD, QKV): Plan(ShrinkThenExpand, Config(17), NONE)}))
     with pytest.raises(ValueError, match="no entry for"):
-        write_table(path, Table("sm90", {(Op.WRITE, QKV): Plan(Method.PLAIN, NONE, NONE)}))
+        write_table(path, Table("sm90", {(Op.WRITE, QKV): Plan(ShrinkThenExpand, NONE, NONE)}))
     assert read_table(path) == old
     assert [own.name for own in tmp_path.iterdir()] == ["NVIDIA_A100_SXM4_80GB.json"]

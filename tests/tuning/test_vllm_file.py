@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from lora_ops.tuning.configs import Config, Method, Op
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.tuning.configs import Config, Op
 from tests.tuning.tables import H200, QKV, W2, W13, choose, expand_alone, nested, put_vllm, ruled
 
 LEAF = {"block_m": 32}
@@ -33,7 +34,7 @@ def test_each_file_and_its_nesting(folder, kind, op, shape, sizes):
     kernel = "shrink" if "SHRINK" in kind else "expand"
     assert choice.sources[kernel] == ("folder", path, ".".join(map(str, sizes)))
     assert getattr(choice.plan, kernel).block_size_m == 32
-    assert choice.plan.method is Method.PLAIN
+    assert choice.plan.strategy is ShrinkThenExpand
 
 
 @pytest.mark.parametrize(("rows", "key"), [(1, 40), (49, 40), (50, 40), (51, 60), (9000, 60)])
@@ -42,7 +43,7 @@ def test_the_nearest_key_to_the_exact_rows(folder, rows, key):
     assert choose(Op.ADD, QKV._replace(rows=rows)).sources["shrink"].key == f"1.3.{key}.1.1"
 
 
-def test_what_a_file_does_not_cover_is_left_to_the_rules(folder):
+def test_what_a_file_does_not_cover_is_left_to_the_heuristics(folder):
     put_vllm(folder, "SHRINK", nested([1, 2, 1, 1, 1], LEAF))
     put_vllm(folder, "EXPAND_TRUE", {})
     put_vllm(folder, "EXPAND_FALSE", nested([1, 3, 1, 1, 1], LEAF))
@@ -55,15 +56,15 @@ def test_a_hyphen_in_the_name_of_the_gpu(folder):
 
 
 @pytest.mark.parametrize("spell", [str, str.upper, lambda key: key.replace("block", "block_size").upper()])
-@pytest.mark.parametrize(("inputs", "split"), [(4096, 8), (600, 3)])
-def test_values_become_the_nearest_that_we_can_launch(folder, spell, inputs, split):
+@pytest.mark.parametrize(("in_features", "split"), [(4096, 8), (600, 3)])
+def test_values_become_the_nearest_that_we_can_launch(folder, spell, in_features, split):
     leaf = {
         "block_m": 256, "block_n": 8, "block_k": 256, "group_size_m": 8, "num_warps": 32, "num_stages": 0,
         "split_k": 64, "num_ctas": 1, "max_nreg": None,
     }  # fmt: skip
     for kind in ("SHRINK", "EXPAND_TRUE"):
         put_vllm(folder, kind, nested([1, 3, 1, 1, 1], {spell(key): value for key, value in leaf.items()}))
-    plan = choose(Op.ADD, QKV._replace(inputs=inputs)).plan
+    plan = choose(Op.ADD, QKV._replace(in_features=in_features)).plan
     assert plan.shrink._replace(programs=0) == Config(128, 16, 256, 8, 16, 1, split)
     assert plan.expand[:7] == (128, 16, 256, 8, 16, 1, 1)
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import lora_ops
 from fake_impls import checks
-from lora_ops.integrations.vllm import ops
+from lora_ops.integrations.vllm import ops  # noqa: F401  (defines the ops)
 from lora_ops.ops.arguments import require_tensors
+from lora_ops.ops.fixed_routing import new_fixed_routing, route_into
 
 MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -26,8 +26,7 @@ class LoRAKernelMeta:
             raise ValueError(f"max_num_tokens must be 0 or more, got {max_num_tokens}")
         self._max_loras = max_loras
         self._slots = torch.full((max_num_tokens,), -1, dtype=torch.int32, device=device)
-        self._routing = lora_ops.route(self._slots, max_loras)
-        ops.note_sizes(self._routing, 0, max_loras)
+        self._routing = new_fixed_routing(max_num_tokens, max_loras, device)
         # Stays False, for a caller who would skip the calls on it.
         self._no_lora_flag = torch.zeros(1, dtype=torch.bool, device="cpu")
         # Fills the places of arguments that the ops do not need. `_require_ours` knows them by it.
@@ -62,9 +61,7 @@ class LoRAKernelMeta:
         slots.fill_(-1)
         # Clamped, so that no int64 wraps round into a slot.
         slots[:tokens].copy_(token_lora_mapping.clamp(-1, self._max_loras), non_blocking=True)
-        torch.ops.lora_vllm._route.default(self._routing, slots, tokens, self._max_loras)
-        # A compiled graph may have run that op on a copy.
-        ops.note_sizes(self._routing, tokens, self._max_loras)
+        route_into(self._routing, slots)
 
     def meta_args(self, token_nums: int, specialize_active_lora: bool) -> MetaArgs:
         """The seven arguments of a call on `token_nums` rows. They follow later calls of `prepare_tensors`.
@@ -98,7 +95,7 @@ def lora_shrink(
     if split_k_reduction not in ("atomic", "kernel"):
         raise ValueError(f"split_k_reduction must be 'atomic' or 'kernel', got {split_k_reduction!r}")
     require_tensors(inputs=inputs, output_tensor=output_tensor)
-    a = factors_of("lora_a_weights", lora_a_weights)
+    a = weights_of("lora_a_weights", lora_a_weights)
     checks.no_gradient(inputs=inputs, lora_a_weights=a, output_tensor=output_tensor)
     _require_ours(lora_ids)
     routing = token_indices_sorted_by_lora_ids
@@ -126,7 +123,7 @@ def lora_expand(
     output_tensor: [T, offset_start + N or more]. The three may differ in dtype.
     """
     require_tensors(inputs=inputs, output_tensor=output_tensor)
-    b = factors_of("lora_b_weights", lora_b_weights)
+    b = weights_of("lora_b_weights", lora_b_weights)
     checks.no_gradient(inputs=inputs, lora_b_weights=b, output_tensor=output_tensor)
     _require_ours(lora_ids)
     routing = token_indices_sorted_by_lora_ids
@@ -135,13 +132,13 @@ def lora_expand(
     )
 
 
-def factors_of(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
+def weights_of(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
     """Views without the dimension of 1 that vLLM's layers put after the slots."""
-    if not isinstance(stacked, list | tuple) or not all(isinstance(factor, Tensor) for factor in stacked):
+    if not isinstance(stacked, list | tuple) or not all(isinstance(matrix, Tensor) for matrix in stacked):
         raise TypeError(f"{name} must be a list or tuple of tensors, got {type(stacked).__name__}")
-    factors = [factor.squeeze(1) if factor.dim() == 4 else factor for factor in stacked]
-    checks.dimensions(name, factors, "rows, columns", has_experts=False)
-    return factors
+    weights = [matrix.squeeze(1) if matrix.dim() == 4 else matrix for matrix in stacked]
+    checks.dimensions(name, weights, "rows, columns", has_experts=False)
+    return weights
 
 
 def _require_ours(lora_ids: Tensor) -> None:

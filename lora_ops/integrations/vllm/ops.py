@@ -1,57 +1,34 @@
-"""The internal ops under `torch.ops.lora_vllm`: what vLLM's calls need beyond those of `torch.ops.lora`.
+"""vLLM's calls as ops, under `torch.ops.lora_vllm`. Exported programs hold these names and schemas.
 
-They take a routing of more rows than the call has, write hidden into the caller's tensor, and let y and
-hidden differ in dtype from the weights. Two arguments come from a `LoRAKernelMeta`:
+They run the implementations of `torch.ops.lora` under looser checks: hidden goes into the caller's tensor,
+and y and hidden may differ in dtype from the weights. Two arguments come from a `LoRAKernelMeta`:
 
     slots     [T]: the first T words of its mapping
-    routing   `route` of its whole mapping, with the sizes from `note_sizes`
+    routing   a fixed-capacity routing of its whole mapping
 """
 
-import functools
-import importlib
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import lora_ops
-from fake_impls import checks
-from lora_ops import torch_backend
-from lora_ops.ops import registration
+from fake_impls import checks, layout
+from lora_ops.ops import back_ends, forward
+from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.ops.views import as_rows
+from lora_ops.tuning.configs import Op
 
 _library = torch.library.Library("lora_vllm", "DEF")
-_SIZES = "_lora_ops_sizes"
 
 
-@functools.cache
-def _launches(device_type: str) -> ModuleType | None:
-    """None where the PyTorch back end serves."""
-    if device_type != "cuda" or registration.gpu_back_end() is torch_backend:
-        return None
-    return importlib.import_module("lora_ops.integrations.vllm.launches")
-
-
-def note_sizes(routing: Tensor, tokens: int, num_slots: int) -> None:
-    """Say for what shapes a routing was last prepared.
-
-    They ride on the tensor: a compiled graph would freeze an int, and a CPU tensor stops its capture.
-    """
-    setattr(routing, _SIZES, (tokens, num_slots))
-
-
-def _routing(slots: Tensor, routing: Tensor, num_slots: int, takes_longer: bool) -> Tensor:
-    """The prepared routing where it serves, and otherwise one of `slots`.
-
-    It serves the prepared tokens plus any padding, for weights with `max_loras` slots. A copy of it, which
-    has no sizes, does not.
-    """
-    tokens, max_loras = getattr(routing, _SIZES, (0, 0))
-    if takes_longer and tokens <= len(slots) and num_slots == max_loras:
-        checks.placed("routing", routing, torch.int32, slots.device)
-        return routing
-    return lora_ops.route(slots, num_slots)
+def _routing(slots: Tensor, routing: Tensor, num_slots: int) -> Tensor:
+    """The prepared routing serves only weights with `max_loras` slots."""
+    if not layout.is_fixed(routing, num_slots):
+        return lora_ops.route(slots, num_slots)
+    checks.routing(routing, len(slots), num_slots, slots.device)
+    return routing
 
 
 def _check_slots(slots: Tensor, rows: int, device: torch.device) -> None:
@@ -59,10 +36,10 @@ def _check_slots(slots: Tensor, rows: int, device: torch.device) -> None:
     checks.shaped("token_lora_mapping", slots, form, (rows,), torch.int32, device)
 
 
-def _check_output(y: Tensor, rows: int, offset: int, width: int, device: torch.device) -> None:
+def _check_output(y: Tensor, rows: int, offset: int, out_features: int, device: torch.device) -> None:
     checks.activations("y", y)
     checks.placed("y", y, y.dtype, device)
-    checks.destination(y, rows, offset, width)
+    checks.destination(y, rows, offset, out_features)
 
 
 def _scaling(scale: float, num_slots: int, device: torch.device) -> Tensor | None:
@@ -70,25 +47,23 @@ def _scaling(scale: float, num_slots: int, device: torch.device) -> Tensor | Non
 
 
 def _route(y: Tensor, slots: Tensor, tokens: int, num_slots: int) -> None:
-    """y = route(slots). It is an op so that a graph notes the sizes here, and not only at its end."""
+    """y = route(slots). Only programs that were exported by version 0.1 call it."""
     y.copy_(lora_ops.route(slots, num_slots))
-    note_sizes(y, tokens, num_slots)
 
 
 def _shrink(y: Tensor, x: Tensor, a: list[Tensor], slots: Tensor, routing: Tensor, scale: float) -> None:
     """y[s, t] = scale * a[s][l] @ x[t], and zero on rows with no adapter."""
-    (num_slots, rank), rows = checks.factors_a(a, x), checks.rows_of(x)
+    (num_slots, rank), rows = checks.lora_a(a, x), checks.rows_of(x)
     _check_slots(slots, rows, x.device)
     checks.shaped("y", y, "[S, T, R]", (len(a), rows, rank), y.dtype, x.device)
     _check_output(y, len(a) * rows, 0, rank, x.device)
     if rows == 0:
         return
-    launches, scaling = _launches(x.device.type), _scaling(scale, num_slots, x.device)
-    routing = _routing(slots, routing, num_slots, launches is not None)
-    if launches:
-        launches.shrink(y, x, a, routing, scaling)
-    else:
-        y.copy_(torch_backend.shrink(x, a, routing, scaling))
+    batch = batch_of(_routing(slots, routing, num_slots), rows, a, _scaling(scale, num_slots, x.device))
+    out = y if y.dtype == torch.float32 and y.is_contiguous() else None
+    hidden = back_ends.serving(x).run(Operands(Op.SHRINK, batch, a, x=as_rows(x), hidden=out), {})
+    if hidden is not None and hidden is not y:
+        y.copy_(hidden)
 
 
 def _expand(
@@ -108,21 +83,16 @@ def _expand(
     if hidden.dim() != 3:
         raise ValueError(f"hidden must be [S, T, R], got {checks.shape_of(hidden)}")
     slices, rows, rank = hidden.shape
-    width = checks.factors_b(b, "hidden", slices, num_slots, rank, like=b[0])
+    out_features = checks.lora_b(b, "hidden", slices, num_slots, rank, like=b[0])
     _check_slots(slots, rows, device)
-    _check_output(y, rows, offset, width, device)
-    if rows * width == 0:
+    _check_output(y, rows, offset, out_features, device)
+    if rows * out_features == 0:
         return
-    launches = _launches(device.type)
-    routing = _routing(slots, routing, num_slots, launches is not None)
     if not add_inputs:
         # The back ends' own overwriting would also clear the rows with no adapter.
         has_adapter = (slots >= 0) & (slots < num_slots)
-        y.narrow(-1, offset, width).masked_fill_(has_adapter.view(*y.shape[:-1], 1), 0)
-    if launches:
-        launches.expand(y, hidden, b, routing, offset)
-    else:
-        torch_backend.expand(y, hidden.float(), b, routing, offset=offset)
+        y.narrow(-1, offset, out_features).masked_fill_(has_adapter.view(*y.shape[:-1], 1), 0)
+    forward.expand(back_ends.serving(y), y, hidden, b, _routing(slots, routing, num_slots), offset=offset)
 
 
 def _add_lora(
@@ -136,20 +106,14 @@ def _add_lora(
     add_inputs: bool,
 ) -> None:
     """y[t, columns of slice s] += or = scale * b[s][l] @ a[s][l] @ x[t], which is zero with no adapter."""
-    (num_slots, rank), rows = checks.factors_a(a, x), checks.rows_of(x)
-    width = checks.factors_b(b, "a", len(a), num_slots, rank, like=x)
+    (num_slots, rank), rows = checks.lora_a(a, x), checks.rows_of(x)
+    out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
     _check_slots(slots, rows, x.device)
-    _check_output(y, rows, 0, width, x.device)
-    if rows * width == 0:
+    _check_output(y, rows, 0, out_features, x.device)
+    if rows * out_features == 0:
         return
-    launches, scaling = _launches(x.device.type), _scaling(scale, num_slots, x.device)
-    routing = _routing(slots, routing, num_slots, launches is not None)
-    if launches:
-        launches.add_lora(y, x, a, b, routing, scaling, add_inputs)
-        return
-    if not add_inputs:
-        y.narrow(-1, 0, width).zero_()
-    torch_backend.add_lora(y, x, a, b, routing, scaling)
+    routing, scaling = _routing(slots, routing, num_slots), _scaling(scale, num_slots, x.device)
+    forward.fused_moe_lora(back_ends.serving(x), y, x, a, b, routing, None, scaling, add_inputs=add_inputs)
 
 
 def _register(op: Callable[..., None]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks
-from lora_ops.integrations.vllm.calls import LoRAKernelMeta, factors_of
+from lora_ops.integrations.vllm.calls import LoRAKernelMeta, weights_of
 
 
 class WrapperMeta(LoRAKernelMeta):
@@ -32,7 +32,7 @@ def shrink_and_expand(
     add_inputs: bool = True,
 ) -> None:
     """Both in one op, which is faster. Without `add_inputs`, a row with no adapter becomes zero."""
-    a, b = factors_of("a", a), factors_of("b", b)
+    a, b = weights_of("a", a), weights_of("b", b)
     checks.no_gradient(y=y, x=x, a=a, b=b)
     slots, routing, *_ = meta.meta_args(checks.rows_of(x), False)
     torch.ops.lora_vllm._add_lora.default(y, x, a, b, slots, routing, scale, add_inputs)

@@ -34,9 +34,9 @@ def _obstacle(lora_config: Any) -> str | None:
     return None
 
 
-def _check_slices(factors: Sequence[Tensor]) -> None:
-    if len(factors) > checks.MAX_SLICES:
-        _refuse(f"a layer must have at most {checks.MAX_SLICES} slices, got {len(factors)}")
+def _check_slices(weights: Sequence[Tensor]) -> None:
+    if len(weights) > checks.MAX_SLICES:
+        _refuse(f"a layer must have at most {checks.MAX_SLICES} slices, got {len(weights)}")
 
 
 def _check_experts(y: Tensor, x: Tensor, a: Sequence[Tensor]) -> None:
@@ -46,11 +46,11 @@ def _check_experts(y: Tensor, x: Tensor, a: Sequence[Tensor]) -> None:
     _check_unpadded("inputs", x.shape[-1], a[0].shape[-1])
 
 
-def _check_unpadded(name: str, width: int, adapters_width: int) -> None:
-    if width != adapters_width:
+def _check_unpadded(name: str, out_features: int, expected: int) -> None:
+    if out_features != expected:
         _refuse(
-            f"the experts' {name} must have the adapters' {adapters_width} columns, "
-            f"without padding, got {width}"
+            f"the experts' {name} must have the adapters' {expected} columns, "
+            f"without padding, got {out_features}"
         )
 
 
@@ -63,7 +63,7 @@ def _shrink(hidden: Tensor, x: Tensor, a: Sequence[Tensor], meta: WrapperMeta, s
     # A classifier's labels come here as ranks, and have no limit.
     for first in range(0, rank, checks.MAX_RANK):
         part = slice(first, first + checks.MAX_RANK)
-        lora_shrink(x, [factor[..., part, :] for factor in a], hidden[..., part], *meta_args, scale)
+        lora_shrink(x, [matrix[..., part, :] for matrix in a], hidden[..., part], *meta_args, scale)
 
 
 class LoraOpsPunicaWrapper(PunicaWrapperBase):
@@ -106,8 +106,8 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         if isinstance(y, Tensor):
             _shrink(y, x, lora_a_stacked, self.token_mapping_meta, scale)
             return
-        for part, factor in zip(y, lora_a_stacked, strict=True):
-            _shrink(part[None], x, [factor], self.token_mapping_meta, scale)
+        for part, matrix in zip(y, lora_a_stacked, strict=True):
+            _shrink(part[None], x, [matrix], self.token_mapping_meta, scale)
 
     def add_expand(
         self,
@@ -194,7 +194,7 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
             _refuse(f"a layer must have at most {checks.MAX_EXPERTS} local experts, got {local_num_experts}")
         _check_experts(y, x, lora_a_stacked)
         # The ops accept a wider y, and would start up's columns in gate's padding.
-        _check_unpadded("outputs", y.shape[-1], sum(factor.shape[-2] for factor in lora_b_stacked))
+        _check_unpadded("outputs", y.shape[-1], sum(matrix.shape[-2] for matrix in lora_b_stacked))
         if token_lora_mapping is None:
             token_lora_mapping = self.token_mapping_meta.token_lora_mapping
         slots = token_lora_mapping[:num_tokens]

@@ -84,10 +84,10 @@ def place_rows(
     `placed` and `totals` go by slot: its rows before these, and all its rows. Returns `placed` with these
     rows counted in.
     """
-    lane = tl.arange(0, row.shape[0])
-    # Unsigned, this is under a row's own lane for the earlier rows of its slot, and for no others.
-    distance = ((slot * row.shape[0] + lane)[:, None] - (slot * row.shape[0])[None, :]).to(tl.uint32)
-    index = tl.gather(placed, slot, 0) + tl.sum((distance < lane[None, :].to(tl.uint32)).to(tl.int32), 0)
+    thread = tl.arange(0, row.shape[0])
+    # Unsigned, this is under a row's own thread number for the earlier rows of its slot, and for no others.
+    distance = ((slot * row.shape[0] + thread)[:, None] - (slot * row.shape[0])[None, :]).to(tl.uint32)
+    index = tl.gather(placed, slot, 0) + tl.sum((distance < thread[None, :].to(tl.uint32)).to(tl.int32), 0)
     place = start + tl.gather(tl.cumsum(totals, 0) - totals, slot, 0) + index
     tl.store(routing + place, row, mask=is_row)
     is_last, named = index + 1 == tl.gather(totals, slot, 0), tl.where(slot < num_slots, slot, -1)

@@ -85,8 +85,7 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
         launch(
             route_kernel, cdiv(chunks, chunks_each),
             slots, routing, slots.stride(0), rows, num_slots, len(routing), chunks_each * _CHUNK,
-            BINS=bins, CHUNK=_CHUNK,
-            SCAN=2048 if bins <= 128 else _CHUNK,  # a histogram unrolls to SCAN * BINS steps
+            bins, _CHUNK, 2048 if bins <= 128 else _CHUNK,  # a histogram unrolls to SCAN * BINS steps
             num_warps=_WARPS,
         )  # fmt: skip
     return routing

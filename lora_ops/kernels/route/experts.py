@@ -5,6 +5,8 @@ finds the expert's pairs, sorts them by slot and lists their tiles, and the seco
 Neither uses atomics, so a routing is reproducible.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fake_impls import checks, layout
 from lora_ops.kernels import device
+from lora_ops.kernels.bundles import constant
 from lora_ops.kernels.launch import launch
 from lora_ops.kernels.route.counting_sort import (
     ENTRY_WORDS,
@@ -35,6 +38,21 @@ _SUMMARY_FIELDS = tl.constexpr(2 * len(layout.TILE_HEIGHTS) + 1)
 _SIZES = ["tokens", "num_slots", "num_experts", "map_size", "length"]
 
 
+class Pairs(NamedTuple):
+    slots: Any
+    slots_stride: Any
+    topk_ids: Any
+    expert_map: Any
+    top_k: tl.constexpr
+
+
+class Scratch(NamedTuple):
+    members: Any  # the pairs, by list
+    lists: Any  # laid out as the tables, but a list's entries begin at the number of its first place
+    summaries: Any
+    count: tl.constexpr  # of lists
+
+
 @triton.jit
 def _load_experts(ids: tl.tuple, pair: tl.tensor, is_pair: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
     """Each pair's local expert, where it has one."""
@@ -53,22 +71,18 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=_SIZES)
 def sort_pairs_kernel(
     routing: tl.tensor,
-    slots: tl.tensor,
-    stride: tl.tensor,
-    topk_ids: tl.tensor,
-    expert_map: tl.tensor,
+    given: Pairs,
     tokens: tl.tensor,
     num_slots: tl.tensor,
     num_experts: tl.tensor,
     map_size: tl.tensor,
     length: tl.tensor,
-    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    pairs, place = tokens * TOP_K, tl.arange(0, BLOCK)
+    pairs, place = tokens * given.top_k, tl.arange(0, BLOCK)
     is_pair = place < pairs
-    slot = load_slots(slots, stride, place // TOP_K, is_pair, num_slots)
-    expert = _load_experts((topk_ids, expert_map, num_experts, map_size), place, is_pair, -1)
+    slot = load_slots(given.slots, given.slots_stride, place // given.top_k, is_pair, num_slots)
+    expert = _load_experts((given.topk_ids, given.expert_map, num_experts, map_size), place, is_pair, -1)
     clear(routing, pairs, length, 4 * BLOCK)
     group = tl.where((slot < num_slots) & (expert >= 0), expert * _MAX_SLOTS + slot, _NO_GROUP)
     key = tl.sort(group * BLOCK + place)
@@ -152,92 +166,81 @@ def _load_members(
     place: tl.tensor,
     stop: tl.tensor,
     ids: tl.tuple,
-    slots: tl.tensor,
-    stride: tl.tensor,
+    given: Pairs,
     num_slots: tl.tensor,
-    TOP_K: tl.constexpr,
 ) -> tl.tuple:
     """Pairs and their slots. A pair with no expert counts as having no slot."""
     pair = tl.load(members + place, mask=place < stop, other=0)
-    slot = load_slots(slots, stride, pair // TOP_K, place < stop, num_slots)
+    slot = load_slots(given.slots, given.slots_stride, pair // given.top_k, place < stop, num_slots)
     return pair, tl.where(_load_experts(ids, pair, place < stop, -1) >= 0, slot, num_slots)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def list_tiles_kernel(
-    members: tl.tensor,
-    lists: tl.tensor,
-    summaries: tl.tensor,
+    scratch: Scratch,
     routing: tl.tensor,
-    slots: tl.tensor,
-    stride: tl.tensor,
-    topk_ids: tl.tensor,
-    expert_map: tl.tensor,
+    given: Pairs,
     tokens: tl.tensor,
     num_slots: tl.tensor,
     num_experts: tl.tensor,
     map_size: tl.tensor,
     length: tl.tensor,
-    TOP_K: tl.constexpr,
-    LISTS: tl.constexpr,
     BINS: tl.constexpr,
     THREADS: tl.constexpr,
     LOADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`lists` is laid out as the tables, but a list's entries begin at the number of its first place."""
+    LISTS: tl.constexpr = scratch.count
+    members, lists, summaries = scratch.members, scratch.lists, scratch.summaries
     if PDL:
         gdc_launch_dependents()
-    own, pairs, ids = tl.program_id(0), tokens * TOP_K, (topk_ids, expert_map, num_experts, map_size)
+    own, pairs = tl.program_id(0), tokens * given.top_k
+    ids = given.topk_ids, given.expert_map, num_experts, map_size
     clear(routing, pairs, length, 4 * THREADS)
     start, stop = _collect(members, ids, pairs, LISTS, THREADS, LOADS)
     totals = tl.zeros((BINS,), tl.int32)
     for first in range(start, stop, THREADS):
         place = first + tl.arange(0, THREADS)
-        _pair, slot = _load_members(members, place, stop, ids, slots, stride, num_slots, TOP_K)
+        _pair, slot = _load_members(members, place, stop, ids, given, num_slots)
         totals += tl.histogram(slot, BINS, mask=place < stop)
 
     tables: tl.tuple = ()
-    is_bare = tl.arange(0, BINS) == num_slots
-    bare = tl.sum(tl.where(is_bare, totals, 0))
+    is_plain = tl.arange(0, BINS) == num_slots
+    plain = tl.sum(tl.where(is_plain, totals, 0))
     for level in tl.static_range(HEIGHTS):
         tables += (lists + (level * pairs + start) * ENTRY_WORDS,)
-        tl.store(summaries + 2 * level * LISTS + own, tl.sum(tl.where(is_bare, 0, tiles_in(totals, level))))
-        tl.store(summaries + (2 * level + 1) * LISTS + own, tiles_in(bare, level))
+        tl.store(summaries + 2 * level * LISTS + own, tl.sum(tl.where(is_plain, 0, tiles_in(totals, level))))
+        tl.store(summaries + (2 * level + 1) * LISTS + own, tiles_in(plain, level))
     tl.store(summaries + (_SUMMARY_FIELDS - 1) * LISTS + own, start)
 
     placed = tl.zeros((BINS,), tl.int32)
     for first in range(start, stop, THREADS):
         place = first + tl.arange(0, THREADS)
-        pair, slot = _load_members(members, place, stop, ids, slots, stride, num_slots, TOP_K)
+        pair, slot = _load_members(members, place, stop, ids, given, num_slots)
         placed = place_rows(routing, tables, pair, place < stop, slot, own, num_slots, start, placed, totals)
 
 
 @triton.jit(do_not_specialize=["pairs"])
 def join_lists_kernel(
-    lists: tl.tensor,
-    summaries: tl.tensor,
-    routing: tl.tensor,
-    pairs: tl.tensor,
-    LISTS: tl.constexpr,
-    STEP: tl.constexpr,
-    PDL: tl.constexpr,
+    scratch: Scratch, routing: tl.tensor, pairs: tl.tensor, STEP: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """A program copies one list of one height: the adapters' tiles, then the others."""
+    LISTS: tl.constexpr = scratch.count
+    lists, summaries = scratch.lists, scratch.summaries
     if PDL:
         gdc_wait()
     own, level, other = tl.program_id(0) % LISTS, tl.program_id(0) // LISTS, tl.arange(0, LISTS)
     fields = summaries + 2 * level * LISTS
-    adapted, bare = tl.load(fields + other), tl.load(fields + LISTS + other)
-    own_adapted, own_bare = tl.load(fields + own), tl.load(fields + LISTS + own)
+    adapted, plain = tl.load(fields + other), tl.load(fields + LISTS + other)
+    own_adapted, own_plain = tl.load(fields + own), tl.load(fields + LISTS + own)
     start = tl.load(summaries + (_SUMMARY_FIELDS - 1) * LISTS + own)
     adapted_shift = tl.sum(tl.where(other < own, adapted, 0))
-    bare_shift = tl.sum(adapted + tl.where(other < own, bare, 0)) - own_adapted
-    words = (own_adapted + own_bare) * ENTRY_WORDS
+    plain_shift = tl.sum(adapted + tl.where(other < own, plain, 0)) - own_adapted
+    words = (own_adapted + own_plain) * ENTRY_WORDS
     for first in range(0, words, STEP):
         word = first + tl.arange(0, STEP)
         entries = tl.load(lists + (level * pairs + start) * ENTRY_WORDS + word, mask=word < words)
-        shift = tl.where(word < own_adapted * ENTRY_WORDS, adapted_shift, bare_shift)
+        shift = tl.where(word < own_adapted * ENTRY_WORDS, adapted_shift, plain_shift)
         tl.store(routing + pairs + (level * pairs + shift) * ENTRY_WORDS + word, entries, mask=word < words)
 
 
@@ -246,39 +249,29 @@ def _warps(block: int) -> int:
 
 
 def route_moe(
-    slots: Tensor, topk_ids: Tensor, num_slots: int, num_experts: int, expert_map: Tensor | None = None
+    slots: Tensor, topk_ids: Tensor, num_slots: int, num_experts: int, expert_map: Tensor | None
 ) -> Tensor:
     (tokens, top_k), pairs = topk_ids.shape, topk_ids.numel()
     routing = slots.new_empty(layout.moe_shape(tokens, top_k, num_slots), dtype=torch.int32)
     expert_map, map_size = (None, 0) if expert_map is None else (expert_map.contiguous(), len(expert_map))
-    arguments = (
-        routing, slots, slots.stride(0), topk_ids.contiguous(), expert_map,
-        tokens, num_slots, num_experts, map_size, routing.numel(),
-    )  # fmt: skip
+    given = Pairs(slots, slots.stride(0), topk_ids.contiguous(), expert_map, constant(top_k))
+    arguments = routing, given, tokens, num_slots, num_experts, map_size, routing.numel()
     block = power_of_two(pairs, 32, checks.MAX_PAIRS)
     warps = _warps(block)
     with torch.cuda.device_of(slots):
         if pairs <= MOST_SORTED:
-            launch(sort_pairs_kernel, 1, *arguments, TOP_K=top_k, BLOCK=block, num_warps=warps)
+            launch(sort_pairs_kernel, 1, *arguments, block, num_warps=warps)
             return routing
         target = device.target_of(slots.device)
         count = power_of_two(max(num_experts, target.multiprocessors // 2), 1, checks.MAX_EXPERTS)
-        members, lists, summaries = (
-            routing.new_empty(size)
-            for size in (
-                pairs,
-                pairs * len(layout.TILE_HEIGHTS) * layout.ENTRY_WORDS,
-                count * _SUMMARY_FIELDS.value,
-            )
-        )
-        pdl = target.has_dependent_launch
+        heights, pdl = len(layout.TILE_HEIGHTS), target.has_dependent_launch
+        sizes = pairs, pairs * heights * layout.ENTRY_WORDS, count * _SUMMARY_FIELDS.value
+        scratch = Scratch._make([*map(routing.new_empty, sizes), constant(count)])
+        loads = power_of_two(block // (128 * warps), 1, 8)
         launch(
-            list_tiles_kernel, count, members, lists, summaries, *arguments,
-            TOP_K=top_k, LISTS=count, BINS=bins_for(num_slots),
-            THREADS=32 * warps, LOADS=power_of_two(block // (128 * warps), 1, 8), PDL=pdl, num_warps=warps,
+            list_tiles_kernel, count, scratch, *arguments, bins_for(num_slots), 32 * warps, loads, pdl,
+            num_warps=warps,
         )  # fmt: skip
-        launch(
-            join_lists_kernel, count * len(layout.TILE_HEIGHTS), lists, summaries, routing, pairs,
-            LISTS=count, STEP=64, num_warps=1, **device.dependent_launch(pdl)
-        )  # fmt: skip
+        early = {"launch_pdl": True} if pdl else {}
+        launch(join_lists_kernel, count * heights, scratch, routing, pairs, 64, pdl, num_warps=1, **early)
     return routing

@@ -8,13 +8,14 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from lora_ops import _compat
 from lora_ops.kernels.ahead_of_time import compiling
-from lora_ops.tuning.configs import Op, Plan, Target
+from lora_ops.kernels.strategy import Plan
+from lora_ops.tuning.configs import Op, Target
 from lora_ops.tuning.search.trial import Problem, Trial
 
 _MOST_WORKERS = 32
@@ -34,37 +35,37 @@ def _start_worker() -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _fits(problem: Problem, plan: Plan, dtype: torch.dtype, gpu: GPUTarget, target: Target) -> bool:
+def _fits(problem: Problem, plan: Plan, dtype: torch.dtype, gpu: Any, target: Target) -> bool:
     trial = _trial(problem, dtype, "meta", target)
     with compiling(gpu, target) as kernels:
         trial.run(plan)
-    # Triton 3.6 also builds a launcher in C for each signature. If this fails, the first launch does it.
+    # If this fails, the first launch does it.
     with suppress(Exception):
         for kernel in kernels:
-            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            _compat.build_launcher(kernel)
     return all(kernel.metadata.shared <= target.shared_memory for kernel in kernels)
 
 
 class Compilers:
-    def __init__(self, pool: ProcessPoolExecutor, dtype: torch.dtype, gpu: GPUTarget, target: Target) -> None:
+    def __init__(self, pool: ProcessPoolExecutor, dtype: torch.dtype, gpu: Any, target: Target) -> None:
         self._pool, self._setting = pool, (dtype, gpu, target)
         self._jobs: dict[object, Future[bool]] = {}
 
     def fits(self, problem: Problem, plan: Plan) -> Future[bool]:
         """Starts to compile a plan. The answer is whether it fits the GPU's shared memory."""
-        # The kernels are compiled for neither the row count nor the program count, bar the base product.
+        # The kernels are compiled for neither the row count nor the program count, bar the base GEMM.
         shape = problem.shape if problem.op is Op.LINEAR else problem.shape._replace(rows=0)
-        key = (shape, plan.method, *(tiles._replace(programs=0) for tiles in plan[1:]))
+        key = (shape, plan.strategy, *(config._replace(programs=0) for config in plan[1:]))
         if key not in self._jobs:
             self._jobs[key] = self._pool.submit(_fits, problem, plan, *self._setting)
         return self._jobs[key]
 
 
 @contextmanager
-def compilers(dtype: torch.dtype, gpu: GPUTarget, target: Target) -> Iterator[Compilers]:
+def compilers(dtype: torch.dtype, gpu: Any, target: Target) -> Iterator[Compilers]:
     # A plain fork would inherit the CUDA context, and a spawn would import PyTorch once for each worker.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo"])  # meta tensors import the latter
+    context.set_forkserver_preload([__name__, _compat.COMPILER_MODULE])
     workers = max(1, min(len(os.sched_getaffinity(0)) - 1, _MOST_WORKERS))
     pool = ProcessPoolExecutor(workers, context, _start_worker)
     try:

@@ -1,4 +1,4 @@
-"""Descends from the rules' plan, for many problems in turns: while one is timed, the others compile."""
+"""Descends from the heuristics' plan, for many problems in turns: while one is timed, the others compile."""
 
 import collections
 import warnings
@@ -7,9 +7,10 @@ from concurrent import futures
 from typing import NamedTuple
 
 import torch
-from triton.runtime.errors import OutOfResources
 
-from lora_ops.tuning.configs import Plan, Target
+from lora_ops import _compat
+from lora_ops.kernels.strategy import Plan
+from lora_ops.tuning.configs import Target
 from lora_ops.tuning.search import candidates
 from lora_ops.tuning.search.trial import Problem, Trial
 
@@ -19,14 +20,14 @@ _LEAST_SHARE = 0.01
 _LEAST_US = 0.05
 _IN_FLIGHT = 24  # problems: enough that the compilers always have work
 _MOST_WEIGHT_BYTES = 8 << 30  # of the problems in flight, unless they are of one layer
-_FAULTS = (ArithmeticError, OutOfResources, torch.OutOfMemoryError)
+_FAULTS = (ArithmeticError, _compat.resource_errors()[0], torch.OutOfMemoryError)
 
 
 class Result(NamedTuple):
     problem: Problem
     plan: Plan
     time: float  # in microseconds
-    rules_time: float
+    default_time: float
 
 
 class Failure(NamedTuple):
@@ -113,7 +114,7 @@ def search(
     leaders: dict[Problem, Plan] = {}
 
     def compile_all(problem: Problem, plans: list[Plan]) -> dict[Plan, futures.Future[bool]]:
-        sound = [plans[0], *(plan for plan in plans[1:] if candidates.is_sound(plan, problem.shape))]
+        sound = [plans[0], *(plan for plan in plans[1:] if candidates.is_sound(plan, problem.shape, target))]
         return {plan: fits(problem, plan) for plan in sound}
 
     def admit(problem: Problem) -> None:

@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-import triton
 
+from lora_ops import _compat
 from lora_ops.kernels import device
-from lora_ops.tuning import base_product
-from lora_ops.tuning.configs import Op, Plan, Shape, Target
+from lora_ops.kernels.strategy import Plan
+from lora_ops.tuning.configs import Op, Shape, Target
+from lora_ops.tuning.search.candidates import strategies_for
 from lora_ops.tuning.search.compilers import compilers
 from lora_ops.tuning.search.descent import Failure, Result, search
 from lora_ops.tuning.search.trial import Problem, Trial
@@ -22,19 +23,20 @@ from lora_ops.tuning.table_file import Table, file_name, misnamed, read_table, w
 
 
 def problems_of(shapes: Sequence[Shape], target: Target) -> Iterator[Problem]:
-    """`linear` has entries of its own only where it could run our base product."""
+    """`linear` has entries of its own only where it could run our base GEMM."""
     for layer, group in itertools.groupby(shapes, lambda shape: shape._replace(rows=0)):
         own = list(group)
         yield from (Problem(Op.ADD, shape) for shape in own)
-        if target.has_tma and not layer.top_k and layer.itemsize == 2 and layer.inputs % 8 == 0:
-            yield from (Problem(Op.LINEAR, shape) for shape in own if shape.rows <= base_product.MOST_ROWS)
+        for problem in (Problem(Op.LINEAR, shape) for shape in own if not layer.top_k):
+            if any(strategy.has_base_gemm for strategy in strategies_for(problem, target)):
+                yield problem
 
 
 def _describe(problem: Problem) -> str:
     op, shape = problem
     kind = "linear" if op is Op.LINEAR else "w2" if shape.is_w2 else "w13" if shape.top_k else "add"
     rows = f", {shape.rows} rows" if shape.rows else ""
-    return f"{kind} {shape.inputs}:{','.join(map(str, shape.widths))}, rank {shape.rank}{rows}"
+    return f"{kind} {shape.in_features}:{','.join(map(str, shape.out_features))}, rank {shape.rank}{rows}"
 
 
 def _read(path: Path, gpu: str) -> Table:
@@ -65,7 +67,7 @@ def _save_each(path: Path, gpu: str, outcomes: Iterable[Result | Failure], count
                 failures, news = failures + 1, f"left out: {outcome.reason}"
             else:
                 _add(path, gpu, {outcome.problem: outcome.plan})
-                news = f"{outcome.time:.1f} us, from {outcome.rules_time:.1f}"
+                news = f"{outcome.time:.1f} us, from {outcome.default_time:.1f}"
             elapsed = time.monotonic() - start
             print(f"[{done}/{count}, {elapsed:.0f} s] {_describe(outcome.problem)}: {news}", flush=True)
     except KeyboardInterrupt:
@@ -90,5 +92,5 @@ def fill_table(folder: Path, shapes: Sequence[Shape], dtype: torch.dtype) -> Non
     print("Starting the compilers. The first entry may take a minute.", flush=True)
     torch.manual_seed(0)
     trial_of = functools.partial(Trial, dtype=dtype, device="cuda", target=target)
-    with compilers(dtype, triton.runtime.driver.active.get_current_target(), target) as pool:
+    with compilers(dtype, _compat.compiler_target(), target) as pool:
         _save_each(path, target.name, search(missing, target, trial_of, pool.fits), len(missing))

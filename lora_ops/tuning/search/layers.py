@@ -17,8 +17,8 @@ _MODEL_TYPES = (
 class Layer(NamedTuple):
     """The fields of a `Shape` that a model fixes."""
 
-    inputs: int
-    widths: tuple[int, ...]
+    in_features: int
+    out_features: tuple[int, ...]
     top_k: int = 0
     experts: int = 1
     is_w2: bool = False
@@ -31,13 +31,13 @@ def _sizes(text: str, separator: str) -> tuple[int, ...]:
 
 
 def parse_dense(text: str) -> list[Layer]:
-    inputs, _, widths = text.partition(":")
-    if len(_sizes(inputs, ",")) != 1 or not 1 <= len(_sizes(widths, ",")) <= checks.MAX_SLICES:
+    in_features, _, out_features = text.partition(":")
+    if len(_sizes(in_features, ",")) != 1 or not 1 <= len(_sizes(out_features, ",")) <= checks.MAX_SLICES:
         raise ValueError(
             f"--dense takes the inputs and 1 to {checks.MAX_SLICES} slice widths, "
             f"as in 4096:4096,1024,1024, got {text!r}"
         )
-    return [Layer(int(inputs), _sizes(widths, ","))]
+    return [Layer(int(in_features), _sizes(out_features, ","))]
 
 
 def parse_experts(text: str) -> list[Layer]:

@@ -12,9 +12,10 @@ import lora_ops
 from lora_ops import torch_backend
 from lora_ops.bench.timing import capture, replay_times
 from lora_ops.bench.workload import random_weight
-from lora_ops.kernels import plans
-from lora_ops.ops.batch import batch_of
-from lora_ops.tuning.configs import Op, Plan, Shape, Target
+from lora_ops.kernels import back_end
+from lora_ops.kernels.strategy import Plan
+from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.tuning.configs import Op, Shape, Target
 
 # A plan must serve any traffic, so it is timed over one call for each of these numbers of adapters.
 # No two calls share a weight, which would otherwise come from the L2 cache.
@@ -33,9 +34,13 @@ class Problem(NamedTuple):
 
     def weight_bytes(self) -> int:
         """Of a trial. A layer's row counts share them."""
-        shape, width = self.shape, sum(self.shape.widths)
-        factors = _SLOTS * shape.experts * shape.rank * (len(shape.widths) * shape.inputs + width)
-        return (factors + (self.op is Op.LINEAR) * len(_ACTIVE) * width * shape.inputs) * shape.itemsize
+        shape, width = self.shape, sum(self.shape.out_features)
+        lora_weights = (
+            _SLOTS * shape.experts * shape.rank * (len(shape.out_features) * shape.in_features + width)
+        )
+        return (
+            lora_weights + (self.op is Op.LINEAR) * len(_ACTIVE) * width * shape.in_features
+        ) * shape.itemsize
 
 
 @functools.lru_cache(maxsize=1)
@@ -44,25 +49,31 @@ def _weights(layer: Problem, dtype: torch.dtype, device: str) -> tuple[list[Tens
     shape, like = layer.shape, torch.empty(0, dtype=dtype, device=device)
     groups = (_SLOTS, shape.experts) if shape.top_k else (_SLOTS,)
     return (
-        [random_weight((sum(shape.widths), shape.inputs), like) for _ in _ACTIVE if layer.op is Op.LINEAR],
-        [random_weight((*groups, shape.rank, shape.inputs), like) for _ in shape.widths],
-        [random_weight((*groups, width, shape.rank), like) for width in shape.widths],
+        [
+            random_weight((sum(shape.out_features), shape.in_features), like)
+            for _ in _ACTIVE
+            if layer.op is Op.LINEAR
+        ],
+        [random_weight((*groups, shape.rank, shape.in_features), like) for _ in shape.out_features],
+        [random_weight((*groups, width, shape.rank), like) for width in shape.out_features],
     )
 
 
 class Trial:
     def __init__(self, problem: Problem, dtype: torch.dtype, device: str, target: Target) -> None:
         shape = self._shape = problem.shape
-        self._pdl = target.has_dependent_launch
+        self._op, self._target = problem.op, target
         self._bases, self._a, self._b = _weights(problem.layer(), dtype, device)
         rows = (shape.rows, shape.top_k) if shape.top_k else (shape.rows,)
-        self._x = torch.randn(*rows[: 1 + shape.is_w2], shape.inputs, dtype=dtype, device=device)
-        self._y = self._x.new_empty(*rows, sum(shape.widths))
+        self._x = torch.randn(*rows[: 1 + shape.is_w2], shape.in_features, dtype=dtype, device=device)
+        self._y = self._x.new_empty(*rows, sum(shape.out_features))
         scaling = torch.ones(_SLOTS, device=device)
         ranks = torch.full((_SLOTS,), shape.rank, dtype=torch.int32, device=device)
         weights = torch.rand(rows, device=device) if shape.is_w2 else None
         self._batches = [
-            batch_of(self._routing(stop - active, active).to(device), self._a, scaling, ranks, weights)
+            batch_of(
+                self._routing(stop - active, active).to(device), shape.rows, self._a, scaling, ranks, weights
+            )
             for active, stop in zip(_ACTIVE, itertools.accumulate(_ACTIVE), strict=True)
         ]
 
@@ -76,25 +87,21 @@ class Trial:
         topk_ids = torch.randint(shape.experts, (shape.rows, shape.top_k))
         return lora_ops.route_moe(slots, topk_ids, _SLOTS, shape.experts)
 
+    def _operands(self, y: Tensor, call: int) -> Operands:
+        weight = self._bases[call] if self._bases else None
+        if weight is None:
+            y.zero_()  # stands for the base GEMM, which leaves y in the L2 cache
+        x, y = self._x.flatten(0, -2), y.flatten(0, -2)
+        return Operands(self._op, self._batches[call], self._a, self._b, x, y, weight=weight)
+
     def run(self, plan: Plan, call: int = 0) -> Tensor:
-        x, y, batch = self._x.flatten(0, -2), self._y.flatten(0, -2), self._batches[call]
-        if self._bases:
-            plans.run_linear(plan, y, x, self._bases[call], None, self._a, self._b, batch, self._pdl)
-        else:
-            y.zero_()  # stands for the base product, which leaves y in the L2 cache
-            plans.run_add(plan, y, x, self._a, self._b, batch, self._pdl)
+        back_end.run_plan(plan, self._operands(self._y, call), self._target)
         return self._y
 
     @functools.cached_property
     def _expected(self) -> Tensor:
-        x, a, b, batch = self._x, self._a, self._b, self._batches[0]
-        if self._bases:
-            return torch_backend.linear(x, self._bases[0], a, b, batch.routing)
-        y = torch.zeros_like(self._y)
-        if batch.top_k:
-            torch_backend.fused_moe_lora(y, x, a, b, batch.routing, batch.row_weights)
-        else:
-            torch_backend.add_lora(y, x, a, b, batch.routing)
+        y = torch.empty_like(self._y)
+        torch_backend.run(self._operands(y, 0), {})
         return y
 
     def is_right(self, plan: Plan) -> bool:
@@ -107,7 +114,7 @@ class Trial:
         return bool((error <= limit).all())
 
     def times(self, candidates: Sequence[Plan]) -> dict[Plan, float]:
-        """Microseconds for a call, less what stands for the base product."""
+        """Microseconds for a call, less what stands for the base GEMM."""
 
         def calls(plan: Plan | None) -> None:
             for call in range(len(_ACTIVE)):

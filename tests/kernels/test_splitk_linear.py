@@ -1,4 +1,4 @@
-"""Our own base product, which reads x as two halves that overlap where the rows do not fill its tiles."""
+"""Our own base GEMM, which reads x as two halves that overlap where the rows do not fill its tiles."""
 
 from unittest import mock
 
@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import lora_ops
+from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config, Method, Plan
+from lora_ops.tuning.configs import Config
 from lora_ops.tuning.table_file import VALUES
 from tests.support.back_ends import running_on
 from tests.support.layers import cycle, make_layer, relaid
@@ -16,9 +18,9 @@ from tests.support.oracle import assert_right, assert_same_bits
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 
-def projecting(height, split=1, columns=64, depth=32):
+def splitting(height, split=1, columns=64, depth=32):
     small, base = Config(16, 16, 32, 1, 4, 1, 1, 8), Config(height, columns, depth, 1, 4, 2, split)
-    plan = Plan(Method.PROJECTED, small, small._replace(block_size_n=128, block_size_k=16), base)
+    plan = Plan(SplitKLinear, small, small._replace(block_size_n=128, block_size_k=16), base)
     return mock.patch.object(lookup, "plan", return_value=plan)
 
 
@@ -30,14 +32,14 @@ def projecting(height, split=1, columns=64, depth=32):
 def test_every_row_and_column_is_stored_in_its_place(device, height, sizes, width, split):
     for rows in sizes:
         layer = make_layer(device, cycle(rows, 0, -1, 2), 40, [width], biased=True)
-        with projecting(height, split):
+        with splitting(height, split):
             assert_right(layer.replace(x=relaid(layer.x, "padded")), "linear")
 
 
 @pytest.mark.parametrize(("height", "rows"), [(16, 11), (16, 27), (64, 33)])
 def test_a_row_has_the_same_bits_in_either_half(device, height, rows):
     layer = make_layer(device, cycle(rows, 0, -1, 2), 40, [72])
-    with projecting(height):
+    with splitting(height):
         backwards = layer.replace(x=layer.x.flip(0), slots=layer.slots.flip(0)).run("linear")
         assert_same_bits(backwards.flip(0), layer.run("linear"))
 
@@ -53,14 +55,14 @@ def test_no_tile_reaches_beyond_the_last_row_of_x(height, rows):
         return load(builder, descriptor, starts, *args, **kwargs)
 
     recording = mock.patch.object(interpreter.InterpreterBuilder, "create_descriptor_load", record)
-    with running_on("interpreter") as device, projecting(height), recording:
+    with running_on("interpreter") as device, splitting(height), recording:
         make_layer(device, cycle(rows, -1), 32, [64]).run("linear")
     assert max(beyond) == 0
 
 
 @pytest.mark.parametrize(("height", "rows"), [(16, 2), (16, 11), (32, 40)])
 def test_a_row_that_both_halves_have_is_stored_once(height, rows):
-    with running_on("interpreter") as device, projecting(height):
+    with running_on("interpreter") as device, splitting(height):
         layer = make_layer(device, cycle(rows, -1), 32, [72])
         routing, store, stored = layer.routing, interpreter.InterpreterBuilder.create_masked_store, []
 
@@ -82,5 +84,5 @@ def test_the_halves_join_in_every_layout_of_shared_memory(height, columns, depth
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
     layer = make_layer("cuda", cycle(height * 3 // 4 + 1, 0, -1, 2), 520, [200])
-    with projecting(height, 1, columns, min(depth, (1 << 15) // height)):
+    with splitting(height, 1, columns, min(depth, (1 << 15) // height)):
         assert_right(layer, "linear")

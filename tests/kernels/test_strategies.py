@@ -1,4 +1,4 @@
-"""The kernels under tiles that the rules would not give these small shapes."""
+"""The kernels under configs that the heuristics would not give these small shapes."""
 
 import functools
 from unittest import mock
@@ -9,10 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fake_impls import layout
+from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config, Method, Plan
-from lora_ops.tuning.table_file import VALUES
-from tests.support.back_ends import running_on
+from lora_ops.tuning.configs import Config
+from tests.support.back_ends import call_on, running_on, settings_of
 from tests.support.layers import EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right
 
@@ -43,39 +46,39 @@ def tiles(splits, widths=(32, 16, 64)):
     )
 
 
-def plan_of(method, shrink, expand, joint):
-    tallest = max(VALUES["chain" if method is Method.CHAINED else "base"]["block_size_m"])
-    return Plan(method, shrink, expand, joint._replace(block_size_m=min(joint.block_size_m, tallest)))
+def plan_of(strategy, shrink, expand, own):
+    tallest = max(strategy.values["block_size_m"])
+    return Plan(strategy, shrink, expand, own._replace(block_size_m=min(own.block_size_m, tallest)))
 
 
-@pytest.mark.parametrize("method", Method, ids=lambda method: method.name)
+@pytest.mark.parametrize("strategy", [ShrinkThenExpand, FusedShrinkExpand, SplitKLinear])
 @settings(max_examples=settings().max_examples // 2)
-@given(shrink=tiles([1, 2, 3]), expand=tiles([1]), joint=tiles([1, 2, 3], widths=[64, 128]))
-def test_any_plan(device, method, shrink, expand, joint):
-    """More tiles than lanes, ragged in every dimension, and some planes with no step of K."""
+@given(shrink=tiles([1, 2, 3]), expand=tiles([1]), own=tiles([1, 2, 3], widths=[64, 128]))
+def test_any_plan(device, strategy, shrink, expand, own):
+    """More tiles than programs, ragged in every dimension, and some partials with no step of K."""
     slots = [*range(-1, 11), *cycle(17, 4)]
     layer = make_layer(device, slots, 88, [40, 8], 24, 11, ranks=cycle(11, 24, 0, 5, 17), biased=True)
-    with mock.patch.object(lookup, "plan", return_value=plan_of(method, shrink, expand, joint)):
+    with mock.patch.object(lookup, "plan", return_value=plan_of(strategy, shrink, expand, own)):
         assert_right(layer, "linear")
 
 
-@pytest.mark.parametrize("method", [Method.PLAIN, Method.CHAINED], ids=lambda method: method.name)
+@pytest.mark.parametrize("strategy", [ShrinkThenExpand, FusedShrinkExpand])
 @settings(max_examples=settings().max_examples // 2)
 @given(
     shrink=tiles([1, 2, 3]),
     expand=tiles([1]),
-    joint=tiles([1, 2, 3]),
+    own=tiles([1, 2, 3]),
     projection=st.sampled_from(["w13", "w2"]),
     call=st.sampled_from(JOINT_CALLS),
 )
-def test_any_plan_with_experts(device, method, shrink, expand, joint, projection, call):
+def test_any_plan_with_experts(device, strategy, shrink, expand, own, projection, call):
     layer = crowded_layer(device, projection)
-    with mock.patch.object(lookup, "plan", return_value=plan_of(method, shrink, expand, joint)):
+    with mock.patch.object(lookup, "plan", return_value=plan_of(strategy, shrink, expand, own)):
         assert_right(layer, call)
 
 
 def crowded_layer(device, projection):
-    """More tiles than lanes, a group that fills several, and pairs that lack a slot, a rank or an expert."""
+    """More tiles than programs, a group that fills several, and pairs that lack a slot, a rank or an expert."""
     slots = [*range(-1, 5), *cycle(18, 3)]
     topk_ids = [*([t % 3, (t + 1) % 3] for t in range(6)), *([1, t % 4 - 1] for t in range(18))]
     return make_layer(
@@ -96,7 +99,7 @@ def launches(device, through_triton):
     seen, run = {}, triton.JITFunction.run
 
     def record(kernel, *args, **kwargs):
-        seen[kernel.__name__] = {name.lower(): value for name, value in kwargs.items()}
+        seen[kernel.__name__] = settings_of(args, kwargs)
         return run(kernel, *args, **kwargs)
 
     with mock.patch.object(triton.JITFunction, "run", record):
@@ -110,7 +113,7 @@ def test_each_scalar_reaches_its_own_launch(device, launches, stage, name, value
     for call in ("linear", "add_lora", stage):
         launches.clear()
         assert_right(layer, call, layer.run(call, **{f"{stage}_{name}": value}))
-        assert "project_kernel" not in launches
+        assert "splitk_linear_kernel" not in launches
         assert launches[f"{stage}_kernel"][name] == value
         assert call == stage or launches[f"{other}_kernel"][name] != value
 
@@ -130,34 +133,34 @@ def test_all_twelve_scalars_reach_their_own_launch_parameters(device, launches, 
 @pytest.mark.parametrize(("name", "value"), SCALARS.items())
 @pytest.mark.parametrize("tokens", [1, 4096])
 def test_one_scalar_selects_the_plain_launches_for_experts(stage, name, value, tokens):
-    """At a real layer's size, where the rules may prefer a chain. Nothing is launched."""
-    from lora_ops import kernels
-
+    """At a real layer's size, where the heuristics may prefer the fused kernel. Nothing is launched."""
     empty, seen = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta"), {}
     y, x = empty(tokens, 8, 1536), empty(tokens, 2048)
     a, b = [empty(8, 128, 16, 2048)] * 2, [empty(8, 128, 768, 16)] * 2
     routing = empty(layout.moe_shape(tokens, 8, 8), dtype=torch.int32)
 
-    def record(kernel, *_, **kwargs):
-        seen[kernel.__name__] = {name.lower(): value for name, value in kwargs.items()}
+    def record(kernel, *args, **kwargs):
+        seen[kernel.__name__] = settings_of(args, kwargs)
 
     with running_on("interpreter"), mock.patch.object(triton.JITFunction, "run", record):
-        kernels.fused_moe_lora(y, x, a, b, routing, **{f"{stage}_{name}": value})
+        call_on("triton", "fused_moe_lora", y, x, a, b, routing, **{f"{stage}_{name}": value})
     assert list(seen) == ["shrink_kernel", "expand_kernel"]
     assert seen[f"{stage}_kernel"][name] == value
 
 
 @pytest.mark.parametrize("call", JOINT_CALLS)
-@pytest.mark.parametrize(("first", "is_chained"), [(0, False), (479, False), (480, True)])
-def test_a_chain_gives_way_to_two_launches_when_y_overlaps_x(device, launches, call, first, is_chained):
+@pytest.mark.parametrize(("first", "is_fused"), [(0, False), (479, False), (480, True)])
+def test_the_fused_kernel_gives_way_to_two_launches_when_y_overlaps_x(
+    device, launches, call, first, is_fused
+):
     """y starts on x, on x's last element, or right behind it."""
-    layer = make_layer(device, **KINDS["chained"])
+    layer = make_layer(device, **KINDS["fused"])
     memory = torch.cat([layer.x.flatten(), layer.y.flatten()])
     x, y = memory[:480].view_as(layer.x), memory[first : first + 480].view_as(layer.y)
     before = layer.replace(y=y.clone())
     layer.replace(x=x).run_onto(y, call, layer.routing)
     assert_right(before, call, y)
-    assert ("chain_kernel" in launches) == is_chained
+    assert ("fused_shrink_expand_kernel" in launches) == is_fused
 
 
 @pytest.mark.gpu

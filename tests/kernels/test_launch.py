@@ -4,17 +4,17 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-triton = pytest.importorskip("triton")
-
-from triton.compiler import make_backend  # noqa: E402
-from triton.runtime.jit import create_function_from_signature  # noqa: E402
-from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
-
-from fake_impls import layout  # noqa: E402
-from lora_ops import kernels  # noqa: E402
-from lora_ops.kernels.launch import _traits  # noqa: E402
-from tests.support.ahead_of_time import GPUS  # noqa: E402
+from fake_impls import layout
+from lora_ops.kernels import device
+from lora_ops.kernels.bundles import Partials, constant
+from lora_ops.kernels.launch import _traits
+from tests.support.ahead_of_time import GPUS
+from tests.support.back_ends import call_on
 
 
 @triton.jit
@@ -31,6 +31,7 @@ def test_arguments_that_count_as_alike_are_alike_to_triton():
     ]
     values = [None, 0, 1, 2, 16, 1 << 31, *tensors, *descriptors]
     values += itertools.product([1, 16, *tensors[:4]], repeat=2)
+    values += [Partials(tensor, constant(count)) for tensor in tensors[:4] for count in (1, 2)]
     bind = create_function_from_signature(
         any_kernel.signature, any_kernel.params, make_backend(GPUS["sm90"][0])
     )
@@ -41,6 +42,16 @@ def test_arguments_that_count_as_alike_are_alike_to_triton():
     assert len(seen) < len(values) / 4
 
 
+def constants_of(values):
+    for value in values:
+        if isinstance(value, tuple):
+            yield from constants_of(value)
+        elif isinstance(value, TensorDescriptor):
+            yield from value.block_shape
+        elif isinstance(value, (bool, triton.language.constexpr)):
+            yield repr(value)
+
+
 @pytest.mark.parametrize(("inputs", "width"), [(4096, 1024), (896, 896), (4096, 28672), (14336, 4096)])
 def test_powers_of_two_and_129_meet_every_constant_that_other_batch_sizes_do(inputs, width):
     empty, seen = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta"), set()
@@ -48,16 +59,22 @@ def test_powers_of_two_and_129_meet_every_constant_that_other_batch_sizes_do(inp
 
     def serve(sizes):
         for rows in sizes:
-            kernels.linear(
-                empty(rows, inputs), weight, a, b, empty(layout.length(rows, 8), dtype=torch.int32)
+            call_on(
+                "triton",
+                "linear",
+                empty(rows, inputs),
+                weight,
+                a,
+                b,
+                empty(layout.length(rows, 8), dtype=torch.int32),
             )
         return len(seen)
 
-    def record(kernel, *_, grid, **settings):
-        seen.add((kernel.__name__, *settings.items()))
+    def record(kernel, *args, grid, **options):
+        seen.add((kernel.__name__, *constants_of(args), *options.items()))
 
     with (
         mock.patch.object(triton.JITFunction, "run", record),
-        mock.patch.object(kernels.device, "target_of", return_value=GPUS["sm90"][1]),
+        mock.patch.object(device, "target_of", return_value=GPUS["sm90"][1]),
     ):
         assert 0 < serve([129, *(1 << power for power in range(10))]) == serve(range(1, 301))

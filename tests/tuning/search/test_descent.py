@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from lora_ops.kernels import device as kernel_device
-from lora_ops.kernels import plans
+from lora_ops.kernels import shrink_then_expand
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import heuristics
-from lora_ops.tuning.configs import Config, Op, Shape
+from lora_ops.tuning.configs import Op, Shape
 from lora_ops.tuning.search import candidates
 from lora_ops.tuning.search.compilers import compilers
 from lora_ops.tuning.search.descent import search
@@ -36,7 +38,7 @@ def answered(value):
 
 
 def distance(plan):
-    """Least at two steps from the rules in one field and one step in another."""
+    """Least at two steps from the heuristics in one field and one step in another."""
     depth = math.log2(plan.shrink.block_size_k * 4 / RULED.shrink.block_size_k)
     return 10 + abs(depth) + abs(math.log2(plan.expand.block_size_n / 2 / RULED.expand.block_size_n))
 
@@ -48,10 +50,10 @@ def searched(problems=(PROBLEM,), cost=distance, is_right=lambda _: True, fits=l
 
 def test_descends_in_several_fields():
     (result,) = searched()
-    assert (distance(result.plan), result.time, result.rules_time) == (10, 10, 13)
+    assert (distance(result.plan), result.time, result.default_time) == (10, 10, 13)
 
 
-def test_noise_does_not_displace_the_rules():
+def test_noise_does_not_displace_the_heuristics():
     (result,) = searched(cost=lambda plan: 100 if plan == RULED else 99.5)
     assert result.plan == RULED
 
@@ -95,8 +97,8 @@ def test_a_fault_in_one_problem_spares_the_others():
 @given(
     layer=st.builds(
         dict,
-        inputs=st.sampled_from([4096, 8, 768, 28672]),
-        widths=st.sampled_from([(4096,), (8,), (4096, 1024, 1024)]),
+        in_features=st.sampled_from([4096, 8, 768, 28672]),
+        out_features=st.sampled_from([(4096,), (8,), (4096, 1024, 1024)]),
         rank=st.sampled_from([16, 1, 24, 128, 512]),
         itemsize=st.sampled_from([2, 4]),
     ),
@@ -113,7 +115,7 @@ def test_any_outcome_can_be_stored_and_keeps_scratch_small(tmp_path, layer, expe
     write_table(tmp_path / "table.json", table)
     assert read_table(tmp_path / "table.json") == table
     assert table.plans.keys() == set(problems)
-    assert all(plan.shrink.split <= heuristics.most_planes(own) for (_, own), plan in table.plans.items())
+    assert all(plan.shrink.split <= heuristics.most_partials(own) for (_, own), plan in table.plans.items())
 
 
 @pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)
@@ -129,27 +131,30 @@ def test_a_trial_notices_one_wrong_row(back_end, problem):
     with running_on(back_end) as device:
         target = kernel_device.target_of(torch.empty(0, device=device).device)
         trial = Trial(problem, torch.bfloat16, device, target)
-        plan, launch = heuristics.plain(problem.shape, target, Config(), Config()), plans.launch_expand
+        plan, launch = (
+            ShrinkThenExpand.completed(Plan(ShrinkThenExpand), problem.shape, target),
+            shrink_then_expand.launch_expand,
+        )
         assert trial.is_right(plan)
 
         def spoiling(y, *args, **kwargs):
             launch(y, *args, **kwargs)
             y[y.norm(dim=1).argmax()] *= 0.9
 
-        with mock.patch.object(plans, "launch_expand", spoiling):
+        with mock.patch.object(shrink_then_expand, "launch_expand", spoiling):
             assert not trial.is_right(plan)
 
 
 def test_a_trial_times_each_plan_without_its_stand_in_for_the_base(monkeypatch):
     problem = Problem(Op.ADD, Shape(16, 32, (16,), 16, 2))
-    plan = heuristics.plain(problem.shape, TARGET, Config(), Config())
+    plan = ShrinkThenExpand.completed(Plan(ShrinkThenExpand), problem.shape, TARGET)
     monkeypatch.setattr("lora_ops.tuning.search.trial.capture", lambda step, _: step())
     monkeypatch.setattr(
         "lora_ops.tuning.search.trial.replay_times", lambda *_, rounds: {str(plan): 50, "None": 10}
     )
-    with mock.patch.object(plans, "run_add") as run_add:
+    with mock.patch.object(ShrinkThenExpand, "launch") as launch:
         assert Trial(problem, torch.bfloat16, "cpu", TARGET).times([plan]) == {plan: 10}
-    assert run_add.call_count == 4
+    assert launch.call_count == 4
 
 
 def test_other_processes_compile_and_say_what_fits():

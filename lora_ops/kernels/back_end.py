@@ -1,0 +1,104 @@
+"""The Triton back end: looks up a call's plan, runs it, and falls back if it does not fit the GPU."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_ops import _compat, torch_backend
+from lora_ops.kernels import device
+from lora_ops.kernels.backward.hidden_gradient import hidden_gradient
+from lora_ops.kernels.backward.input_gradient import input_gradient
+from lora_ops.kernels.backward.weight_gradient import weight_gradient
+from lora_ops.kernels.embedding import shrink_embedding
+from lora_ops.kernels.route.dense import route
+from lora_ops.kernels.route.experts import route_moe
+from lora_ops.kernels.strategy import Plan
+from lora_ops.ops.operands import Operands
+from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Config, Op, Target
+from lora_ops.tuning.lookup import Query
+
+__all__ = [
+    "explain",
+    "hidden_gradient",
+    "input_gradient",
+    "route",
+    "route_moe",
+    "run",
+    "shrink_embedding",
+    "weight_gradient",
+]
+
+_MISFITS = _compat.resource_errors()
+
+
+def _choose(operands: Operands, scalars: Mapping[str, int]) -> tuple[Query, Plan]:
+    """Strategies that do not accept the tensors are passed over."""
+    query = Query(operands.call(), device.target_of(operands.batch.routing.device))
+    if any(scalars.values()):
+        shrink, expand = (
+            Config(*(scalars.get(f"{kernel}_{field}", 0) for field in Config._fields))
+            for kernel in ("shrink", "expand")
+        )
+        query = query._replace(shrink=shrink, expand=expand)
+    while not (plan := lookup.plan(query)).strategy.accepts(operands):
+        query = query.without(plan.strategy)
+    return query, plan
+
+
+def run_plan(plan: Plan, operands: Operands, target: Target) -> Tensor | None:
+    """On the current device."""
+    if operands.op is Op.LINEAR and not plan.strategy.has_base_gemm:
+        operands.run_base_gemm()
+    hidden = plan.strategy.launch(plan, operands, target)
+    if hidden is None or not (operands.op is Op.SHRINK or operands.keeps_hidden):
+        return None
+    if hidden is operands.hidden:
+        return hidden
+    return hidden[0] if len(hidden) == 1 else torch.sum(hidden, 0, out=operands.hidden)
+
+
+def run(operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
+    query, plan = _choose(operands, scalars)
+    try:
+        with torch.cuda.device_of(operands.batch.routing):
+            return run_plan(plan, operands, query.target)
+    except _MISFITS as error:
+        entries, reason = lookup.refuse(plan, query), _reason(error)
+        # Triton does not know the names of our scalars.
+        given = ", ".join(f"{name}={value}" for name, value in scalars.items() if value)
+        # Another thread may have refused the same plan first.
+        if not entries and lookup.plan(query) == plan:
+            if given:
+                raise ValueError(f"the tiles of {given} do not fit this GPU: {reason}") from error
+            raise
+    if not given:
+        lookup.warn_of(entries, reason)
+    result = run(operands, scalars)
+    # With scalars, only now is it known that they alone were not to blame.
+    lookup.warn_of(entries, f"with {given}, {reason}")
+    return result
+
+
+def _reason(error: Any) -> str:
+    if hasattr(error, "required"):
+        return f"they need {error.required} of {error.name}, and it has {error.limit}"
+    return str(error)
+
+
+def explain(operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
+    plan, sources = lookup.choose(_choose(operands, scalars)[0])
+    leaves_base_gemm = operands.op is Op.LINEAR and not plan.strategy.has_base_gemm
+    return (torch_backend.explain(operands, scalars) if leaves_base_gemm else []) + [
+        {
+            "kernel": kernel,
+            "tiles": {field: value for field, value in config._asdict().items() if value},
+            "source": source.kind,
+            "file": str(source.path) if source.path else None,
+            "key": source.key or None,
+        }
+        for kernel, config in plan.strategy.kernels(plan).items()
+        if (source := sources.get(kernel))
+    ]

@@ -1,0 +1,134 @@
+"""The backward pass, composed once. A name with `d_` is a gradient.
+
+It has three steps: hidden's gradient, a weight's and x's. `Traced` takes them as ops, for the formulas that
+PyTorch traces. `Direct` takes them on a back end, inside one op, which saves most of the host's time.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fake_impls.checks import rows_of
+from lora_ops.ops.back_ends import BackEnd
+from lora_ops.ops.operands import Batch, batch_of
+from lora_ops.ops.views import as_rows
+
+
+class Traced(NamedTuple):
+    routing: Tensor
+    scaling: Tensor | None
+    ranks: Tensor | None
+
+    def hidden_gradient(self, d_y: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+        parts = [
+            torch.ops.lora.shrink.default(columns, [matrix.mT], self.routing, None, self.ranks)
+            for columns, matrix in zip(d_y, b, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def weight_gradient(self, x: Tensor, hidden: Tensor, a: Sequence[Tensor], transposed: bool) -> Tensor:
+        return torch.ops.lora._factor_gradient.default(x, hidden, a, *self, transposed)
+
+    def input_gradient(self, hidden: Tensor, a: Sequence[Tensor]) -> Tensor:
+        return torch.ops.lora._input_gradient.default(hidden, a, *self)
+
+
+class Direct(NamedTuple):
+    back_end: BackEnd
+    batch: Batch
+
+    def hidden_gradient(self, d_y: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+        d_hidden = d_y[0].new_empty((len(b), self.batch.rows, b[0].shape[-1]))
+        if self.batch.rows:
+            for out, columns, matrix in zip(_split(d_hidden, [1] * len(b), 0), d_y, b, strict=True):
+                self.back_end.hidden_gradient(out, columns, matrix, self.batch)
+        return d_hidden
+
+    def weight_gradient(self, x: Tensor, hidden: Tensor, a: Sequence[Tensor], transposed: bool) -> Tensor:
+        if self.batch.rows * a[0].numel() == 0:
+            return hidden.new_zeros((len(a), *(a[0].mT if transposed else a[0]).shape))
+        x = as_rows(x) if x.is_floating_point() else x.reshape(-1, 1)
+        return self.back_end.weight_gradient(x, hidden.flatten(1, -2), a, self.batch, transposed)
+
+    def input_gradient(self, hidden: Tensor, a: Sequence[Tensor]) -> Tensor:
+        shape = (*hidden.shape[1:-1], a[0].shape[-1])
+        if self.batch.rows * shape[-1] == 0:
+            return hidden.new_empty(shape)
+        d_x = self.back_end.input_gradient(hidden.flatten(1, -2), a, self.batch)
+        return d_x if len(shape) == 2 else d_x.view(shape)
+
+
+def _split(tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+    """Most layers have one slice, and a view costs microseconds."""
+    return (tensor,) if len(sizes) == 1 else tensor.split(sizes, dim)
+
+
+def through_expand(
+    steps: Traced | Direct,
+    d_y: Tensor,
+    hidden: Tensor | None,
+    b: Sequence[Tensor],
+    needs_hidden: bool,
+    needs_b: Sequence[bool],
+) -> tuple[Tensor | None, list[Tensor | None]]:
+    """The gradients of hidden and of each slice of B."""
+    columns = _split(d_y, [matrix.shape[-2] for matrix in b], -1)
+    d_hidden = steps.hidden_gradient(columns, b) if needs_hidden else None
+    if hidden is None:
+        return d_hidden, [None] * len(b)
+    parts = _split(hidden.to(d_y.dtype), [1] * len(b), 0)
+    return d_hidden, [
+        steps.weight_gradient(own, part, [matrix.mT], True)[0] if need else None
+        for own, part, matrix, need in zip(columns, parts, b, needs_b, strict=True)
+    ]
+
+
+def _factor_gradient(
+    back_end: BackEnd,
+    x: Tensor,
+    hidden: Tensor,
+    a: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+    transposed: bool,
+) -> Tensor:
+    steps = Direct(back_end, batch_of(routing, hidden.shape[1], a, scaling, ranks))
+    return steps.weight_gradient(x, hidden, a, transposed)
+
+
+def _input_gradient(
+    back_end: BackEnd,
+    hidden: Tensor,
+    a: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+) -> Tensor:
+    return Direct(back_end, batch_of(routing, hidden.shape[1], a, scaling, ranks)).input_gradient(hidden, a)
+
+
+def _linear_gradients(
+    back_end: BackEnd,
+    d_y: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    hidden: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+) -> list[Tensor]:
+    steps = Direct(back_end, batch_of(routing, rows_of(d_y), a, scaling, ranks))
+    needs_hidden = x is not None or weight is not None
+    d_hidden, d_b = through_expand(steps, d_y, hidden, b, needs_hidden, [True] * len(b))
+    d_x = d_a = None
+    if d_hidden is not None and weight is not None:
+        # The base GEMM reads what is there while it computes, which saves a pass over the result.
+        d_x = steps.input_gradient(d_hidden, a).addmm_(d_y, weight)
+    if d_hidden is not None and x is not None:
+        d_a = steps.weight_gradient(x, d_hidden, a, False)
+    return [gradient for gradient in (d_x, d_a, *d_b) if gradient is not None]

@@ -1,0 +1,178 @@
+"""The forward ops, once for all back ends: from checked arguments to `Operands`, and back to a result.
+
+Each takes a back end, and then the arguments of its fake. The dispatcher drops trailing arguments that
+equal their defaults, so the defaults stand here too.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fake_impls import dense
+from fake_impls.checks import rows_of
+from fake_impls.training import SCALARS
+from lora_ops.ops.back_ends import BackEnd
+from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.ops.views import as_rows, writable_rows
+from lora_ops.tuning.configs import Op
+
+
+def route(back_end: BackEnd, slots: Tensor, num_slots: int) -> Tensor:
+    return back_end.route(slots, num_slots)
+
+
+def route_moe(
+    back_end: BackEnd,
+    slots: Tensor,
+    topk_ids: Tensor,
+    num_slots: int,
+    num_experts: int,
+    expert_map: Tensor | None = None,
+) -> Tensor:
+    return back_end.route_moe(slots, topk_ids, num_slots, num_experts, expert_map)
+
+
+def shrink(
+    back_end: BackEnd,
+    x: Tensor,
+    a: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    **scalars: int,
+) -> Tensor:
+    batch = batch_of(routing, rows_of(x), a, scaling, ranks)
+    rows = (x.shape[0], batch.top_k) if batch.top_k else (batch.rows,)
+    operands = Operands(Op.SHRINK, batch, a, x=as_rows(x), is_w2=x.dim() == 3)
+    hidden, shape = back_end.run(operands, scalars) if batch.rows else None, (len(a), *rows, a[0].shape[-2])
+    return x.new_empty(shape, dtype=torch.float32) if hidden is None else hidden.view(shape)
+
+
+def shrink_embedding(
+    back_end: BackEnd,
+    token_ids: Tensor,
+    a: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+) -> Tensor:
+    batch, (rank, vocabulary) = batch_of(routing, token_ids.numel(), a, scaling, ranks), a[0].shape[1:]
+    if batch.rows * vocabulary == 0:
+        return token_ids.new_zeros((len(a), batch.rows, rank), dtype=torch.float32)
+    return back_end.shrink_embedding(token_ids.reshape(-1), a, batch)
+
+
+def _write(back_end: BackEnd, y: Tensor, offset: int, operands: Operands, scalars: Mapping[str, int]) -> None:
+    out_features = sum(matrix.shape[-2] for matrix in operands.b)
+    if operands.batch.rows * out_features:
+        with writable_rows(y, offset, out_features) as matrix:
+            back_end.run(operands._replace(y=matrix), scalars)
+
+
+def expand(
+    back_end: BackEnd,
+    y: Tensor,
+    hidden: Tensor,
+    b: list[Tensor],
+    routing: Tensor,
+    ranks: Tensor | None = None,
+    offset: int = 0,
+    add_inputs: bool = True,
+    **scalars: int,
+) -> None:
+    op, batch = Op.EXPAND if add_inputs else Op.EXPAND_WRITE, batch_of(routing, rows_of(y), b, None, ranks)
+    _write(back_end, y, offset, Operands(op, batch, b=b, hidden=hidden.flatten(1, -2)), scalars)
+
+
+def _expanded(
+    back_end: BackEnd, hidden: Tensor, b: list[Tensor], routing: Tensor, ranks: Tensor | None
+) -> Tensor:
+    delta = dense.new_delta(hidden, b)
+    expand(back_end, delta, hidden, b, routing, ranks, add_inputs=False)
+    return delta
+
+
+def add_lora(
+    back_end: BackEnd,
+    y: Tensor,
+    x: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    offset: int = 0,
+    **scalars: int,
+) -> None:
+    fused_moe_lora(back_end, y, x, a, b, routing, None, scaling, ranks, offset, True, **scalars)
+
+
+def fused_moe_lora(
+    back_end: BackEnd,
+    y: Tensor,
+    x: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    topk_weights: Tensor | None = None,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    offset: int = 0,
+    add_inputs: bool = True,
+    **scalars: int,
+) -> None:
+    batch = batch_of(routing, rows_of(y), [*a, *b], scaling, ranks, topk_weights)
+    operands = Operands(Op.ADD if add_inputs else Op.WRITE, batch, a, b, as_rows(x), is_w2=x.dim() == 3)
+    _write(back_end, y, offset, operands, scalars)
+
+
+def _linear_operands(
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+) -> tuple[Tensor, Operands]:
+    y, batch = x.new_empty((*x.shape[:-1], weight.shape[0])), batch_of(routing, rows_of(x), a, scaling, ranks)
+    bias = None if bias is None else bias.contiguous()
+    return y, Operands(Op.LINEAR, batch, a, b, as_rows(x), as_rows(y), None, weight, bias)
+
+
+def linear(
+    back_end: BackEnd,
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None = None,
+    scaling: Tensor | None = None,
+    ranks: Tensor | None = None,
+    **scalars: int,
+) -> Tensor:
+    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks)
+    if y.numel():
+        back_end.run(operands, scalars)
+    return y
+
+
+def _linear_with_hidden(
+    back_end: BackEnd,
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+    scalars: list[int],
+) -> tuple[Tensor, Tensor]:
+    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks)
+    named = dict(zip(SCALARS, scalars, strict=True))
+    hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
+    return y, x.new_zeros((len(a), rows_of(x), a[0].shape[-2])) if hidden is None else hidden.to(x.dtype)

@@ -1,4 +1,4 @@
-"""Reading a JSON file from anywhere, and writing a file that others may be reading."""
+"""Reading a JSON file, quoting a file in a message, and writing a file that others may be reading."""
 
 import json
 import os
@@ -8,6 +8,11 @@ from pathlib import Path
 from typing import Any
 
 _MAX_JSON_BYTES = 8 << 20
+
+
+def printable(message: object) -> str:
+    """For a message that quotes a file, whose escape codes a terminal would act on."""
+    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in str(message))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -144,11 +143,11 @@ class Pool:
         return list(packed.parameters.values())
 
     def save(self, name: str, folder: str | os.PathLike[str]) -> None:
-        """Write an adapter in PEFT's format. If this raises, the folder is as it was."""
+        """Write an adapter in PEFT's format. Wherever it stops, the folder holds the old one or the new."""
         adapted, pager = self._attached()
         packed = pager.packed(name)
         trainable.check_savable(name, packed)
-        writer.save(adapted, packed.values(), Path(folder))
+        writer.save(adapted, packed.values(), folder)
 
     def unload(self, name: str) -> None:
         """Forget an adapter."""

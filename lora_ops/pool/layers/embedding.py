@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_ops.functional import expand_, shrink_embedding
-from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
+from lora_ops.functional import shrink_embedding
+from lora_ops.pool.layers import token_rows
+from lora_ops.pool.layers.base import REPLACED, Base, Values, plus_expanded
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.slots.memory import Spec
@@ -31,7 +32,9 @@ class Embedding(MatrixLayer):
 
     def specs(self) -> dict[str, Spec]:
         weight = Spec((self.lora.in_features, self.lora.out_features), self.lora.dtype)
-        return super().specs() | {"weight": weight}
+        return (
+            super().specs() | {"weight": weight} | token_rows.specs(self.lora.out_features, self.lora.dtype)
+        )
 
     def replacement(self, weight: Tensor) -> Values:
         return {"weight": weight, REPLACED: torch.tensor(1, device="cpu")}
@@ -50,14 +53,14 @@ class Embedding(MatrixLayer):
         if self.needs(REPLACED):
             own = self.buffers["weight"].tensor[rows.row_slots(), ids.flatten()]
             y = self.where_replaced(rows, own * self.output_scale, y)
+        if self.needs(token_rows.TOKEN_IDS):
+            y = token_rows.in_embeddings(self, rows, y, ids, self.output_scale)
         if self.needs("rank"):
             adapters = self.lora.adapters(self.buffers)
             hidden = shrink_embedding(ids, adapters, rows.routing())
             if hidden.requires_grad and self.module.padding_idx is not None:
                 # As in the base and in PEFT, padding's own column is not trained.
                 hidden = torch.where(ids.reshape(-1, 1) == self.module.padding_idx, hidden.detach(), hidden)
-            if can_add_in_place(y, adapters):
-                expand_(y, hidden, adapters, rows.routing())
-            else:
-                y = plus_expanded(y, hidden, adapters, rows.routing())
+            # Adding in place, which only works without gradients, would round differently.
+            y = plus_expanded(y, hidden, adapters, rows.routing())
         return self.affine(rows, y)

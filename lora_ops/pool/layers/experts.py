@@ -15,7 +15,11 @@ from lora_ops.pool.layers.base import Base, Layer, can_add_in_place, plus_expand
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.slots.selection import Rows
 
-GATE_UP, DOWN = "gate_up_proj", "down_proj"
+GATE_UP, UP, DOWN = "gate_up_proj", "up_proj", "down_proj"
+
+
+def first_weight(module: Any) -> str:
+    return GATE_UP if getattr(module, "has_gate", True) else UP
 
 
 class Experts(Layer):
@@ -27,9 +31,11 @@ class Experts(Layer):
         self._grouped_mm = _grouped_mm
         self.count, dtype = len(module.down_proj), module.down_proj.dtype
         # Gate and up of rank r each are one matrix of rank 2r, and PEFT's "all-linear" saves them so.
-        max_ranks = {GATE_UP: min(2 * max_rank, checks.MAX_RANK), DOWN: max_rank}
+        max_ranks = {GATE_UP: min(2 * max_rank, checks.MAX_RANK), UP: max_rank, DOWN: max_rank}
+        self._first = first_weight(module)
         self.weights = {}
-        for name, rank in max_ranks.items():
+        for name in (self._first, DOWN):
+            rank = max_ranks[name]
             _, in_features, out_features = self._weight(name).shape
             self.weights[name] = LoraSlots(out_features, in_features, rank, dtype, (self.count,), f"{name}.")
         # Elsewhere on a GPU the grouped GEMM waits for the device, which a CUDA graph cannot.
@@ -56,8 +62,9 @@ class Experts(Layer):
             experts, torch.arange(self.count, device=self.device), right=True, out_int32=True
         )
 
-        x = self._project(GATE_UP, tokens.flatten(0, -2)[token], experts, ends, routing)
-        y = self._project(DOWN, module._apply_gate(x), experts, ends, routing)
+        x = self._project(self._first, tokens.flatten(0, -2)[token], experts, ends, routing)
+        x = module._apply_gate(x) if self._first == GATE_UP else module.act_fn(x)
+        y = self._project(DOWN, x, experts, ends, routing)
         place = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=self.device))
         weighted = y[place.view(topk_ids.shape)] * topk_weights[..., None]
         return weighted.sum(-2).to(tokens.dtype).view(tokens.shape)

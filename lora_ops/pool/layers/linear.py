@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fake_impls import checks
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink
+from lora_ops.pool.layers import token_rows
 from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
@@ -34,7 +35,7 @@ class Linear(MatrixLayer):
 
     def specs(self) -> dict[str, Spec]:
         weight = Spec((self._pieces * self._piece, self.lora.in_features), self.lora.dtype)
-        return super().specs() | {"weight": weight}
+        return super().specs() | {"weight": weight} | token_rows.specs(self.lora.in_features, self.lora.dtype)
 
     def replacement(self, weight: Tensor) -> Values:
         return {"weight": self.as_matrix(weight), REPLACED: torch.tensor(self._piece, device="cpu")}
@@ -46,16 +47,18 @@ class Linear(MatrixLayer):
         """`is_plain` says that `base` is the product of x with the module's weight and bias as they are."""
         module = self.module
         self.check_unmoved(module.weight, self.lora.dtype)
-        has_lora = self.needs("rank")
+        has_lora, has_tokens = self.needs("rank"), self.needs(token_rows.TOKEN_IDS)
         if self.needs(REPLACED):
             y = self.where_replaced(rows, self._replaced_linear(rows, x), base())
-        elif has_lora and is_plain:
+        elif has_lora and is_plain and not has_tokens:
             weight, adapters = self.as_matrix(module.weight), self.lora.adapters(self.buffers)
             return self.affine(
                 rows, linear(x, weight, adapters, rows.routing(), getattr(module, "bias", None))
             )
         else:
             y = base()
+        if has_tokens:
+            y = token_rows.in_logits(self, rows, y, x)
         return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
 
     def _replaced_linear(self, rows: Rows, x: Tensor) -> Tensor:

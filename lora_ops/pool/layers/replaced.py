@@ -42,4 +42,6 @@ class Replaced(Layer):
         return self.where_replaced(rows, torch.vmap(self._run)(tensors, sequences), base())
 
     def _run(self, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
-        return torch.func.functional_call(self._twin, tensors, (x,))
+        # The call swaps the module's tensors while it runs, so threads cannot share one.
+        twin = self._twin if torch.compiler.is_compiling() else _shallow_copy(self._twin)
+        return torch.func.functional_call(twin, tensors, (x,))

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from fake_impls import checks
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.embedding import Embedding
-from lora_ops.pool.layers.experts import DOWN, GATE_UP, Experts
+from lora_ops.pool.layers.experts import DOWN, Experts, first_weight
 from lora_ops.pool.layers.linear import Conv1D, Linear, OwnForward, Router
 from lora_ops.pool.layers.replaced import Replaced
+from lora_ops.pool.peft.patterns import Pattern, targets_budget
 
 
 class Obstacle(ValueError):
@@ -106,9 +107,9 @@ def _check_embedding(module: nn.Embedding, path: str) -> None:
 
 
 def _check_experts(module: Any) -> None:
-    if not all(hasattr(module, name) for name in (GATE_UP, DOWN, "is_transposed", "has_bias")):
-        raise Obstacle(f"{type(module).__name__} does not hold gated experts in the usual way")
-    for weight in (module.gate_up_proj, module.down_proj):
+    if not all(hasattr(module, name) for name in (first_weight(module), DOWN, "is_transposed", "has_bias")):
+        raise Obstacle(f"{type(module).__name__} does not hold its experts in the usual way")
+    for weight in (getattr(module, first_weight(module)), module.down_proj):
         _check_weight(weight)
     if getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False):
         raise Obstacle("experts with a norm of their own, or spread over processes, are not supported")
@@ -158,15 +159,12 @@ def matching(paths: Collection[str], targets: str | Collection[str], what: str) 
     return {path: found[path] for path in paths if path in found}
 
 
-def _patterns(targets: str | Collection[str]) -> dict[str, re.Pattern[str]]:
+def _patterns(targets: str | Collection[str]) -> dict[str, Pattern | re.Pattern[str]]:
     """As in PEFT, a string is a regular expression for whole paths, and a list holds paths or their tails."""
     if targets == "all-linear":
         raise ValueError("targets='all-linear' is not supported: targets=None adapts all that it can")
     if isinstance(targets, str):
-        try:
-            return {targets: re.compile(targets)}
-        except re.error as error:
-            raise ValueError(f"targets {targets!r} is no regular expression: {error}") from None
+        return {targets: Pattern("targets", targets, targets_budget())}
     if not isinstance(targets, Collection) or not all(isinstance(target, str) for target in targets):
         raise TypeError(f"targets must be None, a string or a list of strings, got {targets!r}")
     if not targets:

@@ -7,21 +7,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from lora_ops._files import printable
 from lora_ops.pool.peft.patterns import Budget, Patterns
+from lora_ops.pool.peft.targeting import Targets, names
 
 _Number = TypeVar("_Number", int, float)
 
-# Their values cannot change the result: the tensors' keys say which layers are adapted, and
-# `init_lora_weights` says whether an initialiser's settings were used.
+# They cannot change the result: `init_lora_weights` says whether an initialiser's settings were used.
 _INERT = frozenset({
     "auto_mapping", "base_model_name_or_path", "inference_mode", "revision", "task_type",
-    "ensure_weight_tying", "exclude_modules", "layers_pattern", "layers_to_transform", "target_modules",
     "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
     "fan_in_fan_out", "lora_dropout", "megatron_core", "merge_weights", "qalora_group_size",
     "runtime_config", "velora_config",
 })  # fmt: skip
 # PEFT takes even an empty dict in these for a variant with its default settings.
 _VARIANTS = ("arrow_config", "kasa_config", "monteclora_config", "use_bdlora")
+# `ensure_weight_tying` acts only where the config names a module so.
+_TIED_NAMES = ("embed_tokens", "lm_head")
 _BIASES = ("none", "all", "lora_only")
 _PLAIN_INITS = ("eva", "gaussian", "mica", "nora", "orthogonal")
 _BASE_ALTERING_INITS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
@@ -35,9 +37,9 @@ class _PerLayer(Generic[_Number]):
     patterns: Patterns
     overrides: list[_Number]
 
-    def at(self, path: str) -> _Number:
+    def at(self, *spellings: str) -> _Number:
         """Raises PatternError, without the file's name, if the patterns take too long."""
-        index = self.patterns.first(path)
+        index = next((own for own in map(self.patterns.first, spellings) if own is not None), None)
         return self.default if index is None else self.overrides[index]
 
 
@@ -48,12 +50,29 @@ class Config:
     use_rslora: bool
     use_dora: bool
     lora_bias: bool
-    target_parameters: tuple[str, ...]
+    targets: Targets
+    modules_to_save: frozenset[str]
+    # By the modules' names. None stands for the input embeddings.
+    token_indices: Mapping[str | None, list[int]]
+    ensure_weight_tying: bool
     peft_version: tuple[int, ...] | None
 
-    def scaling(self, path: str) -> float:
-        rank = self.rank.at(path)
-        return self.alpha.at(path) / (math.sqrt(rank) if self.use_rslora else rank)
+    @property
+    def ties_saved_modules(self) -> bool:
+        """Whether modules that are tied to the embeddings share the adapter's copy of them."""
+        saved = {name.rpartition(".")[2] for name in self.modules_to_save}
+        return self.ensure_weight_tying and not saved.isdisjoint(_TIED_NAMES)
+
+    @property
+    def ties_lora(self) -> bool:
+        """Whether they share the embeddings' A and B."""
+        return (
+            self.ensure_weight_tying and not self.ties_saved_modules and self.targets.names_any(_TIED_NAMES)
+        )
+
+    def scaling(self, *spellings: str) -> float:
+        rank = self.rank.at(*spellings)
+        return self.alpha.at(*spellings) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
 def parse(fields: Mapping[str, Any], source: str) -> Config:
@@ -63,7 +82,6 @@ def parse(fields: Mapping[str, Any], source: str) -> Config:
         _check_choice("peft_type", rest.pop("peft_type", "LORA"), ("LORA",))
         _check_choice("bias", rest.pop("bias", "none"), _BIASES)
         _check_init(rest.pop("init_lora_weights", True))
-        _names("modules_to_save", rest.pop("modules_to_save", None))
         budget = Budget()
         config = Config(
             rank=_per_layer(rest, "r", "rank_pattern", _rank, budget),
@@ -71,14 +89,17 @@ def parse(fields: Mapping[str, Any], source: str) -> Config:
             use_rslora=_flag("use_rslora", rest.pop("use_rslora", False)),
             use_dora=_flag("use_dora", rest.pop("use_dora", False)),
             lora_bias=_flag("lora_bias", rest.pop("lora_bias", False)),
-            target_parameters=_names("target_parameters", rest.pop("target_parameters", None)),
+            targets=Targets(rest),
+            modules_to_save=names("modules_to_save", rest.pop("modules_to_save", None)),
+            token_indices=_token_indices(rest.pop("trainable_token_indices", None)),
+            ensure_weight_tying=_flag("ensure_weight_tying", rest.pop("ensure_weight_tying", False)),
             peft_version=_version(rest.pop("peft_version", None)),
         )
         if config.use_dora and config.lora_bias:
             raise ValueError("use_dora and lora_bias are both on, which PEFT does not define")
         _check_switched_off(rest)
     except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
+        raise ValueError(printable(f"{source}: {error}")) from None
     return config
 
 
@@ -94,12 +115,16 @@ def _check_switched_off(rest: Mapping[str, Any]) -> None:
         raise ValueError(f"{shown} is not supported, and ignoring it could change the results")
 
 
-def _names(field: str, value: object) -> tuple[str, ...]:
-    if value is None:
-        return ()
-    if not isinstance(value, (list, tuple, set)) or not all(isinstance(name, str) for name in value):
-        raise ValueError(f"{field} must be a list of names, got {reprlib.repr(value)}")
-    return tuple(value)
+def _token_indices(value: object) -> dict[str | None, list[int]]:
+    by_name: Any = value if isinstance(value, Mapping) else {} if value is None else {None: value}
+    for name, ids in by_name.items():
+        are_ids = isinstance(ids, (list, tuple)) and all(type(own) is int and own >= 0 for own in ids)
+        if not are_ids or not (name is None or isinstance(name, str)):
+            raise ValueError(
+                "trainable_token_indices must be a list of token ids, or map modules to such lists, "
+                f"got {reprlib.repr(value)}"
+            )
+    return {name: list(ids) for name, ids in by_name.items() if ids}
 
 
 def _version(value: object) -> tuple[int, ...] | None:
@@ -137,7 +162,7 @@ def _rank(field: str, value: object) -> int:
 def _alpha(field: str, value: object) -> float:
     # The bound keeps the scaling finite in float32, and NaN fails it too.
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not abs(value) < 1e38:
-        raise ValueError(f"{field} must be a finite number, got {reprlib.repr(value)}")
+        raise ValueError(f"{field} must be a finite number below 1e38, got {reprlib.repr(value)}")
     return value
 
 

@@ -1,20 +1,18 @@
 """Unpacks the experts' A and B from the forms in which PEFT has saved them."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from lora_ops.pool.layers.base import Values
-from lora_ops.pool.layers.experts import DOWN, GATE_UP, Experts
+from lora_ops.pool.layers.experts import DOWN, GATE_UP, UP, Experts
 from lora_ops.pool.layers.lora_weights import LoraWeights
 from lora_ops.pool.peft import keys
 from lora_ops.pool.peft.config import Config
 from lora_ops.pool.peft.keys import Parts
 
-# The keys of a file from before transformers fused the experts.
-ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>[0-9]{1,9})\.(?P<projection>(gate|up|down)_proj|w[123])")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_MODULES = {GATE_UP: ("gate_proj", "up_proj", "w1", "w3"), UP: (UP,), DOWN: (DOWN, "w2")}
 # Earlier releases take the rows of an [E, N, K] weight for its in_features.
 _FIRST_UNSWAPPED = (0, 19)
 
@@ -24,18 +22,24 @@ def values(layer: Experts, found: list[Parts], config: Config, max_rank: int) ->
         if getattr(config, field):
             raise ValueError(f"{found[0].path} holds experts, on which {field} is not supported")
     weights = []
-    per_expert: dict[str, dict[tuple[int, str], Parts]] = {GATE_UP: {}, DOWN: {}}
+    per_expert: dict[str, dict[tuple[int, str], Parts]] = {name: {} for name in layer.weights}
     for parts in found:
-        if one := ONE_EXPERT.fullmatch(parts.path):
+        if one := keys.ONE_EXPERT.fullmatch(parts.path):
             projection = _PROJECTIONS.get(one["projection"], one["projection"])
-            own, place = per_expert[DOWN if projection == DOWN else GATE_UP], (int(one["index"]), projection)
-            if place[0] >= layer.count or place in own:
+            name = projection if projection in layer.weights else GATE_UP
+            if name not in layer.weights:
+                raise ValueError(f"{parts.path} matches nothing: {layer.path} has no gate")
+            place = int(one["index"]), projection
+            if place[0] >= layer.count or place in per_expert[name]:
                 raise ValueError(
                     f"{parts.path} matches nothing: {layer.path} has {layer.count} experts, once each"
                 )
-            own[place] = parts
+            # The model has no path for one expert.
+            parts.spellings = [path for path in parts.spellings if keys.ONE_EXPERT.fullmatch(path)]
+            _check_selected(parts, [one["experts"], layer.path], name, parts.spellings, config)
+            per_expert[name][place] = parts
         else:
-            weights.append(_fused(layer, parts, config, max_rank))
+            weights.append(_fused(layer, parts, len(found), config, max_rank))
     weights += [
         (name, _per_expert(layer, name, own, config, max_rank)) for name, own in per_expert.items() if own
     ]
@@ -46,8 +50,20 @@ def values(layer: Experts, found: list[Parts], config: Config, max_rank: int) ->
     }
 
 
-def _fused(layer: Experts, parts: Parts, config: Config, max_rank: int) -> tuple[str, LoraWeights]:
-    """The key does not say which weight it is for, but no two weights have the same pair of sizes."""
+def _check_selected(
+    parts: Parts, paths: Sequence[str], name: str, modules: Sequence[str], config: Config
+) -> None:
+    """By the weight's name, or by those of the `modules` that each expert once had for it."""
+    if not (config.targets.has_parameter(paths, name) or config.targets.has_module(modules)):
+        raise ValueError(
+            f"{parts.path} is for {name}, which neither target_parameters nor target_modules selects"
+        )
+
+
+def _fused(
+    layer: Experts, parts: Parts, pairs: int, config: Config, max_rank: int
+) -> tuple[str, LoraWeights]:
+    """The key does not say which weight it is for. `pairs` counts the file's pairs for this layer."""
     a, b = parts.take(keys.A), parts.take(keys.B)
     sizes = [*a.tensor.shape[1:], *b.tensor.shape[:1]]
     names = [
@@ -59,8 +75,11 @@ def _fused(layer: Experts, parts: Parts, config: Config, max_rank: int) -> tuple
         expected = " or ".join(f"{own.in_features} to {own.out_features}" for own in layer.weights.values())
         shapes = f"{list(a.tensor.shape)} and {list(b.tensor.shape)}"
         raise ValueError(f"{a.key} and its B must map {expected} features for this model, got {shapes}")
-    lora, path = layer.weights[names[0]], f"{parts.path.replace('.base_layer', '')}.{names[0]}"
-    rank = config.rank.at(path)
+    name = names[0] if len(names) == 1 else _up_or_down(layer, parts, pairs, config)
+    lora, spellings = layer.weights[name], [f"{path}.{name}" for path in parts.spellings]
+    modules = [f"{path}.0.{module}" for path in parts.spellings for module in _MODULES[name]]
+    _check_selected(parts, parts.spellings, name, modules, config)
+    rank, path = config.rank.at(*spellings), spellings[0]
     keys.check_rank(path, rank, lora.max_rank, max_rank)
 
     is_swapped = sizes[0] != lora.in_features
@@ -75,7 +94,17 @@ def _fused(layer: Experts, parts: Parts, config: Config, max_rank: int) -> tuple
     first = a.checked([layer.count * rank, sizes[0]], lora.dtype, reason).unflatten(0, (layer.count, rank))
     second = b.checked([sizes[1], layer.count * rank], lora.dtype, reason).unflatten(1, (rank, layer.count))
     pair = (second.permute(2, 1, 0), first.mT) if is_swapped else (first, second.permute(2, 0, 1))
-    return names[0], LoraWeights(*pair, config.scaling(path))
+    return name, LoraWeights(*pair, config.scaling(*spellings))
+
+
+def _up_or_down(layer: Experts, parts: Parts, pairs: int, config: Config) -> str:
+    """With no gate, the two weights have the same pair of sizes."""
+    if pairs > 1:  # PEFT wraps the module once for each parameter, the first innermost.
+        return UP if parts.path.endswith(".base_layer") else DOWN
+    names = [name for name in layer.weights if config.targets.has_parameter(parts.spellings, name)]
+    if len(names) != 1:
+        raise ValueError(f"{parts.path} is ambiguous: target_parameters must name one of {UP} and {DOWN}")
+    return names[0]
 
 
 def _per_expert(
@@ -84,14 +113,16 @@ def _per_expert(
     """Gate takes the first ranks and up the rest. What the file lacks is zero."""
     lora, half = layer.weights[name], layer.weights[name].out_features // 2
     outputs = {DOWN: slice(None), "gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
-    if getattr(layer.module, "is_concatenated", True):
+    if name == UP:
+        outputs[UP] = slice(None)
+    elif getattr(layer.module, "is_concatenated", True):
         outputs |= {"gate_proj": slice(half), "up_proj": slice(half, None)}
-    ranks = {place: config.rank.at(parts.path) for place, parts in found.items()}
+    ranks = {place: config.rank.at(*parts.spellings) for place, parts in found.items()}
     widest = {own: max((r for (_, p), r in ranks.items() if p == own), default=0) for own in outputs}
     keys.check_rank(f"{layer.path}.{name}", total := sum(widest.values()), lora.max_rank, max_rank)
 
     # The slot has one scaling. With the largest, no B grows.
-    scalings = {place: config.scaling(parts.path) for place, parts in found.items()}
+    scalings = {place: config.scaling(*parts.spellings) for place, parts in found.items()}
     scaling = max(scalings.values(), key=abs) or 1.0
     a = torch.zeros(layer.count, total, lora.in_features, dtype=lora.dtype, device="cpu")
     b = a.new_zeros(layer.count, lora.out_features, total)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ID = re.compile(
-    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<subfolder>(?:/\w[\w.+= -]*)*)(?:@(?P<revision>\w[\w./+-]*))?", re.ASCII
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<subfolder>(?:/\w[\w.+= -]*)*)/?(?:@(?P<revision>\w[\w./+-]*?)/?)?",
+    re.ASCII,
 )
 
 
@@ -49,8 +50,10 @@ def _first_present(where: Address, names: Sequence[str]) -> Path:
         try:
             return Path(hf_hub_download(where.repo, name, subfolder=where.subfolder, revision=where.revision))
         except errors.EntryNotFoundError as error:
+            _check_not_refused(error)
             failures.append(error)
         except Exception as error:  # Each transport under huggingface_hub has its own types.
+            _check_not_refused(error)
             raise ValueError(f"the download of {name} from the hub failed: {error}") from error
     wanted = " or ".join(names)
     if any(isinstance(error, errors.LocalEntryNotFoundError) for error in failures):
@@ -58,3 +61,16 @@ def _first_present(where: Address, names: Sequence[str]) -> Path:
     else:
         reason = "the hub's repository"
     raise ValueError(f"{reason} has no {wanted}") from failures[0]
+
+
+def _check_not_refused(error: Exception) -> None:
+    """huggingface_hub reports most of the hub's refusals as a file that is missing from its cache."""
+    for own in (error, error.__cause__):
+        status = getattr(getattr(own, "response", None), "status_code", None)
+        if status in (401, 403):
+            raise ValueError(
+                f"the hub refused access ({status}): the repository is gated, private or misspelled. "
+                "Ask for access on its page, and log in with a token that may read it"
+            ) from error
+        if status is not None and status != 404:
+            raise ValueError(f"the hub answered with status {status}") from error

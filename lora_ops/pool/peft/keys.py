@@ -10,8 +10,48 @@ from torch import Tensor
 PREFIX = "base_model.model."
 A, B, BIAS, MAGNITUDE = "lora_A.weight", "lora_B.weight", "lora_B.bias", "lora_magnitude_vector"
 EMBEDDING_A, EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
+TOKEN_ROWS = "trainable_tokens_delta"
+# The paths of a file from before transformers fused the experts.
+ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>[0-9]{1,9})\.(?P<projection>(gate|up|down)_proj|w[123])")
 
-_LORA_KEY = re.compile(re.escape(PREFIX) + r"(?P<path>.+?)\.(?P<part>lora_.+)")
+# torch.compile, activation checkpointing and FSDP add these steps to a path, and DDP adds `module` in front.
+_TORCH_STEPS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PREFIX = re.compile(r"^(?:(?:_orig_mod|module)\.)*base_model\.(?:_orig_mod\.)?model\.")
+# The steps of PEFT's wrappers. That for `modules_to_save` holds the adapter's copy and the original.
+_PEFT_STEPS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save(\.default)?)(?=\.|$)")
+_LORA_KEY = re.compile(r"(?P<path>.+?)\.(?P<part>lora_.+)")
+
+
+class Key(NamedTuple):
+    path: str  # of the module, without any wrapper's steps
+    wrapped_path: str  # with PyTorch's, as the config's patterns may have them
+    part: str  # what follows the path
+    depth: int  # how many of PEFT's layers wrap the one that holds it
+    is_copy: bool | None  # for `modules_to_save`; None where the key does not say
+
+    @property
+    def is_lora(self) -> bool:
+        return self.part.startswith("lora_")
+
+
+def parse(key: str) -> Key:
+    """A live PEFT model also has its adapter's name in the part."""
+    rest = _PREFIX.sub("", key)
+    if found := _LORA_KEY.fullmatch(rest):
+        path = found["path"]
+        part = found["part"].replace(".default", "").replace(f"{MAGNITUDE}.weight", MAGNITUDE)
+    else:
+        path, _, part = rest.replace(f"{TOKEN_ROWS}.default", TOKEN_ROWS).rpartition(".")
+    steps, wrapped = path.split("."), _PEFT_STEPS.sub("", path)
+    is_original = "base_layer" in steps or "original_module" in steps
+    is_copy = True if "modules_to_save" in steps else False if is_original else None
+    if found and (is_copy or "original_module" in steps):
+        wrapped = path  # PEFT no longer adapts a module that it copies, so this must match nothing.
+    return Key(unwrapped(wrapped), wrapped, part, steps.count("base_layer"), is_copy)
+
+
+def unwrapped(path: str) -> str:
+    return ".".join(step for step in path.split(".") if step not in _TORCH_STEPS)
 
 
 class Entry(NamedTuple):
@@ -42,24 +82,21 @@ def entry_of(key: object, tensor: object) -> Entry:
     return Entry(key, tensor)
 
 
-def split_lora_key(key: str) -> tuple[str, str] | None:
-    """The path and the part. A live PEFT model also has its adapter's name in the part."""
-    if found := _LORA_KEY.fullmatch(key):
-        return found["path"], found["part"].replace(".default", "").replace(f"{MAGNITUDE}.weight", MAGNITUDE)
-    return None
-
-
 class Parts:
-    """The LoRA tensors under one path, as the file spells it. Each must be taken."""
+    """The LoRA tensors under one path. Each must be taken."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, spellings: Sequence[str]) -> None:
+        """`path` is as the file has it. The config may spell it in any of the other ways."""
+        self.path, self.spellings = path, spellings
         self._entries: dict[str, Entry] = {}
 
     def add(self, part: str, entry: Entry) -> None:
         if part in self._entries:
             raise ValueError(f"{entry.key} and {self._entries[part].key} are the same tensor of one layer")
         self._entries[part] = entry
+
+    def get(self, part: str) -> Entry | None:
+        return self._entries.get(part)
 
     def take(self, part: str, why: str = "the layer's other tensors are there") -> Entry:
         if part not in self._entries:

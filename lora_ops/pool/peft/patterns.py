@@ -40,17 +40,22 @@ class Budget:
     seconds: float = 0.75
 
 
-class Pattern:
-    """A regular expression for whole paths. `label` names it in errors, and `before` is put in front."""
+def targets_budget() -> Budget:
+    """For an expression that selects modules: a program may have joined thousands of paths into one."""
+    return Budget(size=200_000, seconds=2)
 
-    def __init__(self, label: str, text: str, budget: Budget, before: str = "") -> None:
+
+class Pattern:
+    """A regular expression for whole paths, between `before` and `after`. `label` names it in errors."""
+
+    def __init__(self, label: str, text: str, budget: Budget, before: str = "", after: str = "") -> None:
         self._label, self._budget = f"{label} {reprlib.repr(text)}", budget
         if len(text) < budget.size and (found := _OTHER_DIALECT.search(text)):
             raise self._refusal(f"is no regular expression that is supported, at position {found.start()}")
         budget.size -= _SIZE_OF_EMPTY_PATTERN + (_size(text) if len(text) < budget.size else len(text))
         if budget.size <= 0:
             raise self._refusal("and any before it are too long, with their repeats written out")
-        whole = f"{before}(?:{text})" if before else text
+        whole = f"{before}(?:{text}){after}" if before else text
         try:
             re.compile(text)
             self._compiled = regex.compile(whole, regex.VERSION0, cache_pattern=False)

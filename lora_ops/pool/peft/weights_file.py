@@ -34,7 +34,7 @@ def _decoding(file: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Damaged bytes can raise nearly any type.
-        raise ValueError(f"{file} is cut off or damaged") from error
+        raise ValueError(f"{file} is cut off or damaged: {error!s:.200}") from None
 
 
 def _read_safetensors(file: Path) -> Mapping[str, Any]:

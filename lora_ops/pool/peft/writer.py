@@ -3,9 +3,7 @@
 import json
 import os
 import re
-import shutil
 import statistics
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +11,6 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor, nn
 
-from lora_ops._files import replace_file
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
@@ -22,11 +19,15 @@ from lora_ops.pool.layers.lora_weights import LoraWeights
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft import keys
-from lora_ops.pool.peft.files import CONFIG, WEIGHTS
+from lora_ops.pool.peft.folder import write
 from lora_ops.pool.slots.memory import SlotBuffer
 
 # The release whose layout of the experts' A and B this is.
 _PEFT_VERSION = "0.22.0"
+# Embeddings whose parent reads their `num_embeddings` or `padding_idx`, by its class and their name.
+_READ_BY_PARENT = {("WhisperEncoder", "embed_positions"), ("KyutaiSpeechToTextEmbeddings", "embed_tokens")}
+# In these models PEFT refuses `out_proj` as a module, but adapts its weight as a parameter.
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 class _Target(NamedTuple):
@@ -37,24 +38,42 @@ class _Target(NamedTuple):
     tensors: dict[str, Tensor]  # by their keys, without the prefix
 
 
-def save(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], folder: Path) -> None:
+def save(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], folder: str | os.PathLike[str]) -> None:
+    if not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"folder must be a path, got {type(folder).__name__}")
+    if folder == "":
+        raise ValueError("folder is an empty string: give '.' for the working directory")
+    for layer in _layers_of(adapted, values):
+        if not can_peft_wrap(adapted.model, layer):
+            raise ValueError(
+                f"PEFT could not run this adapter, since its wrapper for {layer.path} hides attributes that "
+                "the model reads. Leave that module out of the targets"
+            )
     tensors, config = state_dict_and_config(adapted, values)
     if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
     weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
-    _write(folder.expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
+    write(Path(folder).expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
+
+
+def can_peft_wrap(model: nn.Module, layer: Layer) -> bool:
+    parent, _, name = layer.path.rpartition(".")
+    return (type(model.get_submodule(parent)).__name__, name) not in _READ_BY_PARENT
+
+
+def _layers_of(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]) -> list[Layer]:
+    return [
+        layer for layer in adapted.targets.values() if any(own in values for own in layer.buffers.values())
+    ]
 
 
 def state_dict_and_config(
     adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Copies of an adapter's A and B on the host, under PEFT's keys, and the fields of its config."""
-    layers = [
-        layer
-        for layer in adapted.targets.values()
-        if any(buffer in values for buffer in layer.buffers.values())
-    ]
-    targets = [target for layer in layers for target in _targets(layer, values)]
+    layers = _layers_of(adapted, values)
+    is_mamba = getattr(getattr(adapted.model, "config", None), "model_type", None) in _MAMBA_TYPES
+    targets = [target for layer in layers for target in _targets(layer, values, is_mamba)]
     tensors = {
         keys.PREFIX + key: tensor.detach().to("cpu", copy=True).contiguous()
         for target in targets
@@ -65,14 +84,15 @@ def state_dict_and_config(
     return tensors, config
 
 
-def _targets(layer: Layer, values: Mapping[SlotBuffer, Tensor]) -> Iterator[_Target]:
+def _targets(layer: Layer, values: Mapping[SlotBuffer, Tensor], is_mamba: bool) -> Iterator[_Target]:
     own = {name: values[buffer] for name, buffer in layer.buffers.items() if buffer in values}
     if isinstance(layer, MatrixLayer):
         a, b, scaling = layer.lora.weights(own)
         parts = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)
-        name = f"{layer.path}.weight" if isinstance(layer, Router) else layer.path
+        is_parameter = isinstance(layer, Router) or (is_mamba and layer.path.endswith(".out_proj"))
+        name = layer.path + ".weight" * is_parameter
         tensors = {f"{layer.path}.{part}": matrix for part, matrix in zip(parts, (a, b), strict=True)}
-        yield _Target(name, isinstance(layer, Router), len(a), scaling / layer.output_scale, tensors)
+        yield _Target(name, is_parameter, len(a), scaling / layer.output_scale, tensors)
     elif isinstance(layer, Experts):
         found = {
             name: weight.weights(own) for name, weight in layer.weights.items() if weight.rank_name in own
@@ -117,40 +137,3 @@ def _base_fields(model: nn.Module) -> dict[str, Any]:
 def _alpha(value: float) -> float:
     """The slots hold scalings in float32, which would turn 8 into 7.9999998."""
     return round(value) if abs(value - round(value)) <= 2e-7 * abs(value) else value
-
-
-def _write(folder: Path, config: bytes, weights: bytes) -> None:
-    """No reader ever pairs one adapter's config with another's weights, and other files there stay."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file, and an adapter needs a folder")
-    exists = folder.exists()
-    draft = (folder if exists else folder.parent) / f".{folder.name}.{uuid.uuid4().hex}.tmp"
-    draft.mkdir(parents=True)
-    try:
-        replace_file(draft / CONFIG, config)
-        replace_file(draft / WEIGHTS, weights)
-        if not exists:
-            draft.rename(folder)
-        elif (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes() == config:
-            os.replace(draft / WEIGHTS, folder / WEIGHTS)
-        else:
-            _swap_files(draft, folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _swap_files(draft: Path, folder: Path) -> None:
-    """The config leaves first and comes last, so in between the folder is not taken for an adapter."""
-    moves = [
-        (folder / name, draft / f"old-{name}") for name in (CONFIG, WEIGHTS) if (folder / name).is_file()
-    ]
-    moves += [(draft / name, folder / name) for name in (WEIGHTS, CONFIG)]
-    done = 0
-    try:
-        for source, destination in moves:
-            os.replace(source, destination)
-            done += 1
-    except BaseException:
-        for source, destination in reversed(moves[:done]):
-            os.replace(destination, source)
-        raise

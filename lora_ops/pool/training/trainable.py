@@ -1,6 +1,5 @@
 """New adapters, and which loaded ones can be trained, resumed and saved."""
 
-import math
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.targets import matching
 from lora_ops.pool.model import AdaptedModel
+from lora_ops.pool.peft.writer import can_peft_wrap
 from lora_ops.pool.slots.adapter import PackedAdapter
 
 _DROPOUT = "lora_dropout"
-_OWN_TENSORS = "replaced tensors (modules_to_save or bias)"
+_OWN_TENSORS = "replaced tensors (modules_to_save, bias or trainable_token_indices)"
 
 
 def initial(
@@ -19,10 +19,12 @@ def initial(
 ) -> dict[Layer, Values]:
     if isinstance(alpha, bool) or not isinstance(alpha, Real):
         raise TypeError(f"alpha must be a number, got {type(alpha).__name__}")
-    if not math.isfinite(alpha):
-        raise ValueError(f"alpha must be finite, got {alpha}")
+    if not abs(alpha) < 1e38:
+        raise ValueError(f"alpha must be finite, and below 1e38 to fit float32, got {alpha}")
     layers = {layer.path: layer for layer in adapted.targets.values()}
-    paths = layers if targets is None else matching(layers, targets, "layer that attach has adapted")
+    paths: Collection[str] = [path for path, layer in layers.items() if can_peft_wrap(adapted.model, layer)]
+    if targets is not None:
+        paths = matching(layers, targets, "layer that attach has adapted")
     return {layers[path]: layers[path].initial(rank, float(alpha) / rank) for path in paths}
 
 

@@ -19,7 +19,7 @@ def test_peft_defaults_are_ours():
     full, empty = parse(peft.LoraConfig().to_dict(), "full"), parse({}, "empty")
     for config in (full, empty):
         assert (config.rank.at("q"), config.scaling("q")) == (8, 1)
-        assert (config.use_dora, config.lora_bias, config.target_parameters) == (False, False, ())
+        assert (config.use_dora, config.lora_bias, config.token_indices) == (False, False, {})
     assert full.peft_version[:2] == tuple(map(int, peft.__version__.split(".")[:2]))
     assert empty.peft_version is None
 
@@ -36,7 +36,12 @@ def test_versions(text, version):
     [
         {"alora_invocation_tokens": [0]},
         {"layer_replication": [[0, 2]]},
-        {"trainable_token_indices": {"embed_tokens": [0]}},
+        {"trainable_token_indices": {"embed_tokens": [-1]}},
+        {"trainable_token_indices": [0.5]},
+        {"target_modules": "("},
+        {"exclude_modules": [1]},
+        {"layers_to_transform": "1"},
+        {"layers_pattern": ["("]},
         {"use_qalora": True},
         {"megatron_config": {"tensor_model_parallel_size": 2}},
         *({field: {}} for field in ("use_bdlora", "arrow_config", "kasa_config", "monteclora_config")),

@@ -164,10 +164,7 @@ def test_unreadable_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        *(
-            (path, "is not a folder")
-            for path in ("sql", "./a/b", "../a/b", "/a/b", "~/a/b", "a/b/", "a/../b")
-        ),
+        *((path, "is not a folder") for path in ("sql", "./a/b", "../a/b", "/a/b", "~/a/b", "a/../b")),
         (Path("owner/name"), "is not a folder"),
         ("adapters/slq", "is not a folder"),
         (f"adapters/sql/{SAFE}", "is a file: give the folder"),

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.pool.models import (
-    CONFIG,
     WEIGHTS,
     assert_mix_matches_peft,
     logits,
@@ -189,7 +188,6 @@ def test_an_untied_models_embeddings_do_not_fit_a_tied_one(tmp_path):
 @pytest.mark.parametrize(
     ("family", "fields", "message"),
     [
-        ("llama", dict(trainable_token_indices=[3]), f"{CONFIG}: trainable_token_indices"),
         ("opt", on("embed_positions"), f"{WEIGHTS}: .*embed_positions.* not adapted"),
         ("t5", on("relative_attention_bias"), f"{WEIGHTS}: .*relative_attention_bias.* not adapted"),
     ],

@@ -156,7 +156,7 @@ def test_another_models_adapter(assert_refused, tmp_path):
         ("alora_invocation_tokens", [0]),
         ("layer_replication", [[0, 2]]),
         ("target_parameters", "experts.down_proj"),
-        ("trainable_token_indices", [0]),
+        ("trainable_token_indices", 0),
         ("use_something_new", True),
         ("use_rslora", "false"),
         ("r", 0),

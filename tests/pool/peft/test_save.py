@@ -63,7 +63,7 @@ def test_a_loaded_adapter(family, fields, tmp_path):
     assert_peft_and_the_pool_load_it(base, model, pool, tmp_path)
 
 
-@pytest.mark.parametrize("failing", range(6))
+@pytest.mark.parametrize("failing", range(3))
 def test_a_failed_save_leaves_the_folder_as_it_was(pool, tmp_path, monkeypatch, failing):
     pool.save("sql", tmp_path)
     (tmp_path / "optimizer.pt").write_bytes(b"state")

@@ -1,87 +1,89 @@
-"""Reads JSON that people have edited, so that every complaint names the file and the key."""
+"""Reads JSON that people have edited against a pydantic schema. Every error names the file and the key."""
 
 import json
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    StrictInt,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
 
 
 class _Object(dict[str, Any]):
-    """JSON would silently keep the last of two equal keys."""
+    """`json` would silently keep the last of two equal keys."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
-        keys = [key for key, _ in pairs]
-        self.repeated = [key for key in self if keys.count(key) > 1] if len(keys) > len(self) else []
+        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
 
 
-class Node(NamedTuple):
-    """A value in a file, and the keys that lead to it."""
+def _without_repeats(value: Any) -> Any:
+    if not isinstance(value, _Object):
+        raise ValueError("Input should be an object")
+    if value.repeated:
+        raise ValueError(f"{value.repeated[0]} is given twice")
+    return value
 
-    path: Path
-    key: str
-    value: Any
 
-    def fail(self, complaint: str) -> NoReturn:
-        raise ValueError(f"{self.path}: {self.key or 'the top level'} {complaint}")
+def object_of(
+    fields: dict[str, Any], required: Collection[str] = (), extra: Literal["forbid", "ignore"] = "forbid"
+) -> Any:
+    """The schema of an object, which gives a dict of the fields that it has."""
+    members: Any = {name: (schema, ... if name in required else None) for name, schema in fields.items()}
+    model = create_model("Object", __config__=ConfigDict(extra=extra), **members)
+    as_dict = AfterValidator(
+        lambda found: {name: value for name, value in found if name in found.model_fields_set}
+    )
+    return Annotated[model, BeforeValidator(_without_repeats), as_dict]
 
-    def refuse(self, expected: str) -> NoReturn:
-        came = json.dumps(self.value)
-        self.fail(f"must be {expected}, got {came if len(came) <= 60 else came[:57] + '...'}")
 
-    def child(self, name: str, value: Any = None) -> "Node":
-        return Node(self.path, f"{self.key}.{name}" if self.key else name, value)
+def numbered(member: Any) -> Any:
+    """The schema of an object whose keys are whole numbers. They stay strings."""
+    key = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,18}$")]
+    return Annotated[dict[key, member], BeforeValidator(_without_repeats)]
 
-    def members(
-        self, known: Collection[str] | None = None, required: Collection[str] = ()
-    ) -> dict[str, "Node"]:
-        if not isinstance(self.value, dict):
-            self.refuse("an object")
-        for name in getattr(self.value, "repeated", ()):
-            self.child(name).fail("is given twice")
-        for name in self.value:
-            if known is not None and name not in known:
-                self.child(name).fail(f"is not a key here; expected one of {', '.join(known)}")
-        for name in required:
-            if name not in self.value:
-                self.child(name).fail("is missing")
-        return {name: self.child(name, value) for name, value in self.value.items()}
 
-    def numbered(self) -> dict[int, "Node"]:
-        """The members of an object whose keys are whole numbers."""
-        members = {}
-        for name, member in self.members().items():
-            if not (name.isascii() and name.isdigit() and len(name) <= 18):
-                member.fail("is not a key here; expected a whole number")
-            if int(name) in members:
-                member.fail("is given twice")
-            members[int(name)] = member
-        return members
+def integer(allowed: Sequence[int], or_zero: bool = False) -> Any:
+    choices = (
+        f"from {allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else f"one of {list(allowed)}"
+    )
 
-    def elements(self) -> list["Node"]:
-        if not isinstance(self.value, list):
-            self.refuse("a list")
-        return [Node(self.path, f"{self.key}[{index}]", value) for index, value in enumerate(self.value)]
+    def check(value: int) -> int:
+        if value not in allowed and not (or_zero and value == 0):
+            raise ValueError(f"Input should be {choices}")
+        return value
 
-    def integer(self, allowed: Sequence[int]) -> int:
-        if type(self.value) is not int or self.value not in allowed:
-            is_range = isinstance(allowed, range)
-            self.refuse(
-                f"a whole number from {allowed[0]} to {allowed[-1]}"
-                if is_range
-                else f"one of {list(allowed)}"
-            )
-        return self.value
+    return Annotated[StrictInt, AfterValidator(check)]
 
 
 def read_text(path: Path) -> str:
-    """In UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace")
+    content = path.read_bytes()
+    return content.decode(json.detect_encoding(content), errors="replace")
 
 
-def parse(path: Path, text: str) -> Node:
+def parse(path: Path, text: str) -> Any:
     try:
-        return Node(path, "", json.loads(text, object_pairs_hook=_Object))
+        return json.loads(text, object_pairs_hook=_Object)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: not valid JSON: {error}") from None
+
+
+def validated(path: Path, value: Any, schema: TypeAdapter[Any], under: str = "") -> Any:
+    """`under` is the value's key, if it is not the whole file."""
+    try:
+        return schema.validate_python(value)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"] if step != "[key]"]
+    key = (under + "".join(steps)).lstrip(".") or "the top level"
+    got = "" if isinstance(error["input"], dict) else f", got {json.dumps(error['input']):.60}"
+    raise ValueError(f"{path}: {key}: {error['msg'].removeprefix('Value error, ')}{got}")

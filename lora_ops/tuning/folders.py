@@ -9,7 +9,7 @@ from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import vllm_file
 from lora_ops.tuning.configs import Call, Config, Op, Shape, Target
-from lora_ops.tuning.documents import Node, parse, read_text
+from lora_ops.tuning.documents import read_text
 from lora_ops.tuning.table_file import VALUES, VERSION_KEY, entry_name, file_name, misnamed, table_of
 
 
@@ -38,20 +38,20 @@ class Folder:
         self._vllm_tables: dict[str, vllm_file.VllmTable] = {}
         gpus = [_spelling(gpu) for gpu in (target.name, target.architecture) if gpu]
         vllm_kinds = {_spelling(f"{target.name}_{own}"): own for own in vllm_file.KINDS if target.name}
-        roots = []
+        tables = []
         # The file that `lora-ops tune` writes comes first, so that a copy left beside it cannot shadow it.
         for path in sorted(folder.iterdir(), key=lambda path: (_spelling(path.stem) not in gpus, path.name)):
             if path.suffix.lower() != ".json" or path.name.startswith(".") or not path.is_file():
                 continue
             if vllm_kind := vllm_kinds.get(_spelling(path.stem)):
                 self._vllm_tables[vllm_kind] = vllm_file.read_vllm_table(path, vllm_kind)
-            elif root := _root_if_for(gpus, path):
-                roots.append((root, *table_of(root)))
+            elif (text := _text_if_for(gpus, path)) is not None:
+                tables.append((path, *table_of(path, text)))
         for gpu in gpus:
-            for root, table, places in roots:
+            for path, table, places in tables:
                 if _spelling(table.gpu) == gpu:
                     for (op, shape), plan in table.plans.items():
-                        self._add(op, shape, plan, Source(kind, root.path, places[op, shape]))
+                        self._add(op, shape, plan, Source(kind, path, places[op, shape]))
 
     def _add(self, op: Op, shape: Shape, plan: Plan, place: Source) -> None:
         sources = {
@@ -92,7 +92,7 @@ def _spelling(gpu: str) -> str:
     return file_name(gpu).lower()
 
 
-def _root_if_for(gpus: list[str], path: Path) -> Node | None:
+def _text_if_for(gpus: list[str], path: Path) -> str | None:
     """Goes by the text, so that a broken file is an error only for the GPU that it was meant for."""
     is_named_so = _spelling(path.stem) in gpus
     try:
@@ -108,4 +108,4 @@ def _root_if_for(gpus: list[str], path: Path) -> Node | None:
         if is_named_so:
             raise misnamed(path, named[0])
         return None
-    return parse(path, text)
+    return text

@@ -5,11 +5,14 @@ that an earlier release would refuse or misread needs a new version. The keys "l
 stay as they are in every version, so that any release can tell whose table it has before it.
 """
 
+import functools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, TypeAdapter
 
 from fake_impls import checks
 from lora_ops._files import replace_file
@@ -17,7 +20,7 @@ from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape
-from lora_ops.tuning.documents import Node, parse, read_text
+from lora_ops.tuning.documents import integer, numbered, object_of, parse, read_text, validated
 
 VERSION_KEY = "lora_ops_table"
 VERSION = 1
@@ -34,7 +37,7 @@ _ADD_KERNELS = [key for key in VALUES if key not in _BY_KEY or not _BY_KEY[key].
 
 
 class Table(NamedTuple):
-    """Plans for Op.ADD and Op.LINEAR at rounded shapes. A field of 0 is left to the rules."""
+    """Plans for Op.ADD and Op.LINEAR at rounded shapes. A field of 0 is left to the heuristics."""
 
     gpu: str  # a device's name, or an architecture such as "sm90"
     plans: dict[tuple[Op, Shape], Plan]
@@ -50,97 +53,108 @@ def misnamed(path: Path, gpu: str) -> ValueError:
 
 
 def entry_name(op: Op, shape: Shape, kernel: str) -> str:
-    """The key of one kernel's tiles, under its layer and row count."""
+    """The key of one kernel's config, under its layer and row count."""
     if op is Op.LINEAR:
         return f"linear.{kernel}"
     return f"{'w2' if shape.is_w2 else 'w13'}_{kernel}" if shape.top_k else kernel
 
 
+@functools.cache
+def _schemas() -> dict[str, TypeAdapter[Any]]:
+    size = integer(SIZES)
+    kernels = {
+        kernel: object_of({field: integer(allowed, or_zero=True) for field, allowed in values.items()})
+        for kernel, values in VALUES.items()
+    }
+    dense = {kernel: kernels[kernel] for kernel in _ADD_KERNELS}
+    experts = {f"{gemm}_{kernel}": schema for gemm in ("w13", "w2") for kernel, schema in dense.items()}
+    layer = {
+        "inputs": size,
+        "widths": Annotated[list[size], Field(min_length=1, max_length=checks.MAX_SLICES)],  # type: ignore[valid-type]
+        "rank": integer(range(1, checks.MAX_RANK + 1)),
+        "rows": numbered(object_of(dense | {"linear": object_of(kernels)})),
+    }
+    expert_layer = layer | {
+        "experts": integer(range(1, checks.MAX_EXPERTS + 1)),
+        "top_k": size,
+        "rows": numbered(object_of(experts)),
+    }
+    optional = {"element_size": integer((2, 4))}
+    table = {VERSION_KEY: size, "gpu": Annotated[str, Field(pattern=r"\S")], "layers": list}
+    schemas = {
+        "version": object_of({VERSION_KEY: size}, [VERSION_KEY], extra="ignore"),
+        "table": object_of(table | {"notes": Any}, table),
+        "dense": object_of(layer | optional, layer),
+        "experts": object_of(expert_layer | optional, expert_layer),
+    }
+    return {name: TypeAdapter(schema) for name, schema in schemas.items()}
+
+
 def read_table(path: Path) -> Table:
     """Raises a ValueError that names the file and the key if the table is malformed."""
-    return table_of(parse(path, read_text(path)))[0]
+    return table_of(path, read_text(path))[0]
 
 
-def table_of(root: Node) -> tuple[Table, dict[tuple[Op, Shape], str]]:
+def table_of(path: Path, text: str) -> tuple[Table, dict[tuple[Op, Shape], str]]:
     """The table, and for each plan the key of its row count."""
-    version = root.members(required=[VERSION_KEY])[VERSION_KEY]
-    if version.integer(SIZES) > VERSION:
-        version.fail(
-            f"is version {version.value}, and this release reads up to version {VERSION}: upgrade lora-ops"
+    document, schemas = parse(path, text), _schemas()
+    if (version := validated(path, document, schemas["version"])[VERSION_KEY]) > VERSION:
+        raise ValueError(
+            f"{path}: {VERSION_KEY} is version {version}, and this release reads up to version {VERSION}: "
+            "upgrade lora-ops"
         )
-    members = root.members([VERSION_KEY, "gpu", "notes", "layers"], required=["gpu", "layers"])
-    if not isinstance(members["gpu"].value, str) or not members["gpu"].value.strip():
-        members["gpu"].refuse("the name of a GPU or of an architecture")
-    notes = members["notes"].value if "notes" in members else None
-    table, places = Table(members["gpu"].value, {}, notes), dict[tuple[Op, Shape], str]()
-    for layer in members["layers"].elements():
-        for shape, entries in _row_counts(layer):
-            for key, plan in _plans(shape, entries):
+    root = validated(path, document, schemas["table"])
+    table, places = Table(root["gpu"], {}, root.get("notes")), dict[tuple[Op, Shape], str]()
+    for index, layer in enumerate(root["layers"]):
+        has_experts = isinstance(layer, dict) and ("experts" in layer or "top_k" in layer)
+        layer = validated(path, layer, schemas["experts" if has_experts else "dense"], f"layers[{index}]")
+        for rows, entries in layer["rows"].items():
+            place = f"layers[{index}].rows.{rows}"
+            for key, plan in _plans(_shape(layer, int(rows)), entries, f"{path}: {place}"):
                 if key in places:
-                    entries.fail(f"is for the same layer and rows as {places[key]}")
-                table.plans[key], places[key] = plan, entries.key
+                    raise ValueError(f"{path}: {place} is for the same layer and rows as {places[key]}")
+                table.plans[key], places[key] = plan, place
     return table, places
 
 
-def _row_counts(layer: Node) -> Iterator[tuple[Shape, Node]]:
-    required = ["inputs", "widths", "rank", "rows"]
-    members = layer.members([*required, "element_size", "experts", "top_k"], required)
-    out_features = tuple(width.integer(SIZES) for width in members["widths"].elements())
-    if not 1 <= len(out_features) <= checks.MAX_SLICES:
-        members["widths"].refuse(f"a list of 1 to {checks.MAX_SLICES} widths")
-    rank = members["rank"].integer(range(1, checks.MAX_RANK + 1))
-    itemsize = members["element_size"].integer((2, 4)) if "element_size" in members else 2
-    shape = Shape(0, members["inputs"].integer(SIZES), out_features, rank, itemsize)
-    if "experts" in members or "top_k" in members:
-        layer.members(required=["experts", "top_k"])
-        experts = members["experts"].integer(range(1, checks.MAX_EXPERTS + 1))
-        shape = shape._replace(top_k=members["top_k"].integer(SIZES), experts=experts)
-    for rows, entries in members["rows"].numbered().items():
-        rounded = shape._replace(rows=rows).rounded()
-        if rounded.rows != rows:
-            entries.fail(f"is not a rounded row count: calls of {rows} rows look under {rounded.rows}")
-        yield rounded, entries
+def _shape(layer: dict[str, Any], rows: int) -> Shape:
+    sizes = layer["inputs"], tuple(layer["widths"]), layer["rank"], layer.get("element_size", 2)
+    return Shape(rows, *sizes, layer.get("top_k", 0), layer.get("experts", 1))
 
 
-def _plans(shape: Shape, entries: Node) -> Iterator[tuple[tuple[Op, Shape], Plan]]:
-    shapes = [shape, shape._replace(is_w2=True)] if shape.top_k else [shape]
-    known = [entry_name(Op.ADD, own, kernel) for own in shapes for kernel in _ADD_KERNELS]
-    members = entries.members(known if shape.top_k else [*known, "linear"])
-    for own in shapes:
+def _plans(shape: Shape, entries: dict[str, Any], place: str) -> Iterator[tuple[tuple[Op, Shape], Plan]]:
+    if shape != (rounded := shape.rounded()):
+        raise ValueError(
+            f"{place} is not a rounded row count: calls of {shape.rows} rows look under {rounded.rows}"
+        )
+    for own in [shape, shape._replace(is_w2=True)] if shape.top_k else [shape]:
         names = {kernel: entry_name(Op.ADD, own, kernel) for kernel in _ADD_KERNELS}
-        if kernels := {kernel: members[name] for kernel, name in names.items() if name in members}:
-            yield (Op.ADD, own), _plan(own, kernels)
-    if "linear" in members:
-        yield (Op.LINEAR, shape), _plan(shape, members["linear"].members(VALUES))
+        if kernels := {kernel: entries[name] for kernel, name in names.items() if name in entries}:
+            yield (Op.ADD, own), _plan(Op.ADD, own, kernels, place)
+    if "linear" in entries:
+        yield (Op.LINEAR, shape), _plan(Op.LINEAR, shape, entries["linear"], place)
 
 
-def _plan(shape: Shape, kernels: dict[str, Node]) -> Plan:
+def _plan(op: Op, shape: Shape, kernels: dict[str, dict[str, int]], place: str) -> Plan:
     """The kernels that are named say which launches there are."""
-    configs = {kernel: _config(kernel, node) for kernel, node in kernels.items()}
-    plan = Plan(ShrinkThenExpand, configs.get("shrink", Config()), configs.get("expand", Config()))
+    shrink, expand = (Config(**kernels.get(kernel, {})) for kernel in ("shrink", "expand"))
     if not (keys := [key for key in _BY_KEY if key in kernels]):
-        return plan
+        return Plan(ShrinkThenExpand, shrink, expand)
     key, *others = keys
-    if complaint := _BY_KEY[key].requirement(shape):
-        kernels[key].fail(complaint)
-    if others:
-        kernels[key].fail(f"cannot be given together with {others[0]}")
-    return plan._replace(strategy=_BY_KEY[key], own=configs[key])
-
-
-def _config(kernel: str, node: Node) -> Config:
-    given = {}
-    for name, field in node.members(Config._fields).items():
-        if type(field.value) is not int or field.value:
-            given[name] = field.integer(VALUES[kernel][name])
-    return Config(**given)
+    if (
+        complaint := f"cannot be given together with {others[0]}"
+        if others
+        else _BY_KEY[key].requirement(shape)
+    ):
+        raise ValueError(f"{place}.{entry_name(op, shape, key)} {complaint}")
+    return Plan(_BY_KEY[key], shrink, expand, Config(**kernels[key]))
 
 
 def write_table(path: Path, table: Table) -> None:
     """Replaces the file in one step. A table that could not be read back is refused, with nothing written."""
     notes = {} if table.notes is None else {"notes": table.notes}
     text = _format({VERSION_KEY: VERSION, "gpu": table.gpu, **notes, "layers": _layers(table)}, "") + "\n"
-    if lost := table.plans.keys() - table_of(parse(path, text))[0].plans.keys():
+    if lost := table.plans.keys() - table_of(path, text)[0].plans.keys():
         raise ValueError(f"{path}: a table has no entry for {lost.pop()}")
     replace_file(path, text.encode())
 
@@ -174,7 +188,7 @@ def _layers(table: Table) -> list[dict[str, Any]]:
 
 
 def _format(value: Any, indent: str) -> str:
-    """Indented JSON, with the widths and each set of tiles on one line."""
+    """Indented JSON, with the widths and each config on one line."""
     inner = indent + "  "
     if isinstance(value, Config):
         return json.dumps({name: field for name, field in value._asdict().items() if field})

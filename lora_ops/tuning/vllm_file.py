@@ -1,12 +1,14 @@
-"""vLLM's tuned tables: a file for each kernel, nested by slots, slices, rows and the product's sizes."""
+"""vLLM's tuned tables: a file for each kernel, nested by slots, slices, rows and the GEMM's sizes."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, StrictInt, TypeAdapter
 
 from fake_impls import checks
 from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.configs import Call, Config, Op
-from lora_ops.tuning.documents import Node, parse, read_text
+from lora_ops.tuning.documents import numbered, parse, read_text, validated
 
 # What follows the GPU's name in a file's.
 KINDS = [
@@ -26,6 +28,9 @@ _SLICES_LEVEL = 1
 # vLLM adds the parts of K atomically. Ours are partials, and every block of expand reads them all.
 _MOST_SPLIT = 8
 
+_LEVEL = TypeAdapter(numbered(Annotated[dict[str, Any], Field(min_length=1)]))
+_VALUE: TypeAdapter[int | None] = TypeAdapter(Annotated[StrictInt, Field(ge=0)] | None)
+
 
 class _Leaf(NamedTuple):
     config: Config
@@ -37,7 +42,7 @@ class VllmTable(NamedTuple):
     levels: dict[int, Any]  # nested likewise, down to leaves
 
     def find(self, call: Call, kernel: str) -> tuple[Config, str] | None:
-        """The tiles and their key. The number of slices must match; other levels take the nearest."""
+        """The config and its key. The number of slices must match; other levels take the nearest."""
         level: Any = self.levels
         for depth, size in enumerate(_sizes(call, kernel)):
             if isinstance(level, _Leaf):
@@ -63,49 +68,40 @@ def kind_of(call: Call, kernel: str) -> str:
 def _sizes(call: Call, kernel: str) -> tuple[int, ...]:
     """What vLLM would look for at each level. A size that shrink or expand alone cannot see is 0."""
     shape = call.shape
-    slices, width = len(shape.out_features), max(shape.out_features)
+    slices, widest = len(shape.out_features), max(shape.out_features)
     if shape.top_k:
-        hidden, intermediate = (width, shape.in_features) if shape.is_w2 else (shape.in_features, width)
+        hidden, intermediate = (widest, shape.in_features) if shape.is_w2 else (shape.in_features, widest)
         return call.num_slots, slices, shape.rows, shape.rank, hidden, intermediate
-    k, n = (shape.in_features, shape.rank) if kernel == "shrink" else (shape.rank, width)
+    k, n = (shape.in_features, shape.rank) if kernel == "shrink" else (shape.rank, widest)
     # Its dense kernels count "no adapter" as a slot.
     return call.num_slots + 1, slices, shape.rows, k, n
 
 
 def read_vllm_table(path: Path, kind: str) -> VllmTable:
-    root = parse(path, read_text(path))
-    has_experts = kind.startswith("FUSED_MOE")
-    return VllmTable(path, {key: _level(node, 1, has_experts) for key, node in root.numbered().items()})
+    def level(members: dict[str, Any], keys: tuple[str, ...]) -> Any:
+        # With experts, a last level for the intermediate size is optional.
+        is_optional = len(keys) == _DENSE_LEVELS and kind.startswith("FUSED_MOE")
+        if len(keys) < _DENSE_LEVELS or (is_optional and next(iter(members)).isdigit()):
+            names = validated(path, members, _LEVEL, ".".join(keys))
+            return {int(name): level(members[name], (*keys, name)) for name in names}
+        return _Leaf(_config(path, members, ".".join(keys)), ".".join(keys))
+
+    return VllmTable(path, level(parse(path, read_text(path)), ()))
 
 
-def _level(node: Node, depth: int, has_experts: bool) -> Any:
-    names = node.members()
-    if not names:
-        node.fail("is empty")
-    # With experts, a last level for the intermediate size is optional.
-    if depth < _DENSE_LEVELS or (depth == _DENSE_LEVELS and has_experts and next(iter(names)).isdigit()):
-        return {key: _level(member, depth + 1, has_experts) for key, member in node.numbered().items()}
-    return _Leaf(_config(node), node.key)
-
-
-def _config(node: Node) -> Config:
+def _config(path: Path, members: dict[str, Any], key: str) -> Config:
     """Options that we have no counterpart for, such as num_ctas and max_nreg, are passed over."""
     given = {}
-    for name, member in node.members().items():
-        if field := _FIELDS.get(name.lower()):
-            if field in given:
-                member.fail("is given twice, in two spellings")
-            given[field] = _nearest_value(field, member)
+    for name, member in members.items():
+        if not (field := _FIELDS.get(name.lower())):
+            continue
+        value = validated(path, member, _VALUE, f"{key}.{name}")
+        allowed = range(1, _MOST_SPLIT + 1) if field == "split" else checks.TUNING_VALUES[field]
+        if field in given or name in getattr(members, "repeated", ()):
+            raise ValueError(f"{path}: {key}.{name} is given twice")
+        if value is not None and not isinstance(allowed, range) and value.bit_count() != 1:
+            raise ValueError(f"{path}: {key}.{name} must be a power of two, got {value}")
+        given[field] = 0 if value is None else max(allowed[0], min(allowed[-1], value))
     if not given:
-        node.refuse("a set of tiles, with keys such as block_m or BLOCK_SIZE_M")
+        raise ValueError(f"{path}: {key} must be a config, with keys such as block_m or BLOCK_SIZE_M")
     return Config(**given)
-
-
-def _nearest_value(field: str, node: Node) -> int:
-    if node.value is None:
-        return 0
-    value = node.integer(range(0 if field == "num_stages" else 1, 1 << 31))
-    allowed = range(1, _MOST_SPLIT + 1) if field == "split" else checks.TUNING_VALUES[field]
-    if not isinstance(allowed, range) and value.bit_count() != 1:
-        node.refuse("a power of two")
-    return max(allowed[0], min(allowed[-1], value))

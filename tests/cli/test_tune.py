@@ -50,7 +50,7 @@ def fill(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(fill.device, "target_of", lambda _: TARGET)
-    monkeypatch.setattr(fill, "triton", mock.Mock())
+    monkeypatch.setattr(fill._compat, "compiler_target", mock.Mock())
     monkeypatch.setattr(fill, "compilers", lambda *_: nullcontext(mock.Mock()))
     return fill
 

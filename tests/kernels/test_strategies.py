@@ -78,7 +78,7 @@ def test_any_plan_with_experts(device, strategy, shrink, expand, own, projection
 
 
 def crowded_layer(device, projection):
-    """More tiles than programs, a group that fills several, and pairs that lack a slot, a rank or an expert."""
+    """More tiles than programs, a group that fills several, and pairs with no slot, rank or expert."""
     slots = [*range(-1, 5), *cycle(18, 3)]
     topk_ids = [*([t % 3, (t + 1) % 3] for t in range(6)), *([1, t % 4 - 1] for t in range(18))]
     return make_layer(

@@ -19,7 +19,7 @@ from tests.tuning.tables import NONE, QKV, W13, layer_of, table_text
 STORED = Path(__file__).with_name("version_1.json")
 
 
-def tiles(kernel):
+def configs(kernel):
     return st.builds(
         Config, **{name: st.sampled_from(own) | st.just(0) for name, own in VALUES[kernel].items()}
     )
@@ -41,8 +41,8 @@ def entries(draw):
     op = Op.ADD if top_k else draw(st.sampled_from([Op.ADD, Op.LINEAR]))
     strategies = [FusedShrinkExpand] * (shape.rank <= 128) + [SplitKLinear] * (op is Op.LINEAR)
     strategy = draw(st.sampled_from([ShrinkThenExpand, *strategies * (shape.itemsize == 2)]))
-    own_config = NONE if strategy is ShrinkThenExpand else draw(tiles(strategy.key))
-    return (op, shape), Plan(strategy, draw(tiles("shrink")), draw(tiles("expand")), own_config)
+    own_config = NONE if strategy is ShrinkThenExpand else draw(configs(strategy.key))
+    return (op, shape), Plan(strategy, draw(configs("shrink")), draw(configs("expand")), own_config)
 
 
 @given(gpu=st.text(min_size=1).filter(str.strip), plans=st.lists(entries(), max_size=12).map(dict))
@@ -83,33 +83,35 @@ def _with(shape=QKV, **entries):
 
 MALFORMED = {
     "not valid JSON": _with()[:-5],
-    "the top level must be an object": "[]",
-    "lora_ops_table is missing": "{}",
+    "the top level: Input should be an object": "[]",
+    "lora_ops_table: Field required": "{}",
     "lora_ops_table is version 2, and this release reads up to version 1": table_text(
         lora_ops_table=2, new=1
     ),
-    "gpu must be": table_text(gpu=90),
+    "gpu: Input should be a valid string, got 90": table_text(gpu=90),
     "gpu is given twice": '{"gpu": "a", "gpu": "b"}',
-    "layers must be a list": table_text(layers={}),
-    "layers[0].inputs is missing": table_text({}),
-    "layers[0].top_k is missing": table_text({**layer_of(QKV), "experts": 8}),
-    "layers[0].widths must be": _with(QKV._replace(out_features=())),
-    "layers[0].widths[1] must be": _with(QKV._replace(out_features=(8, "8"))),
-    "layers[0].rank must be": _with(QKV._replace(rank=513)),
-    "rows.many is not a key": table_text({**layer_of(QKV), "rows": {"many": {}}}),
+    "layers: Input should be a valid list": table_text(layers={}),
+    "layers[0].inputs: Field required": table_text({}),
+    "layers[0].top_k: Field required": table_text({**layer_of(QKV), "experts": 8}),
+    "layers[0].widths: List should have at least 1": _with(QKV._replace(out_features=())),
+    "layers[0].widths[1]: Input should be": _with(QKV._replace(out_features=(8, "8"))),
+    "layers[0].rank: Input should be": _with(QKV._replace(rank=513)),
+    "rows.many: String should match": table_text({**layer_of(QKV), "rows": {"many": {}}}),
     "rows.100 is not a rounded row count: calls of 100 rows look under 128": _with(QKV._replace(rows=100)),
     "layers[1].rows.16 is for the same layer": table_text(*[layer_of(QKV, shrink={})] * 2),
-    "16.w2_shrink is not a key": _with(w2_shrink={}),
-    "512.linear is not a key": _with(W13, linear={}),
-    "16.base is not a key": _with(base={}),
-    "shrink.block_m is not a key": _with(shrink={"block_m": 16}),
-    "shrink.block_size_m must be one of [16, 32, 64, 128], got 256": _with(shrink={"block_size_m": 256}),
-    "expand.block_size_k must be": _with(expand={"block_size_k": 24}),
-    "expand.split must be": _with(expand={"split": 2}),
-    "shrink.split must be": _with(shrink={"split": -1}),
-    "shrink.num_warps must be": _with(shrink={"num_warps": True}),
-    "expand.num_warps must be": _with(expand={"num_warps": 4.0}),
-    "linear.base.block_size_n must be": _with(linear={"base": {"block_size_n": 512}}),
+    "16.w2_shrink: Extra inputs": _with(w2_shrink={}),
+    "512.linear: Extra inputs": _with(W13, linear={}),
+    "16.base: Extra inputs": _with(base={}),
+    "shrink.block_m: Extra inputs": _with(shrink={"block_m": 16}),
+    "shrink.block_size_m: Input should be one of [16, 32, 64, 128], got 256": _with(
+        shrink={"block_size_m": 256}
+    ),
+    "expand.block_size_k: Input should be": _with(expand={"block_size_k": 24}),
+    "expand.split: Input should be": _with(expand={"split": 2}),
+    "shrink.split: Input should be": _with(shrink={"split": -1}),
+    "shrink.num_warps: Input should be": _with(shrink={"num_warps": True}),
+    "expand.num_warps: Input should be": _with(expand={"num_warps": 4.0}),
+    "linear.base.block_size_n: Input should be": _with(linear={"base": {"block_size_n": 512}}),
     "linear.base cannot be given together": _with(linear={"base": {}, "chain": {}}),
     "linear.base needs an element_size of 2": _with(QKV._replace(itemsize=4), linear={"base": {}}),
     "w13_chain needs a rank of at most 128": _with(W13._replace(rank=256), w13_chain={}),

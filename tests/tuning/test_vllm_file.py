@@ -72,11 +72,11 @@ def test_values_become_the_nearest_that_we_can_launch(folder, spell, in_features
 @pytest.mark.parametrize(
     ("levels", "complaint"),
     [
-        ([], "the top level must be an object"),
-        ({"8": {}}, "8 is empty"),
-        (nested([8, 1, 16], LEAF), "8.1.16.block_m is not a key here"),
-        (nested([8, 1, 16, 2, 3, 4], LEAF), "8.1.16.2.3 must be a set of tiles"),
-        (nested([8, 1, 16, 2, 3], {"block_m": "32"}), "8.1.16.2.3.block_m must be a whole number"),
+        ([], "the top level: Input should be an object"),
+        ({"8": {}}, "8: Dictionary should have at least 1"),
+        (nested([8, 1, 16], LEAF), "8.1.16.block_m: String should match"),
+        (nested([8, 1, 16, 2, 3, 4], LEAF), "8.1.16.2.3 must be a config"),
+        (nested([8, 1, 16, 2, 3], {"block_m": "32"}), "8.1.16.2.3.block_m: Input should be a valid integer"),
         (nested([8, 1, 16, 2, 3], {"block_k": 48}), "8.1.16.2.3.block_k must be a power of two"),
         (nested([8, 1, 16, 2, 3], {**LEAF, "BLOCK_SIZE_M": 16}), "8.1.16.2.3.BLOCK_SIZE_M is given twice"),
     ],

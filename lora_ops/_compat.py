@@ -61,6 +61,16 @@ def reshape_without_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.view(shape).clone()
 
 
+def fill_all(tensors: list[Tensor], value: int) -> None:
+    """In two launches, where `fill_` takes one for each tensor."""
+    if hasattr(torch, "_foreach_zero_") and hasattr(torch, "_foreach_add_"):
+        torch._foreach_zero_(tensors)
+        torch._foreach_add_(tensors, value)
+    else:
+        for tensor in tensors:
+            tensor.fill_(value)
+
+
 def register_namedtuple(kind: type, serialized_name: str) -> None:
     """Lets an exported program that takes one be saved and loaded."""
     _pytree._register_namedtuple(kind, serialized_type_name=serialized_name)

@@ -1,1 +1,1 @@
-"""Workloads and timing, for the demo and the benchmarks."""
+"""The benchmarks. driver.py runs a suite: dense, experts, model, training, vllm_calls or costs."""

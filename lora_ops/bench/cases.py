@@ -9,6 +9,7 @@ from torch import Tensor
 Traffic = Literal["uniform", "skewed", "runs"]
 
 _MOST_DECODE_ROWS = 512
+_MOST_DEFAULT_CPU_ROWS = 512
 _SLOTS = 8
 
 
@@ -54,15 +55,22 @@ class Case(NamedTuple):
         return slots.to(device, torch.int32)
 
 
-Points = dict[int | str, Case]  # by their place on the sweep's axis
+class Point(NamedTuple):
+    sweep: str
+    place: int | str  # on the sweep's axis
+    case: Case
+
+    @property
+    def name(self) -> str:
+        return self.case.name
 
 
 class Sweep(NamedTuple):
     rows: Sequence[int]  # unless others are asked for
-    points: Callable[[Case], Points]  # from the usual batch of so many rows
+    cases: Callable[[Case], dict[int | str, Case]]  # by place, from the usual batch of so many rows
 
 
-def _mixes(usual: Case) -> Points:
+def _mixes(usual: Case) -> dict[int | str, Case]:
     uniform = usual._replace(traffic="uniform")
     bare = uniform._replace(bare_rows=usual.rows // 4)
     return {
@@ -88,12 +96,15 @@ SWEEPS = {
 }
 
 
-def points(sweep: str, rows: Sequence[int]) -> list[tuple[int | str, Case]]:
-    """A sweep's cases, each with its place on the axis. Decoding interleaves adapters; prefill has runs."""
-    return [
-        (place, case._replace(adapters=min(case.adapters, case.rows - case.bare_rows)))
-        for count in rows
-        for place, case in SWEEPS[sweep]
-        .points(Case(count, "runs" if count > _MOST_DECODE_ROWS else "uniform"))
-        .items()
-    ]
+def points(sweeps: Sequence[str] | None, rows: Sequence[int] | None, on_gpu: bool) -> list[Point]:
+    """Decoding interleaves adapters, and prefill has runs of them. None stands for the default."""
+    found = []
+    # At given row counts, "steps" is the same sweep as "rows".
+    for name in dict.fromkeys(sweeps or [name for name in SWEEPS if not (rows and name == "steps")]):
+        own = [count for count in SWEEPS[name].rows if on_gpu or count <= _MOST_DEFAULT_CPU_ROWS]
+        for count in sorted(set(rows or own)):
+            usual = Case(count, "runs" if count > _MOST_DECODE_ROWS else "uniform")
+            for place, case in SWEEPS[name].cases(usual).items():
+                adapters = min(case.adapters, case.rows - case.bare_rows)
+                found.append(Point(name, place, case._replace(adapters=adapters)))
+    return found

@@ -1,12 +1,12 @@
 """The dense suite: what adapters add to the four linear layers of a Llama-3-8B block.
 
-Routing is built once per forward pass, so it is left out for every entrant.
+Routing is built once per forward pass, so it is left out for every implementation.
 """
 
+import argparse
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -16,26 +16,18 @@ import lora_ops
 from lora_ops import reference
 from lora_ops.bench import workload
 from lora_ops.bench.cases import Case
+from lora_ops.bench.driver import Implementation, Variant
 from lora_ops.bench.peers import sglang, vllm
-from lora_ops.bench.race import Entrant, Entry, Race
-from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, BlockShape, Layer, Linear
+from lora_ops.bench.results import OVERHEAD, Json
+from lora_ops.bench.sweeps import SweepSuite
+from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer, Linear
+
+# Makes the calls of an implementation, given the layers and each row's slot.
+Binder = Callable[[Sequence[Layer], Tensor], list[Linear]]
 
 BLOCKS = 4  # with weights of their own, so that none stays in the L2 cache
-CPU_BLOCK = tuple((inputs // 8, tuple(n // 8 for n in widths)) for inputs, widths in LLAMA_3_8B_BLOCK)
+CPU_BLOCK = tuple((k // 8, tuple(n // 8 for n in slices)) for k, slices in LLAMA_3_8B_BLOCK)
 _CHECKED_ROWS = 128
-
-
-def random_weights(shapes: BlockShape, like: Tensor) -> list[Tensor]:
-    return [workload.random_weight((sum(widths), inputs), like) for inputs, widths in shapes]
-
-
-def random_layers(
-    block: BlockShape, weights: Sequence[Tensor], ranks: Sequence[int], capacity: int
-) -> list[Layer]:
-    return [
-        Layer(weight, workload.random_adapters(inputs, widths, ranks, capacity, weight))
-        for weight, (inputs, widths) in zip(weights, itertools.cycle(block))
-    ]
 
 
 def forward(x: Tensor, layers: Sequence[Layer], linears: Sequence[Linear]) -> None:
@@ -43,13 +35,13 @@ def forward(x: Tensor, layers: Sequence[Layer], linears: Sequence[Linear]) -> No
         x = linear(torch.tanh(x[:, : layer.weight.shape[1]]))  # stands for the norm or activation
 
 
-def base(layers: Sequence[Layer]) -> list[Linear]:
+def base(layers: Sequence[Layer], slots: Tensor | None = None) -> list[Linear]:
     return [functools.partial(F.linear, weight=layer.weight) for layer in layers]
 
 
 def fused(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
-    """One call does the base product and the adapters."""
-    routing = lora_ops.route(slots, len(layers[0].adapters.a[0]))
+    """One call does the base GEMM and the adapters."""
+    routing = lora_ops.route(slots, layers[0].num_slots)
 
     def linear(layer: Layer, x: Tensor) -> Tensor:
         return lora_ops.linear(x, layer.weight, layer.adapters, routing)
@@ -58,8 +50,8 @@ def fused(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
 
 
 def added(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
-    """The caller does the base product, as over a quantised layer."""
-    routing = lora_ops.route(slots, len(layers[0].adapters.a[0]))
+    """The caller does the base GEMM, as over a quantised layer."""
+    routing = lora_ops.route(slots, layers[0].num_slots)
 
     def linear(layer: Layer, x: Tensor) -> Tensor:
         y = F.linear(x, layer.weight)
@@ -69,17 +61,17 @@ def added(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
     return [functools.partial(linear, layer) for layer in layers]
 
 
-def single_adapter(layers: Sequence[Layer]) -> list[Linear]:
-    """Slot 0 on every row, by plain products: one shrinks all slices, and one expands each."""
+def single_adapter(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
+    """Slot 0 on every row, by plain GEMMs: one shrinks all slices, and one expands each."""
 
     def bind(layer: Layer) -> Linear:
         a, b = torch.cat([a[0] for a in layer.adapters.a]).T, [b[0].T for b in layer.adapters.b]
-        widths = [factor.shape[1] for factor in b]
+        sizes = layer.out_features
 
         def linear(x: Tensor) -> Tensor:
             y, hidden = F.linear(x, layer.weight), torch.mm(x, a)
-            for columns, part, factor in zip(y.split(widths, 1), hidden.chunk(len(b), 1), b, strict=True):
-                columns.addmm_(part, factor)
+            for columns, part, own in zip(y.split(sizes, 1), hidden.chunk(len(b), 1), b, strict=True):
+                columns.addmm_(part, own)
             return y
 
         return linear
@@ -87,58 +79,62 @@ def single_adapter(layers: Sequence[Layer]) -> list[Linear]:
     return [bind(layer) for layer in layers]
 
 
-def checker(layers: Sequence[Layer], slots: Tensor) -> Callable[[Sequence[Linear]], None]:
-    rows = workload.sampled_rows(slots, _CHECKED_ROWS)
-    inputs = [workload.random_input((len(slots), layer.weight.shape[1]), layer.weight) for layer in layers]
-    expected = [
-        reference.linear(x[rows], *layer, slots[rows]) for x, layer in zip(inputs, layers, strict=True)
-    ]
+class Blocks:
+    """The base weights, which are kept from case to case."""
 
-    def check(linears: Sequence[Linear]) -> None:
-        for linear, x, wanted in zip(linears, inputs, expected, strict=False):
-            workload.row_error(linear(x)[rows], wanted)
+    def __init__(self, like: Tensor, count: int = BLOCKS) -> None:
+        self.shape, self.count = (LLAMA_3_8B_BLOCK, count) if like.is_cuda else (CPU_BLOCK, 1)
+        self._weights = [workload.random_weight((sum(n), k), like) for k, n in self.shape * self.count]
+        self._layers: dict[tuple[int, ...], list[Layer]] = {}  # of the last case, by its ranks
 
-    return check
+    def random_layers(self, ranks: Sequence[int], capacity: int) -> list[Layer]:
+        return [
+            Layer(weight, workload.random_adapters(*shape, ranks, capacity, weight))
+            for weight, shape in zip(self._weights, itertools.cycle(self.shape))
+        ]
 
+    def implementations(
+        self, case: Case, binders: Mapping[str, Binder], may_fail: Sequence[str] = ()
+    ) -> dict[str, Implementation]:
+        """The base's and these. The first block of each is checked, unless it ignores the slots."""
+        if case.ranks not in self._layers:
+            self._layers.clear()  # frees the old ones first
+            self._layers[case.ranks] = self.random_layers(case.ranks, case.rank)
+        layers, slots = self._layers[case.ranks], case.slots(self._weights[0].device)
+        x, rows = layers[0].random_input(case.rows), workload.sampled_rows(slots, _CHECKED_ROWS)
+        inputs = [layer.random_input(case.rows) for layer in layers[: len(self.shape)]]
+        expected = [
+            reference.linear(own[rows], *layer, slots[rows])
+            for own, layer in zip(inputs, layers, strict=False)
+        ]
 
-class Dense:
-    metric: Literal["tax", "us"] = "tax"
+        def check(linears: Sequence[Linear]) -> None:
+            for linear, own, wanted in zip(linears, inputs, expected, strict=False):
+                workload.row_error(linear(own)[rows], wanted)
 
-    def __init__(self, like: Tensor) -> None:
-        self.title = "Dense, Llama-3-8B block" + ("" if like.is_cuda else ", scaled down")
-        self._has_peers = like.is_cuda
-        self._block: BlockShape = LLAMA_3_8B_BLOCK if like.is_cuda else CPU_BLOCK
-        self._blocks = BLOCKS if like.is_cuda else 1
-        self._weights = random_weights([*self._block] * self._blocks, like)
-        self._ranks: tuple[int, ...] = ()
-        self._layers: list[Layer] = []
+        def prepare(bind: Binder) -> Variant:
+            linears = bind(layers, slots)
+            step = functools.partial(forward, x, layers, linears)
+            return Variant(step) if bind in (base, single_adapter) else Variant(step, lambda: check(linears))
 
-    def race(self, case: Case) -> Race:
-        if case.ranks != self._ranks:
-            self._ranks, self._layers = (), []  # frees the old ones first
-            self._layers = random_layers(self._block, self._weights, case.ranks, case.rank)
-            self._ranks = case.ranks
-        layers, like = self._layers, self._weights[0]
-        slots, x = case.slots(like.device), workload.random_input((case.rows, like.shape[1]), like)
-        check = checker(layers[: len(self._block)], slots)
-
-        def plain(linears: Sequence[Linear]) -> dict[str, Entry]:
-            return {"": Entry(lambda: forward(x, layers, linears))}
-
-        def checked(linears: Sequence[Linear]) -> dict[str, Entry]:
-            return {"": Entry(lambda: forward(x, layers, linears), lambda: check(linears))}
-
-        entrants = {
-            "base": Entrant(lambda: plain(base(layers))),
-            "torch.mm": Entrant(lambda: plain(single_adapter(layers))),
-            "linear": Entrant(lambda: checked(fused(layers, slots))),
-            "add_lora_": Entrant(lambda: checked(added(layers, slots))),
+        return {
+            name: Implementation(functools.partial(prepare, bind), name in may_fail)
+            for name, bind in {"base": base, **binders}.items()
         }
-        if self._has_peers:
-            entrants |= {
-                "vllm": Entrant(lambda: checked(vllm.dense(layers, slots)), may_fail=True),
-                "sglang": Entrant(lambda: checked(sglang.dense(layers, slots, case)), may_fail=True),
-            }
-        # The base layer reads x and writes y anyway, so only the factors count.
-        per_rank = sum(inputs * len(widths) + sum(widths) for inputs, widths in self._block) * like.itemsize
-        return Race(entrants, self._blocks, per_rank * sum(case.ranks[: case.adapters]))
+
+
+class Dense(SweepSuite):
+    name, title, metric = "dense", "Dense, Llama-3-8B block", OVERHEAD
+
+    def __init__(self, like: Tensor, options: argparse.Namespace, saved: Json) -> None:
+        super().__init__(like, options, saved)
+        self._blocks = Blocks(like)
+
+    def implementations(self, case: Case) -> tuple[Mapping[str, Implementation], int, int]:
+        binders: dict[str, Binder] = {"torch.mm": single_adapter, "linear": fused, "add_lora_": added}
+        if self.has_peers:
+            binders |= {"vllm": vllm.dense, "sglang": functools.partial(sglang.dense, case=case)}
+        # The base layer reads x and writes y anyway, so only A and B count.
+        per_rank = sum(k * len(slices) + sum(slices) for k, slices in self._blocks.shape) * self.like.itemsize
+        implementations = self._blocks.implementations(case, binders, may_fail=("vllm", "sglang"))
+        return implementations, self._blocks.count, per_rank * sum(case.ranks[: case.adapters])

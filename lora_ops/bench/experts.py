@@ -1,8 +1,8 @@
 """The experts' suite: the adapters' own time in a Qwen3-30B-A3B block, that is routing, w13 and w2."""
 
+import argparse
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,10 @@ import lora_ops
 from lora_ops import Adapters, reference
 from lora_ops.bench import workload
 from lora_ops.bench.cases import Case
+from lora_ops.bench.driver import Implementation, Variant
 from lora_ops.bench.peers import sglang, vllm
-from lora_ops.bench.race import Entrant, Entry, Race
+from lora_ops.bench.results import MICROSECONDS, Json
+from lora_ops.bench.sweeps import SweepSuite
 from lora_ops.bench.timing import Step
 from lora_ops.bench.workload import QWEN3_30B_A3B, ExpertBatch, ExpertBlock, ExpertShape, Projection
 
@@ -38,20 +40,20 @@ def ours(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> list[Step]:
 
 
 def single_adapter(projection: Projection) -> Step:
-    """The factors of slot 0's first expert on every pair, by plain products."""
+    """A and B of slot 0's first expert on every pair, by plain GEMMs."""
     x, y, adapters = projection
     a, b = torch.cat([a[0, 0] for a in adapters.a]).T, [b[0, 0].T for b in adapters.b]
     inputs, slices = x.flatten(0, -2), y.flatten(0, 1).chunk(len(b), 1)
 
     def step() -> None:
         hidden = torch.mm(inputs, a).view(len(y), -1, a.shape[1]).expand(-1, y.shape[1], -1).flatten(0, 1)
-        for columns, part, factor in zip(slices, hidden.contiguous().chunk(len(b), 1), b, strict=True):
-            columns.addmm_(part, factor)
+        for columns, part, own in zip(slices, hidden.contiguous().chunk(len(b), 1), b, strict=True):
+            columns.addmm_(part, own)
 
     return step
 
 
-def grouped_product(x: Tensor, weight: Tensor, counts: Tensor) -> Step:
+def grouped_gemm(x: Tensor, weight: Tensor, counts: Tensor) -> Step:
     """The product of x, whose rows are sorted by expert, with `weight` [E, N, K]."""
     # Elsewhere grouped_mm reads its offsets on the host, and cannot be captured.
     if x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability()[0] in (9, 10):
@@ -78,32 +80,29 @@ def checker(block: ExpertBlock, batch: ExpertBatch) -> Callable[[Step, bool], No
     return check
 
 
-class Experts:
-    metric: Literal["tax", "us"] = "us"
+class Experts(SweepSuite):
+    name, title, metric = "experts", "Experts, Qwen3-30B-A3B block", MICROSECONDS
 
-    def __init__(self, like: Tensor) -> None:
-        self.title = "Experts, Qwen3-30B-A3B block" + ("" if like.is_cuda else ", scaled down")
-        self._has_peers = like.is_cuda
+    def __init__(self, like: Tensor, options: argparse.Namespace, saved: Json) -> None:
+        super().__init__(like, options, saved)
         self._shape = hidden, inner, experts, _ = QWEN3_30B_A3B if like.is_cuda else _CPU_SHAPE
-        self._most_blocks = BLOCKS if like.is_cuda else 1
         self._weights = [
             workload.random_weight((experts, *shape), like)
             for shape in ((2 * inner, hidden), (hidden, inner))
         ]
         self._bytes_per_rank = 3 * (hidden + inner) * like.itemsize  # of one expert
-        self._ranks: tuple[int, ...] = ()
-        self._adapters: list[tuple[Adapters, Adapters]] = []
+        self._adapters: dict[tuple[int, ...], list[tuple[Adapters, Adapters]]] = {}  # of the last case
 
     def _blocks(self, case: Case) -> list[ExpertBlock]:
-        if case.ranks != self._ranks:
-            self._ranks, self._adapters = (), []  # frees the old ones first
-            block_bytes = case.num_slots * self._shape.experts * case.rank * self._bytes_per_rank
-            self._adapters = [
-                workload.random_expert_adapters(self._shape, case.ranks, case.rank, self._weights[0])
-                for _ in range(max(1, min(self._most_blocks, _ADAPTER_BYTES // block_bytes)))
+        shape, ranks = self._shape, case.ranks
+        if ranks not in self._adapters:
+            self._adapters.clear()  # frees the old ones first
+            block_bytes = case.num_slots * shape.experts * case.rank * self._bytes_per_rank
+            count = max(1, min(BLOCKS if self.like.is_cuda else 1, _ADAPTER_BYTES // block_bytes))
+            self._adapters[ranks] = [
+                workload.random_expert_adapters(shape, ranks, case.rank, self.like) for _ in range(count)
             ]
-            self._ranks = case.ranks
-        return [workload.random_expert_block(self._shape, case.rows, *own) for own in self._adapters]
+        return [workload.random_expert_block(shape, case.rows, *own) for own in self._adapters[ranks]]
 
     def _base(self, batch: ExpertBatch, blocks: int) -> list[Step]:
         """The blocks share the weights, and each shifts the experts so as to find none in the cache."""
@@ -111,44 +110,41 @@ class Experts:
         inputs = [workload.random_input((len(ids), weight.shape[2]), weight) for weight in self._weights]
         counts = ids.bincount(minlength=experts)
         return [
-            grouped_product(x, weight, counts.roll(block * experts // blocks))
+            grouped_gemm(x, weight, counts.roll(block * experts // blocks))
             for block in range(blocks)
             for x, weight in zip(inputs, self._weights, strict=True)
         ]
 
     def _floor_bytes(self, case: Case, block: ExpertBlock, batch: ExpertBatch) -> int:
-        """Each factor in use and each adapted row of x is read once; those of y are read and written."""
+        """Each A and B in use and each adapted row of x is read once; those of y are read and written."""
         groups = (batch.slots[:, None] * batch.num_experts + batch.topk_ids)[batch.slots >= 0].unique()
         ranks = case.ranks
-        factors = self._bytes_per_rank * sum(ranks[group // batch.num_experts] for group in groups.tolist())
-        return factors + (case.rows - case.bare_rows) * sum(
-            x[0].nbytes + 2 * y[0].nbytes for x, y, _ in block
-        )
+        total_rank = sum(ranks[group // batch.num_experts] for group in groups.tolist())
+        row_bytes = sum(x[0].nbytes + 2 * y[0].nbytes for x, y, _ in block)
+        return total_rank * self._bytes_per_rank + (case.rows - case.bare_rows) * row_bytes
 
-    def race(self, case: Case) -> Race:
+    def implementations(self, case: Case) -> tuple[Mapping[str, Implementation], int, int]:
         blocks = self._blocks(case)
-        batch = workload.random_expert_batch(self._shape, case.slots(self._weights[0].device), case.num_slots)
+        batch = workload.random_expert_batch(self._shape, case.slots(self.like.device), case.num_slots)
         check = checker(blocks[-1], batch)
 
-        def plain(steps: Sequence[Step]) -> dict[str, Entry]:
-            return {"": Entry(lambda: in_turn(steps))}
+        def plain(steps: Sequence[Step]) -> Variant:
+            return Variant(functools.partial(in_turn, steps))
 
-        def checked(tilings: Mapping[str, Sequence[Step]], is_weighted: bool = True) -> dict[str, Entry]:
+        def checked(configs: Mapping[str, Sequence[Step]], is_weighted: bool = True) -> dict[str, Variant]:
             return {
-                name: Entry(
-                    functools.partial(in_turn, steps), functools.partial(check, steps[-1], is_weighted)
-                )
-                for name, steps in tilings.items()
+                name: plain(steps)._replace(check=functools.partial(check, steps[-1], is_weighted))
+                for name, steps in configs.items()
             }
 
-        entrants = {
-            "base": Entrant(lambda: plain(self._base(batch, len(blocks))), may_fail=True),
-            "torch.mm": Entrant(lambda: plain([single_adapter(own) for block in blocks for own in block])),
-            "lora-ops": Entrant(lambda: checked({"": ours(blocks, batch)})),
+        found = {
+            "base": Implementation(lambda: plain(self._base(batch, len(blocks))), may_fail=True),
+            "torch.mm": Implementation(lambda: plain([single_adapter(one) for two in blocks for one in two])),
+            "lora-ops": Implementation(lambda: checked({"": ours(blocks, batch)})),
         }
-        if self._has_peers:
-            entrants |= {
-                "vllm": Entrant(lambda: checked(vllm.experts(blocks, batch)), may_fail=True),
-                "sglang": Entrant(lambda: checked(sglang.experts(blocks, batch), False), may_fail=True),
-            }
-        return Race(entrants, len(blocks), self._floor_bytes(case, blocks[0], batch))
+        if self.has_peers:
+            found["vllm"] = Implementation(lambda: checked(vllm.experts(blocks, batch)), may_fail=True)
+            found["sglang"] = Implementation(
+                lambda: checked(sglang.experts(blocks, batch), False), may_fail=True
+            )
+        return found, len(blocks), self._floor_bytes(case, blocks[0], batch)

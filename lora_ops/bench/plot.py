@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lora_ops._files import replace_file
-from lora_ops.bench.results import Record, Results, describe, figures, plot_name
+from lora_ops.bench.results import OVERHEAD, UNITS, Json, describe, figures, plot_name
 
 _INK, _FAINT = "#222222", "#666666"
 _OURS = {"color": "#0057b8", "marker": "o", "linewidth": 2.6, "zorder": 5}
@@ -28,30 +29,29 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 _AXES = {"rows": "rows (tokens)", "steps": "rows (tokens)", "adapters": "adapters in the batch", "mix": ""}
 _OVER_ROWS = ("rows", "steps")
-_UNITS = {"tax": "time added to the base layers", "us": "µs per block"}
 _MODES = {"graph": "CUDA graphs", "eager": "eager"}
-_LINEAR_TAX = 0.1  # the tax's axis is linear below this, since a tax can be zero or less
+_LINEAR_OVERHEAD = 0.1  # the axis is linear below this, since an overhead can be zero or less
 
 
-def _series(records: Sequence[Record], metric: str) -> dict[str, list[float]]:
+def _series(records: Sequence[Json], metric: str) -> dict[str, list[float]]:
     shown = [figures(record, metric) for record in records]
     names = dict.fromkeys([*_STYLES, *(name for own in shown for name in own)])
     series = {name: [own.get(name, math.nan) for own in shown] for name in names}
     return {name: values for name, values in series.items() if not all(map(math.isnan, values))}
 
 
-def _failures(records: Sequence[Record]) -> str:
+def _failures(records: Sequence[Json]) -> str:
     """A missing point must not pass for one that was never tried."""
-    counts: dict[str, int] = {}
-    for record in records:
-        for name, outcome in record["entrants"].items():
-            if outcome["status"] != "ok":
-                text = f"{_STYLES.get(name, {}).get('label', name)} {outcome['status']}"
-                counts[text] = counts.get(text, 0) + 1
+    counts = Counter(
+        f"{_STYLES.get(name, {}).get('label', name)} {outcome['status']}"
+        for record in records
+        for name, outcome in record["entrants"].items()
+        if outcome["status"] != "ok"
+    )
     return "; ".join(f"{text} in {count} of {len(records)} cases" for text, count in counts.items())
 
 
-def _conditions(records: Sequence[Record], sweep: str) -> str:
+def _conditions(records: Sequence[Json], sweep: str) -> str:
     cases = [record["case"] for record in records]
     most = max(case["adapters"] for case in cases)
     varies = any(case["adapters"] != most for case in cases)
@@ -78,13 +78,13 @@ def _set_x(axes: Axes, sweep: str, places: Sequence[int | str]) -> Sequence[floa
 
 
 def _set_y(axes: Axes, metric: str, values: Sequence[float]) -> None:
-    axes.set_ylabel(f"{_UNITS[metric]} (lower is better)", color=_INK)
+    axes.set_ylabel(f"{UNITS[metric]} (lower is better)", color=_INK)
     low, high = min(values), max(values)
-    if metric == "tax":
+    if metric == OVERHEAD:
         steps = [step * 10.0**power for power in range(-1, 4) for step in (1, 2, 5)]
-        axes.set_yscale("symlog", linthresh=_LINEAR_TAX, linscale=0.6)
+        axes.set_yscale("symlog", linthresh=_LINEAR_OVERHEAD, linscale=0.6)
         axes.set_yticks(sorted({sign * tick for tick in (0, 0.05, *steps) for sign in (1, -1)}))
-        axes.set_ylim(min(0, 1.2 * low), 1.25 * max(high, _LINEAR_TAX))
+        axes.set_ylim(min(0, 1.2 * low), 1.25 * max(high, _LINEAR_OVERHEAD))
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
     else:
         axes.set_yscale("log")
@@ -92,12 +92,12 @@ def _set_y(axes: Axes, metric: str, values: Sequence[float]) -> None:
         axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
 
 
-def _panel(axes: Axes, records: Sequence[Record], suite: dict[str, str]) -> None:
+def _panel(axes: Axes, records: Sequence[Json], suite: dict[str, str]) -> None:
     sweep, places = records[0]["sweep"], [record["place"] for record in records]
     xs, series = _set_x(axes, sweep, places), _series(records, suite["metric"])
     for name, values in series.items():
         style = {"label": name, "linewidth": 1.7, "markersize": 4.5, **_STYLES.get(name, {})}
-        if isinstance(places[0], str) or len(places) == 1:
+        if isinstance(xs, range) or len(places) == 1:
             # A line would suggest something between the points.
             marker = style.get("marker", {"floor": "_", "base": "+"}.get(name, "x"))
             style |= {"linestyle": "none", "marker": marker, "markersize": 7}
@@ -118,8 +118,8 @@ def _panel(axes: Axes, records: Sequence[Record], suite: dict[str, str]) -> None
     )
 
 
-def _picture(results: Results, records: Sequence[Record]) -> bytes:
-    panels: dict[tuple[int, str], list[Record]] = {}
+def _picture(results: Json, records: Sequence[Json]) -> bytes:
+    panels: dict[tuple[int, str], list[Json]] = {}
     for record in records:
         rows = 0 if record["sweep"] in _OVER_ROWS else record["case"]["rows"]
         panels.setdefault((rows, record["suite"]), []).append(record)
@@ -131,14 +131,14 @@ def _picture(results: Results, records: Sequence[Record]) -> bytes:
             figure.add_subplot(grid[lines.index(rows), suites.index(suite)]), own, results["suites"][suite]
         )
     mode = records[0]["mode"]
-    figure.supxlabel(f"{describe(results)}; {_MODES.get(mode, mode)}", color=_FAINT, fontsize=9)
+    figure.supxlabel(f"{describe(results['machine'])}; {_MODES.get(mode, mode)}", color=_FAINT, fontsize=9)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=150, facecolor="white", bbox_inches="tight", pad_inches=0.2)
     return picture.getvalue()
 
 
-def draw(results: Results, folder: Path) -> list[Path]:
-    pictures: dict[Path, list[Record]] = {}
+def draw(results: Json, folder: Path) -> list[Path]:
+    pictures: dict[Path, list[Json]] = {}
     for record in results["records"]:
         pictures.setdefault(folder / plot_name(record["sweep"], record["mode"]), []).append(record)
     for path, records in pictures.items():

@@ -1,59 +1,36 @@
-"""The results file: its format, and writing and reading it."""
+"""The results files. docs/bench.md has their format, whose keys ("tax", "entrants") are fixed."""
 
 import json
 import math
 import os
 import platform
+import re
 import tempfile
-from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Annotated, Any
 
 import torch
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from lora_ops._files import replace_file
 
+Json = dict[str, Any]
+_Time = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+
 VERSION = 1
-
-
-class _Status(TypedDict):
-    status: str  # ok; absent: cannot be imported; failed: raised; wrong: gave a wrong row
-
-
-class Outcome(_Status, total=False):
-    us: float  # for one block
-    tiling: str
-    note: str
-
-
-class Record(TypedDict):
-    suite: str
-    sweep: str
-    mode: str
-    place: int | str  # on the sweep's axis
-    case: dict[str, Any]
-    blocks: int
-    floor_us: float
-    entrants: dict[str, Outcome]
-
-
-class Results(TypedDict):
-    version: int
-    complete: bool
-    machine: dict[str, Any]
-    suites: dict[str, dict[str, str]]  # each one's title and metric
-    records: list[Record]
+OVERHEAD, MICROSECONDS = "tax", "us"  # the metrics of a sweep
+UNITS = {OVERHEAD: "time added to the base layers", MICROSECONDS: "microseconds a block"}
 
 
 def _installed(package: str) -> str | None:
-    try:
+    with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    return None
 
 
-def machine_of(like: torch.Tensor, *libraries: str) -> dict[str, Any]:
+def machine_of(like: torch.Tensor, *libraries: str) -> Json:
     """What the figures were measured on, with the versions of these libraries too."""
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     return {
@@ -66,29 +43,23 @@ def machine_of(like: torch.Tensor, *libraries: str) -> dict[str, Any]:
     }
 
 
-def start(like: torch.Tensor, bytes_per_us: float) -> Results:
-    machine = machine_of(like, "vllm", "sglang") | {"copy_gb_per_s": bytes_per_us / 1e3}
-    return {"version": VERSION, "complete": False, "machine": machine, "suites": {}, "records": []}
-
-
-def describe(results: Mapping[str, Any]) -> str:
-    machine = results["machine"]
+def describe(machine: Json) -> str:
     triton = f", Triton {machine['triton']}" if machine["triton"] else ""
     return f"{machine['device']}, {machine['dtype']}, torch {machine['torch']}{triton}"
 
 
-def figures(record: Record, metric: str) -> dict[str, float]:
-    """The floor and each entrant, as a tax or in microseconds. NaN stands for a failure."""
+def figures(record: Json, metric: str) -> dict[str, float]:
+    """The floor and each implementation, as an overhead or in microseconds. NaN stands for a failure."""
     times = {name: outcome.get("us", math.nan) for name, outcome in record["entrants"].items()}
-    if metric == "us":
+    if metric == MICROSECONDS:
         return {"floor": record["floor_us"], **times}
     base = times.pop("base")
     return {"floor": record["floor_us"] / base, **{name: time / base - 1 for name, time in times.items()}}
 
 
 def plot_name(sweep: str, mode: str) -> str:
-    """Both may come from a file, and must not lead out of the folder."""
-    return Path(f"{sweep}-{mode}.png").name
+    """Both may come from a file, and must not lead out of the folder or hold control characters."""
+    return re.sub(r"[^\w-]", "_", f"{sweep}-{mode}") + ".png"
 
 
 def require_writable(folder: Path) -> None:
@@ -100,22 +71,56 @@ def require_writable(folder: Path) -> None:
         raise OSError(f"cannot write to the folder {folder}: {reason}") from None
 
 
-def write(results: Mapping[str, Any], path: Path) -> None:
-    replace_file(path, f"{json.dumps(results, indent=1)}\n".encode())
+def write(saved: Json, path: Path) -> None:
+    replace_file(path, f"{json.dumps(saved, indent=1)}\n".encode())
 
 
-def read(path: Path) -> Results:
+class _Outcome(BaseModel):
+    status: str
+    us: _Time = math.nan
+
+
+class _Case(BaseModel, strict=True):
+    rows: int
+    adapters: int
+    rank: int
+
+
+class _Record(BaseModel):
+    suite: str
+    sweep: str
+    mode: str
+    place: Annotated[int, Field(gt=0, lt=1 << 63, strict=True)] | str
+    case: _Case
+    floor_us: _Time
+    entrants: dict[str, _Outcome]
+
+
+class _Results(BaseModel):
+    """What a plot needs."""
+
+    machine: Json
+    suites: dict[str, dict[str, str]]
+    records: list[_Record]
+
+
+def read(path: Path) -> Json:
     try:
-        results: Results = json.loads(path.read_bytes())
-        if results["version"] == VERSION:
-            describe(results)
-            for record in results["records"]:
-                suite = results["suites"][record["suite"]]
+        saved = TypeAdapter(Json).validate_json(path.read_bytes())
+        if saved["version"] == VERSION:
+            _Results.model_validate(saved)
+            describe(saved["machine"])
+            for record in saved["records"]:
+                suite = saved["suites"][record["suite"]]
                 figures(record, suite["metric"])
-                _ = suite["title"], record["sweep"], record["mode"], record["place"], record["case"]["rows"]
-            return results
+                _ = suite["title"], UNITS[suite["metric"]]
+            return saved
     except OSError as error:
         raise OSError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        raise ValueError(f"{path} does not hold results of lora-ops bench ({error!r})") from None
-    raise ValueError(f"{path} has format version {results['version']!r}, and only {VERSION} can be read")
+    except (ValueError, LookupError, TypeError) as error:
+        reason = repr(error)
+        if isinstance(error, ValidationError):
+            first = error.errors()[0]
+            reason = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
+        raise ValueError(f"{path} does not hold results of lora-ops bench ({reason})") from None
+    raise ValueError(f"{path} has format version {saved['version']!r}, and only {VERSION} can be read")

@@ -4,16 +4,18 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 Step = Callable[[], object]
+Key = TypeVar("Key")
 
 _EVICTOR_BYTES = 256 << 20
 
 
-def _turns(steps: Mapping[str, object], rounds: int) -> Iterator[str]:
+def _turns(steps: Mapping[Key, object], rounds: int) -> Iterator[Key]:
     for turn in range(rounds):
         yield from random.Random(turn).sample(list(steps), len(steps))
 
@@ -43,15 +45,15 @@ def capture(step: Step, beside: torch.cuda.CUDAGraph | None = None) -> torch.cud
     return graph
 
 
-def gpu_times(steps: Mapping[str, Step], rounds: int = 25) -> dict[str, float]:
+def gpu_times(steps: Mapping[Key, Step], rounds: int = 25) -> dict[Key, float]:
     """Median microseconds for a replay of each step's CUDA graph, from a cold L2 cache."""
     return replay_times({name: capture(step) for name, step in steps.items()}, rounds)
 
 
-def replay_times(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int = 25) -> dict[str, float]:
+def replay_times(graphs: Mapping[Key, torch.cuda.CUDAGraph], rounds: int = 25) -> dict[Key, float]:
     """Median microseconds for a replay of each graph, from a cold L2 cache."""
     evictor = _evictor("cuda")
-    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
+    events: dict[Key, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
     for name in _turns(graphs, rounds):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         evictor.sum()
@@ -66,10 +68,10 @@ def replay_times(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int = 25) -
     }
 
 
-def _clock_times(steps: Mapping[str, Step], rounds: int, before: Step, after: Step) -> dict[str, float]:
+def _clock_times(steps: Mapping[Key, Step], rounds: int, before: Step, after: Step) -> dict[Key, float]:
     for step in steps.values():
         step()
-    times: dict[str, list[float]] = {name: [] for name in steps}
+    times: dict[Key, list[float]] = {name: [] for name in steps}
     for name in _turns(steps, rounds):
         before()
         _synchronize()
@@ -80,12 +82,12 @@ def _clock_times(steps: Mapping[str, Step], rounds: int, before: Step, after: St
     return {name: 1e6 * statistics.median(samples) for name, samples in times.items()}
 
 
-def host_times(steps: Mapping[str, Step], rounds: int = 25) -> dict[str, float]:
+def host_times(steps: Mapping[Key, Step], rounds: int = 25) -> dict[Key, float]:
     """Median microseconds until each step returns. On a GPU that is the time to queue its work."""
     return _clock_times(steps, rounds, lambda: None, lambda: None)
 
 
-def eager_times(steps: Mapping[str, Step], device: torch.device, rounds: int = 0) -> dict[str, float]:
+def eager_times(steps: Mapping[Key, Step], device: torch.device, rounds: int = 0) -> dict[Key, float]:
     """Median microseconds until each step's work is done, the host's part included."""
     if device.type == "cuda":
         return _clock_times(steps, rounds or 15, _evictor(device).sum, _synchronize)

@@ -19,7 +19,7 @@ class ExpertShape(NamedTuple):
     top_k: int
 
 
-# Inputs and slice widths of q/k/v, o, gate/up and down.
+# in_features, and the out_features of each slice, for q/k/v, o, gate/up and down.
 LLAMA_3_8B_BLOCK = ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,)))
 QWEN3_30B_A3B = ExpertShape(hidden=2048, inner=768, experts=128, top_k=8)
 
@@ -27,6 +27,18 @@ QWEN3_30B_A3B = ExpertShape(hidden=2048, inner=768, experts=128, top_k=8)
 class Layer(NamedTuple):
     weight: Tensor
     adapters: Adapters
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.adapters.a[0])
+
+    @property
+    def out_features(self) -> list[int]:
+        """Of each slice."""
+        return [b.shape[1] for b in self.adapters.b]
+
+    def random_input(self, rows: int) -> Tensor:
+        return random_input((rows, self.weight.shape[1]), self.weight)
 
 
 class ExpertBatch(NamedTuple):
@@ -54,8 +66,16 @@ class WrongRowError(ArithmeticError):
     """A row differs from the reference by more than rounding."""
 
 
+def default_like() -> Tensor:
+    """An empty tensor with the device and the dtype that are timed."""
+    if not torch.cuda.is_available():
+        return torch.empty(0)
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.empty(0, dtype=torch.bfloat16 if has_bfloat16 else torch.float16, device="cuda")
+
+
 def random_weight(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Scaled so that a product is as large as its input."""
+    """Scaled so that a layer's output is as large as its input."""
     return like.new_empty(shape).normal_(std=shape[-1] ** -0.5)
 
 
@@ -64,8 +84,8 @@ def random_input(shape: Sequence[int], like: Tensor) -> Tensor:
 
 
 def random_adapters(
-    inputs: int,
-    widths: Sequence[int],
+    in_features: int,
+    out_features: Sequence[int],
     ranks: Sequence[int],
     capacity: int,
     like: Tensor,
@@ -76,12 +96,12 @@ def random_adapters(
     They are zero past each rank, for the libraries that know only the capacity.
     """
     groups = (len(ranks),) if experts is None else (len(ranks), experts)
-    a = [random_weight((*groups, capacity, inputs), like) for _ in widths]
-    b = [random_weight((*groups, width, capacity), like) for width in widths]
+    a = [random_weight((*groups, capacity, in_features), like) for _ in out_features]
+    b = [random_weight((*groups, size, capacity), like) for size in out_features]
     for slot, rank in enumerate(ranks):
         if rank < capacity:
-            for factor in (*a, *(factor.mT for factor in b)):
-                factor[slot, ..., rank:, :] = 0
+            for matrix in (*a, *(own.mT for own in b)):
+                matrix[slot, ..., rank:, :] = 0
     scaling = torch.ones(len(ranks), device=like.device)
     return Adapters(a, b, scaling, torch.tensor(ranks, dtype=torch.int32, device=like.device))
 

@@ -9,21 +9,32 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
+
 from lora_ops.cli import bench, demo, generate, tune
 
 _COMMANDS = {
     "demo": (demo, "run a compiled batch of mixed adapters, check it against float64, and time it"),
     "generate": (generate, "run prompts on a Hugging Face model in one batch, each with its own adapter"),
     "bench": (bench, "time the adapters beside the base layer, their floors, vLLM and SGLang"),
-    "tune": (tune, "search for the fastest tiles of a model's layers on this GPU, and write them to a table"),
+    "tune": (
+        tune,
+        "search for the fastest configs of a model's layers on this GPU, and write them to a table",
+    ),
 }
-# A bad value, a file that cannot be read or written, a missing extra, a failed check of values.
-_USER_ERRORS = (ValueError, OSError, ImportError, ArithmeticError)
+# A bad value, a file that cannot be read or written, a missing extra, a failed check of values, a full GPU.
+_USER_ERRORS = (ValueError, OSError, ImportError, ArithmeticError, torch.OutOfMemoryError)
+
+
+def _error_line(prog: str, error: object) -> str:
+    """A message may quote a file or an argument, whose control characters must not reach the terminal."""
+    line = " ".join(str(error).splitlines())
+    return f"{prog}: error: " + "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{_error_line(self.prog, message)} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         options.run(options)
     except _USER_ERRORS as error:
-        sys.exit(f"{options.prog}: error: {error}")
+        sys.exit(_error_line(options.prog, error))
     except KeyboardInterrupt:
         print(f"{options.prog}: interrupted", file=sys.stderr)
         sys.exit(130)

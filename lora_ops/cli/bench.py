@@ -1,34 +1,32 @@
 """`lora-ops bench`: its flags, and what it leaves in the output folder."""
 
 import argparse
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
-from lora_ops.bench import cases, results, sweeping, training, vllm_calls
-from lora_ops.bench.model import suite as model
+from lora_ops.bench import cases, driver, results
+from lora_ops.bench.dense import Dense
+from lora_ops.bench.experts import Experts
+from lora_ops.bench.model.setups import SETUPS
+from lora_ops.bench.model.suite import Models
+from lora_ops.bench.training import Training
+from lora_ops.bench.vllm_calls import VllmCalls
 
-_MODES = ("graph", "eager")
-_MOST_ROWS = 65536
-_MOST_DEFAULT_CPU_ROWS = 512
+_SUITES: dict[str, type[driver.Suite]] = {
+    "dense": Dense,
+    "experts": Experts,
+    "model": Models,
+    "training": Training,
+    "vllm": VllmCalls,
+}
+_SWEPT = ("dense", "experts")  # these share a results file, and each other suite has `<suite>.json`
 _RESULTS = "results.json"
 _SWEEP_FLAGS = ("sweep", "rows", "mode")
-
-
-class _Standalone(NamedTuple):
-    """A suite that is not a sweep. It runs only when named, and has a file of its own, `<suite>.json`."""
-
-    run: Callable[[argparse.Namespace, Path], None]  # given the options, and that file's path
-    flags: Mapping[str, Mapping[str, Any]] = {}  # `add_argument`'s keywords for each; they default to None
-
-
-_STANDALONE = {
-    "model": _Standalone(model.run, model.FLAGS),
-    "training": _Standalone(training.run),
-    "vllm": _Standalone(vllm_calls.run),
-}
+_MODES = ("graph", "eager")
+_MOST_ROWS = 65536
 
 
 def _row_count(text: str) -> int:
@@ -38,28 +36,16 @@ def _row_count(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--suite",
-        nargs="+",
-        choices=[*sweeping.SUITES, *_STANDALONE],
-        help=f"default: {' '.join(sweeping.SUITES)}",
-    )
-    parser.add_argument("--sweep", nargs="+", choices=list(cases.SWEEPS), help="default: all")
-    parser.add_argument(
-        "--rows", nargs="+", type=_row_count, metavar="N", help="row counts, in place of each sweep's own"
-    )
-    parser.add_argument("--mode", nargs="+", choices=_MODES, help="default: both on a GPU, else eager")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("bench-results"),
-        metavar="FOLDER",
-        help="for the results and the plots (default: %(default)s)",
-    )
-    parser.add_argument("--plot", type=Path, metavar="JSON", help="draw saved results, and time nothing")
-    for suite in _STANDALONE.values():
-        for flag, keywords in suite.flags.items():
-            parser.add_argument(f"--{flag}", **keywords)
+    add = parser.add_argument
+    add("--suite", nargs="+", choices=list(_SUITES), help=f"default: {' '.join(_SWEPT)}")
+    add("--sweep", nargs="+", choices=list(cases.SWEEPS), help="default: all")
+    add("--rows", nargs="+", type=_row_count, metavar="N", help="row counts, in place of each sweep's own")
+    add("--mode", nargs="+", choices=_MODES, help="default: both on a GPU, else eager")
+    output = "for the results and the plots (default: %(default)s)"
+    add("--output", type=Path, default=Path("bench-results"), metavar="FOLDER", help=output)
+    add("--plot", type=Path, metavar="JSON", help="draw saved results, and time nothing")
+    model = "for --suite model (default: llama qwen on a GPU, else smollm)"
+    add("--model", nargs="+", choices=list(SETUPS), help=model)
 
 
 def _refuse(options: argparse.Namespace, flags: Iterable[str], reason: str) -> None:
@@ -68,21 +54,7 @@ def _refuse(options: argparse.Namespace, flags: Iterable[str], reason: str) -> N
             raise ValueError(f"{reason}, so it cannot be used with --{flag}")
 
 
-def _plan(options: argparse.Namespace, suites: list[str]) -> sweeping.Plan:
-    on_gpu = torch.cuda.is_available()
-    modes = options.mode or (_MODES if on_gpu else ["eager"])
-    if "graph" in modes and not on_gpu:
-        raise ValueError("--mode graph needs a GPU, and PyTorch finds none")
-    # At given row counts these two are the same sweep.
-    names = options.sweep or [name for name in cases.SWEEPS if not (options.rows and name == "steps")]
-    sweeps = {}
-    for name in names:
-        own = [rows for rows in cases.SWEEPS[name].rows if on_gpu or rows <= _MOST_DEFAULT_CPU_ROWS]
-        sweeps[name] = cases.points(name, sorted(set(options.rows or own)))
-    return sweeping.Plan(suites, sweeps, sorted(set(modes)))
-
-
-def _draw(found: results.Results, folder: Path) -> None:
+def _draw(found: results.Json, folder: Path) -> None:
     try:
         from lora_ops.bench import plot
     except ImportError as error:
@@ -92,8 +64,7 @@ def _draw(found: results.Results, folder: Path) -> None:
 
 
 def _redraw(options: argparse.Namespace) -> None:
-    own_flags = [flag for suite in _STANDALONE.values() for flag in suite.flags]
-    _refuse(options, ["suite", *_SWEEP_FLAGS, *own_flags], "--plot times nothing")
+    _refuse(options, ["suite", *_SWEEP_FLAGS, "model"], "--plot times nothing")
     found = results.read(options.plot)
     if not found["records"]:
         raise ValueError(f"{options.plot} holds no cases")
@@ -101,43 +72,38 @@ def _redraw(options: argparse.Namespace) -> None:
     _draw(found, options.output)
 
 
-def _remove_plots(folder: Path) -> None:
-    """An earlier run's plots would pass for this one's. Files of other names are not ours."""
-    for sweep in cases.SWEEPS:
-        for mode in _MODES:
-            (folder / results.plot_name(sweep, mode)).unlink(missing_ok=True)
-
-
-def _sweep(plan: sweeping.Plan, path: Path) -> None:
-    print(f"Saving each case to {path}")
-    _remove_plots(path.parent)
-    found = sweeping.run(plan, path)
+def _run_file(names: list[str], options: argparse.Namespace, path: Path) -> None:
+    if path.name == _RESULTS:
+        print(f"Saving each case to {path}")
+        # An earlier run's plots would pass for this one's. Files of other names are not ours.
+        for sweep, mode in itertools.product(cases.SWEEPS, _MODES):
+            (path.parent / results.plot_name(sweep, mode)).unlink(missing_ok=True)
+    saved = driver.run([_SUITES[name] for name in names], options, path)
     print(f"\nwrote {path}")
-    try:
-        _draw(found, path.parent)
-    except ImportError as error:
-        print(f"No plot: {error}. Draw it later with: lora-ops bench --plot {path}")
+    if path.name == _RESULTS:
+        try:
+            _draw(saved, path.parent)
+        except ImportError as error:
+            print(f"No plot: {error}. Draw it later with: lora-ops bench --plot {path}")
 
 
 def run(options: argparse.Namespace) -> None:
     if options.plot:
         return _redraw(options)
-    names = list(dict.fromkeys(options.suite or sweeping.SUITES))
-    swept = [name for name in names if name in sweeping.SUITES]
-    if not swept:
+    names = list(dict.fromkeys(options.suite or _SWEPT))
+    if not (swept := [name for name in names if name in _SWEPT]):
         _refuse(options, _SWEEP_FLAGS, f"--suite {' '.join(names)} has no sweeps")
-    for name, suite in _STANDALONE.items():
-        if name not in names:
-            _refuse(options, suite.flags, f"this run leaves out --suite {name}")
-    plan = _plan(options, swept)
-    paths = {name: options.output / (_RESULTS if name in swept else f"{name}.json") for name in names}
+    if "model" not in names:
+        _refuse(options, ["model"], "this run leaves out --suite model")
+    on_gpu = torch.cuda.is_available()
+    options.mode = options.mode or (_MODES if on_gpu else ["eager"])
+    if "graph" in options.mode and not on_gpu:
+        raise ValueError("--mode graph needs a GPU, and PyTorch finds none")
+    files = {options.output / _RESULTS: swept} if swept else {}
+    files |= {options.output / f"{name}.json": [name] for name in names if name not in _SWEPT}
     results.require_writable(options.output)
-    for path in paths.values():
+    for path in files:
         if path.is_dir():
             raise OSError(f"cannot write {path}: it is a folder")
-    if swept:
-        _sweep(plan, options.output / _RESULTS)
-    for name in names:
-        if name in _STANDALONE:
-            _STANDALONE[name].run(options, paths[name])
-            print(f"\nwrote {paths[name]}")
+    for path, own in files.items():
+        _run_file(own, options, path)

@@ -25,19 +25,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     on_gpu = torch.cuda.is_available()
     torch.manual_seed(0)
-    widths: tuple[int, ...]
-    inputs, widths = LLAMA_3_8B_BLOCK[2]
+    slices: tuple[int, ...]
+    in_features, slices = LLAMA_3_8B_BLOCK[2]
     if not on_gpu:
-        inputs, widths = inputs // 2, tuple(width // 4 for width in widths)
+        in_features, slices = in_features // 2, tuple(size // 4 for size in slices)
     # Before Ampere, and on most CPUs, bfloat16 is emulated.
     has_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if has_bfloat16 else torch.float32
-    x = torch.randn(_ROWS, inputs, dtype=dtype, device="cuda" if on_gpu else "cpu")
+    x = torch.randn(_ROWS, in_features, dtype=dtype, device="cuda" if on_gpu else "cpu")
     layer = Layer(
-        random_weight((sum(widths), inputs), x), random_adapters(inputs, widths, _RANKS, max(_RANKS), x)
+        random_weight((sum(slices), in_features), x),
+        random_adapters(in_features, slices, _RANKS, max(_RANKS), x),
     )
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {dtype}, torch {torch.__version__}")
-    print(f"{_ROWS} rows through a layer of {inputs} x {sum(widths)}; adapters of ranks {_RANKS}, or none")
+    print(
+        f"{_ROWS} rows through a layer of {in_features} x {sum(slices)}; adapters of ranks {_RANKS}, or none"
+    )
 
     # Inductor wants a C++ compiler on the CPU even for a graph with nothing to generate.
     compiled = torch.compile(_adapted, fullgraph=True, backend="inductor" if on_gpu else "aot_eager")

@@ -2,7 +2,8 @@
 
 import argparse
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -64,12 +65,16 @@ def _highest_rank(adapters: Iterable[str]) -> int:
     return min(highest, checks.MAX_RANK)
 
 
-def _pretrained(kind: Any, what: str, source: str, **options: Any) -> Any:
+@contextmanager
+def _reported(failure: str) -> Iterator[None]:
+    """The hub, each file format and each model have their own types of error, and long messages."""
     try:
-        return kind.from_pretrained(source, trust_remote_code=False, **options)
-    except Exception as error:  # The hub and each file format have their own types, and long messages.
+        yield
+    except torch.OutOfMemoryError:
+        raise ValueError("the GPU is out of memory; with CUDA_VISIBLE_DEVICES='' the CPU is used") from None
+    except Exception as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ValueError(f"cannot load the {what} of {source}: {reason}") from error
+        raise ValueError(f"{failure}: {reason}") from error
 
 
 def _encode(tokenizer: Any, text: str, as_chat: bool) -> list[int]:
@@ -79,7 +84,7 @@ def _encode(tokenizer: Any, text: str, as_chat: bool) -> list[int]:
     # A template brings its own special tokens.
     tokens: list[int] = tokenizer(text, add_special_tokens=not as_chat)["input_ids"]
     if not tokens:
-        raise ValueError(f"the tokenizer of {tokenizer.name_or_path} makes no tokens of the prompt {text!r}")
+        raise ValueError(f"the tokenizer makes no tokens of {text!r}")
     return tokens
 
 
@@ -122,24 +127,26 @@ def _answers(options: argparse.Namespace) -> list[str]:
     names = [prompt.adapter for prompt in options.prompt]
     adapters = [name for name in dict.fromkeys(names) if name is not None]
     max_rank = _highest_rank(adapters)
-    tokenizer = _pretrained(AutoTokenizer, "tokenizer", options.model)
+    with _reported(f"cannot load the tokenizer of {options.model}"):
+        tokenizer = AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
     as_chat = bool(tokenizer.chat_template) and not options.no_chat_template
-    prompts = [_encode(tokenizer, prompt.text, as_chat) for prompt in options.prompt]
+    with _reported(f"cannot encode the prompts for {options.model}"):
+        prompts = [_encode(tokenizer, prompt.text, as_chat) for prompt in options.prompt]
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
-    model = _pretrained(AutoModelForCausalLM, "weights", options.model, dtype=dtype).to(device)
-    pool = lora_ops.attach(model, max(1, len(adapters)), max_rank)
-    for adapter in adapters:
-        pool.load(adapter, adapter)
-    with pool.use(names):
-        answers = _continue(model, prompts, options.max_new_tokens)
+    with _reported(f"cannot load the weights of {options.model}"):
+        model = AutoModelForCausalLM.from_pretrained(options.model, trust_remote_code=False, dtype=dtype)
+        model = model.to(device)
+    with _reported(f"cannot run {options.model}"):
+        pool = lora_ops.attach(model, max(1, len(adapters)), max_rank)
+        for adapter in adapters:
+            pool.load(adapter, adapter)
+        with pool.use(names):
+            answers = _continue(model, prompts, options.max_new_tokens)
     return [tokenizer.decode(answer, skip_special_tokens=True) for answer in answers]
 
 
 def run(options: argparse.Namespace) -> None:
-    try:
-        answers = _answers(options)
-    except torch.OutOfMemoryError:
-        raise ValueError("the GPU is out of memory; with CUDA_VISIBLE_DEVICES='' the CPU is used") from None
+    answers = _answers(options)
     blocks = [
         f"[{prompt.adapter or 'no adapter'}] {prompt.text}\n{answer}"
         for prompt, answer in zip(options.prompt, answers, strict=True)

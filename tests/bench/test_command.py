@@ -6,7 +6,7 @@ import torch
 
 import lora_ops
 from lora_ops import cli
-from lora_ops.bench import dense, results, sweeping
+from lora_ops.bench import dense, driver, results, sweeps
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -42,7 +42,7 @@ def test_every_sweep_of_every_suite_is_printed_and_saved_without_matplotlib(benc
         bench(f"--plot {tmp_path}/results.json")
 
 
-def test_saved_results_are_drawn_again_with_failures_and_negative_taxes(bench, tmp_path):
+def test_saved_results_are_drawn_again_with_failures_and_negative_overheads(bench, tmp_path):
     pytest.importorskip("matplotlib")
     saved = bench("--sweep rows --rows 1 4")
     first = (tmp_path / "rows-eager.png").read_bytes()
@@ -74,14 +74,14 @@ def test_a_wrong_row_of_ours_ends_the_run_and_earlier_cases_stay(bench, monkeypa
 
 @pytest.mark.usefixtures("no_matplotlib")
 def test_a_case_too_large_for_the_memory_is_skipped(bench, monkeypatch, capsys):
-    race = dense.Dense.race
+    implementations = dense.Dense.implementations
 
     def short_of_memory(suite, case):
         if case.rows == 2:
             raise torch.OutOfMemoryError
-        return race(suite, case)
+        return implementations(suite, case)
 
-    monkeypatch.setattr(dense.Dense, "race", short_of_memory)
+    monkeypatch.setattr(dense.Dense, "implementations", short_of_memory)
     saved = bench("--suite dense --sweep rows --rows 2 3")
     assert ([record["place"] for record in saved["records"]], saved["complete"]) == ([3], False)
     assert "skipped, out of memory" in capsys.readouterr().out
@@ -90,16 +90,17 @@ def test_a_case_too_large_for_the_memory_is_skipped(bench, monkeypatch, capsys):
 @pytest.mark.usefixtures("no_matplotlib")
 @pytest.mark.parametrize("suite", ["dense", "experts"])
 def test_peers_that_cannot_be_imported_are_reported(bench, monkeypatch, capsys, suite):
-    def with_peers(like, make=sweeping.SUITES[suite]):
-        made = make(like)
-        made._has_peers = True
-        return made
+    start = sweeps.SweepSuite.__init__
 
-    monkeypatch.setitem(sweeping.SUITES, suite, with_peers)
+    def with_peers(self, *arguments):
+        start(self, *arguments)
+        self.has_peers = True
+
+    monkeypatch.setattr(sweeps.SweepSuite, "__init__", with_peers)
     for peer in ("vllm", "sglang"):
         monkeypatch.setitem(sys.modules, peer, None)
-    entrants = bench(f"--suite {suite} --sweep rows --rows 2 3")["records"][-1]["entrants"]
-    assert entrants["vllm"]["status"] == entrants["sglang"]["status"] == "absent"
+    outcomes = bench(f"--suite {suite} --sweep rows --rows 2 3")["records"][-1]["entrants"]
+    assert outcomes["vllm"]["status"] == outcomes["sglang"]["status"] == "absent"
     printed = capsys.readouterr().out
     assert (printed.count("absent"), printed.count("cannot import vllm")) == (4, 1)
 
@@ -122,7 +123,7 @@ def test_peers_that_cannot_be_imported_are_reported(bench, monkeypatch, capsys, 
 )
 def test_bad_flags_are_refused_in_one_line_before_any_work(flags, message, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(sweeping, "run")
+    monkeypatch.delattr(driver, "run")
     (tmp_path / "file").write_text("text")
     (tmp_path / "partial").write_text(json.dumps({"version": 1}))
     (tmp_path / "newer").write_text(json.dumps({"version": 2}))
@@ -130,3 +131,23 @@ def test_bad_flags_are_refused_in_one_line_before_any_work(flags, message, monke
         cli.main(["bench", *flags.split()])
     (line,) = (capsys.readouterr().err or stopped.value.code).splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"adapters"', '"other"', "records.0.case.adapters: Field required"),
+        ('"floor_us": ', '"floor_us": -', "records.0.floor_us"),
+        ('"place": 1', '"place": [1]', "records.0.place"),
+        ('"metric": "tax"', '"metric": "other"', "other"),
+        ('"base"', '"other"', "base"),
+        ("{", "[" * 100_000, "Invalid JSON"),
+    ],
+    ids=lambda text: text[:12],
+)
+@pytest.mark.usefixtures("no_matplotlib")
+def test_damaged_results_are_refused_with_the_key(bench, tmp_path, old, new, message):
+    text = json.dumps(bench("--suite dense --sweep rows --rows 1"))
+    (tmp_path / "damaged").write_text(text.replace(old, new, 1))
+    with pytest.raises(SystemExit, match=f"damaged does not hold results.*{message}"):
+        bench(f"--plot {tmp_path}/damaged")

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from lora_ops import cli
-from lora_ops.bench.model import building, setups, stepping, suite
+from lora_ops.bench.model import setups, suite, weights
+from lora_ops.bench.model.steps import steps_of
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -58,7 +59,7 @@ def test_without_a_gpu_the_small_model_decodes_beside_peft(tmp_path, capsys):
 
 
 @pytest.mark.usefixtures("fake_graphs")
-def test_the_compiled_path_traces_each_region_once_for_an_entrant_and_phase(run, monkeypatch):
+def test_the_compiled_path_traces_each_region_once_for_an_implementation_and_phase(run, monkeypatch):
     graphs, compile = [], torch.compile
 
     def back_end(graph, _):
@@ -71,8 +72,8 @@ def test_the_compiled_path_traces_each_region_once_for_an_entrant_and_phase(run,
     assert [graph.count("lora.linear.default") for graph in graphs] == [0, 0, 0] * 2 + [0, 7, 1] * 2
     modes = {"base": "graph", "lora-ops": "graph", "peft": "eager"}
     assert steps(records) == {(phase, name): modes[name] for phase in ("decode", "prefill") for name in modes}
-    factors = 2 * 16 * ((32 + 32) * 2 + (32 + 16) * 2 + (32 + 48) * 3)
-    assert (records[-1]["kind"], records[-1]["bytes"]) == ("swap", 4 * factors)
+    parameters = 2 * 16 * ((32 + 32) * 2 + (32 + 16) * 2 + (32 + 48) * 3)
+    assert (records[-1]["kind"], records[-1]["bytes"]) == ("swap", 4 * parameters)
 
 
 def test_with_experts_peft_checks_one_adapter_and_gets_no_figure(run, capsys):
@@ -90,8 +91,8 @@ def test_without_peft_the_others_are_timed(run, monkeypatch):
 @pytest.mark.parametrize(("alpha", "message"), [(0, "changes the logits by"), (15, "off PEFT's by")])
 def test_wrong_logits_end_the_run_before_any_timing(run, monkeypatch, capsys, alpha, message):
     """The pool is loaded first, and it alone gets the wrong alpha."""
-    right, wrong = building.adapter_config, iter([{"lora_alpha": alpha}] * setups.ADAPTERS)
-    monkeypatch.setattr(building, "adapter_config", lambda setup: right(setup) | next(wrong, {}))
+    right, wrong = weights.adapter_config, iter([{"lora_alpha": alpha}] * setups.ADAPTERS)
+    monkeypatch.setattr(weights, "adapter_config", lambda setup: right(setup) | next(wrong, {}))
     with pytest.raises(SystemExit, match=message):
         run("smollm")
     assert "tokens/s" not in capsys.readouterr().out
@@ -99,13 +100,13 @@ def test_wrong_logits_end_the_run_before_any_timing(run, monkeypatch, capsys, al
 
 def test_repeated_steps_give_the_logits_of_an_ordinary_model_without_a_cache():
     setup, tokens = setups.SETUPS["llama"], torch.arange(12).view(2, 6)
-    weights = building.random_weights(setup, torch.empty(0))
+    tensors = weights.random_weights(setup, torch.empty(0))
     ordinary = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**setup.config)
     )
-    ordinary.load_state_dict(weights)
+    ordinary.load_state_dict(tensors)
     expected = ordinary(tokens).logits
-    own = stepping.steps_of(building.model_on(weights, setup), tokens)
+    own = steps_of(weights.model_on(tensors, setup), tokens)
     for phase, position in [("prefill", -2), ("decode", -1), ("decode", -1), ("prefill", -2)]:
         own[phase]()
         torch.testing.assert_close(own[phase].logits, expected[:, position])

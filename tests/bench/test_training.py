@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lora_ops import cli, torch_backend
-from lora_ops.bench import sweeping, training
+from lora_ops.bench import training, workload
 from lora_ops.bench.cases import Case
 
 
@@ -20,7 +20,7 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
 
     def run(device="cpu", dtype=torch.float32):
-        monkeypatch.setattr(sweeping, "usual_like", lambda: torch.empty(0, dtype=dtype, device=device))
+        monkeypatch.setattr(workload, "default_like", lambda: torch.empty(0, dtype=dtype, device=device))
         cli.main(["bench", "--suite", "training", "--output", str(tmp_path)])
         return json.loads((tmp_path / "training.json").read_text())["records"]
 
@@ -43,7 +43,7 @@ def test_both_libraries_get_each_dtype_of_adapters(run, capsys, device):
     assert [(own["entrant"], own["layers"], own["adapter_dtype"]) for own in records] == [
         ("base", 3, None),
         ("base", 2, None),
-        *((*entrant, dtype) for dtype in ("bfloat16", "float32") for entrant in trained),
+        *((*own, dtype) for dtype in ("bfloat16", "float32") for own in trained),
     ]
     assert [own.get("note", own["status"]) for own in records] == ["ok"] * 10
     assert all(0 < own["error"] < 0.02 for own in records[2:])
@@ -66,16 +66,16 @@ def test_it_runs_without_peft(run, capsys):
 
 
 @pytest.mark.usefixtures("without_peft")
-@pytest.mark.parametrize("spoilt", [0, 1, 2], ids=["x", "a", "b"])
+@pytest.mark.parametrize("spoilt", ["x", "a", "b"])
 def test_a_wrong_gradient_ends_the_run(run, monkeypatch, tmp_path, spoilt):
-    right = torch_backend._linear_gradients
+    name = "input_gradient" if spoilt == "x" else "weight_gradient"
+    right = getattr(torch_backend, name)
 
     def wrong(*arguments):
-        gradients = right(*arguments)
-        gradients[spoilt] *= 1.01
-        return gradients
+        is_spoilt = spoilt == "x" or arguments[-1] == (spoilt == "b")  # B's gradient is transposed
+        return right(*arguments) * (1.01 if is_spoilt else 1)
 
-    monkeypatch.setattr(torch_backend, "_linear_gradients", wrong)
-    with pytest.raises(SystemExit, match="wrong values or gradients from lora-ops"):
+    monkeypatch.setattr(torch_backend, name, wrong)
+    with pytest.raises(SystemExit, match=r"wrong values at .* from lora-ops"):
         run()
     assert not (tmp_path / "training.json").exists()

@@ -1,3 +1,5 @@
+from argparse import Namespace
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ SHAPE = workload.ExpertShape(hidden=32, inner=16, experts=4, top_k=2)
 
 @pytest.mark.parametrize("sweep", cases.SWEEPS)
 def test_a_batch_is_what_its_case_says(sweep):
-    for _, case in cases.points(sweep, [1, 3, 4, *cases.SWEEPS[sweep].rows]):
+    for *_, case in cases.points([sweep], [1, 3, 4, *cases.SWEEPS[sweep].rows], on_gpu=True):
         slots = case.slots(LIKE.device)
         assert (len(slots), (slots < 0).sum()) == (case.rows, case.bare_rows)
         assert slots[slots >= 0].unique().tolist() == list(range(case.adapters))
@@ -28,21 +30,22 @@ def test_the_mixes_differ():
 
 
 def test_the_rooflines_do_one_adapters_work():
-    block, slots = [(32, (32, 16))], torch.zeros(5, dtype=torch.int32)
-    layers, x = dense.random_layers(block, dense.random_weights(block, LIKE), [8, 8], 8), torch.randn(5, 32)
-    workload.checked_error(dense.single_adapter(layers)[0](x), x, layers[0], slots)
+    slots = torch.zeros(5, dtype=torch.int32)
+    layers, x = dense.Blocks(LIKE).random_layers([8, 8], 8), torch.randn(5, 32)
+    workload.checked_error(dense.single_adapter(layers, slots)[0](x), x, layers[0], slots)
     for own in workload.random_expert_block(SHAPE, 5, *workload.random_expert_adapters(SHAPE, [8], 8, LIKE)):
         experts.single_adapter(own)()
         workload.row_error(own.y, reference.delta(own.x, own.adapters, slots, slots[:, None].expand(5, 2)))
 
 
 def test_the_floors_count_what_the_batch_uses():
+    def floor_bytes(suite, case):
+        return suite(LIKE, Namespace(sweep=None, rows=None, mode=["eager"]), {}).implementations(case)[2]
+
     case = Case(2, adapters=2, mixed_ranks=True)
-    assert dense.Dense(LIKE).race(case).floor_bytes == 4 * (16 + 8) * (3 * 32 + 64 + 32 + 32)
-    factors, row = (16 + 8) * 2 * 3 * (32 + 16), 32 + 2 * 16 + 2 * 2 * (32 + 32)
-    assert experts.Experts(LIKE).race(case._replace(rows=3, bare_rows=1)).floor_bytes == 4 * (
-        factors + 2 * row
-    )
+    assert floor_bytes(dense.Dense, case) == 4 * (16 + 8) * (3 * 32 + 64 + 32 + 32)
+    weights, row = (16 + 8) * 2 * 3 * (32 + 16), 32 + 2 * 16 + 2 * 2 * (32 + 32)
+    assert floor_bytes(experts.Experts, case._replace(rows=3, bare_rows=1)) == 4 * (weights + 2 * row)
 
 
 def test_mixed_ranks_are_padded_for_vllm_and_packed_for_sglang():

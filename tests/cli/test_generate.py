@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import pytest
@@ -98,6 +99,20 @@ def refusal(flags, capsys):
 )
 def test_bad_input_is_refused_in_one_line(capsys, flags, message):
     assert message in refusal(flags, capsys)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("chat_template.jinja", "{% if %}", "cannot encode the prompts"),
+        ("model.safetensors", "text", "cannot load the weights"),
+        ("generation_config.json", '{"bad_words_ids": [[99]]}', "cannot run"),
+    ],
+)
+def test_a_damaged_model_is_refused_in_one_line(capsys, tmp_path, file, text, message):
+    shutil.copytree("model", tmp_path, dirs_exist_ok=True)
+    (tmp_path / file).write_text(text)
+    assert message in refusal(f"--model {tmp_path} --prompt a --max-new-tokens 2", capsys)
 
 
 def test_code_in_a_models_folder_is_not_run(capsys, tmp_path):

@@ -32,8 +32,20 @@ def test_no_command_is_a_usage_error(capsys):
     assert "lora-ops --help" in line
 
 
+def test_a_usage_error_shows_no_escape_code(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["demo", "\x1b[2J"])
+    assert r"unrecognized arguments: \x1b[2J" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
-    ("error", "code"), [(OSError("no room"), "lora-ops demo: error: no room"), (KeyboardInterrupt(), 130)]
+    ("error", "code"),
+    [
+        (OSError("no room"), "lora-ops demo: error: no room"),
+        (torch.OutOfMemoryError("GPU 0\nis full"), "lora-ops demo: error: GPU 0 is full"),
+        (ValueError("bad key \x1b[2J\x9b\u202eé"), r"lora-ops demo: error: bad key \x1b[2J\x9b\u202eé"),
+        (KeyboardInterrupt(), 130),
+    ],
 )
 def test_a_command_that_stops_shows_no_traceback(monkeypatch, error, code):
     def run(options):

@@ -20,6 +20,10 @@ class Setup(NamedTuple):
     swaps: bool = False
 
     @property
+    def name(self) -> str:
+        return self.title
+
+    @property
     def has_experts(self) -> bool:
         return "num_experts" in self.config
 

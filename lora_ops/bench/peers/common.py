@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 # For experts a peer runs the best of these: the rows of a tile, and the depth of a shrink step.
-TILINGS = ((16, 64), (16, 256), (32, 128), (64, 64))
+CONFIGS = ((16, 64), (16, 256), (32, 128), (64, 64))
 
 
 @functools.cache
@@ -26,5 +26,5 @@ def load(module: str) -> Any:
 
 
 def rank_tile(rank: int) -> int:
-    """Triton's products need at least 16."""
+    """Triton's `dot` needs at least 16."""
     return max(rank, 16)

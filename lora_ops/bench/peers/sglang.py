@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ops.bench.cases import Case
-from lora_ops.bench.peers.common import TILINGS, load, rank_tile
+from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
 from lora_ops.bench.timing import Step
 from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear, Projection
 
@@ -34,12 +34,12 @@ def packed(a: Sequence[Tensor], ranks: Sequence[int]) -> Tensor:
     for slot, rank in enumerate(ranks):
         if rank < a[0].shape[1]:
             stacked[slot] = 0
-            stacked[slot, : len(a) * rank] = torch.cat([factor[slot, :rank] for factor in a])
+            stacked[slot, : len(a) * rank] = torch.cat([own[slot, :rank] for own in a])
     return stacked
 
 
 def dense(layers: Sequence[Layer], slots: Tensor, case: Case) -> list[Linear]:
-    """With its shipped plans, and their overlap of the base product on a side stream."""
+    """With its shipped plans, and their overlap of the base GEMM on a side stream."""
     _router()
     kind, workspace = load(f"{_RUNTIME}.dense.plan").DenseLoraKind.LINEAR, load(f"{_RUNTIME}.workspace")
     runner = load(f"{_RUNTIME}.dense.runner").DenseLoraRunner(
@@ -57,17 +57,17 @@ def dense(layers: Sequence[Layer], slots: Tensor, case: Case) -> list[Linear]:
 
     def bind(layer: Layer) -> Linear:
         a, b = packed(layer.adapters.a, case.ranks), torch.cat(list(layer.adapters.b), 1)
-        offsets = (0, *itertools.accumulate(factor.shape[1] for factor in layer.adapters.b))
+        offsets = (0, *itertools.accumulate(layer.out_features))
         plan = runner.plan_for(kind, case.rank, a.shape[2], offsets[-1], num_tokens=case.rows)
         return lambda x: runner.apply(x, lambda: F.linear(x, layer.weight), plan, a=a, b=b, offsets=offsets)
 
     return [bind(layer) for layer in layers]
 
 
-def _tilings(rank: int) -> dict[str, Config]:
+def _configs(rank: int) -> dict[str, Config]:
     """Those that it ships for Hopper, and a few more."""
     shipped = (resources.files("sglang") / "srt/lora/moe/configs/sm90.plans.json").read_text()
-    tilings = {
+    configs = {
         f"{scenario['name']}.{index}": tiles["sites"]
         | {"per_row": scenario["plan"]["down_a_family"] == "per_row"}
         for scenario in json.loads(shipped)["scenarios"]
@@ -76,9 +76,9 @@ def _tilings(rank: int) -> dict[str, Config]:
     }
     common = {"GROUP_SIZE_M": 8, "num_warps": 4}
     expand = common | {"BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": rank_tile(rank), "num_stages": 2}
-    for height, depth in TILINGS:
+    for height, depth in CONFIGS:
         shrink = common | {"BLOCK_SIZE_N": rank_tile(rank), "BLOCK_SIZE_K": depth, "num_stages": 3}
-        tilings[f"{height}x{depth}"] = {
+        configs[f"{height}x{depth}"] = {
             "gate_up_a": shrink | {"BLOCK_SIZE_N": rank_tile(2 * rank)},
             "gate_up_b": expand,
             "down_a": shrink,
@@ -86,25 +86,25 @@ def _tilings(rank: int) -> dict[str, Config]:
             "per_row": False,
             "routing_block_size": height,
         }
-    return tilings
+    return configs
 
 
 def _projection(projection: Projection, unsorted: object) -> Callable[[Config, object], None]:
-    """Stacks the factors once, for all tilings. Its experts' slots are padded to their capacity."""
+    """Stacks A and B once, for all configs. Its experts' slots are padded to their capacity."""
     shrinks, expands = load(f"{_KERNELS}.lora_a"), load(f"{_KERNELS}.lora_b")
-    factors, is_w2 = projection.adapters, projection.is_w2
-    a, b = ((own[0] if is_w2 else torch.cat(list(own), 2)).flatten(0, 1) for own in (factors.a, factors.b))
+    adapters, is_w2 = projection.adapters, projection.is_w2
+    a, b = ((own[0] if is_w2 else torch.cat(list(own), 2)).flatten(0, 1) for own in (adapters.a, adapters.b))
     x, y = projection.x.flatten(0, -2), projection.y.flatten(0, 1)
-    hidden, offsets = x.new_empty(len(y), a.shape[1]), tuple(range(0, b.shape[1] + 1, factors.b[0].shape[2]))
+    hidden, offsets = x.new_empty(len(y), a.shape[1]), tuple(range(0, b.shape[1] + 1, adapters.b[0].shape[2]))
     shrink, expand = ("down_a", "down_b") if is_w2 else ("gate_up_a", "gate_up_b")
-    geometry = functools.cache(lambda width: expands.slice_geometry(offsets, width, b.device))
+    geometry = functools.cache(lambda block_n: expands.slice_geometry(offsets, block_n, b.device))
 
     def run(tiles: Config, route: object) -> None:
         if is_w2 and tiles["per_row"]:
             shrinks.per_row_lora_a(x, a, hidden, unsorted, config=tiles[shrink], pair_input=True)
         else:
             shrinks.grouped_lora_a(
-                x, a, hidden, route, config=tiles[shrink], pair_input=is_w2, stack=len(factors.a)
+                x, a, hidden, route, config=tiles[shrink], pair_input=is_w2, stack=len(adapters.a)
             )
         expands.grouped_lora_b(
             hidden,
@@ -121,7 +121,7 @@ def _projection(projection: Projection, unsorted: object) -> Callable[[Config, o
 
 
 def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list[Step]]:
-    """A step for each block, by tiling, routing included. A later kernel has the router's weights."""
+    """A step for each block, by config, routing included. A later kernel has the router's weights."""
     build_route = functools.partial(
         _router().build_route,
         batch.slots,
@@ -145,4 +145,4 @@ def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list
 
         return [functools.partial(step, runs) for runs in bound]
 
-    return {name: steps(tiles) for name, tiles in _tilings(blocks[0][0].adapters.a[0].shape[2]).items()}
+    return {name: steps(tiles) for name, tiles in _configs(blocks[0][0].adapters.a[0].shape[2]).items()}

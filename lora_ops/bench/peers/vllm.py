@@ -8,27 +8,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lora_ops.bench.peers.common import TILINGS, load, rank_tile
+from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
 from lora_ops.bench.timing import Step
 from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear
 
-_OPS = "vllm.lora.ops.triton_ops"
+OPS = "vllm.lora.ops.triton_ops"
 
 
-def _routing(slots: Tensor, num_slots: int) -> tuple[Any, ...]:
-    """With the grid specialised to the number of active adapters."""
-    meta = load(_OPS).LoRAKernelMeta.make(num_slots, len(slots), slots.device)
+def prepared(library: Any, slots: Tensor, num_slots: int, max_tokens: int = 0) -> Any:
+    meta = library.LoRAKernelMeta.make(num_slots, max_tokens or len(slots), slots.device)
     meta.prepare_tensors(slots)
-    return meta.meta_args(len(slots), True)
+    return meta
 
 
-def dense(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
-    """Its default tiles."""
-    ops, utils = load(_OPS), load(f"{_OPS}.utils")
+def dense(layers: Sequence[Layer], slots: Tensor, max_tokens: int = 0) -> list[Linear]:
+    """With its default configs."""
+    ops, utils = load(OPS), load(f"{OPS}.utils")
     # These are keyed by address alone, so they go stale between cases.
     utils._LORA_A_PTR_DICT.clear()
     utils._LORA_B_PTR_DICT.clear()
-    routing = _routing(slots, len(layers[0].adapters.a[0]))
+    return shrink_then_expand(ops, layers, slots, max_tokens)
+
+
+def shrink_then_expand(ops: Any, layers: Sequence[Layer], slots: Tensor, max_tokens: int) -> list[Linear]:
+    """`ops` has vLLM's calls. The grid is specialised to the active adapters, which is its faster setting."""
+    routing = prepared(ops, slots, layers[0].num_slots, max_tokens).meta_args(len(slots), True)
 
     def linear(layer: Layer, x: Tensor) -> Tensor:
         a, b, *_ = layer.adapters
@@ -59,10 +63,11 @@ def aligned_tables(batch: ExpertBatch, height: int) -> tuple[Tensor, Tensor, Ten
 
 
 def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list[Step]]:
-    """A step for each block, by tiling. Its routing needs a compiled kernel, so it gets the tables free."""
-    fused_moe_lora = load(_OPS).fused_moe_lora
-    load(f"{_OPS}.fused_moe_lora_op")._LORA_PTR_DICT.clear()
-    mapping, _, _, _, slot_ids, _, active = _routing(batch.slots, batch.num_slots)
+    """A step for each block, by config. Its routing needs a compiled kernel, so it gets the tables free."""
+    ops = load(OPS)
+    load(f"{OPS}.fused_moe_lora_op")._LORA_PTR_DICT.clear()
+    meta = prepared(ops, batch.slots, batch.num_slots)
+    mapping, _, _, _, slot_ids, _, active = meta.meta_args(len(batch.slots), True)
     enabled = batch.slots.new_ones(batch.num_slots + 1)
     rank, top_k = blocks[0][0].adapters.a[0].shape[2], batch.topk_ids.shape[1]
     is_sparse = 8 * batch.topk_ids.numel() <= batch.num_experts * batch.num_slots  # then it does not sort
@@ -76,8 +81,8 @@ def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list
         def step(block: ExpertBlock) -> None:
             for own in block:
                 a, b, *_ = own.adapters
-                fused_moe_lora(own.y, own.x.flatten(0, -2), a, b, *routing, *tiles, own.is_w2)
+                ops.fused_moe_lora(own.y, own.x.flatten(0, -2), a, b, *routing, *tiles, own.is_w2)
 
         return [functools.partial(step, block) for block in blocks]
 
-    return {f"{height}x{depth}": steps(height, depth) for height, depth in TILINGS}
+    return {f"{height}x{depth}": steps(height, depth) for height, depth in CONFIGS}

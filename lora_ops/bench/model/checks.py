@@ -26,7 +26,7 @@ def checked_change(ours: Tensor, base: Tensor, names: Sequence[str]) -> float:
     sizes = _distances(base, torch.zeros_like(base), names, every)
     change = float((_distances(ours, base, names, every) / sizes).min())
     if not change >= _LEAST_CHANGE:
-        raise WrongRowError(f"wrong values: an adapter changes the logits by {change:.2g} of their norm")
+        raise WrongRowError(f"lora-ops: an adapter changes the logits by {change:.2g} of their norm")
     return change
 
 
@@ -36,5 +36,5 @@ def checked_error(
     """The most that a chosen adapter's logits are off PEFT's, as a share of what that adapter changes."""
     error = float((_distances(ours, peft, names, chosen) / _distances(peft, base, names, chosen)).max())
     if not error <= (_MOST_ERROR_IN_32_BITS if ours.dtype == torch.float32 else _MOST_ERROR_IN_16_BITS):
-        raise WrongRowError(f"wrong values: the logits are off PEFT's by {error:.2g} of an adapter's change")
+        raise WrongRowError(f"lora-ops: the logits are off PEFT's by {error:.2g} of an adapter's change")
     return error

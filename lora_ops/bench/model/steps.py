@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora_ops import _compat
 from lora_ops.bench import timing
 from lora_ops.bench.model.setups import NEW_TOKENS
 
@@ -68,8 +69,7 @@ class Step:
         )
 
     def __call__(self) -> None:
-        torch._foreach_zero_(self._lengths)
-        torch._foreach_add_(self._lengths, self._start)
+        _compat.fill_all(self._lengths, self._start)
         self.logits = self._forward().logits[:, 0]
 
     def capture(self) -> torch.cuda.CUDAGraph:

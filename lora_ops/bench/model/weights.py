@@ -14,7 +14,7 @@ Weights = Mapping[str, Tensor]
 _ADAPTER_GAIN = 0.25
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _MLP = ["gate_proj", "up_proj", "down_proj"]
-# The parameters that are no linear layer's, and the module under which PEFT saves the factors of each.
+# The parameters that are no linear layer's, and the module under which PEFT saves A and B of each.
 _PARAMETERS = {
     "mlp.gate.weight": "mlp.gate",
     "mlp.experts.gate_up_proj": "mlp.experts.base_layer",
@@ -81,11 +81,11 @@ def random_adapter(weights: Weights) -> Weights:
     """With PEFT's keys and shapes."""
     adapter = {}
     for path, weight in _adapted(weights):
-        outputs, inputs = weight.shape[-2:]
+        out_features, in_features = weight.shape[-2:]
         ranks = RANK * (len(weight) if weight.dim() == 3 else 1)
         key = f"base_model.model.{path}"
-        adapter[f"{key}.lora_A.weight"] = _normal((ranks, inputs), inputs**-0.5, weight)
-        adapter[f"{key}.lora_B.weight"] = _normal((outputs, ranks), _ADAPTER_GAIN * RANK**-0.5, weight)
+        adapter[f"{key}.lora_A.weight"] = _normal((ranks, in_features), in_features**-0.5, weight)
+        adapter[f"{key}.lora_B.weight"] = _normal((out_features, ranks), _ADAPTER_GAIN * RANK**-0.5, weight)
     return adapter
 
 

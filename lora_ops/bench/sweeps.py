@@ -1,0 +1,73 @@
+"""What the dense and the experts' suite share: the sweeps' cases, their table and their records."""
+
+import argparse
+import gc
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+
+from lora_ops.bench import cases, results, timing
+from lora_ops.bench.cases import Case, Point
+from lora_ops.bench.driver import Benchmark, Implementation, Suite
+from lora_ops.bench.results import OVERHEAD, UNITS, Json
+
+
+class SweepSuite(Suite):
+    name: str
+    title: str
+    metric: str  # with OVERHEAD, an implementation's time includes the base's
+    skips_large_cases = True
+
+    def __init__(self, like: Tensor, options: argparse.Namespace, saved: Json) -> None:
+        if "machine" not in saved:
+            speed = timing.copy_speed(like.device) / 1e3
+            machine = results.machine_of(like, "vllm", "sglang") | {"copy_gb_per_s": speed}
+            saved.update(complete=False, machine=machine, suites={}, records=[])
+            print(f"{results.describe(machine)}; copies at {speed:.0f} GB/s")
+            if not like.is_cuda:
+                print("No GPU: timing the PyTorch back end on small shapes, without vLLM and SGLang.")
+        self.like, self.has_peers = like, like.is_cuda
+        self.title += "" if like.is_cuda else ", scaled down"
+        saved["suites"][self.name] = {"title": self.title, "metric": self.metric}
+        self.cases, self.records = cases.points(options.sweep, options.rows, like.is_cuda), saved["records"]
+        self._modes, self._bytes_per_us = options.mode, 1e3 * saved["machine"]["copy_gb_per_s"]
+        self._sweep, self._has_header = "", False
+        self._notes: set[str] = set()
+
+    @abstractmethod
+    def implementations(self, case: Case) -> tuple[Mapping[str, Implementation], int, int]:
+        """Them, the number of blocks in a step, and the bytes that one block's adapters must move."""
+
+    def measure(self, point: Point) -> Iterator[Json]:
+        sweep, place, case = point
+        if sweep != self._sweep:
+            self._sweep, self._has_header, self._notes = sweep, False, set()
+            print(f"\n{self.title}, sweep of {sweep}: {UNITS[self.metric]}", flush=True)
+        implementations, blocks, floor_bytes = self.implementations(case)
+        benchmark = Benchmark(implementations, self.like.device)
+        # Eager comes first, so that a step that cannot be captured still has its eager time.
+        outcomes = {mode: benchmark.outcomes(mode, blocks) for mode in sorted(set(self._modes))}
+        for mode, own in outcomes.items():
+            record: Json = dict(suite=self.name, sweep=sweep, mode=mode, place=place, case=case._asdict())
+            record.update(blocks=blocks, floor_us=floor_bytes / self._bytes_per_us, entrants=own)
+            self._print(case.name if isinstance(place, int) else f"{case.rows} rows, {place}", record)
+            yield record
+
+    def _print(self, label: str, record: Json) -> None:
+        outcomes, form = record["entrants"], ".1%" if self.metric == OVERHEAD else ".1f"
+        cells = {"base": f"{outcomes['base'].get('us', 0):.1f}"}
+        cells |= {name: f"{figure:{form}}" for name, figure in results.figures(record, self.metric).items()}
+        cells |= {name: own["status"] for name, own in outcomes.items() if own["status"] != "ok"}
+        if not self._has_header:
+            self._has_header = True
+            print(f"{'case':45}{'mode':5}", *(f"{name:>9}" for name in ["base us", *list(cells)[1:]]))
+        print(f"{label:45}{record['mode']:5}", *(f"{cell:>9}" for cell in cells.values()), flush=True)
+        for name, outcome in outcomes.items():
+            if "note" in outcome and (note := f"  {name}: {outcome['note']}") not in self._notes:
+                self._notes.add(note)
+                print(note, flush=True)
+
+    def clean_up(self) -> None:
+        if self._notes:
+            gc.collect()  # a failure's traceback may hold the case's tensors in a cycle

@@ -28,9 +28,9 @@ class AdaptedModel:
         self.model, self.max_rank = model, max_rank
         self.memory = SlotMemory(num_slots, devices.pop())
         self.selection = Selection(self.memory)
-        # The targets, which take LoRA. `_layers` adds the modules that adapters only replace.
+        # The targets, which take LoRA. `layers` adds the modules that adapters only replace.
         self.targets = {layer.module: layer for layer in layers}
-        self._layers: dict[nn.Module, Layer] = {}
+        self.layers: dict[nn.Module, Layer] = {}
         self._install((layer, name) for layer in layers for own in layer.loras() for name in own.specs())
         for module in model.modules():
             main_input = getattr(module, "main_input_name", None)
@@ -44,7 +44,7 @@ class AdaptedModel:
 
     def replaceable(self, path: str) -> Layer:
         """The layer that would serve an adapter's own copy of a module."""
-        layer = self._layers.get(self.model.get_submodule(path))
+        layer = self.layers.get(self.model.get_submodule(path))
         layer = layer or targets.replaceable_at(self.model, path, self.max_rank)
         if layer.device != self.memory.device:
             raise targets.Obstacle(
@@ -85,8 +85,8 @@ class AdaptedModel:
         specs = {(layer, name): layer.specs()[name] for layer, name in wanted if name not in layer.buffers}
         for (layer, name), buffer in self.memory.allocate(specs).items():
             layer.buffers[name] = buffer
-            if layer.module not in self._layers:
-                layer.selection, self._layers[layer.module] = self.selection, layer
+            if layer.module not in self.layers:
+                layer.selection, self.layers[layer.module] = self.selection, layer
                 _patch(layer.module, "forward", layer.forward)
 
     def _wrap(self, module: nn.Module, name: str, around: Callable[..., Any], main_input: str | None) -> None:

@@ -1,5 +1,6 @@
 """`attach`, and the pool of named adapters that it returns."""
 
+import copy
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -109,6 +110,7 @@ class Pool:
                 raise ValueError(f"{file}: {error}") from None
             values = adapted.by_buffer(adapter)
             packed = PackedAdapter(values, trainable.features_of(saved.fields, adapter))
+            packed.fields = copy.deepcopy(saved.fields)
             old = pager.packed_adapters.get(name)
             if old is not None and old.parameters:
                 trainable.check_resumable(name, old, packed)
@@ -146,8 +148,7 @@ class Pool:
         """Write an adapter in PEFT's format. Wherever it stops, the folder holds the old one or the new."""
         adapted, pager = self._attached()
         packed = pager.packed(name)
-        trainable.check_savable(name, packed)
-        writer.save(adapted, packed.values(), folder)
+        writer.save(adapted, packed.values(), folder, packed.fields)
 
     def unload(self, name: str) -> None:
         """Forget an adapter."""

@@ -68,7 +68,7 @@ class MatrixLayer(Layer):
 
         gain = torch.ones(self.lora.out_features, dtype=torch.float32, device=self.device)
         if lora_weights is not None and magnitude is not None:
-            gain = magnitude.to(gain) / self._row_norms(lora_weights, weight)
+            gain = magnitude.to(gain) / self.row_norms(lora_weights, weight)
         base_bias = getattr(self.module, "bias", None)
         base_bias = torch.zeros_like(gain) if base_bias is None else base_bias.to(gain)
         # The gain reaches the base's bias with the rest of y, so the shift takes that out again.
@@ -79,7 +79,7 @@ class MatrixLayer(Layer):
             raise ValueError(f"{self.path} would not be finite: DoRA cannot normalise a row of zeros")
         return values | {"gain": gain, "shift": shift}
 
-    def _row_norms(self, lora_weights: LoraWeights, weight: Tensor | None) -> Tensor:
+    def row_norms(self, lora_weights: LoraWeights, weight: Tensor | None) -> Tensor:
         """Of W + sBA, by expanding the square, since that matrix would be as large as W."""
         a, b = (matrix.to(self.device, torch.float32) for matrix in lora_weights[:2])
         b = b * lora_weights.scaling

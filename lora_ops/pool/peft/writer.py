@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
-from lora_ops.pool.layers.base import Layer
+from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
 from lora_ops.pool.layers.linear import Conv1D, Router
 from lora_ops.pool.layers.lora_weights import LoraWeights
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.model import AdaptedModel
-from lora_ops.pool.peft import keys
+from lora_ops.pool.peft import keys, own_tensors
+from lora_ops.pool.peft.config import parse
 from lora_ops.pool.peft.folder import write
 from lora_ops.pool.slots.memory import SlotBuffer
 
@@ -38,18 +40,23 @@ class _Target(NamedTuple):
     tensors: dict[str, Tensor]  # by their keys, without the prefix
 
 
-def save(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], folder: str | os.PathLike[str]) -> None:
+def save(
+    adapted: AdaptedModel,
+    values: Mapping[SlotBuffer, Tensor],
+    folder: str | os.PathLike[str],
+    fields: Mapping[str, Any] | None = None,
+) -> None:
     if not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"folder must be a path, got {type(folder).__name__}")
     if folder == "":
         raise ValueError("folder is an empty string: give '.' for the working directory")
-    for layer in _layers_of(adapted, values):
-        if not can_peft_wrap(adapted.model, layer):
+    for layer, own in _by_layer(adapted, values).items():
+        if "rank" in own and not can_peft_wrap(adapted.model, layer):
             raise ValueError(
                 f"PEFT could not run this adapter, since its wrapper for {layer.path} hides attributes that "
                 "the model reads. Leave that module out of the targets"
             )
-    tensors, config = state_dict_and_config(adapted, values)
+    tensors, config = state_dict_and_config(adapted, values, fields)
     if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
     weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
@@ -61,32 +68,39 @@ def can_peft_wrap(model: nn.Module, layer: Layer) -> bool:
     return (type(model.get_submodule(parent)).__name__, name) not in _READ_BY_PARENT
 
 
-def _layers_of(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]) -> list[Layer]:
-    return [
-        layer for layer in adapted.targets.values() if any(own in values for own in layer.buffers.values())
-    ]
-
-
-def state_dict_and_config(
-    adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Copies of an adapter's A and B on the host, under PEFT's keys, and the fields of its config."""
-    layers = _layers_of(adapted, values)
-    is_mamba = getattr(getattr(adapted.model, "config", None), "model_type", None) in _MAMBA_TYPES
-    targets = [target for layer in layers for target in _targets(layer, values, is_mamba)]
-    tensors = {
-        keys.PREFIX + key: tensor.detach().to("cpu", copy=True).contiguous()
-        for target in targets
-        for key, tensor in target.tensors.items()
+def _by_layer(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]) -> dict[Layer, Values]:
+    found = {
+        layer: {name: values[buffer] for name, buffer in layer.buffers.items() if buffer in values}
+        for layer in adapted.layers.values()
     }
-    config = _config(targets) | _base_fields(adapted.model)
-    config["fan_in_fan_out"] = any(isinstance(layer, Conv1D) for layer in layers)
-    return tensors, config
+    return {layer: own for layer, own in found.items() if own}
 
 
-def _targets(layer: Layer, values: Mapping[SlotBuffer, Tensor], is_mamba: bool) -> Iterator[_Target]:
-    own = {name: values[buffer] for name, buffer in layer.buffers.items() if buffer in values}
-    if isinstance(layer, MatrixLayer):
+@torch.no_grad()
+def state_dict_and_config(
+    adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], fields: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Copies of an adapter's tensors on the host, under PEFT's keys, and the fields of its config.
+
+    `fields` is the config that the adapter came with. It gives only what the values cannot tell.
+    """
+    source, layers = parse(fields or {}, "the adapter's config"), _by_layer(adapted, values)
+    is_mamba = getattr(getattr(adapted.model, "config", None), "model_type", None) in _MAMBA_TYPES
+    targets = [target for layer, own in layers.items() for target in _targets(layer, own, is_mamba)]
+    tensors, other_fields = own_tensors.of(adapted.model, layers, source)
+    tensors |= {key: tensor for target in targets for key, tensor in target.tensors.items()}
+    config = _config(targets) | other_fields | _base_fields(adapted.model)
+    config["fan_in_fan_out"] = any(
+        isinstance(layer, Conv1D) and "rank" in own for layer, own in layers.items()
+    )
+    config["lora_dropout"] = (fields or {}).get("lora_dropout") or 0.0
+    config["ensure_weight_tying"] = source.ties_lora or source.ties_saved_modules
+    copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+    return {keys.PREFIX + key: tensor for key, tensor in copies.items()}, config
+
+
+def _targets(layer: Layer, own: Values, is_mamba: bool) -> Iterator[_Target]:
+    if isinstance(layer, MatrixLayer) and "rank" in own:
         a, b, scaling = layer.lora.weights(own)
         parts = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)
         is_parameter = isinstance(layer, Router) or (is_mamba and layer.path.endswith(".out_proj"))

@@ -30,6 +30,7 @@ class PackedAdapter:
 
     def __init__(self, values: Mapping[SlotBuffer, Tensor], features: Collection[str] = ()) -> None:
         self.features = features  # what it has beyond plain LoRA, by the config's names
+        self.fields: Mapping[str, object] = {}  # of the config that it came with
         groups: dict[tuple[int, torch.Size], list[SlotBuffer]] = defaultdict(list)
         for buffer, value in values.items():
             groups[id(buffer.stack), value.shape].append(buffer)

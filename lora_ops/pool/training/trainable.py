@@ -47,12 +47,6 @@ def check_trainable(name: str, packed: PackedAdapter) -> None:
         raise ValueError(f"{name!r} cannot be trained, since it has {' and '.join(packed.features)}{remedy}")
 
 
-def check_savable(name: str, packed: PackedAdapter) -> None:
-    """The pool keeps the others only in the form in which it applies them."""
-    if features := [feature for feature in packed.features if feature != _DROPOUT]:
-        raise ValueError(f"{name!r} cannot be saved, since it has {' and '.join(features)}")
-
-
 def check_resumable(name: str, old: PackedAdapter, new: PackedAdapter) -> None:
     """A load into a trainable adapter keeps its parameters, or its optimiser would silently train nothing."""
     check_trainable(name, new)

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 BIASED = dict(attention_bias=True, mlp_bias=True)
 TIED = dict(tie_word_embeddings=True)
+ID = int(tokens(2)[1, 1])
 
 
 def on(*targets, **fields):
@@ -92,6 +93,27 @@ CASES = {
             dict(modules_to_save=[HEAD], save_embedding_layers=True),
         ],
     ),
+    **{
+        f"token rows, {kind}": (
+            "llama",
+            tying,
+            [
+                dict(trainable_token_indices=[ID, 0, 9]),
+                dict(trainable_token_indices={EMBEDDING: [ID], HEAD: [ID]}, use_dora=True),
+                dict(trainable_token_indices={EMBEDDING: [ID], HEAD: [0, 7]}),
+                dict(trainable_token_indices={HEAD: [4]}),
+                dict(trainable_token_indices=[ID], save_embedding_layers=True),
+            ],
+        )
+        for kind, tying in {"untied": {}, "tied": TIED}.items()
+    },
+    "scaled token rows": ("gemma", {}, [dict(trainable_token_indices=list(range(0, 96, 2)))]),
+    "more token rows than a slot holds": (
+        "llama",
+        dict(TIED, vocab_size=300),
+        [dict(trainable_token_indices=list(range(290)))],
+    ),
+    "token rows and a head with a bias": ("bert_mlm", {}, [on("value", trainable_token_indices=[ID, 0])]),
     "Conv1D": (
         "gpt2",
         {},
@@ -160,11 +182,27 @@ CASES = {
 }
 
 
+def assert_loads_and_saves(base, folders):
+    """The pool agrees with PEFT on its files, and on what the pool saves of them."""
+    assert_mix_matches_peft(base, folders)
+    model, pool = pooled(base, folders)
+    ids = tokens(2)
+    for folder in folders:
+        pool.save(str(folder), folder / "saved")
+        pool.load("again", folder / "saved")
+        with pool.use(str(folder)):
+            expected = logits(model, ids)
+        with pool.use("again"):
+            torch.testing.assert_close(logits(model, ids), expected, atol=1e-4, rtol=0)
+        theirs = with_peft(base, folder / "saved")
+        torch.testing.assert_close(logits(theirs, ids), expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_matches_peft(tmp_path, case):
     family, fields, adapters = CASES[case]
     base = tiny(family, **fields)
-    assert_mix_matches_peft(base, save_adapters(base, tmp_path, *adapters))
+    assert_loads_and_saves(base, save_adapters(base, tmp_path, *adapters))
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -176,7 +214,7 @@ def test_saved_base_weights_that_differ(tmp_path, tied):
         other, tmp_path, on(EMBEDDING, HEAD, use_dora=True), on(HEAD), on(EMBEDDING, modules_to_save=[HEAD])
     )
     assert all(any("base_layer.weight" in key for key in read_tensors(folder)) for folder in folders)
-    assert_mix_matches_peft(base, [*folders, save_adapter(base, tmp_path / "equal", **on(EMBEDDING, HEAD))])
+    assert_loads_and_saves(base, [*folders, save_adapter(base, tmp_path / "equal", **on(EMBEDDING, HEAD))])
 
 
 def test_an_untied_models_embeddings_do_not_fit_a_tied_one(tmp_path):

@@ -338,9 +338,6 @@ def test_what_cannot_be_trained_is_refused_by_name(base, pool, tmp_path, fields,
     pool.load("a", save_adapter(base, tmp_path, **fields))
     with pytest.raises(ValueError, match=f"'a' cannot be trained.*{cause}"):
         pool.parameters("a")
-    if cause != "lora_dropout":
-        with pytest.raises(ValueError, match=f"'a' cannot be saved.*{cause}"):
-            pool.save("a", tmp_path)
 
 
 @pytest.mark.parametrize(

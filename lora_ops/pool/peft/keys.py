@@ -18,8 +18,11 @@ ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>[0-9]{1,9})\.(?P<projection
 _TORCH_STEPS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PREFIX = re.compile(r"^(?:(?:_orig_mod|module)\.)*base_model\.(?:_orig_mod\.)?model\.")
 # The steps of PEFT's wrappers. That for `modules_to_save` holds the adapter's copy and the original.
-_PEFT_STEPS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save(\.default)?)(?=\.|$)")
+_PEFT_STEPS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
 _LORA_KEY = re.compile(r"(?P<path>.+?)\.(?P<part>lora_.+)")
+# A live PEFT model has its adapter's name after each of these steps.
+_BEFORE_NAME = rf"\.(lora_\w+|modules_to_save|{TOKEN_ROWS})"
+_NAME = re.compile(r"\.lora_(?:A\.([^.]+)\.weight|embedding_A\.([^.]+))$")
 
 
 class Key(NamedTuple):
@@ -34,14 +37,21 @@ class Key(NamedTuple):
         return self.part.startswith("lora_")
 
 
-def parse(key: str) -> Key:
-    """A live PEFT model also has its adapter's name in the part."""
-    rest = _PREFIX.sub("", key)
-    if found := _LORA_KEY.fullmatch(rest):
-        path = found["path"]
-        part = found["part"].replace(".default", "").replace(f"{MAGNITUDE}.weight", MAGNITUDE)
+def parse(keys: Sequence[str]) -> list[Key]:
+    names = sorted({found[1] or found[2] for found in map(_NAME.search, keys) if found})
+    if len(names) > 1:
+        raise ValueError(
+            f"the keys are of several adapters: {', '.join(names)}. get_peft_model_state_dict picks one"
+        )
+    named = re.compile(rf"{_BEFORE_NAME}\.{re.escape(names[0] if names else 'default')}(?=\.|$)")
+    return [_parse(named.sub(r".\1", _PREFIX.sub("", key))) for key in keys]
+
+
+def _parse(key: str) -> Key:
+    if found := _LORA_KEY.fullmatch(key):
+        path, part = found["path"], found["part"].replace(f"{MAGNITUDE}.weight", MAGNITUDE)
     else:
-        path, _, part = rest.replace(f"{TOKEN_ROWS}.default", TOKEN_ROWS).rpartition(".")
+        path, _, part = key.rpartition(".")
     steps, wrapped = path.split("."), _PEFT_STEPS.sub("", path)
     is_original = "base_layer" in steps or "original_module" in steps
     is_copy = True if "modules_to_save" in steps else False if is_original else None

@@ -19,7 +19,8 @@ def of(
     model: nn.Module, layers: Mapping[Layer, Values], source: Config
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors by their keys, without the prefix, and the fields that make PEFT load them."""
-    tensors, saved, tokens, bias = {}, [], {}, "none"
+    tensors: Values = {}
+    saved, tokens, bias = [], {}, "none"
     paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
     for layer, own in layers.items():
         path = layer.path
@@ -51,7 +52,8 @@ def of(
 
 def _of_matrix(layer: MatrixLayer, own: Values, source: Config) -> tuple[Values, Values]:
     """Undoes `MatrixLayer.values`: DoRA's magnitude or `lora_bias`, and the module's replaced tensors."""
-    lora, replaced = {}, {}
+    lora: Values = {}
+    replaced = {}
     if "weight" in own:
         replaced["weight"] = own["weight"] if isinstance(layer, Embedding) else layer.as_matrix(own["weight"])
     if "gain" not in own:

@@ -82,7 +82,7 @@ def _match(
 
 def _locate(tensors: Mapping[str, Any], model: nn.Module, ties: Ties, ignored: _Ignored) -> list[Located]:
     entries = [keys.entry_of(key, tensor) for key, tensor in tensors.items()]
-    parsed = [keys.parse(entry.key) for entry in entries]
+    parsed = keys.parse([entry.key for entry in entries])
     paths = Paths(model, {key.path for key in parsed})
     located = []
     for key, entry in zip(parsed, entries, strict=True):

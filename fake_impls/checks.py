@@ -242,6 +242,3 @@ def tuning(stage: str, *scalars: int) -> None:
         if value and value not in allowed:
             choices = f"1 to {allowed[-1]}" if isinstance(allowed, range) else f"one of {list(allowed)}"
             raise ValueError(f"{stage}_{name} must be 0 (tuned) or {choices}, got {value}")
-
-
-factors_a, factors_b = lora_a, lora_b

@@ -124,6 +124,18 @@ def drop_forward_hooks(module: torch.nn.Module) -> None:
     module._forward_hooks, module._forward_pre_hooks = {}, {}
 
 
+# torch.distributed
+
+# The ops have the same names in every supported release. Their Python wrappers were renamed in 2.13, and
+# return a tensor subclass.
+functional_collectives = torch.ops._c10d_functional
+
+
+def register_collectives() -> None:
+    """Gives those ops their fakes. The import is too slow for those who never shard."""
+    import torch.distributed._functional_collectives  # noqa: F401
+
+
 # Triton
 
 

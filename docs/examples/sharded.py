@@ -1,4 +1,4 @@
-"""A gated MLP with three adapters, cut across processes and compared with the whole one.
+"""A gated MLP with three adapters, sharded across processes and compared with the unsharded one.
 
     torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 docs/examples/sharded.py
 
@@ -17,14 +17,16 @@ from torch import Tensor
 import lora_ops
 from lora_ops import parallel
 
-WIDTH, INNER, SLOTS, RANK = 64, 128, 3, 16
+HIDDEN, INNER, SLOTS, RANK = 64, 128, 3, 16
 
 
-def random_layer(inputs: int, widths: list[int]) -> tuple[Tensor, lora_ops.Adapters]:
-    a = [torch.nn.Parameter(torch.randn(SLOTS, RANK, inputs) / inputs**0.5) for _ in widths]
-    b = [torch.nn.Parameter(torch.randn(SLOTS, width, RANK) / RANK**0.5) for width in widths]
+def random_layer(in_features: int, out_features: list[int]) -> tuple[Tensor, lora_ops.Adapters]:
+    a = [torch.nn.Parameter(torch.randn(SLOTS, RANK, in_features) / in_features**0.5) for _ in out_features]
+    b = [torch.nn.Parameter(torch.randn(SLOTS, size, RANK) / RANK**0.5) for size in out_features]
     ranks = torch.tensor([16, 8, 3], dtype=torch.int32)
-    return torch.randn(sum(widths), inputs) / inputs**0.5, lora_ops.Adapters(a, b, ranks=ranks)
+    return torch.randn(sum(out_features), in_features) / in_features**0.5, lora_ops.Adapters(
+        a, b, ranks=ranks
+    )
 
 
 def mlp(linear: Callable[..., Tensor], x: Tensor, routing: Tensor, gate_up: Any, down: Any) -> Tensor:
@@ -42,10 +44,10 @@ def main() -> None:
     # Every process builds the same layers and the same batch.
     torch.manual_seed(0)
     (gate_up_weight, gate_up), (down_weight, down) = layers = (
-        random_layer(WIDTH, [INNER, INNER]),
-        random_layer(INNER, [WIDTH]),
+        random_layer(HIDDEN, [INNER, INNER]),
+        random_layer(INNER, [HIDDEN]),
     )
-    x = torch.randn(5, WIDTH, requires_grad=True)
+    x = torch.randn(5, HIDDEN, requires_grad=True)
     routing = lora_ops.route(torch.tensor([0, 2, -1, 1, 0]), SLOTS)
     expected = mlp(lora_ops.linear, x, routing, *layers)
     (expected_gradient,) = torch.autograd.grad(expected.square().mean(), x)
@@ -58,13 +60,13 @@ def main() -> None:
 
         x.grad = None
         y = mlp(parallel.linear, x, routing, own_gate_up, own_down)
-        y.square().mean().backward()  # The shards' factors now have complete gradients too.
+        y.square().mean().backward()  # The shards' A and B now have complete gradients too.
 
         torch.testing.assert_close(y, expected, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(x.grad, expected_gradient, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(parallel.unshard(columns), gate_up)  # What you would save after training.
-        factors = *columns.adapters.a, *columns.adapters.b, *rows.adapters.a, *rows.adapters.b
-        held, processes = sum(factor.nbytes for factor in factors), dist.get_world_size()
+        matrices = *columns.adapters.a, *columns.adapters.b, *rows.adapters.a, *rows.adapters.b
+        held, processes = sum(matrix.nbytes for matrix in matrices), dist.get_world_size()
         if dist.get_rank() == 0:
             print(f"{form}: {processes} processes agree with one; each holds {held:,} bytes of adapters")
 

@@ -2,21 +2,18 @@
 
 PyTorch's own formulas take the loss to be the sum of the processes' losses. Here every process computes the
 same loss, so those would multiply the gradients by the number of processes.
-
-The functional collectives are called as ops, whose names are the same in every supported release. Their
-Python wrappers were renamed in 2.13, and return a tensor subclass.
 """
 
-import importlib
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lora_ops import _compat
 from lora_ops.ops.grad_mode import is_trained
 
-_ops = torch.ops._c10d_functional
+_ops = _compat.functional_collectives
 
 
 class Group(NamedTuple):
@@ -36,8 +33,7 @@ def group_of(group: "dist.ProcessGroup | None") -> Group:
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be None or a ProcessGroup with this process, got {type(group).__name__}")
-    # It registers the ops' fakes, and is too slow to import for those who never shard.
-    importlib.import_module("torch.distributed._functional_collectives")
+    _compat.register_collectives()
     return Group(group.group_name, group.size(), group.rank())
 
 

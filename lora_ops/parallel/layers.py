@@ -16,35 +16,36 @@ from lora_ops.functional import Adapters
 from lora_ops.ops.arguments import require, require_optional, require_tensors
 from lora_ops.ops.grad_mode import is_trained
 from lora_ops.parallel.collectives import Group, copied, copied_slices, gathered, joined, scattered, summed
-from lora_ops.parallel.shards import Cut, Shard, check_as_cut, check_operand, require_shard
+from lora_ops.parallel.shards import Shard, Sharding, check_operand, check_shard, require_shard
 
 
 def _check_linear(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, cut: Cut
+    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, sharding: Sharding
 ) -> None:
     require_tensors(x=x, weight=weight, routing=routing)
     require_optional("bias", bias)
-    if cut.kind == "experts":
+    if sharding.kind == "experts":
         raise ValueError("shard must come from shard_columns() or shard_rows(), got one of experts")
     checks.activations("x", x)
-    check_as_cut(adapters, cut, x)
-    inputs, width = adapters.a[0].shape[-1], sum(factor.shape[-2] for factor in adapters.b)
-    if x.shape[-1] != inputs:
-        raise ValueError(f"x must have this process's {int(inputs)} inputs, got {int(x.shape[-1])}")
-    check_operand("weight", weight, "this process's [N, K] from shard_base()", (width, inputs), x)
+    check_shard(adapters, sharding, x)
+    in_features = adapters.a[0].shape[-1]
+    out_features = sum(matrix.shape[-2] for matrix in adapters.b)
+    if x.shape[-1] != in_features:
+        raise ValueError(f"x must have this process's {int(in_features)} in_features, got {int(x.shape[-1])}")
+    check_operand("weight", weight, "this process's [N, K] from shard_base()", (out_features, in_features), x)
     if bias is not None:
-        check_operand("bias", bias, "this process's [N] from shard_base()", (width,), x)
+        check_operand("bias", bias, "this process's [N] from shard_base()", (out_features,), x)
 
 
-def _with_summed_gradients(adapters: Adapters, cut: Cut) -> Adapters:
+def _with_summed_gradients(adapters: Adapters, sharding: Sharding) -> Adapters:
     a, b, scaling, ranks = adapters
-    a = [copied(factor, cut.group, n) for factor, n in zip(a, cut.a_copies, strict=True)]
-    b = [copied(factor, cut.group, n) for factor, n in zip(b, cut.b_copies, strict=True)]
+    a = [copied(matrix, sharding.group, n) for matrix, n in zip(a, sharding.a_copies, strict=True)]
+    b = [copied(matrix, sharding.group, n) for matrix, n in zip(b, sharding.b_copies, strict=True)]
     return Adapters(a, b, scaling, ranks)
 
 
 def _with_own_ranks(adapters: Adapters, capacity: int, group: Group) -> Adapters:
-    """For the factor that holds `capacity` of the ranks. The ops clamp what is left above that."""
+    """For the A or B that holds `capacity` of the ranks. The ops clamp what is left above that."""
     a, b, scaling, ranks = adapters
     first = group.process * capacity
     return Adapters(a, b, scaling, None if ranks is None else ranks.clamp(min=first) - first)
@@ -58,13 +59,17 @@ def _plus_expanded(y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tenso
 
 
 def _column_parallel(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, cut: Cut
+    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, sharding: Sharding
 ) -> Tensor:
-    group, copies, heights = cut.group, list(cut.b_copies), [shape[0] for shape in cut.b_shapes]
+    group, copies, heights = (
+        sharding.group,
+        list(sharding.b_copies),
+        [shape[0] for shape in sharding.b_shapes],
+    )
     x, weight = copied(x, group, group.size), copied_slices(weight, group, copies, heights)
     if bias is not None:
         bias = copied_slices(bias, group, copies, heights)
-    if not cut.fully_sharded:
+    if not sharding.fully_sharded:
         return functional.linear(x, weight, adapters, routing, bias)
     hidden = functional.shrink(x, _with_own_ranks(adapters, adapters.a[0].shape[-2], group), routing)
     hidden = gathered(hidden, group)
@@ -72,47 +77,55 @@ def _column_parallel(
 
 
 def _row_parallel(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, cut: Cut
+    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, sharding: Sharding
 ) -> Tensor:
     """The adapters are linear too, so each process's part of their delta joins the base layer's sum."""
-    if cut.fully_sharded:
-        hidden = scattered(functional.shrink(x, adapters, routing), cut.group)
-        own = _with_own_ranks(adapters, adapters.b[0].shape[-1], cut.group)
+    if sharding.fully_sharded:
+        hidden = scattered(functional.shrink(x, adapters, routing), sharding.group)
+        own = _with_own_ranks(adapters, adapters.b[0].shape[-1], sharding.group)
         part = _plus_expanded(F.linear(x, weight), hidden, own, routing)
     else:
         part = functional.linear(x, weight, adapters, routing)
-    y = summed(part, cut.group)
+    y = summed(part, sharding.group)
     return y if bias is None else y + bias.to(y.dtype)
 
 
 def linear(x: Tensor, weight: Tensor, shard: Shard, routing: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`lora_ops.linear` across the shard's processes, with `weight` and `bias` from `shard_base`.
+    """`lora_ops.linear` across the shard's processes.
 
-    Column-parallel: x is whole, and the result is this process's columns of each slice.
-    Row-parallel: x is this process's [..., K / P], and the result is whole.
-    The gradients of x, weight, bias and the factors are complete, on every process that holds the tensor.
+    The gradients of x, weight, bias, A and B are complete, on every process that holds the tensor.
+
+    Args:
+        x: Replicated for a column-parallel layer. This process's `[..., K / P]` for a row-parallel one.
+        weight: From `shard_base`.
+        shard: From `shard_columns` or `shard_rows`.
+        routing: The same on every process.
+        bias: From `shard_base`.
+
+    Returns:
+        This process's columns of each slice for a column-parallel layer, or the replicated result.
     """
-    cut = require_shard("shard", shard)
-    _check_linear(x, weight, shard.adapters, routing, bias, cut)
-    layer = _column_parallel if cut.kind == "columns" else _row_parallel
-    return layer(x, weight, _with_summed_gradients(shard.adapters, cut), routing, bias, cut)
+    sharding = require_shard("shard", shard)
+    _check_linear(x, weight, shard.adapters, routing, bias, sharding)
+    layer = _column_parallel if sharding.kind == "columns" else _row_parallel
+    return layer(x, weight, _with_summed_gradients(shard.adapters, sharding), routing, bias, sharding)
 
 
 def gather(y: Tensor, shard: Shard) -> Tensor:
-    """The whole [..., N] of a column-parallel result y, in one process's order, on every process.
+    """The full [..., N] of a column-parallel result y, in one process's order, on every process.
 
     Backward takes this process's columns, and exchanges nothing.
     """
     require_tensors(y=y)
-    cut = require_shard("shard", shard)
-    if cut.kind != "columns":
-        raise ValueError(f"shard must come from shard_columns(), got one of {cut.kind}")
-    widths = [shape[0] for shape in cut.b_shapes]
-    if y.dim() == 0 or y.shape[-1] != sum(widths):
-        raise ValueError(f"y must have this process's {int(sum(widths))} columns, got {checks.shape_of(y)}")
-    parts = [part.split(widths, -1) for part in joined(y, cut.group)]
+    sharding = require_shard("shard", shard)
+    if sharding.kind != "columns":
+        raise ValueError(f"shard must come from shard_columns(), got one of {sharding.kind}")
+    sizes = [shape[0] for shape in sharding.b_shapes]
+    if y.dim() == 0 or y.shape[-1] != sum(sizes):
+        raise ValueError(f"y must have this process's {int(sum(sizes))} columns, got {checks.shape_of(y)}")
+    parts = [part.split(sizes, -1) for part in joined(y, sharding.group)]
     # Only the first copy of a head is used. The others get a gradient of zero, as the layer sums over copies.
-    return torch.cat([part[s] for s, copies in enumerate(cut.b_copies) for part in parts[::copies]], -1)
+    return torch.cat([part[s] for s, copies in enumerate(sharding.b_copies) for part in parts[::copies]], -1)
 
 
 def replicated(tensor: Tensor, shard: Shard) -> Tensor:
@@ -128,10 +141,16 @@ def replicated(tensor: Tensor, shard: Shard) -> Tensor:
 def sum_experts(
     block: Callable[..., Tensor], x: Tensor, topk_weights: Tensor, shards: Sequence[Shard]
 ) -> Tensor:
-    """The sum over the processes of `block(x, topk_weights, *adapters)`, with each shard's `Adapters`.
+    """The sum over the processes of what their experts give.
 
-    x and topk_weights are the same on every process. `block` returns what this process's experts add.
-    The gradients of x, of topk_weights and of factors that the experts share are summed over the processes.
+    The gradients of x, of `topk_weights` and of an A or B that the experts share are summed too.
+
+    Args:
+        block: Called as `block(x, topk_weights, *adapters)`, with each shard's `Adapters`. It returns what
+            this process's experts add.
+        x: Replicated.
+        topk_weights: Replicated.
+        shards: From `shard_experts`.
     """
     if not callable(block):
         raise TypeError(f"block must be callable, got {type(block).__name__}")
@@ -140,16 +159,19 @@ def sum_experts(
     if not shards:
         raise ValueError("shards must have at least one shard, got none")
     checks.activations("x", x)
-    cuts = [require_shard(f"shards[{index}]", shard) for index, shard in enumerate(shards)]
-    group = cuts[0].group
-    for index, cut in enumerate(cuts):
-        if cut.kind != "experts":
-            raise ValueError(f"shards[{index}] must come from shard_experts(), got one of {cut.kind}")
-        if cut.group.name != group.name or cut.experts != cuts[0].experts:
+    shardings = [require_shard(f"shards[{index}]", shard) for index, shard in enumerate(shards)]
+    group = shardings[0].group
+    for index, sharding in enumerate(shardings):
+        if sharding.kind != "experts":
+            raise ValueError(f"shards[{index}] must come from shard_experts(), got one of {sharding.kind}")
+        if sharding.group.name != group.name or sharding.experts != shardings[0].experts:
             raise ValueError(f"shards[{index}] must have the group and the num_experts of shards[0]")
-        check_as_cut(shards[index].adapters, cut, x)
+        check_shard(shards[index].adapters, sharding, x)
     x, topk_weights = copied(x, group, group.size), copied(topk_weights, group, group.size)
-    adapters = [_with_summed_gradients(shard.adapters, cut) for shard, cut in zip(shards, cuts, strict=True)]
+    adapters = [
+        _with_summed_gradients(shard.adapters, sharding)
+        for shard, sharding in zip(shards, shardings, strict=True)
+    ]
     part = block(x, topk_weights, *adapters)
     require("the result of block", part, Tensor, "a tensor")
-    return summed(part, group, x, topk_weights, *(factor for own in adapters for factor in (*own.a, *own.b)))
+    return summed(part, group, x, topk_weights, *(matrix for own in adapters for matrix in (*own.a, *own.b)))

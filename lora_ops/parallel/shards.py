@@ -1,4 +1,4 @@
-"""Cuts a layer's adapters and base into one process's part, and back. Only `unshard` communicates."""
+"""Shards a layer's adapters and base weights, and joins the shards again. Only `unshard` communicates."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -18,18 +18,18 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Cut(NamedTuple):
-    """How a shard was cut. The sizes are the whole layer's."""
+class Sharding(NamedTuple):
+    """How a layer was sharded. The sizes are the full layer's."""
 
     kind: Literal["columns", "rows", "experts"]
     group: Group
     fully_sharded: bool
-    inputs: int
-    widths: tuple[int, ...]
-    # The dimension along which each factor is cut.
+    in_features: int
+    out_features: tuple[int, ...]
+    # The dimension along which A and B are each sharded.
     a_dim: int
     b_dim: int
-    # For each slice, how many neighbouring processes hold the same part of the factor.
+    # For each slice, how many neighbouring processes hold the same part of A, or of B.
     a_copies: tuple[int, ...]
     b_copies: tuple[int, ...]
     # For each slice, the shard's own sizes after L.
@@ -42,26 +42,28 @@ class Cut(NamedTuple):
 class Shard:
     """One process's part of a layer's adapters, from `shard_columns`, `shard_rows` or `shard_experts`.
 
-    It remembers how it was cut, so that the layer cannot be run in another form or miss a gradient's sum.
+    It remembers how it was sharded, so that the layer cannot be run in another form or miss a gradient's sum.
     The constructor is not public. `dataclasses.replace` gives a shard with other tensors.
 
-    adapters: this process's tensors. `scaling` and `ranks` are whole.
-    num_experts, expert_map: the local experts, as `route_moe` takes them. None for a dense layer.
+    Attributes:
+        adapters: This process's tensors. `scaling` and `ranks` are replicated.
+        num_experts: The number of local experts, for `route_moe`. None for a dense layer.
+        expert_map: The local expert, or -1, of each global one, for `route_moe`. None for a dense layer.
     """
 
     adapters: Adapters
     _: KW_ONLY
     num_experts: int | None = None
     expert_map: Tensor | None = None
-    _cut: Cut
+    _sharding: Sharding
 
 
-def _own(part: Tensor, whole: Tensor) -> Tensor:
-    """A leaf with memory of its own, so that the whole can be freed and an optimiser takes the part."""
+def _own(part: Tensor, full: Tensor) -> Tensor:
+    """A leaf with memory of its own, so that the full tensor can be freed and an optimiser takes the part."""
     part = part.detach().clone(memory_format=torch.contiguous_format)
-    if isinstance(whole, torch.nn.Parameter):
-        return torch.nn.Parameter(part, whole.requires_grad)
-    return part.requires_grad_(whole.requires_grad)
+    if isinstance(full, torch.nn.Parameter):
+        return torch.nn.Parameter(part, full.requires_grad)
+    return part.requires_grad_(full.requires_grad)
 
 
 def _part(tensor: Tensor, dim: int, group: Group, copies: int = 1) -> Tensor:
@@ -69,12 +71,12 @@ def _part(tensor: Tensor, dim: int, group: Group, copies: int = 1) -> Tensor:
     return tensor.tensor_split(group.size // copies, dim)[group.process // copies]
 
 
-def _check_whole(adapters: Adapters, has_experts: bool) -> None:
+def _check_full(adapters: Adapters, has_experts: bool) -> None:
     a, b, scaling, ranks = unpack(adapters)
     checks.dimensions("a", a, "R, K", has_experts)
     checks.activations("a[0]", a[0])
-    num_slots, rank = checks.factors_a(a, a[0], has_experts)
-    checks.factors_b(b, "a", len(a), num_slots, rank, a[0], has_experts)
+    num_slots, rank = checks.lora_a(a, a[0], has_experts)
+    checks.lora_b(b, "a", len(a), num_slots, rank, a[0], has_experts)
     checks.per_slot(scaling, ranks, num_slots, a[0].device)
 
 
@@ -84,28 +86,28 @@ def _check_divides(name: str, size: int, group: Group, advice: str = "") -> None
 
 
 def _copies_of_rank(adapters: Adapters, fully_sharded: bool, group: Group) -> list[int]:
-    """For the factor that the base layer's cut leaves whole."""
+    """For whichever of A and B has no dimension that the base layer shards."""
     require("fully_sharded", fully_sharded, bool, "a bool")
     if fully_sharded:
-        advice = ": pad the factors, and give the true ranks in `ranks`"
+        advice = ": pad A and B, and give the true ranks in `ranks`"
         _check_divides("the rank R of fully sharded adapters", adapters.a[0].shape[-2], group, advice)
     return [1 if fully_sharded else group.size] * len(adapters.a)
 
 
 def _copies_of_heads(b: Sequence[Tensor], heads: Sequence[int] | None, group: Group) -> list[int]:
     if heads is None:
-        for index, factor in enumerate(b):
-            _check_divides(f"the width N_s of b[{index}]", factor.shape[-2], group)
+        for index, matrix in enumerate(b):
+            _check_divides(f"the out_features N_s of b[{index}]", matrix.shape[-2], group)
         return [1] * len(b)
     require("heads", heads, (list, tuple), "a list or tuple with an int for each slice, or None")
     if len(heads) != len(b):
         raise ValueError(f"heads must have {len(b)} entries, one for each slice, got {len(heads)}")
-    for index, (count, factor) in enumerate(zip(heads, b, strict=True)):
-        name, width = f"heads[{index}]", factor.shape[-2]
+    for index, (count, matrix) in enumerate(zip(heads, b, strict=True)):
+        name, size = f"heads[{index}]", matrix.shape[-2]
         require_int(name, count)
         count = int(count)
-        if count < 1 or width % count:
-            raise ValueError(f"{name} must be a divisor of the width {width} of b[{index}], got {count}")
+        if count < 1 or size % count:
+            raise ValueError(f"{name} must be a divisor of b[{index}]'s {size} out_features, got {count}")
         if count % group.size and group.size % count:
             raise ValueError(
                 f"{name} must be a multiple or a divisor of the {group.size} processes, got {count}"
@@ -122,42 +124,42 @@ def _check_experts(adapters: Adapters, num_experts: int, group: Group) -> None:
             f"num_experts must be at most {checks.MAX_EXPERTS} for each of the {group.size} processes, "
             f"got {num_experts}"
         )
-    for name, factors in (("a", adapters.a), ("b", adapters.b)):
-        for index, factor in enumerate(factors):
-            if (count := factor.shape[1]) not in (1, num_experts):
+    for name, matrices in (("a", adapters.a), ("b", adapters.b)):
+        for index, matrix in enumerate(matrices):
+            if (count := matrix.shape[1]) not in (1, num_experts):
                 raise ValueError(
                     f"num_experts must be the {count} experts of {name}[{index}], got {num_experts}"
                 )
 
 
-def _cut_adapters(
+def _shard_adapters(
     kind: Literal["columns", "rows", "experts"],
-    whole: Adapters,
+    full: Adapters,
     group: Group,
     fully_sharded: bool,
-    a_cut: tuple[int, list[int]],
-    b_cut: tuple[int, list[int]],
-) -> tuple[Adapters, Cut]:
-    """`a_cut` and `b_cut` are a dimension, and the number of copies of each slice."""
+    a_split: tuple[int, list[int]],
+    b_split: tuple[int, list[int]],
+) -> tuple[Adapters, Sharding]:
+    """`a_split` and `b_split` are a dimension, and the number of copies of each slice."""
     a, b = (
-        [_own(_part(factor, dim, group, n), factor) for factor, n in zip(factors, copies, strict=True)]
-        for factors, (dim, copies) in ((whole.a, a_cut), (whole.b, b_cut))
+        [_own(_part(matrix, dim, group, n), matrix) for matrix, n in zip(matrices, copies, strict=True)]
+        for matrices, (dim, copies) in ((full.a, a_split), (full.b, b_split))
     )
-    scaling, ranks = (None if tensor is None else _own(tensor, tensor) for tensor in whole[2:])
-    cut = Cut(
+    scaling, ranks = (None if tensor is None else _own(tensor, tensor) for tensor in full[2:])
+    sharding = Sharding(
         kind,
         group,
         fully_sharded,
-        inputs=whole.a[0].shape[-1],
-        widths=tuple(factor.shape[-2] for factor in whole.b),
-        a_dim=a_cut[0],
-        b_dim=b_cut[0],
-        a_copies=tuple(a_cut[1]),
-        b_copies=tuple(b_cut[1]),
-        a_shapes=tuple(tuple(factor.shape[1:]) for factor in a),
-        b_shapes=tuple(tuple(factor.shape[1:]) for factor in b),
+        in_features=full.a[0].shape[-1],
+        out_features=tuple(matrix.shape[-2] for matrix in full.b),
+        a_dim=a_split[0],
+        b_dim=b_split[0],
+        a_copies=tuple(a_split[1]),
+        b_copies=tuple(b_split[1]),
+        a_shapes=tuple(tuple(matrix.shape[1:]) for matrix in a),
+        b_shapes=tuple(tuple(matrix.shape[1:]) for matrix in b),
     )
-    return Adapters(a, b, scaling, ranks), cut
+    return Adapters(a, b, scaling, ranks), sharding
 
 
 def shard_columns(
@@ -167,59 +169,70 @@ def shard_columns(
     fully_sharded: bool = False,
     group: "ProcessGroup | None" = None,
 ) -> Shard:
-    """This process's copy of its part of a column-parallel layer: of each slice's outputs, in B.
+    """Copy this process's part of a column-parallel layer's adapters: B is sharded along `out_features`.
 
-    heads: each slice's number of heads, which are never split. With fewer heads than processes, neighbours
-        hold the same head.
-    fully_sharded: cut A along the rank, instead of keeping it whole.
+    Args:
+        adapters: The full adapters, the same on every process.
+        heads: Each slice's number of heads, which are never split. With fewer heads than processes,
+            neighbours hold the same head.
+        fully_sharded: Shard A along the rank, instead of replicating it.
+        group: The processes, or None for the default group.
     """
     members = group_of(group)
-    _check_whole(adapters, has_experts=False)
-    a_cut = -2, _copies_of_rank(adapters, fully_sharded, members)
-    b_cut = -2, _copies_of_heads(adapters.b, heads, members)
-    own, cut = _cut_adapters("columns", adapters, members, fully_sharded, a_cut, b_cut)
-    return Shard(own, _cut=cut)
+    _check_full(adapters, has_experts=False)
+    a_split = -2, _copies_of_rank(adapters, fully_sharded, members)
+    b_split = -2, _copies_of_heads(adapters.b, heads, members)
+    own, sharding = _shard_adapters("columns", adapters, members, fully_sharded, a_split, b_split)
+    return Shard(own, _sharding=sharding)
 
 
 def shard_rows(
     adapters: Adapters, *, fully_sharded: bool = False, group: "ProcessGroup | None" = None
 ) -> Shard:
-    """This process's copy of its part of a row-parallel layer: of the inputs, in A.
+    """Copy this process's part of a row-parallel layer's adapters: A is sharded along `in_features`.
 
-    fully_sharded: cut B along the rank, instead of keeping it whole.
+    Args:
+        adapters: The full adapters, the same on every process.
+        fully_sharded: Shard B along the rank, instead of replicating it.
+        group: The processes, or None for the default group.
     """
     members = group_of(group)
-    _check_whole(adapters, has_experts=False)
-    _check_divides("the inputs K of a", adapters.a[0].shape[-1], members)
-    a_cut = -1, [1] * len(adapters.a)
-    b_cut = -1, _copies_of_rank(adapters, fully_sharded, members)
-    own, cut = _cut_adapters("rows", adapters, members, fully_sharded, a_cut, b_cut)
-    return Shard(own, _cut=cut)
+    _check_full(adapters, has_experts=False)
+    _check_divides("the in_features K of a", adapters.a[0].shape[-1], members)
+    a_split = -1, [1] * len(adapters.a)
+    b_split = -1, _copies_of_rank(adapters, fully_sharded, members)
+    own, sharding = _shard_adapters("rows", adapters, members, fully_sharded, a_split, b_split)
+    return Shard(own, _sharding=sharding)
 
 
 def shard_experts(adapters: Adapters, num_experts: int, *, group: "ProcessGroup | None" = None) -> Shard:
-    """This process's copy of a run of the `num_experts` experts. A factor that they all share stays whole.
+    """Copy the adapters of this process's run of experts. An A or B that all experts share is replicated.
 
-    Where the experts do not divide, the first processes have one more.
+    Args:
+        adapters: The full adapters, the same on every process.
+        num_experts: The number over all processes. If it does not divide, the first processes have one more.
+        group: The processes, or None for the default group.
     """
     members = group_of(group)
-    _check_whole(adapters, has_experts=True)
+    _check_full(adapters, has_experts=True)
     require_int("num_experts", num_experts)
     num_experts = int(num_experts)
     _check_experts(adapters, num_experts, members)
-    a_cut, b_cut = (
-        (1, [members.size if factor.shape[1] == 1 else 1 for factor in factors]) for factors in adapters[:2]
+    a_split, b_split = (
+        (1, [members.size if matrix.shape[1] == 1 else 1 for matrix in matrices]) for matrices in adapters[:2]
     )
-    own, cut = _cut_adapters("experts", adapters, members, False, a_cut, b_cut)
+    own, sharding = _shard_adapters("experts", adapters, members, False, a_split, b_split)
     expert_map = torch.full((num_experts,), -1, dtype=torch.int32, device=adapters.a[0].device)
     local = _part(expert_map, 0, members)
     local.copy_(torch.arange(len(local)))
-    return Shard(own, num_experts=len(local), expert_map=expert_map, _cut=cut._replace(experts=num_experts))
+    return Shard(
+        own, num_experts=len(local), expert_map=expert_map, _sharding=sharding._replace(experts=num_experts)
+    )
 
 
-def require_shard(name: str, shard: Shard) -> Cut:
+def require_shard(name: str, shard: Shard) -> Sharding:
     require(name, shard, Shard, "a Shard from shard_columns(), shard_rows() or shard_experts()")
-    return shard._cut
+    return shard._sharding
 
 
 def check_operand(name: str, tensor: Tensor, form: str, shape: tuple[int, ...], like: Tensor) -> None:
@@ -229,59 +242,67 @@ def check_operand(name: str, tensor: Tensor, form: str, shape: tuple[int, ...], 
     checks.shaped(name, tensor, form, shape, dtype, like.device)
 
 
-def check_as_cut(adapters: Adapters, cut: Cut, x: Tensor | None = None) -> None:
-    """The ops would find a fault in B only after the exchange of hidden, and a wrong cut not at all."""
+def check_shard(adapters: Adapters, sharding: Sharding, x: Tensor | None = None) -> None:
+    """The ops would find a fault in B only after the exchange of hidden, and a wrong sharding not at all."""
     a, b, scaling, ranks = unpack(adapters)
-    checks.dimensions("a", a, "R, K", cut.kind == "experts")
+    checks.dimensions("a", a, "R, K", sharding.kind == "experts")
     num_slots, like = a[0].shape[0], a[0] if x is None else x
-    for name, factors, shapes in (("a", a, cut.a_shapes), ("b", b, cut.b_shapes)):
-        if len(factors) != len(shapes):
-            raise ValueError(f"{name} must have {len(shapes)} slices as it was cut, got {len(factors)}")
-        for index, factor in enumerate(factors):
-            check_operand(f"{name}[{index}]", factor, "as it was cut", (num_slots, *shapes[index]), like)
+    for name, matrices, shapes in (("a", a, sharding.a_shapes), ("b", b, sharding.b_shapes)):
+        if len(matrices) != len(shapes):
+            raise ValueError(f"{name} must have {len(shapes)} slices as it was sharded, got {len(matrices)}")
+        for index, matrix in enumerate(matrices):
+            check_operand(f"{name}[{index}]", matrix, "as it was sharded", (num_slots, *shapes[index]), like)
     checks.per_slot(scaling, ranks, num_slots, like.device)
 
 
 def shard_base(tensor: Tensor, shard: Shard) -> Tensor:
-    """This process's copy of the part of a base weight [N, K] or bias [N] that goes with `shard`.
+    """Copy this process's part of a base weight or bias. The bias of a row-parallel layer is replicated.
 
-    For experts it takes any tensor [E, ...]. The bias of a row-parallel layer stays whole.
+    Args:
+        tensor: The full weight `[N, K]` or bias `[N]`. For experts, any tensor `[E, ...]`.
+        shard: The adapters of the same layer.
     """
     require_tensors(tensor=tensor)
-    cut, shape = require_shard("shard", shard), checks.shape_of(tensor)
-    group, width = cut.group, sum(cut.widths)
-    if cut.kind == "experts":
-        if shape[:1] != [cut.experts]:
-            raise ValueError(f"tensor must be [E, ...] = [{cut.experts}, ...], got {shape}")
+    sharding, shape = require_shard("shard", shard), checks.shape_of(tensor)
+    group, rows = sharding.group, sum(sharding.out_features)
+    if sharding.kind == "experts":
+        if shape[:1] != [sharding.experts]:
+            raise ValueError(f"tensor must be [E, ...] = [{sharding.experts}, ...], got {shape}")
         return _own(_part(tensor, 0, group), tensor)
-    if shape not in ([width, cut.inputs], [width]):
+    if shape not in ([rows, sharding.in_features], [rows]):
         raise ValueError(
-            f"tensor must be the whole weight [N, K] = {[width, cut.inputs]} or bias [N], got {shape}"
+            f"tensor must be the full weight [N, K] = {[rows, sharding.in_features]} or bias [N], got {shape}"
         )
-    if cut.kind == "rows":
+    if sharding.kind == "rows":
         return _own(_part(tensor, 1, group) if len(shape) == 2 else tensor, tensor)
-    slices = zip(tensor.detach().split(cut.widths), cut.b_copies, strict=True)
-    return _own(torch.cat([_part(rows, 0, group, copies) for rows, copies in slices]), tensor)
+    slices = zip(tensor.detach().split(sharding.out_features), sharding.b_copies, strict=True)
+    return _own(torch.cat([_part(own, 0, group, copies) for own, copies in slices]), tensor)
 
 
-def _whole(part: Tensor, dim: int, copies: int, cut: Cut) -> Tensor:
-    """The inverse of `_part`. Only experts can be cut unevenly, and they are padded for the exchange."""
-    part, runs = part.detach(), cut.group.size // copies
+def _unsharded(part: Tensor, dim: int, copies: int, sharding: Sharding) -> Tensor:
+    """The inverse of `_part`. Only experts can be sharded unevenly, and they are padded for the exchange."""
+    part, runs = part.detach(), sharding.group.size // copies
     if runs == 1:
         return part.clone(memory_format=torch.contiguous_format)
-    size = cut.experts or runs * part.shape[dim]
+    size = sharding.experts or runs * part.shape[dim]
     sizes = [size // runs + (run < size % runs) for run in range(runs)]
     padded = F.pad(part.movedim(dim, -1), (0, sizes[0] - part.shape[dim]))
-    parts = zip(joined(padded, cut.group)[::copies], sizes, strict=True)
+    parts = zip(joined(padded, sharding.group)[::copies], sizes, strict=True)
     return torch.cat([each[..., :n] for each, n in parts], -1).movedim(-1, dim).contiguous()
 
 
 def unshard(shard: Shard) -> Adapters:
-    """A copy of the whole adapters as they are now, with no gradient. Every process must call it."""
-    cut = require_shard("shard", shard)
-    check_as_cut(shard.adapters, cut)
+    """A copy of the full adapters as they are now, with no gradient. Every process must call it."""
+    sharding = require_shard("shard", shard)
+    check_shard(shard.adapters, sharding)
     a, b, scaling, ranks = shard.adapters
-    a = [_whole(factor, cut.a_dim, n, cut) for factor, n in zip(a, cut.a_copies, strict=True)]
-    b = [_whole(factor, cut.b_dim, n, cut) for factor, n in zip(b, cut.b_copies, strict=True)]
+    a = [
+        _unsharded(matrix, sharding.a_dim, n, sharding)
+        for matrix, n in zip(a, sharding.a_copies, strict=True)
+    ]
+    b = [
+        _unsharded(matrix, sharding.b_dim, n, sharding)
+        for matrix, n in zip(b, sharding.b_copies, strict=True)
+    ]
     scaling, ranks = (None if tensor is None else tensor.detach().clone() for tensor in (scaling, ranks))
     return Adapters(a, b, scaling, ranks)

@@ -12,7 +12,7 @@ from fake_impls import checks
 from lora_ops import parallel
 from tests.parallel.support import RANKS, SLOTS, Exchanges, assert_close, assert_same_gradient, make_adapters
 
-WIDTH, INNER, TOP_K = 6, 5, 2
+HIDDEN, INNER, TOP_K = 6, 5, 2
 
 
 def project(x, weight, adapters, routing, local_ids):
@@ -41,19 +41,20 @@ def assert_like_one_process(experts, shared=False, run=sharded_block, topk_ids=N
     slots, outer = torch.tensor(SLOTS), [1 if shared else experts]
     if topk_ids is None:
         topk_ids = torch.rand(len(slots), experts).topk(TOP_K).indices
-    x, topk_weights = (torch.randn(len(slots), size, requires_grad=True) for size in (WIDTH, TOP_K))
+    x, topk_weights = (torch.randn(len(slots), size, requires_grad=True) for size in (HIDDEN, TOP_K))
     weights = [
-        (torch.randn(experts, *shape) / 2).requires_grad_() for shape in ((2 * INNER, WIDTH), (WIDTH, INNER))
+        (torch.randn(experts, *shape) / 2).requires_grad_()
+        for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER))
     ]
-    wholes = (
-        make_adapters([INNER] * 2, WIDTH, outer, [experts]),
-        make_adapters([WIDTH], INNER, [experts], outer),
+    unsharded = (
+        make_adapters([INNER] * 2, HIDDEN, outer, [experts]),
+        make_adapters([HIDDEN], INNER, [experts], outer),
     )
     routing = lora_ops.route_moe(slots, topk_ids, len(RANKS), experts)
-    expected, d_y = block(weights, routing, topk_ids, x, topk_weights, *wholes), torch.randn_like(x)
+    expected, d_y = block(weights, routing, topk_ids, x, topk_weights, *unsharded), torch.randn_like(x)
     expected.backward(d_y)
 
-    shards = [parallel.shard_experts(whole, experts) for whole in wholes]
+    shards = [parallel.shard_experts(full, experts) for full in unsharded]
     own_weights = [parallel.shard_base(weight, shards[0]) for weight in weights]
     own_x, own_topk_weights = (tensor.detach().requires_grad_() for tensor in (x, topk_weights))
     arguments = own_x, own_topk_weights, topk_ids, slots, own_weights, shards
@@ -67,19 +68,19 @@ def assert_like_one_process(experts, shared=False, run=sharded_block, topk_ids=N
     for part, weight in zip(own_weights, weights, strict=True):
         if not is_idle:
             assert_same_gradient(part, weight, "weight", 0, local)
-    for shard, whole in zip(shards, wholes, strict=True):
-        for part, factor in zip((*shard.adapters.a, *shard.adapters.b), (*whole.a, *whole.b), strict=True):
-            if factor.shape[1] == 1:
-                assert_same_gradient(part, factor, "a shared factor")
+    for shard, full in zip(shards, unsharded, strict=True):
+        for part, matrix in zip((*shard.adapters.a, *shard.adapters.b), (*full.a, *full.b), strict=True):
+            if matrix.shape[1] == 1:
+                assert_same_gradient(part, matrix, "a shared matrix")
             elif not is_idle:
-                assert_same_gradient(part, factor, "a factor", 1, local)
+                assert_same_gradient(part, matrix, "a matrix", 1, local)
     with torch.no_grad():
         assert_close(sharded_block(*arguments), expected, "y in place")
     return arguments
 
 
 def case_experts_equal_one_process():
-    """With one expert for each process, a local E of 1 must not be taken for a shared factor."""
+    """With one expert for each process, a local E of 1 must not be taken for a shared matrix."""
     processes = dist.get_world_size()
     for experts in (processes, 2 * processes, 2 * processes + 1):
         for shared in (False, True):
@@ -120,7 +121,7 @@ def case_an_idle_process_joins_in_backward():
     assert_like_one_process(2 * dist.get_world_size(), True, skipping, first_two)
 
 
-def case_experts_exchange_only_what_is_whole():
+def case_experts_exchange_only_what_is_replicated():
     arguments = assert_like_one_process(dist.get_world_size(), shared=True)
     x, topk_weights, *_, (w13, w2) = arguments
     with Exchanges() as forward:
@@ -128,8 +129,8 @@ def case_experts_exchange_only_what_is_whole():
     with Exchanges() as backward:
         y.sum().backward()
     assert forward.seen == [("all_reduce", y.nbytes)], forward.seen
-    whole = x, topk_weights, *w13.adapters.a, *w2.adapters.b
-    assert sorted(backward.seen) == sorted(("all_reduce", tensor.nbytes) for tensor in whole), backward.seen
+    full = x, topk_weights, *w13.adapters.a, *w2.adapters.b
+    assert sorted(backward.seen) == sorted(("all_reduce", tensor.nbytes) for tensor in full), backward.seen
 
 
 def case_experts_trace():

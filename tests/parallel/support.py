@@ -12,7 +12,7 @@ from lora_ops import Adapters, parallel
 
 FORMS = [(kind, fully_sharded) for kind in ("columns", "rows") for fully_sharded in (False, True)]
 # The last slot is off, and no row uses the one before it. The others end in different processes' ranks.
-RANKS, CAPACITY, INPUTS = [8, 16, 3, 13, 16, 0], 16, 24
+RANKS, CAPACITY, IN_FEATURES = [8, 16, 3, 13, 16, 0], 16, 24
 SLOTS = [0, -1, 1, 3, 2, 5, 1, 99, 0, 3]
 WITHOUT_ADAPTER = [1, 5, 7]
 
@@ -32,16 +32,16 @@ class Exchanges(TorchDispatchMode):
         return result
 
 
-def make_adapters(widths, inputs, a_experts=(), b_experts=(), dtype=torch.float32):
+def make_adapters(out_features, in_features, a_experts=(), b_experts=(), dtype=torch.float32):
     """With NaN past each slot's rank, and in the slot that no row uses."""
-    a = [torch.randn(len(RANKS), *a_experts, CAPACITY, inputs, dtype=dtype) / 4 for _ in widths]
-    b = [torch.randn(len(RANKS), *b_experts, width, CAPACITY, dtype=dtype) / 4 for width in widths]
-    for by_rank in (*a, *(factor.mT for factor in b)):
+    a = [torch.randn(len(RANKS), *a_experts, CAPACITY, in_features, dtype=dtype) / 4 for _ in out_features]
+    b = [torch.randn(len(RANKS), *b_experts, size, CAPACITY, dtype=dtype) / 4 for size in out_features]
+    for by_rank in (*a, *(matrix.mT for matrix in b)):
         by_rank[4] = torch.nan
         for slot, rank in enumerate(RANKS):
             by_rank[slot, ..., rank:, :] = torch.nan
-    for factor in (*a, *b):
-        factor.requires_grad_()
+    for matrix in (*a, *b):
+        matrix.requires_grad_()
     return Adapters(a, b, torch.rand(len(RANKS)) + 0.5, torch.tensor(RANKS, dtype=torch.int32))
 
 
@@ -59,27 +59,27 @@ def route(slots):
     return lora_ops.route(torch.tensor(slots, dtype=torch.int64), len(RANKS))
 
 
-def make_layer(widths=(8, 12), slots=SLOTS, dtype=torch.float32):
-    shapes = (len(slots), INPUTS), (sum(widths), INPUTS), (sum(widths),)
+def make_layer(out_features=(8, 12), slots=SLOTS, dtype=torch.float32):
+    shapes = (len(slots), IN_FEATURES), (sum(out_features), IN_FEATURES), (sum(out_features),)
     x, weight, bias = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes)
-    return Layer(x, weight, make_adapters(widths, INPUTS, dtype=dtype), route(slots), bias)
+    return Layer(x, weight, make_adapters(out_features, IN_FEATURES, dtype=dtype), route(slots), bias)
 
 
 def own_range(size, parts=None, group=None):
-    """The indices that this process should hold, of `size` cut into `parts`."""
+    """The indices that this process should hold, of `size` split into `parts`."""
     process, processes = dist.get_rank(group), dist.get_world_size(group)
     parts = min(parts or processes, processes)
     return torch.arange(size).view(parts, -1)[process * parts // processes]
 
 
-def cut(whole, kind, fully_sharded, group=None, **options):
+def shard_layer(full, kind, fully_sharded, group=None, **options):
     shard = getattr(parallel, f"shard_{kind}")(
-        whole.adapters, fully_sharded=fully_sharded, group=group, **options
+        full.adapters, fully_sharded=fully_sharded, group=group, **options
     )
-    x = whole.x if kind == "columns" else whole.x[..., own_range(INPUTS, group=group)]
-    x = x.detach().clone().requires_grad_(whole.x.requires_grad)
-    bias = None if whole.bias is None else parallel.shard_base(whole.bias, shard)
-    return Layer(x, parallel.shard_base(whole.weight, shard), shard, whole.routing, bias)
+    x = full.x if kind == "columns" else full.x[..., own_range(IN_FEATURES, group=group)]
+    x = x.detach().clone().requires_grad_(full.x.requires_grad)
+    bias = None if full.bias is None else parallel.shard_base(full.bias, shard)
+    return Layer(x, parallel.shard_base(full.weight, shard), shard, full.routing, bias)
 
 
 def assert_close(actual, expected, name, tolerance=1e-4):
@@ -88,9 +88,9 @@ def assert_close(actual, expected, name, tolerance=1e-4):
     )
 
 
-def assert_same_gradient(part, whole, name, dim=0, indices=None, tolerance=1e-4):
-    if not whole.requires_grad:
+def assert_same_gradient(part, full, name, dim=0, indices=None, tolerance=1e-4):
+    if not full.requires_grad:
         assert part.grad is None, name
         return
-    expected = whole.grad if indices is None else whole.grad.index_select(dim, indices)
+    expected = full.grad if indices is None else full.grad.index_select(dim, indices)
     assert_close(part.grad, expected, f"the gradient of {name}", tolerance)

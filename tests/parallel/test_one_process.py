@@ -18,7 +18,7 @@ from tests.parallel.support import Exchanges, make_adapters
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 
 MANUAL = (Path(__file__).parents[2] / "docs/parallel.md").read_text(encoding="utf-8")
-# Inputs, widths, and the heads of a column-parallel layer.
+# in_features, out_features, and the heads of a column-parallel layer.
 LLAMA_3_70B = {
     "q, k, v": (8192, [8192, 1024, 1024], [64, 8, 8]),
     "o": (8192, [8192], None),
@@ -27,7 +27,7 @@ LLAMA_3_70B = {
 }
 
 
-def test_cutting_needs_a_group():
+def test_sharding_needs_a_group():
     with pytest.raises(ValueError, match="no default group"):
         parallel.shard_rows(make_adapters([4], 4))
 
@@ -45,18 +45,20 @@ def test_it_imports_without_torch_distributed(monkeypatch):
         modules["collectives"]["group_of"](None)
 
 
-def exchanged(inputs, widths, heads, fully_sharded, rows, slots):
+def exchanged(in_features, out_features, heads, fully_sharded, rows, slots):
     """Forward and backward: the bytes of the tensors, and those that a GPU sends in a ring."""
 
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
 
-    whole = Adapters([empty(slots, 16, inputs) for _ in widths], [empty(slots, n, 16) for n in widths])
+    full = Adapters(
+        [empty(slots, 16, in_features) for _ in out_features], [empty(slots, n, 16) for n in out_features]
+    )
     if heads:
-        shard = parallel.shard_columns(whole, heads=heads, fully_sharded=fully_sharded)
+        shard = parallel.shard_columns(full, heads=heads, fully_sharded=fully_sharded)
     else:
-        shard = parallel.shard_rows(whole, fully_sharded=fully_sharded)
-    weight = parallel.shard_base(empty(sum(widths), inputs), shard)
+        shard = parallel.shard_rows(full, fully_sharded=fully_sharded)
+    weight = parallel.shard_base(empty(sum(out_features), in_features), shard)
     routing = lora_ops.route(torch.empty(rows, dtype=torch.int32, device="meta"), slots)
     with Exchanges() as forward:
         y = parallel.linear(empty(rows, weight.shape[1]), weight, shard, routing)

@@ -1,4 +1,4 @@
-"""Between whole tensors and a process's parts. Every process of a group runs each `case_`."""
+"""Between full tensors and a process's parts. Every process of a group runs each `case_`."""
 
 import torch
 import torch.distributed as dist
@@ -8,15 +8,15 @@ import lora_ops
 from lora_ops import parallel
 from tests.parallel.support import (
     FORMS,
-    INPUTS,
+    IN_FEATURES,
     SLOTS,
     Exchanges,
     assert_close,
     assert_same_gradient,
-    cut,
     make_adapters,
     make_layer,
     own_range,
+    shard_layer,
 )
 
 HEAD = 3
@@ -33,8 +33,11 @@ def make_norms():
 
 
 def case_a_trained_norm_between_the_layers():
-    first, second, (norm, own_norm) = make_layer([INPUTS]), make_layer([5]), make_norms()
-    columns, rows = cut(first, "columns", False, heads=[INPUTS // HEAD]), cut(second, "rows", False)
+    first, second, (norm, own_norm) = make_layer([IN_FEATURES]), make_layer([5]), make_norms()
+    columns, rows = (
+        shard_layer(first, "columns", False, heads=[IN_FEATURES // HEAD]),
+        shard_layer(second, "rows", False),
+    )
     d_y = torch.randn(len(SLOTS), 5)
     lora_ops.linear(normed(lora_ops.linear(*first), norm), *second[1:]).backward(d_y)
     heads = normed(parallel.linear(*columns), parallel.replicated(own_norm, columns.adapters))
@@ -43,14 +46,14 @@ def case_a_trained_norm_between_the_layers():
     assert_same_gradient(columns.x, first.x, "x")
 
 
-def case_a_whole_x_is_cut_for_a_row_layer():
+def case_a_full_x_is_split_for_a_row_layer():
     for group in (None, dist.new_subgroups(dist.get_world_size() // 2)[0]):
-        whole, d_y = make_layer([5]), torch.randn(len(SLOTS), 5)
-        own, x = cut(whole, "rows", False, group), whole.x.detach().requires_grad_()
-        lora_ops.linear(*whole).backward(d_y)
-        own_x = parallel.replicated(x, own.adapters)[:, own_range(INPUTS, group=group)]
+        full, d_y = make_layer([5]), torch.randn(len(SLOTS), 5)
+        own, x = shard_layer(full, "rows", False, group), full.x.detach().requires_grad_()
+        lora_ops.linear(*full).backward(d_y)
+        own_x = parallel.replicated(x, own.adapters)[:, own_range(IN_FEATURES, group=group)]
         parallel.linear(own_x, *own[1:]).backward(d_y)
-        assert_same_gradient(x, whole.x, "x")
+        assert_same_gradient(x, full.x, "x")
 
 
 def gathered_norm(y, norm, shard):
@@ -58,18 +61,18 @@ def gathered_norm(y, norm, shard):
 
 
 def assert_gathered_like_one_process(heads, fully_sharded=False, run=gathered_norm):
-    whole, (norm, own_norm) = make_layer([HEAD * n for n in heads]), make_norms()
-    own = cut(whole, "columns", fully_sharded, heads=heads)
-    y, expected = run(parallel.linear(*own), own_norm, own.adapters), normed(lora_ops.linear(*whole), norm)
+    full, (norm, own_norm) = make_layer([HEAD * n for n in heads]), make_norms()
+    own = shard_layer(full, "columns", fully_sharded, heads=heads)
+    y, expected = run(parallel.linear(*own), own_norm, own.adapters), normed(lora_ops.linear(*full), norm)
     assert_close(y, expected, heads)
     targets = torch.randint(HEAD * sum(heads), [len(SLOTS)])
     for logits in (y, expected):
         F.cross_entropy(logits, targets, reduction="sum").backward()
-    assert_same_gradient(own.x, whole.x, "x")
+    assert_same_gradient(own.x, full.x, "x")
     assert_same_gradient(own_norm, norm, "the norm")
-    assert_close(own.weight.grad, parallel.shard_base(whole.weight.grad, own.adapters), "weight")
-    for part, factor, n in zip(own.adapters.adapters.b, whole.adapters.b, heads, strict=True):
-        assert_same_gradient(part, factor, "b", 1, own_range(HEAD * n, n))
+    assert_close(own.weight.grad, parallel.shard_base(full.weight.grad, own.adapters), "weight")
+    for part, matrix, n in zip(own.adapters.adapters.b, full.adapters.b, heads, strict=True):
+        assert_same_gradient(part, matrix, "b", 1, own_range(HEAD * n, n))
 
 
 def case_gathered_logits_with_slices_and_copied_heads():
@@ -87,35 +90,35 @@ def case_gather_and_replicated_trace():
 def case_gather_and_replicated_exchange_once():
     shard = parallel.shard_columns(make_adapters([8], 4))
     for rows in ((), (0,), (2, 3)):
-        whole = torch.randn(*rows, 8)
-        own = whole[..., own_range(8)].requires_grad_()
+        full = torch.randn(*rows, 8)
+        own = full[..., own_range(8)].requires_grad_()
         with Exchanges() as forward:
             y = parallel.gather(parallel.replicated(own, shard), shard)
         with Exchanges() as backward:
             y.sum().backward()
         assert (forward.seen, backward.seen) == ([("all_gather", y.nbytes)], [("all_reduce", own.nbytes)])
-        assert torch.equal(y, whole)
+        assert torch.equal(y, full)
         with torch.inference_mode():
-            assert torch.equal(parallel.gather(own, shard), whole)
+            assert torch.equal(parallel.gather(own, shard), full)
 
 
 def case_unshard_gives_the_trained_adapters():
     experts, group = dist.get_world_size() + 1, dist.new_subgroups(dist.get_world_size() // 2)[0]
     dense, bare = make_adapters([8, 4, 4], 8), make_adapters([4], 4)._replace(scaling=None, ranks=None)
-    for whole, function, options in [
+    for full, function, options in [
         *((dense, f"shard_{kind}", {"fully_sharded": fully_sharded}) for kind, fully_sharded in FORMS),
         (dense, "shard_columns", {"heads": [4, 2, 1]}),
         (bare, "shard_rows", {"group": group}),
         (make_adapters([3], 5, [1], [experts]), "shard_experts", {"num_experts": experts}),
         (make_adapters([3], 5, [experts - 1], [1]), "shard_experts", {"num_experts": experts - 1}),
     ]:
-        shard = getattr(parallel, function)(whole, **options)
+        shard = getattr(parallel, function)(full, **options)
         own = *shard.adapters.a, *shard.adapters.b
-        for factor in own:
-            factor.data.neg_()
+        for matrix in own:
+            matrix.data.neg_()
         again = parallel.unshard(shard)
-        for factor in own:
-            factor.data.zero_()
-        expected = whole._replace(a=[-a for a in whole.a], b=[-b for b in whole.b])
+        for matrix in own:
+            matrix.data.zero_()
+        expected = full._replace(a=[-a for a in full.a], b=[-b for b in full.b])
         torch.testing.assert_close(again, expected, rtol=0, atol=0, equal_nan=True)
-        assert all(factor.is_contiguous() and not factor.requires_grad for factor in (*again.a, *again.b))
+        assert all(matrix.is_contiguous() and not matrix.requires_grad for matrix in (*again.a, *again.b))

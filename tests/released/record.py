@@ -26,8 +26,9 @@ def _write_json(name, value):
 
 def _table():
     """By the function that `lora-ops tune` saves with. It has every kind of entry, and every field."""
-    from lora_ops.tuning.table_file import Table, file_name, write_table
     from lora_ops.tuning.tiles import Method, Op, Plan, Shape, Tiles
+
+    from lora_ops.tuning.table_file import Table, file_name, write_table
 
     shrink, expand = Tiles(32, 16, 32, 3, 2, 5, 2, 77), Tiles(64, 32, 16, 2, 8, 1, 1, 99, 96)
     plain = Plan(Method.PLAIN, shrink, expand)

@@ -86,7 +86,7 @@ def lora_shrink(
     scaling: float,
     split_k_reduction: str = "atomic",
 ) -> None:
-    """output_tensor[s, t] = scaling * lora_a_weights[s][slot of t] @ inputs[t], or zero with no adapter.
+    """`output_tensor[s, t] = scaling * lora_a_weights[s][slot of t] @ inputs[t]`, or zero with no adapter.
 
     inputs: [T, K]. lora_a_weights: S tensors [L, R, K] or [L, 1, R, K]. output_tensor: [S, T, R].
     The seven arguments after it are `LoRAKernelMeta.meta_args(T, ...)`.
@@ -116,7 +116,7 @@ def lora_expand(
     offset_start: int = 0,
     add_inputs: bool = False,
 ) -> None:
-    """output_tensor[t, offset_start + columns of slice s] = lora_b_weights[s][slot of t] @ inputs[s, t].
+    """`output_tensor[t, offset_start + columns of slice s] = lora_b_weights[s][slot of t] @ inputs[s, t]`.
 
     With `add_inputs` it is +=. Either way, a row with no adapter stays as it was.
     inputs: [S, T, R]. lora_b_weights: S tensors [L, N_s, R] or [L, 1, N_s, R].

@@ -99,7 +99,9 @@ def _first_present(folder: Path, names: Sequence[str]) -> Path:
             return file
         if os.path.lexists(file) and not is_draft_link(file):
             raise ValueError(f"cannot read {file}: it is a broken link, or not a regular file")
-    raise ValueError(f"{folder} has no {' or '.join(names)}")
+    # PEFT saves a named adapter in a subfolder.
+    inner = min(folder.glob(f"[!.]*/{names[0]}"), default=None)
+    raise ValueError(f"{folder} has no {' or '.join(names)}" + (f", but {inner.parent} has" if inner else ""))
 
 
 def _check_not_a_pointer(file: Path) -> None:

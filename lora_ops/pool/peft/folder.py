@@ -12,9 +12,8 @@ At every step the folder reads as one adapter, to PEFT too. The next save clears
 import os
 import shutil
 import stat
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -26,49 +25,59 @@ def write(folder: Path, config: bytes, weights: bytes) -> None:
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, and an adapter needs a folder")
     contents = {WEIGHTS: weights, CONFIG: config}
-    beside = folder.parent / f".{folder.name}{_DRAFT}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(folder.parent):
-            if not folder.exists():
-                _create(folder, beside, contents)
-                return
-    with _locked(folder):
-        _settle(folder)
-        try:
-            _write_draft(folder / _DRAFT / "new", contents, folder)
-            _switch(folder, is_same_config=_has_content(folder / CONFIG, config))
-            _settle(folder)
-        except BaseException:
-            _settle(folder)
-            raise
+        if _with_lock(folder.parent, lambda: _create(folder, contents)):
+            return
+    _with_lock(folder, lambda: _replace(folder, contents))
 
 
 def is_draft_link(file: Path) -> bool:
     return file.is_symlink() and file.readlink() == Path(_DRAFT, "current", file.name)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Writers take turns, so a draft that one finds is a dead writer's. A kill releases the lock."""
-    with ExitStack() as stack:
-        if sys.platform != "win32":
+def _with_lock(folder: Path, work: Callable[[], object]) -> object:
+    """Writers take turns, so a draft that one finds is a dead writer's. A kill releases the lock.
+
+    It is no context manager, since Ctrl-C on the way into or out of one would keep the lock for good.
+    """
+    descriptor = None
+    try:
+        with suppress(ImportError, OSError):  # Windows and some network file systems have no such locks.
             import fcntl
 
-            with suppress(OSError):  # Some network file systems have no locks.
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+            descriptor = os.open(folder, os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        return work()
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
 
 
-def _create(folder: Path, draft: Path, contents: dict[str, bytes]) -> None:
+def _create(folder: Path, contents: dict[str, bytes]) -> bool:
+    """False if another writer was first."""
+    if folder.exists():
+        return False
+    draft = folder.parent / f".{folder.name}{_DRAFT}"
     shutil.rmtree(draft, ignore_errors=True)
     try:
         _write_draft(draft, contents, folder.parent)
         os.replace(draft, folder)
-    finally:
+    except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
+        raise
+    return True
+
+
+def _replace(folder: Path, contents: dict[str, bytes]) -> None:
+    try:
+        _settle(folder)
+        _write_draft(folder / _DRAFT / "new", contents, folder)
+        _switch(folder, is_same_config=_has_content(folder / CONFIG, contents[CONFIG]))
+        _settle(folder)
+    except BaseException:
+        _settle(folder)
+        raise
 
 
 def _write_draft(draft: Path, contents: dict[str, bytes], within: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import statistics
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,13 +23,14 @@ from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft import keys, own_tensors
 from lora_ops.pool.peft.config import parse
 from lora_ops.pool.peft.folder import write
+from lora_ops.pool.peft.targeting import is_named
 from lora_ops.pool.slots.memory import SlotBuffer
 
 # The release whose layout of the experts' A and B this is.
 _PEFT_VERSION = "0.22.0"
 # Embeddings whose parent reads their `num_embeddings` or `padding_idx`, by its class and their name.
 _READ_BY_PARENT = {("WhisperEncoder", "embed_positions"), ("KyutaiSpeechToTextEmbeddings", "embed_tokens")}
-# In these models PEFT refuses `out_proj` as a module, but adapts its weight as a parameter.
+# In these models PEFT refuses to adapt `out_proj`.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
@@ -50,13 +52,19 @@ def save(
         raise TypeError(f"folder must be a path, got {type(folder).__name__}")
     if folder == "":
         raise ValueError("folder is an empty string: give '.' for the working directory")
-    for layer, own in _by_layer(adapted, values).items():
-        if "rank" in own and not can_peft_wrap(adapted.model, layer):
-            raise ValueError(
-                f"PEFT could not run this adapter, since its wrapper for {layer.path} hides attributes that "
-                "the model reads. Leave that module out of the targets"
-            )
-    tensors, config = state_dict_and_config(adapted, values, fields)
+    layers = _by_layer(adapted, values)
+    if merged := [own for own in layers if "rank" in layers[own] and not can_peft_wrap(adapted.model, own)]:
+        warnings.warn(
+            f"PEFT cannot run LoRA on {', '.join(layer.path for layer in merged)}, so the whole weight is "
+            "saved there, with BA added. Leave such layers out of the targets",
+            stacklevel=3,
+        )
+        layers |= {layer: _merged(layer, layers[layer]) for layer in merged}
+    tensors, config = _as_peft(adapted.model, layers, fields or {})
+    if config["target_parameters"]:
+        if config["use_dora"] or config["lora_bias"]:
+            raise ValueError(f"PEFT cannot run use_dora or lora_bias on {config['target_parameters'][0]}")
+        config["lora_dropout"] = 0.0  # PEFT would refuse any other, and inference does not use it.
     if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
     weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
@@ -65,7 +73,19 @@ def save(
 
 def can_peft_wrap(model: nn.Module, layer: Layer) -> bool:
     parent, _, name = layer.path.rpartition(".")
+    if name == "out_proj" and getattr(getattr(model, "config", None), "model_type", None) in _MAMBA_TYPES:
+        return False
     return (type(model.get_submodule(parent)).__name__, name) not in _READ_BY_PARENT
+
+
+@torch.no_grad()
+def _merged(layer: Any, own: Values) -> Values:
+    if own.keys() != layer.lora.specs().keys():
+        raise ValueError(f"PEFT cannot run LoRA on {layer.path}: leave it out of the targets")
+    a, b, scaling = layer.lora.weights(own)
+    weight = layer.columns(0, layer.lora.in_features)
+    delta = (b.float() @ a.float()).to(weight.device) * scaling / layer.output_scale
+    return layer.replacement(layer.as_matrix(weight + delta).to(layer.lora.dtype))
 
 
 def _by_layer(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]) -> dict[Layer, Values]:
@@ -76,7 +96,6 @@ def _by_layer(adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor]) -> dic
     return {layer: own for layer, own in found.items() if own}
 
 
-@torch.no_grad()
 def state_dict_and_config(
     adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], fields: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -84,26 +103,34 @@ def state_dict_and_config(
 
     `fields` is the config that the adapter came with. It gives only what the values cannot tell.
     """
-    source, layers = parse(fields or {}, "the adapter's config"), _by_layer(adapted, values)
-    is_mamba = getattr(getattr(adapted.model, "config", None), "model_type", None) in _MAMBA_TYPES
-    targets = [target for layer, own in layers.items() for target in _targets(layer, own, is_mamba)]
-    tensors, other_fields = own_tensors.of(adapted.model, layers, source)
+    return _as_peft(adapted.model, _by_layer(adapted, values), fields or {})
+
+
+@torch.no_grad()
+def _as_peft(
+    model: nn.Module, layers: Mapping[Layer, Values], fields: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    source = parse(fields, "the adapter's config")
+    targets = [target for layer, own in layers.items() for target in _targets(layer, own)]
+    if not targets:
+        raise ValueError("PEFT cannot run LoRA on any of the adapter's layers")
+    tensors, other_fields = own_tensors.of(model, layers, source)
     tensors |= {key: tensor for target in targets for key, tensor in target.tensors.items()}
-    config = _config(targets) | other_fields | _base_fields(adapted.model)
+    config = _config(model, targets) | other_fields | _base_fields(model)
     config["fan_in_fan_out"] = any(
         isinstance(layer, Conv1D) and "rank" in own for layer, own in layers.items()
     )
-    config["lora_dropout"] = (fields or {}).get("lora_dropout") or 0.0
+    config["lora_dropout"] = fields.get("lora_dropout") or 0.0
     config["ensure_weight_tying"] = source.ties_lora or source.ties_saved_modules
     copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
     return {keys.PREFIX + key: tensor for key, tensor in copies.items()}, config
 
 
-def _targets(layer: Layer, own: Values, is_mamba: bool) -> Iterator[_Target]:
+def _targets(layer: Layer, own: Values) -> Iterator[_Target]:
     if isinstance(layer, MatrixLayer) and "rank" in own:
         a, b, scaling = layer.lora.weights(own)
         parts = (keys.EMBEDDING_A, keys.EMBEDDING_B) if isinstance(layer, Embedding) else (keys.A, keys.B)
-        is_parameter = isinstance(layer, Router) or (is_mamba and layer.path.endswith(".out_proj"))
+        is_parameter = isinstance(layer, Router)
         name = layer.path + ".weight" * is_parameter
         tensors = {f"{layer.path}.{part}": matrix for part, matrix in zip(parts, (a, b), strict=True)}
         yield _Target(name, is_parameter, len(a), scaling / layer.output_scale, tensors)
@@ -122,7 +149,10 @@ def _experts_target(name: str, path: str, lora_weights: LoraWeights) -> _Target:
     return _Target(name, True, a.shape[1], scaling, tensors)
 
 
-def _config(targets: list[_Target]) -> dict[str, Any]:
+def _config(model: nn.Module, targets: list[_Target]) -> dict[str, Any]:
+    modules = dict.fromkeys(target.name for target in targets if not target.is_parameter)
+    # PEFT takes a target for the tail of a path too, and Git's head is named like its blocks' `output`.
+    others = [path for path, _ in model.named_modules() if path not in modules and is_named([path], modules)]
     ranks = {target.name: target.rank for target in targets}
     alphas = {target.name: _alpha(target.scaling * target.rank) for target in targets}
     rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
@@ -133,7 +163,8 @@ def _config(targets: list[_Target]) -> dict[str, Any]:
         "lora_alpha": alpha,
         "rank_pattern": {f"^{re.escape(name)}": own for name, own in ranks.items() if own != rank},
         "alpha_pattern": {f"^{re.escape(name)}": own for name, own in alphas.items() if own != alpha},
-        "target_modules": [target.name for target in targets if not target.is_parameter],
+        "target_modules": list(modules),
+        "exclude_modules": "|".join(map(re.escape, others)) or None,
         "target_parameters": [target.name for target in targets if target.is_parameter] or None,
     }
 

@@ -168,7 +168,7 @@ def test_unreadable_files(tmp_path, monkeypatch):
         (Path("owner/name"), "is not a folder"),
         ("adapters/slq", "is not a folder"),
         (f"adapters/sql/{SAFE}", "is a file: give the folder"),
-        ("adapters", f"has no {CONFIG}"),
+        ("adapters", f"has no {CONFIG}, but adapters/sql has"),
         ("", "empty string"),
     ],
 )
@@ -190,7 +190,7 @@ def test_hub_ids_from_the_cache(cache, tmp_path):
         (cache / "refs" / revision).write_text(commit)
     for tail, rank in {"": 1, "/runs/last": 2, "@v1.0": 3, f"@{OLD}": 3, "/sql@refs/pr/1": 4}.items():
         saved = files.read(f"owner/name{tail}")
-        assert saved.fields == {"r": rank}
+        assert saved.fields == files.read(f"owner/name{tail}/").fields == {"r": rank}
         torch.testing.assert_close(saved.tensors, TENSORS)
     write(tmp_path / "owner" / "name", rank=5)
     assert [files.read(source).fields["r"] for source in ("owner/name", "owner/name@main")] == [5, 1]
@@ -222,6 +222,39 @@ def test_failed_downloads(monkeypatch, error, message):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(ValueError, match=f"owner/name is not a local folder, and .*{message}"):
         files.read("owner/name")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (403, "", r"refused access \(403\).* gated"),
+        (403, "GatedRepo", r"refused access \(403\).* gated"),
+        (401, "RepoNotFound", r"refused access \(401\).* private or misspelled"),
+        (404, "RepoNotFound", "Repository Not Found"),
+        (404, "RevisionNotFound", "Revision Not Found"),
+        (404, "EntryNotFound", f"repository has no {CONFIG}"),
+        (400, "", "answered with status 400"),
+    ],
+)
+def test_the_hubs_refusals(monkeypatch, status, code, message):
+    """huggingface_hub itself runs, on a transport that opens no socket."""
+    http = sys.modules[type(huggingface_hub.get_session()).__module__.partition(".")[0]]
+    transport = http.MockTransport(lambda _: http.Response(status, headers={"X-Error-Code": code}))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    sessions = huggingface_hub.utils._http
+    monkeypatch.setattr(sessions, "_GLOBAL_CLIENT_FACTORY", lambda: http.Client(transport=transport))
+    monkeypatch.setattr(sessions, "_GLOBAL_CLIENT", None)
+    with pytest.raises(ValueError, match=message):
+        files.read("owner/name")
+
+
+def test_escape_codes_in_a_file_are_not_printed(pool, tmp_path):
+    for fields, key in (({"\x1b[2J": 1}, "a"), ({}, "\x1b[2J.lora_A.weight")):
+        write(tmp_path, content=safetensors.torch.save({key: torch.ones(1)}))
+        (tmp_path / CONFIG).write_text(json.dumps(fields))
+        with pytest.raises(ValueError, match=r"\\x1b\[2J") as caught:
+            pool.load("a", tmp_path)
+        assert str(caught.value).isprintable()
 
 
 def test_offline_and_without_the_library(monkeypatch):

@@ -13,6 +13,7 @@ from lora_ops.pool.layers.lora_weights import LoraWeights
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.peft import keys
 from lora_ops.pool.peft.config import Config
+from lora_ops.pool.peft.replacements import Ties
 
 
 def of(
@@ -22,6 +23,7 @@ def of(
     tensors: Values = {}
     saved, tokens, bias = [], {}, "none"
     paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    embeddings = Ties(model).embeddings
     for layer, own in layers.items():
         path = layer.path
         if isinstance(layer, MatrixLayer):
@@ -35,11 +37,12 @@ def of(
             replaced = layer.module.state_dict() | replaced
         elif "bias" in replaced:
             bias = "all"
-        if token_rows.TOKEN_IDS in own:
+        has_tokens = token_rows.TOKEN_IDS in own and not _follows_embeddings(layer, layers, embeddings)
+        if has_tokens:
             tokens[path] = own[token_rows.TOKEN_IDS].tolist()
             path += ".token_adapter"
             tensors[f"{path}.{keys.TOKEN_ROWS}"] = own[token_rows.ROWS]
-        path += ".base_layer" * ("rank" in own or token_rows.TOKEN_IDS in own)
+        path += ".base_layer" * ("rank" in own or has_tokens)
         tensors |= {f"{path}.{name}": tensor for name, tensor in replaced.items()}
     return tensors, {
         "use_dora": source.use_dora,
@@ -48,6 +51,16 @@ def of(
         "modules_to_save": saved or None,
         "trainable_token_indices": tokens or None,
     }
+
+
+def _follows_embeddings(layer: Layer, layers: Mapping[Layer, Values], embeddings: Any) -> bool:
+    """PEFT gives a tied head the embeddings' rows by itself, and refuses to be told if the head has LoRA."""
+    if layer.module is embeddings or layer.module.weight is not getattr(embeddings, "weight", None):
+        return False
+    ids = next(
+        (own.get(token_rows.TOKEN_IDS) for other, own in layers.items() if other.module is embeddings), None
+    )
+    return ids is not None and torch.equal(ids, layers[layer][token_rows.TOKEN_IDS])
 
 
 def _of_matrix(layer: MatrixLayer, own: Values, source: Config) -> tuple[Values, Values]:

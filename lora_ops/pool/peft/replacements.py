@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,6 +80,7 @@ def match(
 ) -> dict[Layer, Replacements]:
     """Tensors that equal the model's are left out."""
     whole = _whole_tensors([own for own in located if own.key.part != keys.TOKEN_ROWS], config, ties)
+    _check_saved_modules({module for module, _ in whole}, config, adapted.model)
     tokens = _token_rows([own for own in located if own.key.part == keys.TOKEN_ROWS], config, ties)
     replaced: dict[nn.Module, tuple[Layer, Replacements]] = {}
 
@@ -137,14 +138,29 @@ def _whole_tensors(
             _, first = (copies if is_copy else loaded).setdefault((owner.module, name), (owner, entry))
             if first is not entry and not are_equal(entry, first.tensor):
                 raise ValueError(f"{first.key} and {entry.key} differ, but are one tensor in this model")
+    for (module, name), (_, entry) in list(copies.items()):
+        # A file may hold a tied weight once, though the config saves both of its modules.
+        for owner, own_name in ties.of(getattr(module, name)):
+            if _is_within([keys.unwrapped(owner.path)], config.modules_to_save):
+                copies.setdefault((owner.module, own_name), (owner, entry))
     return loaded | copies
 
 
+def _check_saved_modules(filled: Collection[nn.Module], config: Config, model: nn.Module) -> None:
+    """The base's head in place of the trained one would go unnoticed."""
+    for name in sorted(config.modules_to_save):
+        named = [module for path, module in model.named_modules() if is_named([keys.unwrapped(path)], [name])]
+        inner = [own for module in named for own in module.modules()]
+        if any(own.state_dict() for own in named) and not any(own in filled for own in inner):
+            raise ValueError(f"the config's modules_to_save has {name}, but no tensor is for that module")
+
+
 def _is_copy(own: Located, config: Config) -> bool:
-    if own.key.is_copy is not None:
-        return own.key.is_copy
-    outer = [path.rsplit(".", steps)[0] for path in own.spellings for steps in range(path.count(".") + 1)]
-    return is_named(outer, config.modules_to_save)
+    return _is_within(own.spellings, config.modules_to_save) if own.key.is_copy is None else own.key.is_copy
+
+
+def _is_within(paths: Sequence[str], names: Collection[str]) -> bool:
+    return is_named([path.rsplit(".", n)[0] for path in paths for n in range(path.count(".") + 1)], names)
 
 
 def _base_tensor(own: Located) -> Tensor:

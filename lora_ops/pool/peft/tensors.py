@@ -129,7 +129,7 @@ def _is_selected(own: Located, config: Config, adapted: AdaptedModel, ties: Ties
         own.spellings, "weight"
     ):
         return True
-    if config.ensure_weight_tying and any(found.module is module for found in ties.of_embeddings()):
+    if config.ties_lora and any(found.module is module for found in ties.of_embeddings()):
         return True
     head = getattr(model, "get_output_embeddings", lambda: None)()
     return config.targets.has_module(own.spellings, not (module is head or isinstance(module, nn.Embedding)))
@@ -148,21 +148,29 @@ def _layer_of(entry: Entry, found: Found, adapted: AdaptedModel) -> Layer:
 
 def _tie_to_embeddings(lora: dict[Layer, list[Parts]], adapted: AdaptedModel, ties: Ties) -> None:
     """A file may hold shared tensors once. The head's A and B are the embeddings' B and A, transposed."""
-    source = next((found[0] for layer, found in lora.items() if layer.module is ties.embeddings), None)
-    a, b = (source and source.get(part) for part in (keys.EMBEDDING_A, keys.EMBEDDING_B))
-    if not a or not b or a.tensor.dim() != 2 or b.tensor.dim() != 2:
+    tied = [found.module for found in ties.of_embeddings()]
+    if not (source := next((found[0] for layer, found in lora.items() if layer.module in tied), None)):
+        return
+    a, b = source.get(keys.EMBEDDING_A), source.get(keys.EMBEDDING_B)
+    if not a and not b:
+        a, b = _transposed(source.get(keys.B)), _transposed(source.get(keys.A))
+    if not a or not b:
         return
     for found in ties.of_embeddings():
         layer = _layer_of(a, found, adapted)
         shared = {keys.EMBEDDING_A: a, keys.EMBEDDING_B: b}
         if not isinstance(layer, Embedding):
-            shared = {keys.A: Entry(b.key, b.tensor.T), keys.B: Entry(a.key, a.tensor.T)}
+            shared = {keys.A: _transposed(b), keys.B: _transposed(a)}
         parts = lora.setdefault(layer, [Parts(found.path, [found.path])])[0]
         for part, entry in shared.items():
             if not (own := parts.get(part)):
                 parts.add(part, entry)
             elif not replacements.are_equal(own, entry.tensor):
                 raise ValueError(f"{own.key} and {entry.key} differ, but ensure_weight_tying ties them")
+
+
+def _transposed(entry: Any) -> Any:
+    return entry and Entry(entry.key, entry.tensor.transpose(0, -1))
 
 
 def _matrix_values(layer: MatrixLayer, found: list[Parts], replaced: Values, config: Config) -> Values:

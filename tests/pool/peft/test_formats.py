@@ -7,7 +7,9 @@ import torch
 
 from tests.pool.models import (
     WEIGHTS,
+    assert_matches_peft,
     assert_mix_matches_peft,
+    edit_config,
     logits,
     pooled,
     read_tensors,
@@ -102,6 +104,7 @@ CASES = {
                 dict(trainable_token_indices={EMBEDDING: [ID], HEAD: [ID]}, use_dora=True),
                 dict(trainable_token_indices={EMBEDDING: [ID], HEAD: [0, 7]}),
                 dict(trainable_token_indices={HEAD: [4]}),
+                on(HEAD, trainable_token_indices=[ID, ID]),
                 dict(trainable_token_indices=[ID], save_embedding_layers=True),
             ],
         )
@@ -217,6 +220,42 @@ def test_saved_base_weights_that_differ(tmp_path, tied):
     assert_loads_and_saves(base, [*folders, save_adapter(base, tmp_path / "equal", **on(EMBEDDING, HEAD))])
 
 
+@pytest.mark.parametrize("dropped", [EMBEDDING, HEAD])
+def test_tied_tensors_that_the_file_holds_once(tmp_path, dropped):
+    base, tying = tiny("llama", **TIED), dict(ensure_weight_tying=True)
+    saved = dict(modules_to_save=[EMBEDDING], **tying)
+    whole = save_adapters(base, tmp_path / "whole", on(EMBEDDING, **tying), saved, saved)
+    folders = [shutil.copytree(folder, tmp_path / folder.name) for folder in whole]
+    edit_config(folders[2], modules_to_save=[EMBEDDING, HEAD], ensure_weight_tying=False)
+    for folder in folders:
+        write_tensors(folder, {key: t for key, t in read_tensors(folder).items() if dropped not in key})
+    assert_mix_matches_peft(base, folders, references=whole)
+
+
+def test_an_embedding_adapter_has_the_same_bits_in_either_grad_mode(tmp_path):
+    base = tiny("llama").bfloat16()
+    model, pool = pooled(base, [save_adapter(base, tmp_path, **on(EMBEDDING))])
+    with pool.use(str(tmp_path)):
+        assert torch.equal(model(tokens(2)).logits, logits(model, tokens(2)))
+
+
+def test_token_rows_compile_as_one_graph(tmp_path):
+    base = tiny("llama", **TIED, num_hidden_layers=1)
+    model, pool = pooled(base, [save_adapter(base, tmp_path, trainable_token_indices=[ID, 0])])
+    model.compile(backend="aot_eager", fullgraph=True)
+    with pool.use([None, str(tmp_path)]):
+        assert_matches_peft(model, base, [None, tmp_path])
+
+
+def test_token_rows_that_do_not_fit(tmp_path):
+    save_adapter(tiny("llama", vocab_size=99), tmp_path, trainable_token_indices=[98])
+    with pytest.raises(ValueError, match=r"token 98, but the model has 96 tokens.*resize_token_embeddings"):
+        pooled(tiny("llama"), [tmp_path])
+    edit_config(tmp_path, trainable_token_indices=[1, 2])
+    with pytest.raises(ValueError, match=r"must be \[2, 32\] for .* 2 trainable_token_indices"):
+        pooled(tiny("llama"), [tmp_path])
+
+
 def test_an_untied_models_embeddings_do_not_fit_a_tied_one(tmp_path):
     save_adapter(tiny("llama"), tmp_path, **on(EMBEDDING, HEAD))
     with pytest.raises(ValueError, match=f"{WEIGHTS}: .*lm_head.* and .*embed_tokens.* are one tensor"):
@@ -235,6 +274,12 @@ def test_what_the_pool_cannot_match_is_refused(tmp_path, family, fields, message
     base = tiny(family)
     with pytest.raises(ValueError, match=message):
         pooled(base, [save_adapter(base, tmp_path, **fields)])
+
+
+def test_a_saved_module_that_the_file_lacks_is_refused(tmp_path):
+    edit_config(save_adapter(tiny("llama"), tmp_path), modules_to_save=["score", HEAD])
+    with pytest.raises(ValueError, match="modules_to_save has lm_head, but no tensor is for that module"):
+        pooled(tiny("llama"), [tmp_path])
 
 
 def test_nothing_of_an_adapter_survives_its_replacement(tmp_path):

@@ -63,18 +63,27 @@ def test_one_graph_trains_every_assignment(family, in_mlp, device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_around_compiled_code_never_takes_other_adapters(reentrant):
+@pytest.mark.parametrize("is_inside_a_function", [False, True])
+def test_a_checkpoint_around_compiled_code_never_takes_other_adapters(reentrant, is_inside_a_function):
     block = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).requires_grad_(False)
     pool, x = lora_ops.attach(block, 2, 4), torch.randn(2, 3, 8, requires_grad=True)
     for name in "ab":
         pool.create(name, 4)
     parameters = [nn.init.normal_(own) for name in "ab" for own in pool.parameters(name)]
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager" if reentrant else "inductor")
+    backend = "inductor" if is_inside_a_function and not reentrant else "aot_eager"
+    compiled = torch.compile(
+        (lambda x: block(x)) if is_inside_a_function else block, fullgraph=True, backend=backend
+    )
     with pool.use(["a", "b"]):
         block(x).sum().backward()
         expected = taken_gradients(parameters)
         first, second = (checkpoint(compiled, x, use_reentrant=reentrant).sum() for _ in range(2))
         first.backward()
     torch.testing.assert_close(taken_gradients(parameters), expected)
-    with pool.use(["b", "a"]), pytest.raises(RuntimeError, match="recomputing compiled code with other"):
-        second.backward()
+    with pool.use(["b", "a"]):
+        if is_inside_a_function:
+            with pytest.raises(RuntimeError, match="recomputing compiled code with other"):
+                second.backward()
+        else:
+            second.backward()
+            torch.testing.assert_close(taken_gradients(parameters), expected)

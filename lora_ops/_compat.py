@@ -9,13 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Dispatch
 
@@ -93,6 +95,27 @@ def mark_static_address(tensor: Tensor) -> None:
     """CUDA graphs then read the tensor in place. Without the mark they copy it at every replay."""
     if mark := getattr(torch._dynamo, "mark_static_address", None):
         mark(tensor, guard=False)
+
+
+def is_tracing() -> bool:
+    """`torch.compiler.is_compiling` is also true in plain code while another thread compiles."""
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+
+
+def never_traced(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return cast(_Function, torch._disable_dynamo(function))
+
+
+def skip_frames(*functions: Callable[..., Any]) -> None:
+    """Compilation then starts at what they call. Called from traced code, they are still traced."""
+    for function in functions:
+        torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Traces, and does not wait for the device."""
+    torch._assert_async(condition, message)
 
 
 # Autograd's bookkeeping

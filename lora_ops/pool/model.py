@@ -1,15 +1,21 @@
 """A model with our forwards in place of its own, and the buffers that they read."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from lora_ops import _compat
+from lora_ops.pool import calls
 from lora_ops.pool.layers import targets
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
 from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory
+from lora_ops.pool.slots.paging import Pager
+from lora_ops.pool.slots.scheduler import finish
 from lora_ops.pool.slots.selection import Selection
 
 # Set on every module with methods that a pool stands in for: their earlier instance attributes, or None.
@@ -22,35 +28,24 @@ def has_pool(model: nn.Module) -> bool:
 
 class AdaptedModel:
     def __init__(self, model: nn.Module, layers: list[Layer], num_slots: int, max_rank: int) -> None:
-        devices = {layer.device for layer in layers}
-        if len(devices) > 1:
-            raise ValueError(f"the adapted layers must be on one device, got {sorted(map(str, devices))}")
         self.model, self.max_rank = model, max_rank
-        self.memory = SlotMemory(num_slots, devices.pop())
-        self.selection = Selection(self.memory)
+        self.memory = SlotMemory(num_slots, layers[0].device)
+        self.selection = Selection(Pager(self.memory))
         # The targets, which take LoRA. `layers` adds the modules that adapters only replace.
         self.targets = {layer.module: layer for layer in layers}
         self.layers: dict[nn.Module, Layer] = {}
         self._install((layer, name) for layer in layers for own in layer.loras() for name in own.specs())
+        # Compiled as a frame of its own, `is_tracing` would answer for itself and not for its caller.
+        _compat.skip_frames(calls.forward, _compat.is_tracing)
         for module in model.modules():
-            main_input = getattr(module, "main_input_name", None)
-            # `generate` calls an encoder without the model around it.
-            if module is model or main_input:
-                self._wrap(module, "forward", Selection.forward_pass, main_input)
-            if main_input and hasattr(module, "generate"):
-                self._wrap(module, "generate", Selection.generation, main_input)
+            self._wrap_calls(module)
         self.trained: dict[str, nn.ParameterList] = {}  # by the adapters' names
         _patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.trained))
 
     def replaceable(self, path: str) -> Layer:
         """The layer that would serve an adapter's own copy of a module."""
         layer = self.layers.get(self.model.get_submodule(path))
-        layer = layer or targets.replaceable_at(self.model, path, self.max_rank)
-        if layer.device != self.memory.device:
-            raise targets.Obstacle(
-                f"it is on {layer.device}, and the adapted layers are on {self.memory.device}"
-            )
-        return layer
+        return layer or targets.replaceable_at(self.model, path, self.max_rank)
 
     def by_buffer(self, adapter: Mapping[Layer, Values]) -> dict[SlotBuffer, Tensor]:
         """Makes the buffers that no adapter has needed so far, which is all that can cause a recompile."""
@@ -74,6 +69,13 @@ class AdaptedModel:
         )
         return [buffer for buffer in buffers if buffer in among]
 
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind in {device.type for device in self.memory.devices}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
+
     def restore(self) -> None:
         for module in self.model.modules():
             for name, earlier in vars(module).pop(_PATCHED, {}).items():
@@ -82,17 +84,35 @@ class AdaptedModel:
                     vars(module)[name] = earlier
 
     def _install(self, wanted: Iterable[tuple[Layer, str]]) -> None:
-        specs = {(layer, name): layer.specs()[name] for layer, name in wanted if name not in layer.buffers}
-        for (layer, name), buffer in self.memory.allocate(specs).items():
-            layer.buffers[name] = buffer
-            if layer.module not in self.layers:
-                layer.selection, self.layers[layer.module] = self.selection, layer
-                _patch(layer.module, "forward", layer.forward)
+        specs = {
+            (layer, name): (layer.specs()[name], layer.device)
+            for layer, name in wanted
+            if name not in layer.buffers
+        }
+        with self.selection.scheduler.lock:
+            finish(functools.partial(self._hand_out, self.memory.allocate(specs)))
 
-    def _wrap(self, module: nn.Module, name: str, around: Callable[..., Any], main_input: str | None) -> None:
+    def _hand_out(self, buffers: Mapping[tuple[Layer, str], SlotBuffer]) -> None:
+        for (layer, name), buffer in buffers.items():
+            buffer.path, layer.buffers[name] = layer.path, buffer
+            if layer.module not in self.layers:
+                layer.selection = self.selection
+                _patch(layer.module, "forward", layer.forward)
+                self.layers[layer.module] = layer
+
+    def _wrap_calls(self, module: nn.Module) -> None:
+        main_input, config = getattr(module, "main_input_name", None), getattr(module, "config", None)
+        # `generate` calls an encoder without the model around it.
+        if module is self.model or main_input:
+            kind = calls.Forward(main_input, not getattr(config, "is_encoder_decoder", False))
+            self._wrap(module, "forward", calls.forward, kind)
+        if main_input and hasattr(module, "generate"):
+            self._wrap(module, "generate", calls.generate, module)
+
+    def _wrap(self, module: nn.Module, name: str, around: Callable[..., Any], context: object) -> None:
         method = getattr(module, name)
         # A partial follows its model into a deep copy. `generate` reads the signature to see what to pass.
-        wrapped = functools.partial(around, self.selection, method, main_input)
+        wrapped = functools.partial(around, self.selection, method, context)
         _patch(module, name, functools.update_wrapper(wrapped, method, updated=()))
 
 

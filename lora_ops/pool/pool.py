@@ -3,13 +3,11 @@
 import copy
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fake_impls import checks
 from lora_ops.ops.arguments import require
@@ -19,11 +17,11 @@ from lora_ops.pool.peft import files, tensors, writer
 from lora_ops.pool.peft.config import parse
 from lora_ops.pool.peft.patterns import PatternError
 from lora_ops.pool.slots.adapter import PackedAdapter
+from lora_ops.pool.slots.choice import Names
 from lora_ops.pool.slots.memory import SlotBuffer
-from lora_ops.pool.slots.paging import Pager
-from lora_ops.pool.slots.selection import MAX_SEQUENCES, NO_ADAPTER, NO_CHOICE, Choice
-from lora_ops.pool.training import recomputation, trainable
-from lora_ops.pool.training.gradients import link
+from lora_ops.pool.slots.scheduler import Scheduler, finish
+from lora_ops.pool.training import trainable
+from lora_ops.pool.use import Use
 
 _log = logging.getLogger("lora_ops")
 
@@ -31,10 +29,22 @@ _log = logging.getLogger("lora_ops")
 def attach(
     model: nn.Module, num_slots: int, max_rank: int, targets: str | Collection[str] | None = None
 ) -> "Pool":
-    """Make room in the model for batches with up to `num_slots` adapters of rank up to `max_rank`.
+    """Make room in a model for batches that mix adapters.
 
-    targets: a list of module paths or their tails, or one regular expression for whole paths. None adapts
-    all linear layers, embeddings, routers and experts. Move, cast and quantise the model first.
+    The model keeps its modules, parameters and `state_dict`. Move, cast and quantise it first.
+
+    Args:
+        model: Any module. Hugging Face models also get `adapter_names=` on `generate`.
+        num_slots: The most adapters that can be in use at once, over all threads.
+        max_rank: The highest rank that an adapter may have.
+        targets: A list of module paths or their tails, or one regular expression for whole paths. None
+            adapts all linear layers, embeddings, routers and experts, and warns of those that it cannot.
+
+    Returns:
+        The model's pool, which has no adapters yet.
+
+    Raises:
+        ValueError: A target matches nothing or cannot be adapted, or the model has a pool already.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -56,53 +66,43 @@ def _check_size(name: str, value: int, limit: int) -> None:
         raise ValueError(f"{name} must be 1 to {limit}, got {value}")
 
 
-class _Use(NamedTuple):
-    names: Collection[str]
-    choice: Choice
-
-
 class Pool:
-    """The adapters of one model, by name. It is made by `attach`, and serves one thread at a time."""
+    """The adapters of one model, by name. `attach` makes it, and any thread may call its methods."""
 
     def __init__(self, adapted: AdaptedModel) -> None:
-        self._parts: tuple[AdaptedModel, Pager] | None = adapted, Pager(adapted.memory)
-        self._open_uses: list[_Use] = []
-        # The buffers in which any adapter has been trained. It only grows, so that graphs stay valid.
-        self._trained_buffers: dict[SlotBuffer, None] = {}
+        self._adapted: AdaptedModel | None = adapted
 
     def __repr__(self) -> str:
-        if self._parts is None:
+        if self._adapted is None:
             return "<lora_ops pool, detached>"
-        adapted, mebibytes = self._parts[0], {place: size / 2**20 for place, size in self.memory().items()}
+        adapted, mebibytes = self._adapted, {place: size / 2**20 for place, size in self.memory().items()}
         return (
             f"<lora_ops pool: {len(adapted.targets)} layers, {adapted.memory.num_slots} slots of rank "
-            f"{adapted.max_rank} in {mebibytes['slots']:,.1f} MiB on {adapted.memory.device}, "
+            f"{adapted.max_rank} in {mebibytes['slots']:,.1f} MiB on "
+            f"{', '.join(map(str, adapted.memory.devices))}, "
             f"{mebibytes['host']:,.1f} MiB of adapters on the host>"
         )
-
-    def memory(self) -> dict[str, int]:
-        """Bytes of the "slots" and trained "parameters" on the device, and of adapters on the "host"."""
-        adapted, pager = self._attached()
-        packed_adapters = pager.packed_adapters.values()
-        return {
-            "slots": adapted.memory.nbytes,
-            "parameters": sum(own.nbytes for packed in packed_adapters for own in packed.parameters.values()),
-            "host": sum(packed.host_bytes for packed in packed_adapters),
-        }
 
     def load(
         self, name: str, source: str | os.PathLike[str] | Mapping[str, Tensor], config: Any = None
     ) -> None:
-        """Load an adapter, replacing any of that name. If this raises, the old one goes on serving.
+        """Load an adapter, replacing any of that name.
 
-        source: a folder that PEFT saved, a hub id, or a state dict with PEFT's keys.
-        config: for a state dict, its `LoraConfig` or a dict of the fields.
+        Wherever this stops, the name has the old adapter or the new one. Running calls finish with the old.
+
+        Args:
+            name: What `use` will call it.
+            source: A folder that PEFT saved, a hub id, or a state dict with PEFT's keys.
+            config: For a state dict, its `LoraConfig` or a dict of the fields.
+
+        Raises:
+            ValueError: The pool could not give PEFT's results. The message names the file and the cause.
         """
-        adapted, pager = self._attached()
+        adapted, scheduler = self._attached()
         require("name", name, str, "a string")
         saved = _saved(name, source, config)
         parsed = parse(saved.fields, saved.config_name)
-        with torch.no_grad(), torch.autocast(adapted.memory.device.type, enabled=False):
+        with adapted.selection.loading, torch.no_grad(), adapted.without_autocast():
             try:
                 adapter = tensors.match(saved.tensors, parsed, adapted)
             except ValueError as error:
@@ -111,111 +111,164 @@ class Pool:
             values = adapted.by_buffer(adapter)
             packed = PackedAdapter(values, trainable.features_of(saved.fields, adapter))
             packed.fields = copy.deepcopy(saved.fields)
-            old = pager.packed_adapters.get(name)
-            if old is not None and old.parameters:
+            with scheduler.lock:
+                old = scheduler.pager.packed_adapters.get(name)
+                if old is None or not old.parameters:
+                    return scheduler.put(name, packed)
                 trainable.check_resumable(name, old, packed)
-                old.assign(values)
-                pager.refresh()
-            else:
-                pager.put(name, packed)
+
+                def resume() -> None:
+                    old.assign(values)
+                    old.fields = packed.fields
+                    adapted.selection.refresh()
+
+                finish(resume)
 
     def create(
         self, name: str, rank: int = 16, alpha: float = 32, targets: str | Collection[str] | None = None
     ) -> None:
-        """Add an adapter to train. It starts as PEFT's do, with no effect, and its scaling is alpha / rank.
+        """Add an adapter to train. It starts as PEFT's do, with no effect.
 
-        targets: as for `attach`, among the layers that it adapted. None takes them all.
+        Args:
+            name: One that no adapter has.
+            rank: At most the pool's `max_rank`.
+            alpha: The adapter's scaling is `alpha / rank`.
+            targets: As for `attach`, among the layers that it adapted. None takes them all.
         """
-        adapted, pager = self._attached()
+        adapted, scheduler = self._attached()
         require("name", name, str, "a string")
-        if name in pager.packed_adapters:
-            raise ValueError(f"an adapter is named {name!r} already: unload it first")
-        _check_size("rank", rank, adapted.max_rank)
-        values = adapted.by_buffer(trainable.initial(adapted, rank, alpha, targets))
-        packed = PackedAdapter(values)
-        self._train(name, packed, values)
-        pager.put(name, packed)
+        with adapted.selection.loading:
+            if name in scheduler.pager.packed_adapters:
+                raise ValueError(f"an adapter is named {name!r} already: unload it first")
+            _check_size("rank", rank, adapted.max_rank)
+            values = adapted.by_buffer(trainable.initial(adapted, rank, alpha, targets))
+            packed = PackedAdapter(values)
+            with scheduler.lock:
+                self._train(name, packed, values)
+                scheduler.put(name, packed)
+
+    def use(self, names: Names, *, index: Tensor | None = None) -> Use:
+        """Choose the adapters that the model runs with, in a `with` block or in a decorated function.
+
+        A block belongs to the thread, asyncio task or generator that entered it. Code with no block of its
+        own follows the open one if there is just one owner, and raises if there are several.
+
+        Args:
+            names: A name or None for each sequence, or one for a batch of any size. Packed rows take one
+                for each packed sequence, and `generate` one for each prompt.
+            index: Integers `[batch, tokens]`: each token's position in `names`, or -1 for no adapter.
+
+        Returns:
+            A context manager and decorator. The adapters are paged in when it is entered.
+
+        Raises:
+            ValueError: A name is unknown, or the open blocks would need more than `num_slots` adapters.
+        """
+        return Use(lambda: self._attached()[0].selection, names, index)
+
+    def names(self) -> list[str]:
+        """The adapters' names, in the order in which they were added."""
+        return list(self._attached()[1].pager.packed_adapters)
+
+    def config(self, name: str) -> dict[str, Any]:
+        """The fields of an adapter's `LoraConfig`, as `save` writes them. They go with `state_dict`."""
+        return self._exported(name)[1]
+
+    def state_dict(self, name: str) -> dict[str, Tensor]:
+        """Copies of an adapter's tensors on the host, under PEFT's keys.
+
+        `pool.load(new, pool.state_dict(name), config=pool.config(name))` copies an adapter.
+        """
+        return self._exported(name)[0]
 
     def parameters(self, name: str) -> list[nn.Parameter]:
         """An adapter's A and B in float32, for an optimiser. This call makes a loaded adapter trainable."""
-        packed = self._attached()[1].packed(name)
-        if not packed.parameters:
-            trainable.check_trainable(name, packed)
-            self._train(name, packed, packed.values())
-        return list(packed.parameters.values())
+        scheduler = self._attached()[1]
+        with scheduler.lock:
+            packed = scheduler.pager.packed(name)
+            if not packed.parameters:
+                trainable.check_trainable(name, packed)
+                self._train(name, packed, packed.values())
+            return list(packed.parameters.values())
+
+    def named_parameters(self, name: str) -> list[tuple[str, nn.Parameter]]:
+        """`parameters`, each with its key in `state_dict`.
+
+        An embedding's A is the transpose of PEFT's. Experts have a leading dimension of experts, and their
+        keys name the weight, as in `experts.down_proj.lora_A.weight`.
+        """
+        adapted, scheduler = self._attached()
+        with scheduler.lock:
+            self.parameters(name)
+            return trainable.named_parameters(adapted, scheduler.pager.packed(name))
 
     def save(self, name: str, folder: str | os.PathLike[str]) -> None:
-        """Write an adapter in PEFT's format. Wherever it stops, the folder holds the old one or the new."""
-        adapted, pager = self._attached()
-        packed = pager.packed(name)
-        writer.save(adapted, packed.values(), folder, packed.fields)
+        """Write an adapter in PEFT's format. Wherever it stops, the folder holds the old one or the new.
+
+        Args:
+            name: The adapter.
+            folder: It is made if it is missing. Other files in it stay.
+        """
+        adapted, scheduler = self._attached()
+        with adapted.selection.loading:
+            packed = scheduler.pager.packed(name)
+            writer.save(adapted, packed.values(), folder, packed.fields)
 
     def unload(self, name: str) -> None:
-        """Forget an adapter."""
-        adapted, pager = self._attached()
-        require("name", name, str, "a string")
-        if name in self._held():
-            raise ValueError(f"cannot unload {name!r} inside a pool.use that names it")
-        pager.remove(name)
-        adapted.trained.pop(name, None)
+        """Forget an adapter.
 
-    @contextmanager
-    def use(self, names: str | Sequence[str | None] | None) -> Iterator[None]:
-        """Run the model with an adapter or None for each sequence, or with one for all of them."""
-        adapted, pager = self._attached()
-        if recomputation.is_in_backward():
-            raise RuntimeError("pool.use cannot be entered in a checkpointed function: enter it outside")
-        use = self._page_in(names)
-        self._open_uses.append(use)
-        try:
-            adapted.selection.set(use.choice)
-            with register_optimizer_step_post_hook(lambda *_: pager.refresh()):
-                yield
-        finally:
-            self._open_uses.pop()
-            adapted.selection.set(self._open_uses[-1].choice if self._open_uses else NO_CHOICE)
+        Raises:
+            ValueError: An open `use` or a running call has it, in any thread.
+        """
+        adapted, scheduler = self._attached()
+        require("name", name, str, "a string")
+        with scheduler.lock:
+            if scheduler.is_in_use(name):
+                raise ValueError(f"cannot unload {name!r} while a pool.use or a running call names it")
+            scheduler.pager.remove(name)
+            adapted.trained.pop(name, None)
+
+    def memory(self) -> dict[str, int]:
+        """Bytes of the "slots" and trained "parameters" on the device, and of adapters on the "host"."""
+        adapted, scheduler = self._attached()
+        packed_adapters = list(scheduler.pager.packed_adapters.values())
+        return {
+            "slots": adapted.memory.nbytes,
+            "parameters": sum(own.nbytes for packed in packed_adapters for own in packed.parameters.values()),
+            "host": sum(packed.host_bytes for packed in packed_adapters),
+        }
 
     def detach(self) -> None:
-        """Leave the model as it was before `attach`, and let go of the adapters."""
-        adapted, _ = self._attached()
-        if self._open_uses:
-            raise ValueError("cannot detach inside pool.use")
-        adapted.restore()
-        self._parts = None
+        """Leave the model as it was before `attach`, and let go of the adapters.
 
-    def _attached(self) -> tuple[AdaptedModel, Pager]:
-        if self._parts is None:
+        Raises:
+            ValueError: A `use` is open or a call is running, in any thread.
+        """
+        adapted, scheduler = self._attached()
+        with adapted.selection.loading, scheduler.lock:
+            if scheduler.is_in_use():
+                raise ValueError("cannot detach while a pool.use is open or the model is running")
+            adapted.restore()
+            self._adapted = None
+
+    def _attached(self) -> tuple[AdaptedModel, Scheduler]:
+        if self._adapted is None:
             raise ValueError("this pool is detached: attach makes a new one")
-        return self._parts
+        return self._adapted, self._adapted.selection.scheduler
 
-    def _held(self) -> set[str]:
-        return {name for use in self._open_uses for name in use.names}
-
-    def _page_in(self, names: str | Sequence[str | None] | None) -> _Use:
-        _, pager = self._attached()
-        is_single = names is None or isinstance(names, str)
-        entries: Any = [names] if is_single else names
-        if not isinstance(entries, Sequence):
-            raise TypeError(f"names must be a name, None or a list of those, got {type(names).__name__}")
-        if not 1 <= len(entries) <= MAX_SEQUENCES:
-            raise ValueError(f"names must have 1 to {MAX_SEQUENCES} entries, got {len(entries)}")
-        named = [name for name in entries if name is not None]
-        packed_adapters = {name: packed for packed, name in zip(map(pager.packed, named), named, strict=True)}
-        places = pager.page_in(packed_adapters, self._held())
-        slots = [NO_ADAPTER if name is None else places[name] for name in entries]
-        choice = Choice(slots[0] if is_single else slots)
-        if self._trained_buffers and not torch.is_inference_mode_enabled():
-            trained = {places[name]: packed for name, packed in packed_adapters.items() if packed.parameters}
-            choice = choice._replace(links=link(list(self._trained_buffers), trained))
-        return _Use(places, choice)
+    def _exported(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        adapted, scheduler = self._attached()
+        with adapted.selection.loading:
+            packed = scheduler.pager.packed(name)
+            return writer.state_dict_and_config(adapted, packed.values(), packed.fields)
 
     def _train(self, name: str, packed: PackedAdapter, values: Mapping[SlotBuffer, Tensor]) -> None:
-        adapted, _ = self._attached()
-        if name in self._held():
+        adapted, scheduler = self._attached()
+        if scheduler.is_in_use(name):
             raise ValueError("an adapter cannot start training inside a pool.use that names it")
         packed.make_trainable(values, adapted.lora_buffers(values))
         adapted.trained[name] = nn.ParameterList(packed.parameters.values())
-        self._trained_buffers |= dict.fromkeys(packed.parameters)
+        scheduler.pager.trained_buffers |= dict.fromkeys(packed.parameters)
 
 
 def _saved(name: str, source: object, config: Any) -> files.Saved:

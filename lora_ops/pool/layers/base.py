@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_ops import _compat
 from lora_ops.functional import Adapters, expand
 from lora_ops.ops.grad_mode import is_trained
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.slots.memory import SlotBuffer, Spec
-from lora_ops.pool.slots.selection import Rows, Selection
+from lora_ops.pool.slots.rows import Rows
+from lora_ops.pool.slots.selection import Selection
 
 Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
 Values = dict[str, Tensor]  # what one adapter puts in a layer's buffers, by their names
@@ -27,6 +29,7 @@ class Layer:
         self.buffers: dict[str, SlotBuffer] = {}
         self.selection: Selection
         self._parameter_names = list(inspect.signature(self.original).parameters)
+        self._is_hooked = "forward" in vars(module)  # as by accelerate
         self.device = next(iter((*module.parameters(), *module.buffers()))).device
 
     def loras(self) -> list[LoraSlots]:
@@ -53,40 +56,65 @@ class Layer:
         return x.shape[:-1]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.selection.restore_for_recomputation()
-        if not (self._is_recorded() or self.is_used()):
-            return self.original(*args, **kwargs)
+        selection = self.selection
+        if _compat.is_tracing():
+            return self._forward(args, kwargs)
+        selection.restore_for_recomputation()
+        state = selection.local.state
+        entered = None if state.choice else selection.begin()
+        try:
+            choice = state.table.choice
+            if choice.used.isdisjoint(self.buffers.values()) and not state.table.is_shared:
+                return self.original(*args, **kwargs)
+            if torch.is_grad_enabled():
+                selection.memory.differentiated.update(choice.pages)
+            return self._forward(args, kwargs)
+        finally:
+            if entered:
+                selection.end(entered)
+
+    def _forward(self, args: Any, kwargs: Any) -> Any:
         inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
-        shape = self.shape_of_rows(inputs[0])
-        rows = self.selection.rows(shape)
+        if self._is_hooked:
+            # accelerate's hook moves them, but only for the module's own forward.
+            inputs = tuple(own.to(self.device) if isinstance(own, Tensor) else own for own in inputs)
+        shape, row_map = self.shape_of_rows(inputs[0]), self.selection.row_map()
+        rows = row_map.rows(shape, self.device)
         if rows is not None:
+            if row_map.table.is_shared and not (_compat.is_tracing() or rows.is_by_token) and rows.length > 1:
+                self.selection.scheduler.is_captured_by_sequence = True
             return self.adapted(rows, functools.partial(self.original, *args, **kwargs), *inputs)
         if self.is_used():
-            raise self.selection.refusal(shape, self.path)
+            raise row_map.refusal(shape, self.path)
         return self.original(*args, **kwargs)
 
     def is_used(self) -> bool:
-        """By any loaded adapter. A graph that asks this is compiled again when the answer changes."""
-        return any(buffer.users for buffer in self.buffers.values())
+        """By an adapter of this call. A graph that asks this is compiled again when the answer changes."""
+        return self.path in self.selection.local.state.table.choice.paths
 
     def needs(self, name: str) -> bool:
-        """Whether this call has to apply a buffer."""
-        return name in self.buffers and (self._is_recorded() or self.buffers[name].users > 0)
-
-    def _is_recorded(self) -> bool:
-        """A graph must also serve the adapters that are loaded after it."""
-        if torch.compiler.is_compiling():
+        """Whether this call has to apply a buffer. A graph must also serve the adapters loaded after it."""
+        if name not in self.buffers:
+            return False
+        if _compat.is_tracing():
             return True
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        # Python runs with the shared table only while a CUDA graph is captured.
+        table = self.selection.local.state.table
+        return table.is_shared or self.buffers[name] in table.choice.used
+
+    def adapters(self, lora: LoraSlots) -> Adapters:
+        return lora.adapters(
+            self.buffers, torch.is_grad_enabled() and self.selection.local.state.table.is_shared
+        )
 
     def check_unmoved(self, weight: Tensor, dtype: torch.dtype) -> None:
         if weight.dtype != dtype or weight.device != self.device:
             raise ValueError(f"{self.path} was moved or cast after attach: detach, and attach again")
 
     def where_replaced(self, rows: Rows, own: Tensor, others: Tensor) -> Tensor:
-        """Of two results with the same rows, `own` in the sequences whose adapter replaces the module."""
+        """Of two results with the same rows, `own` in the rows whose adapter replaces the module."""
         is_replaced = self.buffers[REPLACED].of(rows.slots) != 0
-        split = (rows.sequences or 1, -1)
+        split = (rows.slots.shape[0] or 1, -1)
         chosen = torch.where(is_replaced[:, None], own.reshape(split).to(others.dtype), others.reshape(split))
         return chosen.view(others.shape)
 

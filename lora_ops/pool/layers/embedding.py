@@ -12,7 +12,7 @@ from lora_ops.pool.layers.base import REPLACED, Base, Values, plus_expanded
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.selection import Rows
+from lora_ops.pool.slots.rows import Rows
 
 # Models call these on one row of ids, and broadcast the result over the batch.
 _SHARED_BY_SEQUENCES = ("position_embeddings", "token_type_embeddings", "wpe")
@@ -41,7 +41,7 @@ class Embedding(MatrixLayer):
 
     def shape_of_rows(self, x: Tensor) -> Sequence[int]:
         if self._is_shared and x.dim() == 2 and x.shape[0] == 1:
-            return self.selection.sequences_with(x.shape[1]), x.shape[1]
+            return self.selection.row_map().sequences_with(x.shape[1]), x.shape[1]
         # A single row of ids is more likely positions than one token of each sequence.
         return x.shape if x.dim() > 1 else (1, x.numel())
 
@@ -56,7 +56,7 @@ class Embedding(MatrixLayer):
         if self.needs(token_rows.TOKEN_IDS):
             y = token_rows.in_embeddings(self, rows, y, ids, self.output_scale)
         if self.needs("rank"):
-            adapters = self.lora.adapters(self.buffers)
+            adapters = self.adapters(self.lora)
             hidden = shrink_embedding(ids, adapters, rows.routing())
             if hidden.requires_grad and self.module.padding_idx is not None:
                 # As in the base and in PEFT, padding's own column is not trained.

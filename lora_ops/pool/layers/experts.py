@@ -13,7 +13,7 @@ from fake_impls import checks
 from lora_ops.functional import add_moe_lora_, route_moe, shrink
 from lora_ops.pool.layers.base import Base, Layer, can_add_in_place, plus_expanded
 from lora_ops.pool.layers.lora_weights import LoraSlots
-from lora_ops.pool.slots.selection import Rows
+from lora_ops.pool.slots.rows import Rows
 
 GATE_UP, UP, DOWN = "gate_up_proj", "up_proj", "down_proj"
 
@@ -83,7 +83,7 @@ class Experts(Layer):
             y = y + getattr(module, f"{name}_bias")[experts]
         if not self.needs(lora.rank_name):
             return y
-        adapters = lora.adapters(self.buffers)
+        adapters = self.adapters(lora)
         if not can_add_in_place(y, adapters, x):
             return plus_expanded(y, shrink(x, adapters, routing), adapters, routing)
         add_moe_lora_(y[:, None], x, adapters, routing)

@@ -16,7 +16,7 @@ from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, 
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.selection import Rows
+from lora_ops.pool.slots.rows import Rows
 from lora_ops.tuning.arithmetic import cdiv
 
 
@@ -27,7 +27,6 @@ class Linear(MatrixLayer):
         weight = module.weight
         out_features, in_features = self.as_matrix(weight).shape
         super().__init__(path, module, LoraSlots(out_features, in_features, max_rank, weight.dtype))
-        self._is_hooked = "forward" in vars(module)  # as by accelerate
         # A replaced weight is cut into pieces of this many rows. Each is then the A of one "expert", so
         # that `shrink` multiplies every row by its own slot's weight, and reads no other slot's.
         self._piece = min(out_features, checks.MAX_RANK)
@@ -51,7 +50,7 @@ class Linear(MatrixLayer):
         if self.needs(REPLACED):
             y = self.where_replaced(rows, self._replaced_linear(rows, x), base())
         elif has_lora and is_plain and not has_tokens:
-            weight, adapters = self.as_matrix(module.weight), self.lora.adapters(self.buffers)
+            weight, adapters = self.as_matrix(module.weight), self.adapters(self.lora)
             return self.affine(
                 rows, linear(x, weight, adapters, rows.routing(), getattr(module, "bias", None))
             )
@@ -140,7 +139,7 @@ class OwnForward(MatrixLayer):
 
 
 def _add_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
-    adapters, x = layer.lora.adapters(layer.buffers), x.to(layer.lora.dtype)
+    adapters, x = layer.adapters(layer.lora), x.to(layer.lora.dtype)
     if not can_add_in_place(y, adapters, x):
         return plus_expanded(y, shrink(x, adapters, rows.routing()), adapters, rows.routing())
     add_lora_(y, x, adapters, rows.routing())

@@ -66,7 +66,10 @@ class LoraSlots(NamedTuple):
             a.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
         return LoraWeights(a, b, scaling)
 
-    def adapters(self, buffers: Mapping[str, SlotBuffer]) -> Adapters:
-        a, b = buffers[self.prefix + "a"].for_graph(), buffers[self.prefix + "b"].for_graph()
+    def adapters(self, buffers: Mapping[str, SlotBuffer], is_shared: bool) -> Adapters:
+        a, b = (
+            buffers[self.prefix + "a"].for_graph(is_shared),
+            buffers[self.prefix + "b"].for_graph(is_shared),
+        )
         scaling, ranks = buffers[self.prefix + "scaling"].tensor, buffers[self.rank_name].tensor
         return Adapters([a.mT if self.is_table else a], [b], scaling, ranks)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.lora_weights import LoraSlots, LoraWeights
 from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.selection import Rows
+from lora_ops.pool.slots.rows import Rows
 
 AFFINE = ("gain", "shift")
 
@@ -96,4 +96,4 @@ class MatrixLayer(Layer):
         if not self.needs("gain"):
             return y
         gain, shift = (self.buffers[name].of(rows.slots)[:, None] for name in AFFINE)
-        return torch.addcmul(shift, rows.by_sequence(y), gain).to(y.dtype).view(y.shape)
+        return torch.addcmul(shift, rows.by_slot(y), gain).to(y.dtype).view(y.shape)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lora_ops import _compat
 from lora_ops.pool.layers.base import REPLACED, Base, Layer, Values
 from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.selection import Rows
+from lora_ops.pool.slots.rows import Rows
 
 
 def _shallow_copy(module: nn.Module) -> nn.Module:
@@ -38,10 +38,13 @@ class Replaced(Layer):
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         x = inputs[0]
         tensors = {name: self.buffers[name].of(rows.slots) for name in self._names}
-        sequences = x[None] if rows.sequences == 1 else x.unflatten(0, (rows.sequences, -1))
+        if rows.is_by_token:
+            sequences = rows.by_slot(x)[:, None]
+        else:
+            sequences = x[None] if rows.sequences == 1 else x.unflatten(0, (rows.sequences, -1))
         return self.where_replaced(rows, torch.vmap(self._run)(tensors, sequences), base())
 
     def _run(self, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
         # The call swaps the module's tensors while it runs, so threads cannot share one.
-        twin = self._twin if torch.compiler.is_compiling() else _shallow_copy(self._twin)
+        twin = self._twin if _compat.is_tracing() else _shallow_copy(self._twin)
         return torch.func.functional_call(twin, tensors, (x,))

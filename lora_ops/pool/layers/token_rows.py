@@ -9,7 +9,7 @@ from torch import Tensor
 from lora_ops.functional import Adapters, shrink
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.selection import Rows
+from lora_ops.pool.slots.rows import Rows
 
 # An adapter with more tokens replaces the whole weight.
 MAX_TOKENS = 256

@@ -1,8 +1,9 @@
 """One adapter, packed so that it enters a slot by a few large copies rather than by one for each tensor."""
 
 import functools
+import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lora_ops import _compat
-from lora_ops.pool.slots.memory import Block, SlotBuffer
+from lora_ops.pool.slots.memory import Block, Page, SlotBuffer
 
 _WATCHED = "_lora_ops_watched"
+_AFTER_STEPS: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 class Pack(NamedTuple):
@@ -37,7 +39,8 @@ class PackedAdapter:
         self.buffers = list(values)
         self.packs = [_pack(buffers, [values[buffer] for buffer in buffers]) for buffers in groups.values()]
         self.parameters: dict[SlotBuffer, nn.Parameter] = {}
-        self._uploaded_version = 0
+        self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
+        self.page: Page | None = None  # its latest
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A copied parameter loses its attributes."""
@@ -81,11 +84,11 @@ class PackedAdapter:
             parameter.copy_(values[buffer])
 
     def has_changed(self) -> bool:
-        """Since the last upload. A write through `.data` does not show."""
-        return self._version() != self._uploaded_version
+        """Since it was paged in. A write through `.data` does not show."""
+        return self.page is not None and self.version() != self.page.version
 
-    def _version(self) -> int:
-        return sum(_compat.version_of(parameter) for parameter in self.parameters.values())
+    def version(self) -> int:
+        return sum(map(_compat.version_of, self.parameters.values()))
 
     @torch.no_grad()
     def upload(self) -> list[Block]:
@@ -99,7 +102,6 @@ class PackedAdapter:
             blocks.append(
                 Block(stack, indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
             )
-        self._uploaded_version = self._version()
         return blocks
 
 
@@ -110,11 +112,20 @@ def _watch_steps(parameters: Iterable[nn.Parameter]) -> None:
     _register_step_hook()
 
 
+def call_after_steps(method: Callable[[], None]) -> None:
+    """Whenever an optimiser has changed any adapter's parameters, while the method's object lives."""
+    _AFTER_STEPS.append(weakref.WeakMethod(method, _AFTER_STEPS.remove))
+
+
 @functools.cache
 def _register_step_hook() -> None:
     def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         held = (own for group in optimizer.param_groups for own in group["params"])
-        increment_version([own for own in held if hasattr(own, _WATCHED) and own.grad is not None])
+        if stepped := [own for own in held if hasattr(own, _WATCHED) and own.grad is not None]:
+            increment_version(stepped)
+            for reference in _AFTER_STEPS.copy():
+                if method := reference():
+                    method()
 
     register_optimizer_step_post_hook(after_step)
 

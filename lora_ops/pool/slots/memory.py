@@ -1,14 +1,22 @@
 """The slots' tensors on the device. Those of one shape are stacked across layers, to be written together."""
 
+import itertools
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from lora_ops import _compat
+
+if TYPE_CHECKING:
+    from lora_ops.pool.slots.adapter import PackedAdapter
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -22,12 +30,6 @@ def static(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def static_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """It can be written in or out of inference mode."""
-    with torch.inference_mode(False):
-        return static(torch.zeros(size, dtype=dtype, device=device))
-
-
 class Spec(NamedTuple):
     """What a layer keeps in each slot."""
 
@@ -37,6 +39,25 @@ class Spec(NamedTuple):
     neutral: int | None = None
 
 
+@dataclass(eq=False)
+class Page:
+    """The values of one adapter in one slot."""
+
+    slot: int
+    packed: "PackedAdapter | None"  # None once the adapter has other values, or has left the slot
+    version: int  # of its parameters
+    is_intact: bool = True  # the slot still has the values
+
+    @property
+    def is_current(self) -> bool:
+        return self.packed is not None
+
+
+class _ThreadLink(threading.local):
+    def __init__(self) -> None:
+        self.linked: Tensor | None = None
+
+
 class SlotBuffer:
     """One tensor of one layer, for all slots."""
 
@@ -44,15 +65,29 @@ class SlotBuffer:
         self.stack, self.index = stack, index
         self.tensor = static(stack[index, :num_slots].detach())
         self._with_neutral = static(stack[index].detach())
-        self.users = 0  # the loaded adapters that have a value for it, paged out or not
-        self.linked: Tensor | None = None  # an alias whose gradient reaches the batch's trained adapters
+        self.path = ""  # of its layer
+        # Aliases whose gradient reaches a batch's trained adapters: for the shared table, and each thread's.
+        self._linked: Tensor | None = None
+        self._thread = _ThreadLink()
 
     def __getstate__(self) -> dict[str, object]:
         """A copy is outside any `use`."""
-        return vars(self) | {"linked": None}
+        return vars(self) | {"_linked": None, "_thread": None}
 
-    def for_graph(self) -> Tensor:
-        return self.linked if torch.is_grad_enabled() and self.linked is not None else self.tensor
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _thread=_ThreadLink())
+
+    def link(self, linked: Tensor | None, is_shared: bool) -> None:
+        if is_shared:
+            self._linked = linked
+        else:
+            self._thread.linked = linked
+
+    def for_graph(self, is_shared: bool) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self.tensor
+        linked = self._linked if is_shared else self._thread.linked
+        return self.tensor if linked is None else linked
 
     def of(self, slots: Tensor) -> Tensor:
         """Each slot's value. Slot -1 reads the neutral one, which follows the real slots."""
@@ -69,47 +104,94 @@ class Block(NamedTuple):
 
 class SlotMemory:
     def __init__(self, num_slots: int, device: torch.device) -> None:
+        """`device` is that of the first layer, and of the slot tables."""
         self.num_slots, self.device = num_slots, device
         self._stacks: list[tuple[Spec, Tensor]] = []
-        self.revision = 0  # counts the changes to what the layers compute
+        # The pages that a backward pass may yet read. Of compiled code we do not learn which they are.
+        self.differentiated: set[Page] = set()
+        self.is_differentiated_in_graphs = False
+        self._gpus: list[torch.device] = []
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"differentiated": set(), "_streams": set()}
 
     @property
     def nbytes(self) -> int:
         return sum(stack.untyped_storage().nbytes() for _, stack in self._stacks)
 
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(stack.device for _, stack in self._stacks))
+
+    def is_capturing(self) -> bool:
+        return bool(self._gpus) and torch.cuda.is_current_stream_capturing()
+
     @torch.inference_mode(False)
-    def allocate(self, specs: Mapping[_Key, Spec]) -> dict[_Key, SlotBuffer]:
+    def allocate(self, specs: Mapping[_Key, tuple[Spec, torch.device]]) -> dict[_Key, SlotBuffer]:
         """All of the buffers, or none if memory runs out."""
-        groups: dict[Spec, list[_Key]] = defaultdict(list)
-        for key, spec in specs.items():
-            groups[spec].append(key)
-        stacks = {spec: self._stack(spec, len(keys)) for spec, keys in groups.items()}
-        self._stacks += stacks.items()
+        groups: dict[tuple[Spec, torch.device], list[_Key]] = defaultdict(list)
+        for key, placed in specs.items():
+            groups[placed].append(key)
+        stacks = {placed: self._stack(*placed, len(keys)) for placed, keys in groups.items()}
+        self._stacks += [(spec, stack) for (spec, _), stack in stacks.items()]
+        self._gpus = [device for device in self.devices if device.type == "cuda"]
         return {
-            key: SlotBuffer(stacks[spec], index, self.num_slots)
-            for spec, keys in groups.items()
+            key: SlotBuffer(stacks[placed], index, self.num_slots)
+            for placed, keys in groups.items()
             for index, key in enumerate(keys)
         }
 
-    def _stack(self, spec: Spec, buffers: int) -> Tensor:
+    def _stack(self, spec: Spec, device: torch.device, buffers: int) -> Tensor:
         shape = (self.num_slots + (spec.neutral is not None), *spec.shape)
         size = math.prod(shape)
         padded = size + -size % _ALIGNED_ELEMENTS
-        memory = torch.full((buffers, padded), spec.neutral or 0, dtype=spec.dtype, device=self.device)
+        memory = torch.full((buffers, padded), spec.neutral or 0, dtype=spec.dtype, device=device)
         return memory[:, :size].view(buffers, *shape)
 
-    def write(self, slot: int, blocks: Sequence[Block], is_change: bool = True) -> None:
-        """`is_change` is false for the values that the slot has already, which spoil no backward pass."""
-        self.revision += is_change
+    def differentiated_among(self, slots: Collection[int]) -> Collection[int]:
+        if self.is_differentiated_in_graphs:
+            return slots
+        return {page.slot for page in self.differentiated.copy()}
 
-        def slot_of(stack: Tensor) -> Tensor:
-            return (stack if is_change else stack.data).select(1, slot)
+    def write(self, slot: int, blocks: Sequence[Block]) -> None:
+        """If a backward pass may need what the slot holds, autograd will refuse that pass."""
+        if slot in self.differentiated_among([slot]):
+            self.differentiated = set()
+            increment_version([stack for _, stack in self._stacks])
+        with self._between_streams():
+            for spec, stack in self._stacks:
+                if spec.neutral is not None:
+                    stack.data.select(1, slot).fill_(spec.neutral)
+            self.rewrite(slot, blocks)
 
-        for spec, stack in self._stacks:
-            if spec.neutral is not None:
-                slot_of(stack).fill_(spec.neutral)
+    def rewrite(self, slot: int, blocks: Sequence[Block]) -> None:
+        """With the values that the slot has already, which spoils no backward pass."""
         for stack, indices, values in blocks:
-            corner(slot_of(stack), values.shape[1:]).index_copy_(0, indices, values)
+            corner(stack.data.select(1, slot), values.shape[1:]).index_copy_(0, indices, values)
+
+    def join_stream(self) -> list[torch.cuda.Stream]:
+        """Note that the current CUDA streams use the slots, and return them."""
+        current = [] if self.is_capturing() else [torch.cuda.current_stream(gpu) for gpu in self._gpus]
+        for stream in current:
+            if stream not in self._streams:
+                _wait([stream], self._streams)
+                self._streams.add(stream)
+        return current
+
+    @contextmanager
+    def _between_streams(self) -> Iterator[None]:
+        """A write comes after what other streams have queued, and before what they queue later."""
+        current = self.join_stream()
+        _wait(current, self._streams)
+        yield
+        _wait(self._streams, current)
+
+
+def _wait(streams: Collection[torch.cuda.Stream], others: Collection[torch.cuda.Stream]) -> None:
+    for stream, other in itertools.product(streams, others):
+        if stream != other and stream.device == other.device:
+            stream.wait_stream(other)
 
 
 def corner(stacked: Tensor, shape: Sequence[int]) -> Tensor:

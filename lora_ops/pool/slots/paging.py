@@ -1,83 +1,129 @@
 """The adapters by name. Each is kept outside the slots, and the most recently used are in them."""
 
 import reprlib
-from collections import OrderedDict
-from collections.abc import Collection
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Set
 
 from lora_ops.ops.arguments import require
 from lora_ops.pool.slots.adapter import PackedAdapter
-from lora_ops.pool.slots.memory import SlotMemory
+from lora_ops.pool.slots.memory import Page, SlotBuffer, SlotMemory
+
+
+class NoSlotError(ValueError):
+    """Too many slots are held."""
 
 
 class Pager:
+    """Not locked: the scheduler does that. Wherever Ctrl-C stops a method, each intact page is whole."""
+
     def __init__(self, memory: SlotMemory) -> None:
-        self._memory = memory
+        self.memory = memory
         self.packed_adapters: dict[str, PackedAdapter] = {}
-        self._slots: OrderedDict[str, int] = OrderedDict()  # the least recently used first
+        # The buffers that any adapter has a value for, paged out or not.
+        self.used: frozenset[SlotBuffer] = frozenset()
+        # The buffers in which any adapter has been trained. It only grows, so that graphs stay valid.
+        self.trained_buffers: dict[SlotBuffer, None] = {}
+        self._users: Counter[SlotBuffer] = Counter()
+        # By slot: those of forgotten adapters first, and then the least recently used.
+        self._pages: OrderedDict[int, Page] = OrderedDict()
 
     def packed(self, name: str) -> PackedAdapter:
         require("an adapter's name", name, str, "a string")
-        if name not in self.packed_adapters:
+        if (packed := self.packed_adapters.get(name)) is None:
             raise ValueError(
                 f"no adapter is named {name!r}; the pool has {reprlib.repr(list(self.packed_adapters))}"
             )
-        return self.packed_adapters[name]
+        return packed
 
-    def put(self, name: str, packed: PackedAdapter) -> None:
-        """Add or replace an adapter. It takes its old slot or a free one, and never another's."""
-        slot = self._slots.get(name, self._free_slot())
+    def put(self, name: str, packed: PackedAdapter, held: Set[Page], running: Set[Page]) -> None:
+        """Add or replace an adapter. It takes a free slot or its old one, and never another's."""
+        old = self.packed_adapters.get(name)
+        self._users.update(packed.buffers)
+        self.used = frozenset(self._users)
+        slot = self._next_slot(held)
+        if slot is not None and slot in self._pages and self._pages[slot].is_current:
+            slot = None
+        if slot is None and old and old.page and old.page.is_current and old.page not in running:
+            slot = old.page.slot
         if slot is not None:
-            self._memory.write(slot, packed.upload())
-            self._slots[name] = slot
-        if name in self.packed_adapters:
-            _count_users(self.packed_adapters[name], -1)
+            self._write(slot, packed)
         self.packed_adapters[name] = packed
-        _count_users(packed, 1)
+        if old:
+            self._forget(old)
 
     def remove(self, name: str) -> None:
-        _count_users(self.packed(name), -1)
+        packed = self.packed(name)
         del self.packed_adapters[name]
-        self._slots.pop(name, None)
-        self._memory.revision += 1
+        self._forget(packed)
+        if packed.page:
+            packed.page.is_intact = False
 
-    def page_in(self, names: Collection[str], held: Collection[str]) -> dict[str, int]:
-        """The slots of some distinct names. The `held` adapters keep theirs."""
-        kept = {*names, *held}
-        if len(kept) > self._memory.num_slots:
-            others = len(kept) - len(names)
-            raise ValueError(
-                f"the batch needs {len(names)} adapters"
-                + (f" and enclosing pool.use blocks hold {others} more" if others else "")
-                + f", but num_slots is {self._memory.num_slots}: split the batch, or attach with more slots"
+    def page_in(
+        self, packed_adapters: Collection[PackedAdapter], held: Set[Page], running: Set[Page]
+    ) -> list[Page]:
+        """The pages of distinct adapters. The `held` pages stay, and `running` ones are not written."""
+        self.refresh(packed_adapters, running)
+        resident = {
+            packed: packed.page for packed in packed_adapters if packed.page and packed.page.is_current
+        }
+        kept = {*held, *resident.values()}
+        if len(kept) + len(packed_adapters) - len(resident) > self.memory.num_slots:
+            others = len(kept) - len(resident)
+            raise NoSlotError(
+                f"the batch needs {len(packed_adapters)} adapters"
+                + (f" and enclosing or concurrent calls hold {others} more" if others else "")
+                + f", but num_slots is {self.memory.num_slots}: split the batch, or attach with more slots"
             )
-        self.refresh(names)
-        for name in names:
-            if name not in self._slots:
-                uploaded, slot = self.packed_adapters[name].upload(), self._free_slot()
-                if slot is None:
-                    slot = self._slots.pop(next(other for other in self._slots if other not in kept))
-                self._memory.write(slot, uploaded)
-                self._slots[name] = slot
-            self._slots.move_to_end(name)
-        return {name: self._slots[name] for name in names}
+        pages = []
+        for packed in packed_adapters:
+            page = resident.get(packed)
+            if page is None:
+                slot = self._next_slot(kept)
+                assert slot is not None
+                kept.add(page := self._write(slot, packed))
+            elif packed.parameters and page not in running:
+                # A write through `.data` does not show as a change.
+                self.memory.rewrite(page.slot, packed.upload())
+            self._pages.move_to_end(page.slot)
+            pages.append(page)
+        return pages
 
-    def refresh(self, names: Collection[str] = ()) -> None:
-        """Bring the slots up to date with the trained adapters' parameters.
+    def refresh(self, packed_adapters: Collection[PackedAdapter], running: Set[Page]) -> None:
+        """Bring these adapters' slots up to date with their parameters.
 
-        All that have changed are written now, so that the next `use` of a step leaves the slots alone. The
-        named ones are written in any case, since a write through `.data` does not show.
+        So too all slots that a backward pass may read, or the next `use` of a step would spoil this one's.
         """
-        for name, slot in self._slots.items():
-            packed = self.packed_adapters[name]
-            if packed.parameters and ((is_change := packed.has_changed()) or name in names):
-                self._memory.write(slot, packed.upload(), is_change)
+        read = [self._pages[slot].packed for slot in self.memory.differentiated_among(self._pages)]
+        for packed in {*packed_adapters, *read}:
+            if packed and packed.page and packed.page.is_current and packed.has_changed():
+                if packed.page in running:
+                    self._release(packed.page)
+                else:
+                    self._write(packed.page.slot, packed)
 
-    def _free_slot(self) -> int | None:
-        if len(self._slots) == self._memory.num_slots:
-            return None
-        return min(set(range(self._memory.num_slots)).difference(self._slots.values()))
+    def _next_slot(self, kept: Set[Page]) -> int | None:
+        if len(self._pages) < self.memory.num_slots:
+            return len(self._pages)
+        return next((slot for slot, page in self._pages.items() if page not in kept), None)
 
+    def _write(self, slot: int, packed: PackedAdapter) -> Page:
+        uploaded, version = packed.upload(), packed.version()
+        if (evicted := self._pages.get(slot)) is not None:
+            self._release(evicted)
+            evicted.is_intact = False
+        self.memory.write(slot, uploaded)
+        self._pages[slot] = page = Page(slot, packed, version)
+        self._pages.move_to_end(slot)
+        packed.page = page
+        return page
 
-def _count_users(packed: PackedAdapter, change: int) -> None:
-    for buffer in packed.buffers:
-        buffer.users += change
+    def _release(self, page: Page) -> None:
+        """Its slot is the next to be taken, once no call reads it."""
+        page.packed = None
+        self._pages.move_to_end(page.slot, last=False)
+
+    def _forget(self, packed: PackedAdapter) -> None:
+        if packed.page and packed.page.is_current:
+            self._release(packed.page)
+        self._users = self._users - Counter(packed.buffers)
+        self.used = frozenset(self._users)

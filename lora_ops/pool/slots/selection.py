@@ -1,251 +1,265 @@
-"""Which slot each row of a layer's input uses, kept so that changing it never changes a compiled graph."""
+"""The choice of adapters that each thread's model calls run with."""
 
+import dataclasses
 import functools
-import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.fx.experimental.sym_node import DynamicInt
 
-from lora_ops.functional import route
-from lora_ops.pool.slots.inputs import Input, inputs_of
-from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory, static_zeros
+from lora_ops import _compat
+from lora_ops.pool.slots import adapter
+from lora_ops.pool.slots.blocks import Block
+from lora_ops.pool.slots.choice import Choice, Request
+from lora_ops.pool.slots.inputs import Batch
+from lora_ops.pool.slots.paging import Pager
+from lora_ops.pool.slots.rows import RowMap
+from lora_ops.pool.slots.scheduler import Call, Scheduler, finish
+from lora_ops.pool.slots.table import SlotTable
 from lora_ops.pool.training import recomputation
 
-NO_ADAPTER = -1
-MAX_SEQUENCES = 1 << 16
+
+class ThreadState:
+    def __init__(self, shared: SlotTable) -> None:
+        # Outside a call, only traced code reads a table, and it takes the shared one.
+        self.table = shared
+        self.own_table: SlotTable | None = None
+        self.choice: Choice | None = None  # of the running call
+        self.batch = Batch()
+        self.row_map: RowMap | None = None  # of the running forward pass
+        self.restored: recomputation.Moment | None = None
 
 
-class Rows:
-    """The rows of a layer's input: `length` of them for each sequence in turn."""
-
-    def __init__(self, slots: Tensor, length: int, num_slots: int) -> None:
-        self.slots, self.length, self.num_slots = slots, length, num_slots
-        self._routing: Tensor | None = None
-
-    @property
-    def sequences(self) -> int:
-        return self.slots.shape[0]
-
-    def row_slots(self) -> Tensor:
-        return self.slots[:, None].expand(self.sequences, self.length).flatten()
-
-    def routing(self) -> Tensor:
-        if self._routing is None:
-            self._routing = route(self.row_slots(), self.num_slots)
-        return self._routing
-
-    def by_sequence(self, tensor: Tensor) -> Tensor:
-        """[sequences, length, features], from any shape with these rows."""
-        return tensor.reshape(self.sequences, self.length, tensor.shape[-1])
+class _Local(threading.local):
+    def __init__(self, shared: SlotTable) -> None:
+        self.state = ThreadState(shared)
 
 
-class Choice(NamedTuple):
-    """What one `use` stands for."""
+class Entered(NamedTuple):
+    """A call, and the thread's state before it."""
 
-    slots: int | Sequence[int] = NO_ADAPTER  # one for each sequence, or one for a batch of any size
-    links: Mapping[SlotBuffer, Tensor] = {}
-
-
-NO_CHOICE = Choice()
+    call: Call
+    state: ThreadState
+    choice: Choice | None
+    table: SlotTable
+    batch: Batch
+    row_map: RowMap | None
 
 
 class Selection:
-    def __init__(self, memory: SlotMemory) -> None:
-        self._memory, self._num_slots = memory, memory.num_slots
-        # The number of entries, and then the entries.
-        self._entries = static_zeros(1 + MAX_SEQUENCES, torch.int32, memory.device)
-        recomputation.watch(self._entries, self._check_recomputed_graph)
-        # The state of the forward pass that is running. There is none when a layer is called alone.
-        self._inputs: list[Input] = []
-        self._rows: list[Rows] | None = None
-        self._graph_rows: list[Rows] = []
-        self._history: recomputation.History[tuple[Choice, list[Input]]] = recomputation.History()
-        self._restored: recomputation.Moment | None = None
-        self._generating_thread: int | None = None
-        self._is_interrupted = False
-        self._choice = NO_CHOICE
-        self.set(NO_CHOICE)
+    def __init__(self, pager: Pager) -> None:
+        self.pager, self.memory, self.scheduler = pager, pager.memory, Scheduler(pager)
+        self.local = _Local(self.scheduler.shared)
+        # For changes to the set of adapters, which take too long to hold up the calls.
+        self.loading = threading.RLock()
+        # Each is given a choice before a block or a call runs with it, and may refuse it.
+        self.checks: list[Callable[[Choice], None]] = []
+        self._history: recomputation.History[tuple[Choice, Batch]] = recomputation.History()
+        recomputation.watch(self.scheduler.shared.tensor, self._check_graph)
+        adapter.call_after_steps(self.refresh)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is outside any `use`."""
-        return Selection, (self._memory,)
+        return Selection, (self.pager,), {"checks": self.checks}
 
-    def set(self, choice: Choice) -> None:
-        """Does not wait for the device."""
-        self._is_interrupted |= self._generating_thread not in (None, threading.get_ident())
-        self._apply(choice)
-        self._record()
+    # Blocks
 
-    def _apply(self, choice: Choice) -> None:
-        for buffer in self._choice.links:
-            buffer.linked = None
-        for buffer, linked in choice.links.items():
-            buffer.linked = linked
-        self._choice, slots = choice, choice.slots
-        entries = [slots] if isinstance(slots, int) else slots
-        is_cuda = self._entries.is_cuda
-        staged = torch.tensor([len(entries), *entries], dtype=torch.int32, device="cpu", pin_memory=is_cuda)
-        self._entries[: len(staged)].copy_(staged, non_blocking=is_cuda)
-        # A graph would be specialised to the value of a plain int.
-        self._count: int = DynamicInt(len(entries))
-        # The size that a batch must have, or 0 for any multiple of the count.
-        self._exact: int = DynamicInt(0 if isinstance(slots, int) else len(entries))
+    def open(self, block: Block) -> Entered | None:
+        """A block that begins within a running call takes over from it."""
+        _refuse_recomputation("pool.use cannot be entered")
+        self._history.enter(None)
+        try:
+            self.scheduler.open(block)
+            self._check(block.choice)
+            return self.begin(block=block) if self.local.state.choice else None
+        except BaseException:
+            self.scheduler.close(block)
+            raise
+        finally:
+            self.record()
 
-    def forward_pass(
-        self, forward: Callable[..., Any], main_input: str | None, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Run a model's forward, with its layers sharing routings.
+    def close(self, block: Block, entered: Entered | None) -> None:
+        if entered:
+            self.end(entered)
+        is_in_order = self.scheduler.close(block)
+        self.record()
+        if not is_in_order:
+            raise RuntimeError("a pool.use ended before one that was entered inside it")
 
-        No routing outlives the pass, so a graph always builds its own, and keeps them out of its outputs.
-        """
-        if self._is_interrupted:
-            raise RuntimeError(
-                "pool.use began or ended during generate: enter it in the thread that generates"
-            )
+    def refresh(self) -> None:
+        self.scheduler.refresh()
+        self.record()
+
+    # Calls
+
+    @_compat.never_traced
+    def enter(self, adapter_names: Any = None) -> Entered | None:
+        """Begin a call, unless one is running already and there are no names to override it."""
         self.restore_for_recomputation()
-        inputs = inputs_of(main_input, args, kwargs)
-        if self._rows is not None:
-            self._inputs += inputs
-            return forward(*args, **kwargs)
-        self._inputs, self._rows = inputs, []
-        try:
-            self._record()
-            if _is_compiling_gradients():
-                self._graph_rows = [self._rows_of(n, tokens) for n, tokens in inputs if tokens is not None]
-                for rows in self._graph_rows:
-                    rows.routing()
-            return forward(*args, **kwargs)
-        finally:
-            self._inputs, self._rows, self._graph_rows = [], None, []
-            self._record()
+        if adapter_names is None:
+            return None if self.local.state.choice else self.begin()
+        _refuse_recomputation("adapter_names cannot be passed")
+        return self.begin(Request.of_adapter_names(adapter_names))
 
-    def generation(self, generate: Callable[..., Any], main_input: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Run `generate`, which repeats each prompt in place for its beams or its returned sequences."""
-        prompts = inputs_of(main_input, args or (kwargs.get("inputs"),), kwargs)
-        choice, exact, thread = self._choice, self._exact, self._generating_thread
-        if prompts and exact not in (0, prompts[0].sequences):
-            raise ValueError(
-                f"pool.use got {int(exact)} names, but generate got a batch of {prompts[0].sequences}. "
-                "Give one entry for each prompt"
-            )
-        self._exact, self._generating_thread = DynamicInt(0) if prompts else exact, threading.get_ident()
+    @_compat.never_traced
+    def begin(
+        self, request: Request | None = None, block: Block | None = None, held: Choice | None = None
+    ) -> Entered:
+        """With the request's adapters, a choice that an enclosing call holds, or else those of the block."""
+        state, scheduler = self.local.state, self.scheduler
+        entered = Entered(
+            Call(held or state.table.choice), state, state.choice, state.table, state.batch, state.row_map
+        )
         try:
-            return generate(*args, **kwargs)
-        finally:
-            self._generating_thread, self._is_interrupted = thread, False
-            if self._choice is choice:
-                self._exact = exact
+            self._history.enter(None)
+            if held is None:
+                scheduler.begin(entered.call, request, block)
+                self._check(entered.call.choice)
+            self.switch(entered.call.choice)
+        except BaseException:
+            self.end(entered)
+            raise
+        return entered
+
+    @_compat.never_traced
+    def end(self, entered: Entered | None) -> None:
+        if entered is not None:
+            finish(functools.partial(self._end, entered))
+
+    def _end(self, entered: Entered) -> None:
+        state = entered.state
+        state.choice, state.table, state.batch, state.row_map = entered[2:]
+        self.scheduler.end(entered.call)
+        if state.choice and not state.table.is_shared:
+            state.table.set(state.choice)
+        self.record()
+
+    def switch(self, choice: Choice) -> None:
+        """Go on with other entries, for pages that the running call holds."""
+        state, shared = self.local.state, self.scheduler.shared
+        if self.memory.is_capturing():
+            if shared.refusal or not torch.equal(choice.entries, shared.choice.entries):
+                raise RuntimeError(
+                    "a CUDA graph follows the only open pool.use: capture it without adapter_names, and "
+                    "while no other thread or task has a block open"
+                )
+            self.scheduler.is_captured, table = True, shared
+        else:
+            if state.own_table is None:
+                state.own_table = SlotTable(self.memory.device, is_shared=False)
+                recomputation.watch(state.own_table.tensor, self._check_graph)
+            table = state.own_table
+            table.set(choice)
+        state.choice, state.table = choice, table
+        if state.row_map is not None:
+            state.row_map = RowMap(table, state.batch, self.memory.num_slots)
+        self.record()
+
+    def repeat(self, repeats: int, entries: torch.Tensor | None = None) -> None:
+        """For `generate`, which repeats each prompt in place for its beams or its returned sequences."""
+        choice = self.local.state.choice
+        assert choice is not None
+        entries = choice.entries if entries is None else entries
+        self.switch(
+            dataclasses.replace(choice, entries=entries, repeats=repeats, is_single=choice.is_uniform)
+        )
+
+    def row_map(self) -> RowMap:
+        """That of the running pass. A layer that is called alone gets one of its own."""
+        state = self.local.state
+        if state.row_map is not None:
+            return state.row_map
+        if state.table.refusal is not None:
+            raise RuntimeError(state.table.refusal)
+        return RowMap(state.table, state.batch, self.memory.num_slots)
+
+    def _check(self, choice: Choice) -> None:
+        for check in self.checks:
+            check(choice)
+
+    # Gradient checkpointing
+
+    @_compat.never_traced
+    def record(self) -> None:
+        """Note the state that the autograd nodes from now on are made in."""
+        state = self.local.state
+        if state.restored is None:
+            choice = state.choice or self._idle_choice()
+            self._history.enter((choice, state.batch) if choice else None)
+
+    def _idle_choice(self) -> Choice | None:
+        """None if tasks take turns in this thread, since we do not see them do so."""
+        blocks, thread = self.scheduler.blocks.open, threading.current_thread()
+        own = [block for block in blocks if block.thread is thread] or blocks
+        if any(block.owner is not own[0].owner for block in own):
+            return None
+        return own[-1].choice if own else self.scheduler.choice_of(None)
 
     def restore_for_recomputation(self) -> None:
         """If backward is recomputing a forward pass, go back to that pass's state until backward ends."""
-        if torch.compiler.is_compiling() or not recomputation.is_in_backward():
+        if _compat.is_tracing() or not recomputation.is_in_backward():
             return
-        moment = recomputation.moment()
-        if self._is_restored_for(moment):
+        state, moment = self.local.state, recomputation.moment()
+        if _is_restored_for(state, moment):
             return
-        choice, inputs = self._history.at(moment.node, self._memory.revision)
-        if self._restored is None:
-            recomputation.after_backward(
-                functools.partial(self._go_to, self._choice, self._inputs, self._rows)
+        with self.scheduler.lock:
+            choice, batch = self._state_at(moment)
+            if state.restored is not None and choice is state.choice and batch is state.batch:
+                state.restored = moment
+                return
+            # As a call, so that its slots stay.
+            entered = Entered(Call(choice), state, state.choice, state.table, state.batch, state.row_map)
+            self.scheduler.hold(entered.call)
+        if state.restored is None:
+            recomputation.after_backward(functools.partial(self._end_recomputation, entered))
+        else:
+            recomputation.after_backward(functools.partial(self.scheduler.end, entered.call))
+        state.restored, state.batch = moment, batch
+        state.row_map = RowMap(state.table, batch, self.memory.num_slots)
+        self.switch(choice)
+
+    def _end_recomputation(self, entered: Entered) -> None:
+        entered.state.restored = None
+        self._end(entered)
+
+    def _state_at(self, moment: recomputation.Moment) -> tuple[Choice, Batch]:
+        own, others = self._history.at(moment.node)
+        found = [state for state in others if state[0].is_intact]
+        if own is not None:
+            # Each thread has its own numbers. One that is inside the block has made the pass itself.
+            idle = self._idle_choice()
+            is_certain = bool(own[0].pages) and idle is not None and idle.entries is own[0].entries
+            found = [own] if is_certain else [own, *found]
+        if not found or any(_differ(state[0], found[0][0]) for state in found) or not found[0][0].is_intact:
+            raise RuntimeError(
+                "the adapters were loaded, unloaded, paged or updated between this forward pass and its "
+                "backward pass, or another thread or task used them: call backward first"
             )
-        if self._restored is None or choice is not self._choice or inputs != self._inputs:
-            self._go_to(choice, list(inputs), [])
-        self._restored = moment
+        return found[0]
 
-    def _is_restored_for(self, moment: recomputation.Moment) -> bool:
-        """A backward pass within another runs on nodes that the outer one's recomputation has made."""
-        return self._restored is not None and (moment == self._restored or moment.task != self._restored.task)
-
-    def _go_to(self, choice: Choice, inputs: list[Input], rows: list[Rows] | None) -> None:
-        if choice is not self._choice:
-            self._apply(choice)
-        self._inputs, self._rows, self._restored = inputs, rows, None
-
-    def _record(self) -> None:
-        if not torch.compiler.is_compiling() and self._restored is None:
-            self._history.enter((self._choice, self._inputs), self._memory.revision)
-
-    def _check_recomputed_graph(self) -> None:
-        """It has taken its inputs by now, so it is too late to change them."""
-        moment = recomputation.moment()
-        if self._is_restored_for(moment):
+    def _check_graph(self) -> None:
+        """Compiled code with gradients is running. It has taken its inputs: it is too late to change them."""
+        self.memory.is_differentiated_in_graphs = True
+        state, moment = self.local.state, recomputation.moment()
+        if not recomputation.is_in_backward() or _is_restored_for(state, moment):
             return
-        if self._history.at(moment.node, self._memory.revision)[0] is not self._choice:
+        if _differ(self._state_at(moment)[0], state.table.choice):
             raise RuntimeError(
                 "backward is recomputing compiled code with other adapters than its forward pass had. Call "
                 "backward inside that pass's pool.use, or put the checkpoint inside the compiled code"
             )
 
-    def sequences_with(self, tokens: int) -> int:
-        """The batch size, for ids of shape [1, tokens] that all sequences share; 1 if it is not known."""
-        for known in self._inputs:
-            if known.tokens is not None and known.tokens == tokens:
-                return known.sequences
-        return 1
 
-    def rows(self, shape: Sequence[int]) -> Rows | None:
-        """For an input with these dimensions before its features. None if its rows cannot be told apart."""
-        count, exact, split = self._count, self._exact, self._split(shape)
-        if not torch.compiler.is_compiling():
-            count, exact = int(count), int(exact)  # a DynamicInt's arithmetic is slow
-        if split is None:
-            # With one entry for all, any split will do.
-            return self._rows_of(1, math.prod(shape)) if count == 1 else None
-        # `|` and `&` make one guard, true for every fitting count. `or` would compile each side apart.
-        sequences = split[0]
-        if any(known.tokens is not None and known.sequences == sequences for known in self._inputs):
-            fits = (sequences % count == 0) & ((exact == 0) | (exact == sequences))
-        else:
-            fits = (count == sequences) | ((count == 1) & (exact == 0))
-        return self._rows_of(*split) if fits else None
-
-    def refusal(self, shape: Sequence[int], path: str) -> ValueError:
-        """Why `rows` gave None."""
-        if (split := self._split(shape)) is None:
-            return ValueError(
-                f"{path} got rows without a dimension of sequences, so it cannot tell their adapters. "
-                "Use one name for the whole batch, or adapters that leave this layer alone"
-            )
-        advice = "Give one entry for each sequence"
-        if self._inputs and self._inputs[0].sequences == self._count:
-            advice = "Its input is not split by sequence: use one name, or adapters that leave it alone"
-        return ValueError(
-            f"pool.use got {int(self._count)} names, but {path} got a batch of {int(split[0])}. {advice}"
-        )
-
-    def _split(self, shape: Sequence[int]) -> tuple[int, int] | None:
-        """The number of sequences and of rows in each."""
-        if len(shape) > 1:
-            return shape[0], math.prod(shape[1:])
-        # Any other number of flattened rows may have been gathered from anywhere in the batch.
-        for known in self._inputs[::-1] if shape else ():
-            if known.tokens is not None and shape[0] == known.sequences * known.tokens:
-                return known.sequences, known.tokens
-            if shape[0] == known.sequences:
-                return known.sequences, 1
-        return None
-
-    def _rows_of(self, sequences: int, length: int) -> Rows:
-        is_trained_graph = _is_compiling_gradients()
-        # A list, since hashing a symbolic size would pin it.
-        for known in self._graph_rows if is_trained_graph else self._rows or ():
-            if known.sequences == sequences and known.length == length:
-                return known
-        entries = recomputation.watched_copy(self._entries) if is_trained_graph else self._entries
-        index = torch.arange(sequences, device=entries.device) * entries[0] // sequences
-        rows = Rows(entries[index + 1], length, self._num_slots)
-        if self._rows is not None and not is_trained_graph:
-            self._rows.append(rows)
-        return rows
+def _differ(one: Choice, other: Choice) -> bool:
+    return one.entries is not other.entries and bool(one.pages or other.pages)
 
 
-def _is_compiling_gradients() -> bool:
-    """A checkpointed part of such a graph may keep nothing, so the tokens' routing is built before any.
+def _is_restored_for(state: ThreadState, moment: recomputation.Moment) -> bool:
+    """A backward pass within another runs on nodes that the outer one's recomputation has made."""
+    return state.restored is not None and (moment == state.restored or moment.task != state.restored.task)
 
-    Other routings are built for each layer, and the compiler merges those that are equal.
-    """
-    return torch.compiler.is_compiling() and torch.is_grad_enabled()
+
+def _refuse_recomputation(what: str) -> None:
+    if recomputation.is_in_backward():
+        raise RuntimeError(f"{what} in a checkpointed function: enter pool.use outside")

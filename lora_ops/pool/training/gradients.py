@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lora_ops.pool.slots.adapter import PackedAdapter
-from lora_ops.pool.slots.memory import SlotBuffer, corner, static
+from lora_ops.pool.slots.memory import Page, SlotBuffer, corner, static
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, buffers: Sequence[SlotBuffer], packed_adapters: Mapping[int, PackedAdapter], *_: Tensor
+        ctx: Any, buffers: Sequence[SlotBuffer], packed_adapters: Mapping[Page, PackedAdapter], *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.buffers, ctx.packed_adapters = buffers, packed_adapters
         ctx.set_materialize_grads(False)
@@ -26,7 +26,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if any(packed.has_changed() for packed in ctx.packed_adapters.values()):
+        if any(packed.version() != page.version for page, packed in ctx.packed_adapters.items()):
             raise RuntimeError(
                 "an adapter's parameters were changed after pool.use began, so this backward pass belongs to "
                 "their old values. Enter pool.use anew after each update that no torch.optim optimiser makes"
@@ -38,8 +38,8 @@ class _Link(torch.autograd.Function):
         }
         parts = [
             part
-            for slot, packed in ctx.packed_adapters.items()
-            for part in _gradients_of(packed, slot, found)
+            for page, packed in ctx.packed_adapters.items()
+            for part in _gradients_of(packed, page.slot, found)
         ]
         return None, None, None, *parts
 
@@ -59,9 +59,9 @@ def _gradients_of(
 
 @torch.enable_grad()
 def link(
-    buffers: Sequence[SlotBuffer], packed_adapters: Mapping[int, PackedAdapter]
+    buffers: Sequence[SlotBuffer], packed_adapters: Mapping[Page, PackedAdapter]
 ) -> dict[SlotBuffer, Tensor]:
-    """Aliases of the buffers that need gradients. `packed_adapters` are the batch's trained adapters, by slot.
+    """Aliases of the buffers that need gradients. `packed_adapters` are the batch's trained adapters.
 
     They are made under `no_grad` too, since gradients may be switched on inside the `use`.
     """

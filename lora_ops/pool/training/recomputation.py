@@ -5,9 +5,11 @@ when the forward pass was, and a history tells which adapters were in use then.
 """
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -36,32 +38,32 @@ def moment() -> Moment:
 
 
 class History(Generic[_State]):
-    """The states since the slots were last written. No earlier one can be recomputed."""
+    """The latest states of each thread, by the numbers of the nodes that it made in them."""
 
     def __init__(self) -> None:
-        self._spans: deque[tuple[range, _State]] = deque(maxlen=_MOST_SPANS)
-        self._revision = self._thread = self._start = -1
-        self._current: _State
+        self._spans: deque[tuple[weakref.ref[threading.Thread], range, _State]] = deque(maxlen=_MOST_SPANS)
+        self._current: WeakKeyDictionary[threading.Thread, tuple[int, _State | None]] = WeakKeyDictionary()
+        self._lock = threading.RLock()
 
-    def enter(self, state: _State, revision: int) -> None:
-        # Each thread has its own numbers.
-        now, thread = _compat.next_node(), threading.get_ident()
-        if revision != self._revision:
-            self._spans.clear()
-        elif thread == self._thread and now > self._start:
-            self._spans.append((range(self._start, now), self._current))
-        self._revision, self._thread, self._start, self._current = revision, thread, now, state
+    def enter(self, state: _State | None) -> None:
+        """None for one that cannot be gone back to."""
+        now, thread = _compat.next_node(), threading.current_thread()
+        with self._lock:
+            start, earlier = self._current.get(thread, (now, None))
+            if now > start and earlier is not None:
+                self._spans.append((weakref.ref(thread), range(start, now), earlier))
+            self._current[thread] = now, state
 
-    def at(self, node: int, revision: int) -> _State:
-        found = [state for span, state in self._spans if node in span]
-        if not found and node >= self._start:
-            found = [self._current]
-        if revision != self._revision or len(found) != 1:
-            raise RuntimeError(
-                "the adapters were loaded, unloaded, paged or updated between this forward pass and its "
-                "backward pass, or another thread used them: call backward first"
-            )
-        return found[0]
+    def at(self, node: int) -> tuple[_State | None, list[_State]]:
+        """This thread's state when it made a node of that number, and those of other threads."""
+        thread = threading.current_thread()
+        with self._lock:
+            ended = [(owner(), state) for owner, span, state in self._spans if node in span]
+            current = [(owner, state) for owner, (start, state) in self._current.items() if node >= start]
+        own = next((state for owner, state in ended + current if owner is thread), None)
+        # Another thread may never have got as far as this number.
+        found = ended if ended or own is not None else current
+        return own, [state for owner, state in found if owner is not thread and state is not None]
 
 
 class _Once:
@@ -83,14 +85,14 @@ def after_backward(action: Callable[[], None]) -> None:
 
 
 def watch(tensor: Tensor, check: Callable[[], None]) -> None:
-    """Have `watched_copy` call `check` when it reads this tensor during a backward pass."""
+    """Have `watched_copy` call `check` when it reads this tensor."""
     setattr(tensor, _CHECK, check)
 
 
 @torch.library.custom_op("lora_ops_internal::watched_copy", mutates_args=())
 def watched_copy(tensor: Tensor) -> Tensor:
-    """An op, since no other Python of ours runs when a compiled graph is recomputed."""
-    if is_in_backward() and hasattr(tensor, _CHECK):
+    """An op, since no other Python of ours runs when a compiled graph runs or is recomputed."""
+    if hasattr(tensor, _CHECK):
         getattr(tensor, _CHECK)()
     return tensor.clone()
 

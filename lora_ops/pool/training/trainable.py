@@ -4,9 +4,12 @@ from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
+from torch import nn
+
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.targets import matching
 from lora_ops.pool.model import AdaptedModel
+from lora_ops.pool.peft import keys
 from lora_ops.pool.peft.writer import can_peft_wrap
 from lora_ops.pool.slots.adapter import PackedAdapter
 
@@ -26,6 +29,20 @@ def initial(
     if targets is not None:
         paths = matching(layers, targets, "layer that attach has adapted")
     return {layers[path]: layers[path].initial(rank, float(alpha) / rank) for path in paths}
+
+
+def named_parameters(adapted: AdaptedModel, packed: PackedAdapter) -> list[tuple[str, nn.Parameter]]:
+    names = {
+        layer.buffers[name]: f"{keys.PREFIX}{layer.path}.{lora.prefix}{part}"
+        for layer in adapted.targets.values()
+        for lora in layer.loras()
+        for name, part in zip(
+            lora.weight_names,
+            (keys.EMBEDDING_A, keys.EMBEDDING_B) if lora.is_table else (keys.A, keys.B),
+            strict=True,
+        )
+    }
+    return [(names[buffer], parameter) for buffer, parameter in packed.parameters.items()]
 
 
 def features_of(fields: Mapping[str, Any], adapter: Mapping[Layer, Values]) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lora_ops
-from lora_ops.pool.slots import selection
+from lora_ops.pool.slots import choice, rows
 from tests.pool.models import assert_matches_peft, llama, save_adapter, tokens, with_peft
 
 
@@ -84,7 +84,7 @@ def test_the_first_dimension_counts_sequences(shape):
         torch.testing.assert_close(model(x), torch.stack([plain[0], plain[1] + x[1]]))
 
 
-@pytest.mark.parametrize("shape", [(8,), (0, 8), (selection.MAX_SEQUENCES + 1, 8)])
+@pytest.mark.parametrize("shape", [(8,), (0, 8), (choice.MAX_SEQUENCES + 1, 8)])
 def test_one_name_fits_any_shape(shape):
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(shape)
     plain = model(x)
@@ -107,7 +107,7 @@ def test_routing_is_built_once_per_pass_and_row_count(model, base, pool, monkeyp
         built.append(len(slots))
         return lora_ops.route(slots, num_slots)
 
-    monkeypatch.setattr(selection, "route", route)
+    monkeypatch.setattr(rows, "route", route)
     with pool.use(["sql", None]):
         model(tokens(2, 5), logits_to_keep=1)
         model(tokens(2, 5))
@@ -201,7 +201,7 @@ def test_use_does_not_synchronise_even_to_page_in(model, sql):
             pass
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert pool._parts[0].selection._entries[:2].tolist() == [1, selection.NO_ADAPTER]
+    assert pool._adapted.selection.scheduler.shared.tensor[:3].tolist() == [1, 1, choice.NO_ADAPTER]
 
 
 def test_a_name_for_each_beam_is_refused(model, pool):
@@ -209,7 +209,7 @@ def test_a_name_for_each_beam_is_refused(model, pool):
         model.generate(tokens(1), num_beams=2, max_new_tokens=2)
 
 
-def test_leaving_use_while_another_thread_generates_is_an_error_there(model, pool):
+def test_a_streamers_thread_follows_the_open_block_to_the_end_of_its_call(model, base, pool, sql):
     has_begun, has_left = threading.Event(), threading.Event()
 
     def pause(_, scores):
@@ -219,9 +219,8 @@ def test_leaving_use_while_another_thread_generates_is_an_error_there(model, poo
 
     with ThreadPoolExecutor(1) as thread:
         with pool.use("sql"):
-            text = thread.submit(model.generate, tokens(1), min_new_tokens=3, logits_processor=[pause])
+            text = thread.submit(model.generate, tokens(1), max_new_tokens=3, logits_processor=[pause])
             has_begun.wait(60)
         has_left.set()
-        with pytest.raises(RuntimeError, match="enter it in the thread that generates"):
-            text.result()
-    assert model(tokens(2)).logits.isfinite().all()
+    assert torch.equal(text.result(), with_peft(base, sql).generate(input_ids=tokens(1), max_new_tokens=3))
+    assert_matches_peft(model, base, [None])

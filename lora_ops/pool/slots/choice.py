@@ -1,0 +1,93 @@
+"""The adapters that a caller asks for, and the slots that they come to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_ops.ops.arguments import require
+from lora_ops.pool.slots.memory import Page, SlotBuffer
+
+NO_ADAPTER = -1
+MAX_SEQUENCES = 1 << 16
+MAX_TOKENS = 1 << 20
+# PEFT's name for no adapter, in `adapter_names`.
+_BASE = "__base__"
+
+Names = str | Sequence[str | None] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The checked arguments of one `use`."""
+
+    names: tuple[str | None, ...]
+    is_single: bool  # one name, for a batch of any size
+    index: Tensor | None = None  # int64 on the host
+
+    @classmethod
+    def of(cls, names: Names, index: Tensor | None = None) -> "Request":
+        is_single = names is None or isinstance(names, str)
+        entries: Any = [names] if is_single else names
+        require("names", entries, Sequence, "a name, None or a list of those")
+        if not 1 <= len(entries) <= MAX_SEQUENCES:
+            raise ValueError(f"names must have 1 to {MAX_SEQUENCES} entries, got {len(entries)}")
+        for name in entries:
+            require("an adapter's name", name, (str, type(None)), "a string")
+        if index is None:
+            return cls(tuple(entries), is_single)
+        return cls(tuple(entries), False, _checked_index(index, len(entries)))
+
+    @classmethod
+    def of_adapter_names(cls, names: Any) -> "Request":
+        require("adapter_names", names, (list, tuple), "a list with a name or None for each sequence")
+        return cls.of([None if isinstance(name, str) and name == _BASE else name for name in names])
+
+    def distinct_names(self) -> list[str]:
+        return [name for name in dict.fromkeys(self.names) if name is not None]
+
+    def entries(self, slots: Mapping[str, int]) -> Tensor:
+        """As `Choice` has them."""
+        by_name = [NO_ADAPTER if name is None else slots[name] for name in self.names]
+        if self.index is None:
+            return torch.tensor(by_name, dtype=torch.int32, device="cpu")[:, None]
+        return torch.tensor([*by_name, NO_ADAPTER], dtype=torch.int32, device="cpu")[self.index]
+
+
+def _checked_index(index: Tensor, names: int) -> Tensor:
+    require("index", index, Tensor, "a tensor")
+    if index.dtype not in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8):
+        raise TypeError(f"index must hold integers, got {index.dtype}")
+    if index.dim() != 2 or not 1 <= index.numel() <= MAX_TOKENS:
+        raise ValueError(
+            f"index must be [batch, tokens], with 1 to {MAX_TOKENS} elements, got {list(index.shape)}"
+        )
+    index = index.to("cpu", torch.int64, copy=True)
+    least, most = map(int, index.aminmax())
+    if least < -1 or most >= names:
+        raise ValueError(
+            f"index must be from -1 to {names - 1}, for {names} names, got {least if least < -1 else most}"
+        )
+    return index
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The slots of a request. Whatever is loaded later, a call that runs with it computes the same."""
+
+    # int32 on the host: [sequences, 1], or with an index [sequences, tokens]
+    entries: Tensor = field(default_factory=lambda: Request.of(None).entries({}))
+    is_single: bool = True
+    is_uniform: bool = True  # all entries are equal
+    has_index: bool = False
+    repeats: int = 1  # `generate` may turn each entry's sequence into this many
+    pages: tuple[Page, ...] = ()
+    used: frozenset[SlotBuffer] = frozenset()  # by any adapter of the pool
+    paths: Mapping[str, None] = field(default_factory=dict)  # of the layers that its own adapters change
+    links: Mapping[SlotBuffer, Tensor] = field(default_factory=dict)
+
+    @property
+    def is_intact(self) -> bool:
+        return all(page.is_intact for page in self.pages)

@@ -1,0 +1,172 @@
+"""Shares the slots among the open blocks and the running calls of all threads.
+
+A block holds names. A call holds pages, so that what it computes cannot change while it runs.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from lora_ops.pool.slots.adapter import PackedAdapter
+from lora_ops.pool.slots.blocks import SEVERAL_OWNERS, Block, Blocks
+from lora_ops.pool.slots.choice import Choice, Request
+from lora_ops.pool.slots.memory import Page
+from lora_ops.pool.slots.paging import NoSlotError, Pager
+from lora_ops.pool.slots.table import SlotTable
+from lora_ops.pool.training.gradients import link
+
+_CAPTURED = "a CUDA graph was captured from this model, and its replays "
+
+
+@dataclass(eq=False)
+class Call:
+    """A running forward pass or `generate`."""
+
+    choice: Choice
+
+
+def finish(action: Callable[[], None]) -> None:
+    """Run an action that is safe to repeat, and see it through if Ctrl-C stops it halfway."""
+    try:
+        action()
+    except KeyboardInterrupt:
+        action()
+        raise
+
+
+class Scheduler:
+    def __init__(self, pager: Pager) -> None:
+        self.pager, self.blocks, self.lock = pager, Blocks(), threading.RLock()
+        self.shared = SlotTable(pager.memory.device, is_shared=True)
+        # A graph that the user has captured reads the shared table, and no Python runs when it is replayed.
+        self.is_captured = self.is_captured_by_sequence = False
+        self._calls: tuple[Call, ...] = ()
+        self._base = Choice()
+
+    def open(self, block: Block) -> None:
+        with self.lock:
+            if self.is_captured and any(other.owner is not block.owner for other in self.blocks.open):
+                raise RuntimeError(
+                    _CAPTURED + "cannot tell apart the pool.use of two threads or tasks: let them take turns"
+                )
+            if self.is_captured_by_sequence and block.request.index is not None:
+                raise RuntimeError(_CAPTURED + "cannot follow an index: capture inside a pool.use with one")
+            block.choice = self._choose(block.request, block.has_gradients)
+            self.blocks.add(block)
+            self._settle()
+
+    def close(self, block: Block) -> bool:
+        """Returns whether the block ended in order."""
+        with self.lock:
+            is_in_order = self.blocks.remove(block)
+            self._settle()
+            return is_in_order
+
+    def hold(self, call: Call) -> None:
+        with self.lock:
+            self._calls += (call,)
+
+    def begin(self, call: Call, request: Request | None, block: Block | None = None) -> None:
+        """Give a call the request's adapters, or those of its block, until it ends."""
+        with self.lock:
+            if request is not None:
+                call.choice = self._choose(request, not torch.is_inference_mode_enabled())
+                self.hold(call)
+                self._settle()
+            else:
+                call.choice = self.choice_of(block or self.blocks.current())
+                self.hold(call)
+            self.pager.memory.join_stream()
+
+    def end(self, call: Call) -> None:
+        with self.lock:
+            self._calls = tuple(own for own in self._calls if own is not call)
+            if not all(page.is_current for page in call.choice.pages):
+                self._settle()
+
+    def choice_of(self, block: Block | None) -> Choice:
+        if block is None:
+            if self._base.used is not self.pager.used:
+                self._base = Choice(used=self.pager.used)
+            return self._base
+        if not all(page.is_current for page in block.choice.pages):
+            block.choice = self._choose(block.request, block.has_gradients)
+            self._publish()
+        return block.choice
+
+    def put(self, name: str, packed: PackedAdapter) -> None:
+        with self.lock:
+            try:
+                self.pager.put(name, packed, self._held(), self._running())
+            finally:
+                finish(self._settle)
+
+    def refresh(self) -> None:
+        """After parameters have changed: the open blocks go on with their new values."""
+        with self.lock:
+            if self.blocks.open:
+                named = [self.pager.packed(name) for name in self._names()]
+                self.pager.refresh(named, self._running())
+                self._settle()
+
+    def is_in_use(self, name: str | None = None) -> bool:
+        """Whether a block or a call has this adapter, or for None whether there is any block or call."""
+        if name is None:
+            return bool(self.blocks.open or self._calls)
+        packed = self.pager.packed_adapters.get(name)
+        return name in self._names() or (packed is not None and packed.page in self._running())
+
+    def _names(self) -> set[str]:
+        return {name for block in self.blocks.open for name in block.request.distinct_names()}
+
+    def _running(self) -> set[Page]:
+        return {page for call in self._calls for page in call.choice.pages}
+
+    def _held(self) -> set[Page]:
+        in_blocks = {page for block in self.blocks.open for page in block.choice.pages if page.is_current}
+        return in_blocks | self._running()
+
+    def _choose(self, request: Request, has_gradients: bool) -> Choice:
+        pager, names = self.pager, request.distinct_names()
+        packed_adapters = [pager.packed(name) for name in names]
+        pages = pager.page_in(packed_adapters, self._held(), self._running())
+        entries = request.entries({name: page.slot for name, page in zip(names, pages, strict=True)})
+        paths: dict[str, None] = {}
+        for packed in packed_adapters:
+            paths |= packed.paths
+        links = {}
+        if pager.trained_buffers and has_gradients:
+            trained = {page: own for page, own in zip(pages, packed_adapters, strict=True) if own.parameters}
+            with torch.inference_mode(False):
+                links = link(list(pager.trained_buffers), trained)
+        return Choice(
+            entries,
+            is_single=request.is_single,
+            is_uniform=bool((entries == entries[0, 0]).all()),
+            has_index=request.index is not None,
+            pages=tuple(pages),
+            used=pager.used,
+            paths=paths,
+            links=links,
+        )
+
+    def _settle(self) -> None:
+        """Blocks take the new values of their adapters. One that finds no slot waits for its next call."""
+        for block in self.blocks.open:
+            with contextlib.suppress(NoSlotError):
+                self.choice_of(block)
+        self._publish()
+
+    def _publish(self) -> None:
+        choice = self.blocks.open[-1].choice if self.blocks.open else self.choice_of(None)
+        # The table is left as it is for a graph that may be reading it.
+        if not self.blocks.have_one_owner():
+            self.shared.refusal = SEVERAL_OWNERS + ". A compiled function around the model never is in one"
+        elif not all(page.is_current for page in choice.pages):
+            self.shared.refusal = "an adapter of this pool.use has changed, and running calls hold all slots"
+        else:
+            self.shared.set(choice)
+            self.shared.refusal = None

@@ -1,0 +1,67 @@
+"""A choice as graphs read it: kept so that changing it never changes a compiled graph."""
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
+
+from lora_ops.pool.slots.choice import MAX_TOKENS, Choice
+from lora_ops.pool.slots.memory import static
+
+_HEADER = 2
+
+
+class SlotTable:
+    """Each thread has one. Another is shared, for graphs that run with none of our Python around them."""
+
+    @torch.inference_mode(False)
+    def __init__(self, device: torch.device, is_shared: bool) -> None:
+        # The two sizes of the choice's entries, and then the entries.
+        self.tensor = static(torch.empty(_HEADER + MAX_TOKENS, dtype=torch.int32, device=device))
+        self.is_shared = is_shared
+        self.refusal: str | None = None  # why no call may use it now
+        self.choice = Choice()
+        self._write(self.choice)
+
+    def set(self, choice: Choice) -> None:
+        """Does not wait for the device."""
+        if choice is not self.choice:
+            self._write(choice)
+
+    def _write(self, choice: Choice) -> None:
+        # If this is interrupted, the next call writes again.
+        earlier, self.choice = self.choice, Choice(links=self.choice.links)
+        if choice.links is not earlier.links:
+            for buffer in earlier.links:
+                buffer.link(None, self.is_shared)
+            for buffer, linked in choice.links.items():
+                buffer.link(linked, self.is_shared)
+        entries, is_cuda = choice.entries, self.tensor.is_cuda
+        staged = torch.cat([entries.new_tensor(entries.shape), entries.flatten()])
+        self.tensor[: len(staged)].copy_(staged.pin_memory() if is_cuda else staged, non_blocking=is_cuda)
+        # A graph would be specialised to the value of a plain int.
+        self._count: int = DynamicInt(len(entries))
+        self._repeated: int = DynamicInt(len(entries) * choice.repeats)
+        self._is_single: int = DynamicInt(choice.is_single)
+        self.choice = choice
+
+    def sizes(self, is_traced: bool) -> tuple[int, int, int]:
+        """The number of sequences, that number after `generate` has repeated them, and 1 if any will do."""
+        if is_traced:
+            return self._count, self._repeated, self._is_single
+        count = self.choice.entries.shape[0]
+        return count, count * self.choice.repeats, self.choice.is_single
+
+
+def sequence_slots(table: Tensor, sequences: int) -> Tensor:
+    """Each entry serves an equal run of the sequences."""
+    return table[torch.arange(sequences, device=table.device) * table[0] // sequences + _HEADER]
+
+
+def token_slots(table: Tensor, sequences: int, tokens: int, packed: Tensor | None = None) -> Tensor:
+    """[sequences, tokens]. `packed` numbers each token's packed sequence, and counts if rows are too few."""
+    count, width = table[0], table[1]
+    starts = torch.arange(sequences, device=table.device) * count // sequences * width
+    index = starts[:, None] + torch.arange(tokens, device=table.device) % width
+    if packed is not None:
+        index = torch.where(count > sequences, packed.to(table.device).minimum(count - 1), index)
+    return table[index + _HEADER]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import lora_ops
+from lora_ops.pool.peft import patterns
 from tests.pool.models import CONFIG, WEIGHTS, assert_matches_peft, llama, peft_logits, save_adapter, tokens
 
 LAST = "base_model.model.model.layers.1.self_attn.v_proj"
@@ -162,6 +163,7 @@ def test_another_models_adapter(assert_refused, tmp_path):
         ("r", 0),
         ("r", "7"),
         ("lora_alpha", float("nan")),
+        ("lora_alpha", 1e300),
         ("rank_pattern", {"(": 2}),
         ("rank_pattern", ["q_proj"]),
         ("alpha_pattern", {"q_proj": None}),
@@ -244,3 +246,11 @@ def test_a_pattern_that_never_finishes_is_blamed_on_the_config(pool, sql):
     fields = {"r": 4, "alpha_pattern": {r"(.|..|.*)*(?<=\d)(?<!\d)": 2}}
     with pytest.raises(ValueError, match=r"^config of 'sql': alpha_pattern key"):
         pool.load("sql", safetensors.torch.load_file(sql / WEIGHTS), config=fields)
+
+
+def test_create_has_the_same_bounds_as_a_config(pool, monkeypatch):
+    with pytest.raises(ValueError, match="below 1e38"):
+        pool.create("new", alpha=1e300)
+    monkeypatch.setattr(patterns, "Budget", lambda size, seconds, make=patterns.Budget: make(size, 0.05))
+    with pytest.raises(ValueError, match=r"^targets .* too long to match"):
+        pool.create("new", targets=r"(.|..|.*)*(?<=\d)(?<!\d)")

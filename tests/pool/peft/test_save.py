@@ -90,6 +90,22 @@ def test_whisper(targets, tmp_path, recwarn):
         torch.testing.assert_close(model(**inputs).logits, expected, atol=1e-4, rtol=0)
 
 
+def test_a_new_adapter_leaves_out_mambas_out_proj(tmp_path):
+    config = transformers.MambaConfig(vocab_size=96, hidden_size=16, state_size=4, num_hidden_layers=1)
+    base = transformers.MambaForCausalLM(config).eval()
+    assert_peft_and_the_pool_load_it(base, *new_adapter(base), tmp_path)
+
+
+def test_dora_on_a_router_is_not_saved(tmp_path):
+    pool, path = lora_ops.attach(tiny("qwen3_moe"), 1, 4), "model.layers.0.mlp.gate"
+    shapes = {"lora_A.weight": (2, 32), "lora_B.weight": (4, 2), "lora_magnitude_vector": (4,)}
+    pool.load(
+        "a", {f"{path}.{part}": torch.ones(own) for part, own in shapes.items()}, dict(r=2, use_dora=True)
+    )
+    with pytest.raises(ValueError, match=f"PEFT cannot run use_dora .* on {path}"):
+        pool.save("a", tmp_path)
+
+
 def test_a_target_that_is_the_tail_of_another_path(tmp_path):
     block = nn.Sequential(OrderedDict(output=nn.LayerNorm(4)))
     base = nn.Sequential(OrderedDict(block=block, output=nn.Linear(4, 4)))

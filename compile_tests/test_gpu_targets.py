@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported GPU, with the tiles that the heuristics give it there."""
+"""Every kernel compiles for every supported GPU, with the configs that the heuristics give it there."""
 
 import importlib
 import pkgutil
@@ -21,6 +21,7 @@ MODELS = {
     "Qwen3-30B-A3B": (128, 8, {"w13": (2048, [768, 768]), "w2": (768, [2048])}),
     "GPT-OSS-120B": (128, 4, {"w13": (2880, [2880, 2880]), "w2": (2880, [2880])}),
 }
+FOR_HOPPER = {"persistent_gemm_kernel", "quantize_kernel"}
 
 
 def launch(
@@ -86,6 +87,7 @@ def test_every_kernel_compiles_and_fits(gpu):
     with compiling_for(gpu) as compiled:
         for name in ("route", "shrink", "shrink_embedding", "expand", "linear"):
             launch(name, 32, 4096, [4096, 1024], 16)
+        launch("route", 4096, 0, [], 0, slots=200)
         launch("linear", 128, 4096, [14336, 14336], 64, torch.float16)
         launch("linear", 8192, 4096, [4096, 1024, 1024], 512)
         launch("linear", 8192, 4096, [4096], 64, torch.float32)
@@ -101,7 +103,27 @@ def test_every_kernel_compiles_and_fits(gpu):
     # Only Hopper is given the split-K linear, but it has to compile for the day another GPU is.
     with compiling_for(gpu, has_tma=True) as with_tma:
         launch("linear", 32, 4096, [4096, 1024], 16)
-    assert {kernel.name for kernel in compiled + with_tma} == all_kernels()
+    assert all_kernels() - {kernel.name for kernel in compiled + with_tma} <= FOR_HOPPER
+
+
+def fp8_weight(outputs, inputs, has_blocks):
+    scales = (-(-outputs // 128), -(-inputs // 128)) if has_blocks else (outputs, 1)
+    return {
+        "weight": torch.empty(outputs, inputs, dtype=torch.float8_e4m3fn, device="meta"),
+        "weight_scale": torch.empty(scales, device="meta"),
+    }
+
+
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_fp8_compiles_and_fits_hopper(has_blocks):
+    bias = torch.empty(6144, dtype=torch.bfloat16, device="meta")
+    with compiling_for("sm90") as compiled:
+        for rows in (32, 8192):
+            launch(
+                "linear", rows, 4096, [4096, 1024, 1024], 16, bias=bias, **fp8_weight(6144, 4096, has_blocks)
+            )
+    assert {kernel.name for kernel in compiled} >= FOR_HOPPER
+    assert_fit(compiled, "sm90")
 
 
 def assert_fit(compiled, gpu):

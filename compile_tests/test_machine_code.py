@@ -1,4 +1,4 @@
-"""On Hopper, no instruction may read the sums of an asynchronous product before the wait for it.
+"""On Hopper, no instruction may read the sums of an asynchronous MMA before the wait for it.
 
 The assembler has been seen to order them so, which gives wrong rows only now and then.
 """
@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 import triton
 
-from compile_tests.test_gpu_targets import launch
+from compile_tests.test_gpu_targets import fp8_weight, launch
 from fake_impls import layout
 from lora_ops.kernels.back_end import run_plan
 from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
@@ -32,7 +32,7 @@ def early_reads(listing):
     in_flight, found = set(), []
     for name, operands in INSTRUCTION.findall(listing):
         registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
-        if name.startswith("HGMMA"):
+        if name.startswith(("HGMMA", "QGMMA")):
             in_flight.update(range(registers[0], registers[0] + int(name.split("x")[1]) // 2))
         elif name.startswith("WARPGROUP.DEPBAR") and operands.strip().endswith("0x0"):
             in_flight.clear()
@@ -89,11 +89,22 @@ def test_the_gradients_read_their_sums_after_the_wait(tmp_path):
     assert_no_early_reads(compiled, tmp_path)
 
 
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_fp8_sums_are_read_after_their_wait(tmp_path, has_blocks):
+    bias = torch.empty(6144, dtype=torch.bfloat16, device="meta")
+    with compiling_for("sm90") as compiled:
+        for rows in (32, 8192):
+            launch(
+                "linear", rows, 4096, [4096, 1024, 1024], 16, bias=bias, **fp8_weight(6144, 4096, has_blocks)
+            )
+    assert_no_early_reads([kernel for kernel in compiled if kernel.name != "expand_kernel"], tmp_path)
+
+
 def assert_no_early_reads(compiled, tmp_path):
     assert compiled
     for kernel in dict.fromkeys(compiled):
         (tmp_path / "kernel").write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel"]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        assert "HGMMA" in listing
+        assert "GMMA" in listing or kernel.name == "quantize_kernel"
         assert not early_reads(listing), kernel.name

@@ -17,6 +17,7 @@ MAX_SLOTS = 1024
 MAX_EXPERTS = 1024
 MAX_SLICES = 8
 MAX_RANK = 512
+SCALE_BLOCK = 128
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 TUNING_VALUES: dict[str, Sequence[int]] = {
@@ -159,6 +160,31 @@ def lora_b(
     return out_features
 
 
+def base_weight(weight: Tensor, scale: Tensor | None, out_features: int, x: Tensor) -> None:
+    in_features, is_fp8 = x.shape[-1], weight.dtype == torch.float8_e4m3fn
+    if is_fp8 and scale is None:
+        raise TypeError("weight is torch.float8_e4m3fn, so it needs a weight_scale")
+    if scale is not None and not is_fp8:
+        raise TypeError(f"weight must be torch.float8_e4m3fn to have a weight_scale, got {weight.dtype}")
+    shaped(
+        "weight",
+        weight,
+        "[N of b, K of x]",
+        (out_features, in_features),
+        weight.dtype if is_fp8 else x.dtype,
+        x.device,
+    )
+    if scale is None:
+        return
+    placed("weight_scale", scale, torch.float32, x.device)
+    blocks = [(size + SCALE_BLOCK - 1) // SCALE_BLOCK for size in weight.shape]
+    if scale.numel() != 1 and scale.shape != (out_features, 1) and list(scale.shape) != blocks:
+        raise ValueError(
+            f"weight_scale must have one element, or be [N, 1] = {[int(out_features), 1]}, or one for each "
+            f"{SCALE_BLOCK} x {SCALE_BLOCK} block = {[int(count) for count in blocks]}, got {shape_of(scale)}"
+        )
+
+
 def per_slot(scaling: Tensor | None, ranks: Tensor | None, num_slots: int, device: torch.device) -> None:
     if scaling is not None:
         shaped("scaling", scaling, "[L]", (num_slots,), torch.float32, device)
@@ -206,7 +232,7 @@ def _overlaps(tensor: Tensor) -> bool:
 
 
 def destination(y: Tensor, rows: int, offset: int, out_features: int) -> None:
-    """Check that columns offset to offset + width of `y` can be written, for `rows` rows."""
+    """Check that columns offset to offset + N of `y` can be written, for `rows` rows."""
     if rows_of(y) != rows:
         raise ValueError(f"y must have {int(rows)} rows, got {int(rows_of(y))} in shape {shape_of(y)}")
     if offset < 0:

@@ -159,6 +159,7 @@ def linear(
     bias: Tensor | None = None,
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
+    weight_scale: Tensor | None = None,
     *,
     shrink_block_size_m: int = 0,
     shrink_block_size_n: int = 0,
@@ -176,10 +177,12 @@ def linear(
     """y[t] = weight @ x[t] + bias, and slice s gains scaling[l] * b[s][l, :, :r] @ a[s][l, :r] @ x[t].
 
     x: [..., K]. weight: [N, K]. bias: [N]. Returns y, [..., N].
+    A float8_e4m3fn weight stands for `weight * weight_scale`. The scale is float32: one element, [N, 1], or
+    one for each 128 x 128 block. The base GEMM may then quantise x; the adapters never see that.
     """
     num_slots, rank = checks.lora_a(a, x)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
-    checks.shaped("weight", weight, "[N of b, K of x]", (out_features, x.shape[-1]), x.dtype, x.device)
+    checks.base_weight(weight, weight_scale, out_features, x)
     if bias is not None:
         checks.shaped("bias", bias, "[N]", (out_features,), x.dtype, x.device)
     checks.routing(routing, checks.rows_of(x), num_slots, x.device)

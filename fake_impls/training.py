@@ -1,6 +1,7 @@
 """The internal ops of training. Only `lora_ops.ops.autograd` and the wrappers call them.
 
-Exported programs and cached backward graphs hold their names and schemas, so those never change.
+Exported programs and cached backward graphs hold their names and schemas, so those only ever gain arguments with
+defaults.
 
 The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair.
 """
@@ -23,13 +24,14 @@ def _linear_with_hidden(
     scaling: Tensor | None,
     ranks: Tensor | None,
     scalars: list[int],
+    weight_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`linear`'s result, bit for bit, and `shrink`'s before its scaling, [S, T, R] in x's dtype.
 
     scalars: the 12 tuning scalars, in the order of `SCALARS`.
     """
     named = dict(zip(SCALARS, scalars, strict=True))
-    y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, **named)
+    y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, **named)
     return y, x.new_empty((len(a), checks.rows_of(x), a[0].shape[-2]))
 
 

@@ -16,6 +16,7 @@ from lora_ops.functional import (
     route_moe,
     shrink,
     shrink_embedding,
+    with_lora,
 )
 from lora_ops.ops.explain import explain
 from lora_ops.pool import attach
@@ -34,4 +35,5 @@ __all__ = [
     "route_moe",
     "shrink",
     "shrink_embedding",
+    "with_lora",
 ]

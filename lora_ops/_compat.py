@@ -42,6 +42,10 @@ may_autocast: Callable[[], bool] = (
 may_be_in_torch_func: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 
 
+def is_in_dispatch_mode() -> bool:
+    return not hasattr(torch._C, "_len_torch_dispatch_stack") or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
@@ -181,6 +185,22 @@ def resource_errors() -> tuple[type[Exception], ...]:
     from triton.runtime.errors import OutOfResources, PTXASError
 
     return OutOfResources, PTXASError
+
+
+def gluon_functions() -> tuple[Any, ...]:
+    """TMA's load and store, the barrier for a partition's threads, and a new view of shared memory."""
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.hopper import tma
+
+    def either(owner: Any, name: str, in_triton_3_6: str) -> Any:
+        return getattr(owner, name, None) or getattr(owner, in_triton_3_6)
+
+    return (
+        either(tma, "async_load", "async_copy_global_to_shared"),
+        either(tma, "async_store", "async_copy_shared_to_global"),
+        either(gl, "barrier", "thread_barrier"),
+        either(gl.shared_memory_descriptor, "reinterpret", "_reinterpret"),
+    )
 
 
 def build_launcher(kernel: Any) -> None:

@@ -1,6 +1,6 @@
 """`Adapters`, and the wrappers that unpack it into the ops' plain arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from fake_impls import checks, dense
 from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import _compat
-from lora_ops.ops import registration  # noqa: F401  (defines the ops)
+from lora_ops.ops import overlap, registration  # noqa: F401  (registration defines the ops)
 from lora_ops.ops.arguments import require, require_int, require_optional, require_tensors
 from lora_ops.ops.autocast import autocast_dtype
 from lora_ops.ops.grad_mode import is_trained
@@ -100,15 +100,21 @@ def route_moe(
 
 
 def linear(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    adapters: Adapters,
+    routing: Tensor,
+    bias: Tensor | None = None,
+    weight_scale: Tensor | None = None,
 ) -> Tensor:
     """`F.linear(x, weight, bias)` plus each row's adapter. x is [..., K]; the result is [..., N]."""
     require_tensors(x=x, weight=weight, routing=routing)
     require_optional("bias", bias)
+    require_optional("weight_scale", weight_scale)
     a, b, scaling, ranks = unpack(adapters)
     if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, weight, bias, a, b = _cast(dtype, x, weight, bias, a, b)
-    return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks)
+    return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks, weight_scale)
 
 
 def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0) -> None:
@@ -118,6 +124,45 @@ def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset:
     a, b, scaling, ranks = unpack(adapters)
     x, a, b = _to_write_into(y, x=x, a=a, b=b)
     torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
+
+
+def with_lora(base: Callable[[Tensor], Tensor], x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
+    """`base(x)` plus each row's adapter, for a base layer that `linear` cannot run, such as a 4-bit one.
+
+    It has gradients. Without them it adds in place, and in a CUDA graph the shrink runs beside `base`.
+
+    Args:
+        base: From x to a new tensor `[..., N]`. It is called once, and must not change x.
+        x: `[..., K]`.
+        adapters: The layer's adapters.
+        routing: From `route`, for the rows of x.
+
+    Returns:
+        `[..., N]`, in the dtype of `base`'s result.
+    """
+    require_tensors(x=x, routing=routing)
+    if not callable(base):
+        raise TypeError(f"base must be a module or a function of x, got {type(base).__name__}")
+    a, b, scaling, ranks = unpack(adapters)
+    checks.dimensions("b", b, "N_s, R", has_experts=False)
+
+    def base_output() -> Tensor:
+        y, shape = base(x), (*x.shape[:-1], sum(matrix.shape[-2] for matrix in b))
+        require("the result of base", y, Tensor, "a tensor")
+        if y.shape != shape:
+            raise ValueError(
+                f"the result of base must be [..., N of b] = {[int(size) for size in shape]}, "
+                f"got {checks.shape_of(y)}"
+            )
+        return y.clone() if y is x else y
+
+    if overlap.is_possible(x):
+        return overlap.with_lora(base_output, x, a, b, routing, scaling, ranks)
+    y = base_output()
+    if is_trained(y, x, *a, *b):
+        return y + expand(shrink(x, adapters, routing), adapters, routing).view(y.shape).to(y.dtype)
+    add_lora_(y, x, adapters, routing)
+    return y
 
 
 def add_moe_lora_(

@@ -91,8 +91,21 @@ def delta(
     return rows
 
 
+def base_weight(weight: Tensor, weight_scale: Tensor | None) -> Tensor:
+    """What an FP8 weight stands for."""
+    if weight_scale is None or weight_scale.numel() == 1 or weight_scale.shape == (len(weight), 1):
+        return weight.double() * (1 if weight_scale is None else weight_scale.reshape(-1, 1))
+    n, k = (torch.arange(size, device=weight.device) // 128 for size in weight.shape)
+    return weight.double() * weight_scale[n[:, None], k]
+
+
 def linear(
-    x: Tensor, weight: Tensor, adapters: Adapters, slots: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    adapters: Adapters,
+    slots: Tensor,
+    bias: Tensor | None = None,
+    weight_scale: Tensor | None = None,
 ) -> Tensor:
-    y = x.double() @ weight.double().T + delta(x, adapters, slots)
+    y = x.double() @ base_weight(weight, weight_scale).T + delta(x, adapters, slots)
     return y if bias is None else y + bias.double()

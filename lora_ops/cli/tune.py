@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fake_impls import checks
-from lora_ops.tuning.configs import FOLDER_VARIABLE, Shape
+from lora_ops.tuning.configs import FOLDER_VARIABLE, QUANTIZATIONS, Shape
 from lora_ops.tuning.search import layers
 
 _ROWS = [1 << power for power in range(14)]
@@ -17,11 +17,18 @@ _ROWS = [1 << power for power in range(14)]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", nargs="?", type=Path, help="a local Hugging Face config.json, or its folder; put it first")
-    add("--dense", action="append", default=[], metavar="K:N,...", help="a layer's inputs and slice widths")
+    add(
+        "--dense",
+        action="append",
+        default=[],
+        metavar="K:N,...",
+        help="a layer's in_features, and its slices' out_features",
+    )
     add("--experts", action="append", default=[], metavar="HIDDEN:INNER:EXPERTS:TOP_K", help="w13 and w2")
     add("--rank", nargs="+", type=int, default=[16], help="the slots' rank capacities (default: 16)")
     add("--rows", nargs="+", type=int, default=_ROWS, help="batch sizes (default: 1, 2, 4, ... 8192)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--quantization", choices=QUANTIZATIONS, help="of the dense layers' weights (default: none)")
     add("--output", type=Path, metavar="FOLDER", help=f"where the table goes (default: ${FOLDER_VARIABLE})")
 
 
@@ -35,7 +42,13 @@ def _shapes(options: argparse.Namespace, itemsize: int) -> list[Shape]:
         if bad := [value for value in values if not 1 <= value <= most]:
             raise ValueError(f"--{flag} must be 1 to {most}, got {bad[0]}")
     shapes = (
-        Shape(rows, rank=rank, itemsize=itemsize, **layer._asdict()).rounded()
+        Shape(
+            rows,
+            rank=rank,
+            itemsize=itemsize,
+            quantization="" if layer.top_k else options.quantization or "",
+            **layer._asdict(),
+        ).rounded()
         for rank in options.rank
         for layer in chosen
         for rows in sorted(options.rows)
@@ -49,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
     if not (folder := options.output or os.environ.get(FOLDER_VARIABLE)):
         raise ValueError(f"name a folder for the table with --output, or set {FOLDER_VARIABLE}")
     if not torch.cuda.is_available() or not importlib.util.find_spec("triton"):
-        raise ValueError("tuning needs a GPU and Triton; on other devices the ops use no tiles")
+        raise ValueError("tuning needs a GPU and Triton; on other devices the ops have no configs")
     from lora_ops.tuning.search.fill import fill_table
 
     fill_table(Path(folder).expanduser(), shapes, dtype)

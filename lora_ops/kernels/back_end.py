@@ -1,19 +1,22 @@
 """The Triton back end: looks up a call's plan, runs it, and falls back if it does not fit the GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lora_ops import _compat, torch_backend
-from lora_ops.kernels import device
+from lora_ops.kernels import device, side_stream
 from lora_ops.kernels.backward.hidden_gradient import hidden_gradient
 from lora_ops.kernels.backward.input_gradient import input_gradient
 from lora_ops.kernels.backward.weight_gradient import weight_gradient
 from lora_ops.kernels.embedding import shrink_embedding
+from lora_ops.kernels.persistent_linear import linear_input_gradient
+from lora_ops.kernels.replay import replayed
 from lora_ops.kernels.route.dense import route
 from lora_ops.kernels.route.experts import route_moe
+from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.ops.operands import Operands
 from lora_ops.tuning import lookup
@@ -21,9 +24,12 @@ from lora_ops.tuning.configs import Config, Op, Target
 from lora_ops.tuning.lookup import Query
 
 __all__ = [
+    "add_beside",
     "explain",
     "hidden_gradient",
     "input_gradient",
+    "linear_input_gradient",
+    "replayed",
     "route",
     "route_moe",
     "run",
@@ -80,6 +86,14 @@ def run(operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
     # With scalars, only now is it known that they alone were not to blame.
     lookup.warn_of(entries, f"with {given}, {reason}")
     return result
+
+
+def add_beside(base: Callable[[], Tensor], operands: Operands) -> None:
+    query, plan = _choose(operands, {})
+    if plan.strategy is ShrinkThenExpand:
+        side_stream.add_beside(base, plan, operands, query.target)
+    else:
+        run(operands._replace(y=base()), {})
 
 
 def _reason(error: Any) -> str:

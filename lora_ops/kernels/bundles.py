@@ -46,6 +46,18 @@ class Partials(NamedTuple):
     count: tl.constexpr
 
 
+class Scales(NamedTuple):
+    """Of an FP8 base GEMM. Without one, the pointers are None."""
+
+    x: Any  # contiguous [blocks of K, rows]
+    weight: Any
+    weight_strides: tl.constexpr  # both 0 for one scale
+    has_blocks: tl.constexpr
+
+
+NO_SCALES = Scales(None, None, constant((0, 0)), constant(False))
+
+
 class Routing(NamedTuple):
     words: Any
     capacity: Any  # None unless it is fixed

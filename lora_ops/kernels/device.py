@@ -13,7 +13,7 @@ from lora_ops.tuning.configs import Target
 @functools.cache
 def target_of(device: torch.device) -> Target:
     properties = torch.cuda.get_device_properties(device)
-    # Later GPUs have both features too, but the kernels have been run with them only on Hopper.
+    # Later GPUs have TMA and dependent launch too, but the kernels have been run with them only on Hopper.
     is_hopper = torch.version.hip is None and properties.major == 9
     if torch.version.hip is None:
         architecture = f"sm{properties.major}{properties.minor}"
@@ -26,6 +26,7 @@ def target_of(device: torch.device) -> Target:
         has_dependent_launch=is_hopper and os.environ.get("LORA_OPS_DISABLE_PDL", "") in ("", "0"),
         name=properties.name,
         architecture=architecture,
+        has_wgmma=is_hopper,
     )
 
 

@@ -67,8 +67,7 @@ def _choose_pointer(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -
 def slice_of_b(b: LoraB, adapter: tl.tuple, s: tl.tensor) -> tl.tuple:
     """An adapter's matrix in one slice and its two strides, then the slice's first column of y and its N."""
     matrix, out_features, offset, first_column = _matrix(b, adapter, 0), b.out_features[0], 0, 0
-    column_stride = tl.full((), b.strides[0][2], tl.int64)
-    rank_stride = tl.full((), b.strides[0][3], tl.int64)
+    column_stride, rank_stride = tl.cast(b.strides[0][2], tl.int64), tl.cast(b.strides[0][3], tl.int64)
     for i in tl.static_range(1, len(b.pointers)):
         first_column += b.out_features[i - 1]
         matrix = _choose_pointer(s == i, _matrix(b, adapter, i), matrix)

@@ -1,5 +1,8 @@
 """Launches a kernel without binding its arguments anew, which would take a third of an eager call."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +16,28 @@ _MOST_KNOWN = 1 << 14
 
 # The compiled kernels, by all that Triton specialises on, and never by address.
 known: dict[tuple[Any, ...], Any] = {}
+_listed: ContextVar[list[Any] | None] = ContextVar("launches", default=None)
+
+
+@contextmanager
+def listed() -> Iterator[list[tuple[Any, tuple[Any, ...]]]]:
+    """Collects each launch, as a function that repeats it or None, and its arguments."""
+    launches: list[Any] = []
+    token = _listed.set(launches)
+    try:
+        yield launches
+    finally:
+        _listed.reset(token)
+
+
+def tensors_in(arguments: tuple[Any, ...]) -> Iterator[Tensor]:
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from tensors_in(value)
+        elif isinstance(value, Tensor):
+            yield value
+        elif hasattr(value, "block_shape"):
+            yield value.base
 
 
 def _traits(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -52,10 +77,14 @@ def launch(kernel: triton.JITFunction, programs: int, *arguments: Any, **options
     key = (kernel.fn, output.get_device(), _traits(arguments), *options.items())
     if compiled := known.get(key):
         compiled[programs, 1, 1](*arguments)
-        return
-    compiled = kernel[(programs,)](*arguments, **options)
-    # The interpreter compiles nothing. For AMD, Triton also specialises on the size of each storage.
-    if compiled is not None and output.is_cuda and torch.version.hip is None:
-        if len(known) >= _MOST_KNOWN:
-            known.clear()
-        known[key] = compiled
+    else:
+        compiled = kernel[(programs,)](*arguments, **options)
+        # The interpreter compiles nothing. For AMD, Triton also specialises on the size of each storage.
+        if compiled is None or not output.is_cuda or torch.version.hip is not None:
+            compiled = None
+        else:
+            if len(known) >= _MOST_KNOWN:
+                known.clear()
+            known[key] = compiled
+    if (launches := _listed.get()) is not None:
+        launches.append((compiled and compiled[programs, 1, 1], arguments))

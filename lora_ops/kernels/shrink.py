@@ -5,7 +5,7 @@ and so on. A slot's own ranks are then a prefix of the columns, and blocks past 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from fake_impls import layout
 from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
 from lora_ops.kernels.launch import launch, options_of
@@ -155,7 +156,7 @@ def shrink_program(
         tl.store(pointers, total, mask=is_row[:, None] & is_written[None, :])
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "narrow_stride", "most_tiles"])
 def shrink_kernel(
     hidden: tl.tensor,
     x: Matrix,
@@ -165,12 +166,32 @@ def shrink_kernel(
     num_slots: tl.tensor,
     tile_stride: tl.tensor,
     config: KernelConfig,
+    narrow_stride: tl.tensor,
+    most_tiles: tl.tensor,
     ZERO_FILL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Given `most_tiles`, a batch of no more takes `narrow_stride` tiles at once, and the rest exit."""
     if PDL:
         gdc_launch_dependents()
+    if most_tiles is not None:
+        if (
+            load_tile(routing, open_table(routing, rows, num_slots, config.block_size_m), most_tiles, False)[
+                2
+            ]
+            == 0
+        ):
+            if tl.program_id(0) >= tl.num_programs(0) // tile_stride * narrow_stride:
+                return
+            tile_stride = narrow_stride
     shrink_program(tl.program_id(0), hidden, x, a, routing, rows, num_slots, tile_stride, config, ZERO_FILL)
+
+
+class Room(NamedTuple):
+    """What the kernel behind a shrink can spare for it: so many programs, for so many tiles each."""
+
+    programs: int
+    turns: int
 
 
 def new_hidden(x: Tensor, a: Sequence[Tensor], batch: Batch, config: Config, is_kept: bool) -> Tensor:
@@ -205,10 +226,21 @@ def launch_shrink(
     config: Config,
     pdl: bool = False,
     is_result: bool = False,
+    room: Room | None = None,
 ) -> None:
     """An op's result is scaled, and written whole. Of scratch, only what expand will read is written.
 
     hidden: contiguous [split, S, rows, R]. `pdl` lets a launch right behind this one start early.
+    With `room`, the kernel keeps to it if the batch's tiles allow, which only the device can tell.
     """
     programs, arguments = shrink_arguments(hidden, x, a, batch, config, is_result)
-    launch(shrink_kernel, programs, *arguments, is_result, pdl, **options_of(config._replace(registers=0)))
+    limits: tuple[int | None, ...] = (None, None)
+    if room:
+        *operands, tile_stride, kernel_config = arguments
+        per_tile = programs // tile_stride
+        narrow_stride = min(room.programs // per_tile, tile_stride)
+        limits = narrow_stride, narrow_stride * room.turns
+        if layout.most_tiles(batch.rows, batch.num_slots, config.block_size_m) <= narrow_stride * room.turns:
+            programs, arguments = narrow_stride * per_tile, (*operands, narrow_stride, kernel_config)
+    options = options_of(config._replace(registers=0))
+    launch(shrink_kernel, programs, *arguments, *limits, is_result, pdl, **options)

@@ -14,13 +14,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
+from fake_impls.checks import SCALE_BLOCK
+from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, Scales, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.expand import launch_expand
-from lora_ops.kernels.launch import launch
+from lora_ops.kernels.launch import launch, options_of
+from lora_ops.kernels.quantize import base_input
 from lora_ops.kernels.schedule import UNSPECIALIZED
 from lora_ops.kernels.shrink import new_hidden, shrink_arguments, shrink_program
 from lora_ops.kernels.strategy import Plan, Strategy, Values
@@ -30,6 +32,7 @@ from lora_ops.tuning.arithmetic import cdiv, power_of_two
 from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape, Target
 
 MOST_ROWS = 256
+_SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 
 # An H200's rates. Only their ratios matter.
 _MEMORY_BYTES_PER_US = 4.2e6
@@ -53,10 +56,12 @@ class Gemm(NamedTuple):
 @triton.jit
 def _base_tile(
     gemm: Gemm,
+    scales: Scales,
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
     rows: tl.tensor,
     IN_FEATURES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     HALF_M: tl.constexpr = x_tiles.block_shape[1]
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
@@ -66,17 +71,27 @@ def _base_tile(
     first_row = program % gemm.row_blocks * HALF_M  # in either half
     partial = program // gemm.row_blocks % gemm.split
     first_column = program // (gemm.row_blocks * gemm.split) * BLOCK_N
-    # The weight takes the tall side of the MMA, so a handful of rows wastes none of it.
-    total = tl.zeros((BLOCK_N, 2 * HALF_M), tl.float32)
-    for step in range(partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split):
-        weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
-        x_tile = x_tiles.load([0, first_row, step * BLOCK_K]).reshape(2 * HALF_M, BLOCK_K)
-        total = tl.dot(weight_tile, x_tile.T, total)
     place, half_rows = tl.arange(0, 2 * HALF_M)[None, :], x_tiles.shape[1]
     half = place // HALF_M
     row = half * (rows - half_rows) + first_row + place % HALF_M
     column = first_column + tl.arange(0, BLOCK_N)[:, None]
     is_column = column < gemm.out_features
+    if PDL and scales.x is not None:
+        gdc_wait()  # for x's codes
+    # The weight takes the tall side of the MMA, so a handful of rows wastes none of it.
+    total = tl.zeros((BLOCK_N, 2 * HALF_M), tl.float32)
+    for step in range(partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split):
+        weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
+        x_tile = x_tiles.load([0, first_row, step * BLOCK_K]).reshape(2 * HALF_M, BLOCK_K)
+        if scales.has_blocks:
+            block = first_column // _SCALE_BLOCK * scales.weight_strides[0] + step * scales.weight_strides[1]
+            x_scales = tl.load(scales.x + step * rows + row, mask=row < rows, other=0.0)
+            total += tl.dot(weight_tile, x_tile.T) * (x_scales * tl.load(scales.weight + block))
+        else:
+            total = tl.dot(weight_tile, x_tile.T, total)
+    if scales.x is not None and not scales.has_blocks:
+        total *= tl.load(scales.weight + column * scales.weight_strides[0], mask=is_column, other=0.0)
+        total *= tl.load(scales.x + row, mask=row < rows, other=0.0)
     if gemm.bias is not None:
         total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
     pointers = gemm.partials + (partial * rows + row).to(tl.int64) * gemm.out_features + column
@@ -86,6 +101,7 @@ def _base_tile(
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def splitk_linear_kernel(
     gemm: Gemm,
+    scales: Scales,
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
     hidden: tl.tensor,
@@ -102,7 +118,7 @@ def splitk_linear_kernel(
         gdc_launch_dependents()
     program = tl.program_id(0) - gemm.programs
     if program < 0:
-        _base_tile(gemm, x_tiles, weight_tiles, rows, a.in_features)
+        _base_tile(gemm, scales, x_tiles, weight_tiles, rows, a.in_features, PDL)
     else:
         shrink_program(program, hidden, x, a, routing, rows, num_slots, tile_stride, shrink_config, False)
 
@@ -133,16 +149,20 @@ class SplitKLinear(Strategy):
 
     @classmethod
     def accepts(cls, operands: Operands) -> bool:
-        return suits_tma(operands.x) and suits_tma(operands.weight)
+        return suits_tma(operands.weight) and (operands.weight_scale is not None or suits_tma(operands.x))
 
     @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
         return _winning_config(shape, target) is not None
 
     @classmethod
-    def gives_way(cls, shape: Shape) -> bool:
+    def gives_way(cls, shape: Shape, target: Target) -> bool:
         """It takes as long as at the rounded T, while cuBLAS saves the arithmetic of the absent rows."""
-        return shape.rows <= MOST_ROWS and _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
+        return (
+            not shape.quantization
+            and shape.rows <= MOST_ROWS
+            and _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
+        )
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
@@ -151,6 +171,9 @@ class SplitKLinear(Strategy):
     @classmethod
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
         plan = super().completed(given, shape, target)
+        if shape.quantization == "fp8_block":  # a step has one scale of the weight
+            columns = min(plan.own.block_size_n, SCALE_BLOCK)
+            plan = plan._replace(own=plan.own._replace(block_size_n=columns, block_size_k=SCALE_BLOCK))
         return plan._replace(shrink=given.shrink.over(_shrink_beside(plan.own, shape, target)))
 
     @classmethod
@@ -159,7 +182,8 @@ class SplitKLinear(Strategy):
 
     @classmethod
     def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
-        own: Values = {"block_size_n": (64, 128), "block_size_k": (64, 128), "num_stages": range(3, 9)}
+        depths = {"": (64, 128), "fp8": (128, 256), "fp8_block": (SCALE_BLOCK,)}[shape.quantization]
+        own: Values = {"block_size_n": (64, 128), "block_size_k": depths, "num_stages": range(3, 9)}
         shrink = spaces.shrink(shape, target)
         return {
             "own": own | {"split": (1, 2, 3, 4, 6, 8)},
@@ -177,6 +201,7 @@ class SplitKLinear(Strategy):
         _, batch, a, b, x, y, _, weight, bias, *_ = operands
         (rows, out_features), config, pdl = y.shape, plan.own, target.has_dependent_launch
         hidden = new_hidden(x, a, batch, plan.shrink, operands.keeps_hidden)
+        codes, scales = base_input(operands, pdl)
         shrink_programs, arguments = shrink_arguments(hidden, x, a, batch, plan.shrink)
         partials = None if config.split == 1 else y.new_empty((config.split, *y.shape), dtype=torch.float32)
         # It is a constant of the kernel, so it may change only where the config does.
@@ -185,9 +210,10 @@ class SplitKLinear(Strategy):
         sizes = map(constant, (out_features, row_blocks, config.split, programs))
         launch(
             splitk_linear_kernel, programs + shrink_programs,
-            Gemm(y if partials is None else partials, bias, *sizes), _in_halves(x, row_blocks, config),
+            Gemm(y if partials is None else partials, bias, *sizes), scales,
+            _in_halves(codes, row_blocks, config),
             TensorDescriptor.from_tensor(weight, [config.block_size_n, config.block_size_k]),
-            *arguments, pdl, num_warps=config.num_warps, num_stages=config.num_stages,
+            *arguments, pdl, **options_of(config._replace(registers=0), starts_early=pdl and codes is not x),
         )  # fmt: skip
         launch_expand(y, hidden, b, batch, plan.expand, partials is None, pdl, partials)
         return hidden
@@ -197,6 +223,16 @@ def _winning_config(shape: Shape, target: Target) -> Config | None:
     """None where cuBLAS and another launch would be faster."""
     if shape.rows > MOST_ROWS:
         return None
+    if shape.quantization:
+        # In bytes it is a 16-bit layer of half the inputs, and so it is in the time of its arithmetic.
+        config = _winning_config(
+            shape._replace(in_features=cdiv(shape.in_features, 2), quantization=""), target
+        )
+        if config and shape.quantization == "fp8_block":
+            return config._replace(
+                block_size_k=SCALE_BLOCK, num_stages=min(8, config.num_stages * config.block_size_k // 64)
+            )
+        return config and config._replace(block_size_k=2 * config.block_size_k)
     return _streaming(shape, target) if shape.rows <= 64 else _in_one_wave(shape, target)
 
 
@@ -233,7 +269,7 @@ def _streaming(shape: Shape, target: Target) -> Config:
 
 def _in_one_wave(shape: Shape, target: Target) -> Config | None:
     """Arithmetic counts too, so a half-empty wave of programs can cost more than the launch that it saves."""
-    rows, in_features, width, multiprocessors = (
+    rows, in_features, out_features, multiprocessors = (
         shape.rows,
         shape.in_features,
         sum(shape.out_features),
@@ -241,7 +277,7 @@ def _in_one_wave(shape: Shape, target: Target) -> Config | None:
     )
     best, least = None, _blas_us(shape) + _EXTRA_LAUNCH_US
     for m, n, k, stages in ((64, 64, 128, 6), (128, 64, 128, 4), (256, 128, 64, 4), (128, 128, 64, 6)):
-        blocks = cdiv(rows, m) * cdiv(width, n)
+        blocks = cdiv(rows, m) * cdiv(out_features, n)
         for split in sorted({1, max(1, min(8, multiprocessors // blocks, in_features // 512))}):
             turns, free = cdiv(blocks * split, multiprocessors), -blocks * split % multiprocessors
             if m > rows or (turns > 1 and n == 64) or (m == 256 and (split > 1 or free < 12)):
@@ -254,7 +290,7 @@ def _in_one_wave(shape: Shape, target: Target) -> Config | None:
             step = max(2 * (m + n) / _LOADED_BYTES_PER_US, 2 * m * n / _OPERATIONS_PER_US)
             time = max(_reading_us(shape), turns * in_features / split * step)
             if split > 1:
-                time += 4 * split * rows * width / _PARTIAL_BYTES_PER_US
+                time += 4 * split * rows * out_features / _PARTIAL_BYTES_PER_US
             if time < least:
                 best, least = candidate, time
     return best
@@ -263,7 +299,12 @@ def _in_one_wave(shape: Shape, target: Target) -> Config | None:
 def _shrink_beside(base: Config, shape: Shape, target: Target) -> Config:
     """Shrink in the launch of the base GEMM: split just enough to end first, in the same shared memory."""
     n = power_of_two(heuristics.columns(shape), 16, 32)
-    room = base.num_stages * (base.block_size_m + base.block_size_n) * base.block_size_k
+    room = (
+        base.num_stages
+        * (base.block_size_m + base.block_size_n)
+        * base.block_size_k
+        // (2 if shape.quantization else 1)
+    )
     k = 256 if 3 * (16 + n) * 256 <= room else 128
     split = power_of_two(16384 // sum(shape.out_features), 1, 8) * (
         2 if shape.rows >= 64 and shape.in_features > 8192 else 1

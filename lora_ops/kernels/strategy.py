@@ -35,6 +35,8 @@ class Strategy:
     values: ClassVar[Values] = CONFIG_VALUES
     # Such a strategy serves only `linear`. The others leave its base GEMM to PyTorch.
     has_base_gemm: ClassVar[bool] = False
+    # The first version of the table format that may name it.
+    table_version: ClassVar[int] = 1
 
     @classmethod
     def requirement(cls, shape: Shape) -> str | None:
@@ -57,7 +59,7 @@ class Strategy:
         return True
 
     @classmethod
-    def gives_way(cls, shape: Shape) -> bool:
+    def gives_way(cls, shape: Shape, target: Target) -> bool:
         """Whether it loses at this exact T, though it wins at the rounded one."""
         return False
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fake_impls import layout
 from fake_impls.training import SCALARS
 from lora_ops import _compat
+from lora_ops.ops import fp8
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.backward import Traced, through_expand
 from lora_ops.ops.views import as_rows
@@ -33,12 +34,16 @@ def trained_linear(
     bias: Tensor | None = None,
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
+    weight_scale: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
     """`linear` when a gradient is needed."""
     _refuse_scaling(scaling)
+    if weight_scale is not None and (weight.requires_grad or weight_scale.requires_grad):
+        name = "weight" if weight.requires_grad else "weight_scale"
+        raise ValueError(f"{name} requires grad, and an FP8 weight has no gradient: pass {name}.detach()")
     in_order = [scalars.get(name, 0) for name in SCALARS]
-    return _Linear.apply(x, weight, bias, routing, scaling, ranks, in_order, len(a), *a, *b)
+    return _Linear.apply(x, weight, bias, routing, scaling, ranks, weight_scale, in_order, len(a), *a, *b)
 
 
 def _refuse_scaling(scaling: Tensor | None) -> None:
@@ -92,25 +97,29 @@ class _Linear(torch.autograd.Function):
         routing: Tensor,
         scaling: Tensor | None,
         ranks: Tensor | None,
+        weight_scale: Tensor | None,
         scalars: list[int],
         slices: int,
         *weights: Tensor,
     ) -> Tensor:
         a, b = weights[:slices], weights[slices:]
-        y, hidden = _ops._linear_with_hidden.default(x, weight, a, b, routing, bias, scaling, ranks, scalars)
+        y, hidden = _ops._linear_with_hidden.default(
+            x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale
+        )
         ctx.x_shape, ctx.trains_a = x.shape, _any_trained(a)
         ctx.save_for_backward(
             x if ctx.trains_a or weight.requires_grad else None,
             weight if x.requires_grad else None,
             hidden if _any_trained(b) else None,
-            routing, scaling, ranks, *weights,
+            routing, scaling, ranks, weight_scale, *weights,
         )  # fmt: skip
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_graph()
-        x, weight, hidden, routing, scaling, ranks, *weights = ctx.saved_tensors
+        x, weight, hidden, routing, scaling, ranks, weight_scale, *weights = ctx.saved_tensors
+        weight = None if weight is None else fp8.dequantized(weight, weight_scale, d_y.dtype)
         slices, (_, needs_weight, needs_bias) = len(weights) // 2, ctx.needs_input_grad[:3]
         x, d_y = None if x is None else as_rows(x), as_rows(d_y)
         found = _ops._linear_gradients.default(
@@ -123,7 +132,7 @@ class _Linear(torch.autograd.Function):
         with without_autocast(d_y.device):
             d_weight = d_y.T @ x if needs_weight and x is not None else None
             d_bias = d_y.sum(0) if needs_bias else None
-        return d_x, d_weight, d_bias, None, None, None, None, None, *d_a, *d_b
+        return d_x, d_weight, d_bias, None, None, None, None, None, None, *d_a, *d_b
 
 
 def _save_shrink(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:

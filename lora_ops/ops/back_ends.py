@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 from torch import Tensor
@@ -27,6 +27,12 @@ class BackEnd(Protocol):
     def run(self, operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
         """Writes y, if there is one. Returns hidden, [S, rows, R], from a shrink or where it is kept."""
 
+    def add_beside(self, base: Callable[[], Tensor], operands: Operands) -> None:
+        """An add onto what `base` returns, in place of `operands.y`. The shrink may run beside `base`."""
+
+    def replayed(self, call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+        """`call(*arguments)`, or only the launches that it made for arguments of the same kind."""
+
     def explain(self, operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
         """The kernels that `run` would launch."""
 
@@ -42,6 +48,11 @@ class BackEnd(Protocol):
 
     def input_gradient(self, hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
         """`lora::_input_gradient`, as a contiguous matrix."""
+
+    def linear_input_gradient(
+        self, d_y: Tensor, weight: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch
+    ) -> Tensor | None:
+        """`d_y @ weight` plus `input_gradient` in one kernel, or None where two are faster."""
 
 
 @functools.cache

@@ -127,8 +127,10 @@ def _linear_gradients(
     d_hidden, d_b = through_expand(steps, d_y, hidden, b, needs_hidden, [True] * len(b))
     d_x = d_a = None
     if d_hidden is not None and weight is not None:
-        # The base GEMM reads what is there while it computes, which saves a pass over the result.
-        d_x = steps.input_gradient(d_hidden, a).addmm_(d_y, weight)
+        d_x = back_end.linear_input_gradient(d_y, weight, d_hidden, a, steps.batch)
+        if d_x is None:
+            # The base GEMM reads what is there while it computes, which saves a pass over the result.
+            d_x = steps.input_gradient(d_hidden, a).addmm_(d_y, weight)
     if d_hidden is not None and x is not None:
         d_a = steps.weight_gradient(x, d_hidden, a, False)
     return [gradient for gradient in (d_x, d_a, *d_b) if gradient is not None]

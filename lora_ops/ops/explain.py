@@ -24,9 +24,9 @@ def explain(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[d
 
     Returns:
         A dict for each kernel, to which releases may add keys. `kernel` is "shrink", "expand", "chain",
-            "base", or "pytorch" for work that is left to PyTorch. `tiles` is its config, in the fields of a
-            tuned table. `source` is "scalars", "folder", "shipped" or "rules", or None for PyTorch. `file`
-            and `key` are the table that was used and the entry in it, or None.
+            "base", "persistent", or "pytorch" for work that is left to PyTorch. `tiles` is its config, in the
+            fields of a tuned table. `source` is "scalars", "folder", "shipped" or "rules", or None for
+            PyTorch. `file` and `key` are the table that was used and the entry in it, or None.
     """
     if not callable(call):
         raise TypeError(f"call must be a function such as lora_ops.linear, got {type(call).__name__}")
@@ -34,7 +34,7 @@ def explain(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[d
         call(*args, **kwargs)
     if not recorder.has_seen_op:
         name = getattr(call, "__name__", type(call).__name__)
-        raise ValueError(f"call must be a function that has tiles, such as lora_ops.linear, got {name}")
+        raise ValueError(f"call must be a function that has a config, such as lora_ops.linear, got {name}")
     return recorder.kernels
 
 

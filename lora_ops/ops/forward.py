@@ -136,10 +136,13 @@ def _linear_operands(
     bias: Tensor | None,
     scaling: Tensor | None,
     ranks: Tensor | None,
+    weight_scale: Tensor | None,
 ) -> tuple[Tensor, Operands]:
     y, batch = x.new_empty((*x.shape[:-1], weight.shape[0])), batch_of(routing, rows_of(x), a, scaling, ranks)
     bias = None if bias is None else bias.contiguous()
-    return y, Operands(Op.LINEAR, batch, a, b, as_rows(x), as_rows(y), None, weight, bias)
+    return y, Operands(
+        Op.LINEAR, batch, a, b, as_rows(x), as_rows(y), None, weight, bias, weight_scale=weight_scale
+    )
 
 
 def linear(
@@ -152,9 +155,10 @@ def linear(
     bias: Tensor | None = None,
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
+    weight_scale: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks)
+    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale)
     if y.numel():
         back_end.run(operands, scalars)
     return y
@@ -171,8 +175,9 @@ def _linear_with_hidden(
     scaling: Tensor | None,
     ranks: Tensor | None,
     scalars: list[int],
+    weight_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks)
+    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale)
     named = dict(zip(SCALARS, scalars, strict=True))
     hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
     return y, x.new_zeros((len(a), rows_of(x), a[0].shape[-2])) if hidden is None else hidden.to(x.dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fake_impls import layout
+from lora_ops.ops import fp8
 from lora_ops.tuning.configs import Call, Op, Shape
 
 
@@ -80,14 +81,24 @@ class Operands(NamedTuple):
     bias: Tensor | None = None
     is_w2: bool = False  # x has a row for each pair
     keeps_hidden: bool = False  # return hidden for the backward pass: unscaled, and zero with no adapter
+    weight_scale: Tensor | None = None
 
     def call(self) -> Call:
         """As far as the choice of kernels depends on it."""
-        return Call(self.op, self.batch.shape(self.a, self.b, self.is_w2), self.batch.num_slots)
+        shape = self.batch.shape(self.a, self.b, self.is_w2)
+        if self.weight_scale is not None:
+            shape = shape._replace(quantization=self.quantization())
+        return Call(self.op, shape, self.batch.num_slots)
+
+    def quantization(self) -> str:
+        if self.weight_scale is None:
+            return ""
+        return "fp8_block" if fp8.has_blocks(self.weight, self.weight_scale) else "fp8"
 
     def run_base_gemm(self) -> None:
         """y = the base layer's output, by PyTorch. Writing to a given tensor also keeps autocast out."""
+        weight = fp8.dequantized(self.weight, self.weight_scale, self.x.dtype)
         if self.bias is None:
-            torch.mm(self.x, self.weight.T, out=self.y)
+            torch.mm(self.x, weight.T, out=self.y)
         else:
-            torch.addmm(self.bias, self.x, self.weight.T, out=self.y)
+            torch.addmm(self.bias, self.x, weight.T, out=self.y)

@@ -14,6 +14,8 @@ from lora_ops import _compat
 from lora_ops.ops import autograd, back_ends, backward, forward
 
 _library = torch.library.Library("lora", "DEF")
+# Their launches are repeated for arguments that are like an earlier call's, without checks or lookups.
+_REPLAYED = ("linear",)
 
 
 def implementation_of(name: str) -> Callable[..., Any]:
@@ -38,7 +40,10 @@ def _kernel(name: str, back_end: Callable[[], back_ends.BackEnd]) -> Callable[..
         # Autograd would forbid the caller to change a view in place.
         return result.detach() if isinstance(result, torch.Tensor) and _compat.is_view(result) else result
 
-    return call
+    def remembering(*args: Any, **scalars: int) -> Any:
+        return call(*args, **scalars) if scalars else back_end().replayed(call, args)
+
+    return remembering if name in _REPLAYED and back_end is back_ends.on_gpu else call
 
 
 def _linear_autograd(keys: torch.DispatchKeySet, *args: Any, **scalars: Any) -> Any:

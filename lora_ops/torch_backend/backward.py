@@ -81,3 +81,9 @@ def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
                 terms *= scaling[tiles.slots, None, None]
             result[tiles.targets] = terms.flatten(0, 1).to(result.dtype)
     return result[: batch.rows]
+
+
+def linear_input_gradient(
+    d_y: Tensor, weight: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch
+) -> None:
+    return None

@@ -3,7 +3,7 @@
 The tiles' results are scattered into buffers with one more row, which takes what is to be thrown away.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -138,6 +138,14 @@ def run(operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
         if x is None or not (y is None or operands.keeps_hidden):
             return None
         return shrink(x, operands.a, batch._replace(scaling=None) if operands.keeps_hidden else batch)
+
+
+def add_beside(base: Callable[[], Tensor], operands: Operands) -> None:
+    run(operands._replace(y=base()), {})
+
+
+def replayed(call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    return call(*arguments)
 
 
 def explain(operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Roundings that tile sizes need. Triton has its own, but choosing tiles must not import it."""
+"""Roundings that tile sizes need. Triton has its own, but choosing a config must not import it."""
 
 import math
 

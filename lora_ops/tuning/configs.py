@@ -12,6 +12,9 @@ FOLDER_VARIABLE = "LORA_OPS_TUNED_CONFIG_FOLDER"
 # runs. Eight 16-bit values are one 16-byte load.
 RANK_RUN = 8
 
+# An FP8 weight with one scale or one for each output, and one with a scale for each block.
+QUANTIZATIONS = ("fp8", "fp8_block")
+
 
 class Target(NamedTuple):
     """A GPU, as far as the choice depends on it."""
@@ -22,6 +25,7 @@ class Target(NamedTuple):
     has_dependent_launch: bool
     name: str = ""  # as PyTorch gives it, such as "NVIDIA H200"
     architecture: str = ""  # such as "sm90" or "gfx942"
+    has_wgmma: bool = False  # Hopper's MMA, for which the Gluon kernels are written
 
 
 class Shape(NamedTuple):
@@ -35,6 +39,7 @@ class Shape(NamedTuple):
     top_k: int = 0  # 0 for a dense layer
     experts: int = 1
     is_w2: bool = False  # x has a row for each pair. Expand alone cannot see x, and takes one slice for w2
+    quantization: str = ""  # of `linear`'s weight: none, or one of QUANTIZATIONS
 
     def rounded(self) -> "Shape":
         """With T rounded up to a power of two. The heuristics and the tables know no other sizes."""

@@ -75,7 +75,7 @@ class Folder:
             # Expand alone only guesses whether it is w2's.
             keys = [(Op.EXPAND, shape), (Op.EXPAND, shape._replace(is_w2=not shape.is_w2))]
         elif call.op is Op.LINEAR:
-            keys = [(Op.LINEAR, shape), (Op.ADD, shape)]
+            keys = [(Op.LINEAR, shape), (Op.ADD, shape._replace(quantization=""))]
         else:
             keys = [(Op.ADD, shape)]
         yield from (self._entries[key] for key in keys if key in self._entries)

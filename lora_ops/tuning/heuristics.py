@@ -58,8 +58,8 @@ def shrink(shape: Shape, target: Target, forced: Config) -> Config:
 
 def _split(shape: Shape, target: Target, m: int, n: int, k: int) -> int:
     """More partials shorten shrink's sequence of loads, and each is read again by every block of expand."""
-    tiles, width = likely_tiles(shape, m), sum(shape.out_features) or shape.in_features or 1
-    balanced = math.sqrt(5e5 * shape.in_features / (max(_rows(shape), 128) * shape.rank * width))
+    tiles, outputs = likely_tiles(shape, m), sum(shape.out_features) or shape.in_features or 1
+    balanced = math.sqrt(5e5 * shape.in_features / (max(_rows(shape), 128) * shape.rank * outputs))
     if shape.top_k:
         balanced = max(1.0, min(balanced, math.sqrt(shape.in_features / (1.5 * tiles))))
         most = min(8, 4 * target.multiprocessors // tiles)
@@ -73,8 +73,8 @@ def _split(shape: Shape, target: Target, m: int, n: int, k: int) -> int:
 
 def most_partials(shape: Shape) -> int:
     """In a large batch, the partials of a split shrink stay under a tenth of the output."""
-    width = sum(shape.out_features) or shape.in_features
-    return max(1, width * shape.itemsize // (40 * columns(shape))) if _rows(shape) >= 4096 else 16
+    outputs = sum(shape.out_features) or shape.in_features
+    return max(1, outputs * shape.itemsize // (40 * columns(shape))) if _rows(shape) >= 4096 else 16
 
 
 def expand(shape: Shape, target: Target, forced: Config) -> Config:

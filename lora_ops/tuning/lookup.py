@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
@@ -39,9 +39,18 @@ class Choice(NamedTuple):
     sources: dict[str, Source]  # for each kernel of the plan
 
 
-_cached = functools.lru_cache(maxsize=1 << 14)(lambda query: choose(query).plan)
-plan: Callable[[Query], Plan] = _cached
-_forget_plans = _cached.cache_clear
+def _without_plans() -> Callable[[Query], Plan]:
+    cached: Any = functools.lru_cache(maxsize=1 << 14)(lambda query: choose(query).plan)
+    return cached
+
+
+plan = _without_plans()
+
+
+def _forget_plans() -> None:
+    """As a new function, so that what was recorded under the old one is not found again."""
+    global plan
+    plan = _without_plans()
 
 
 def choose(query: Query) -> Choice:
@@ -114,7 +123,7 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
         for strategy in ([ShrinkThenExpand] if is_forced else STRATEGIES)
         if strategy.applies(op, shape, target)
         and strategy not in query.excluded
-        and not strategy.gives_way(exact)
+        and not strategy.gives_way(exact, target)
     ]
     strategy = next(strategy for strategy in allowed if strategy.is_default(shape, target))
     entries = _usable(

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
@@ -19,11 +19,11 @@ from lora_ops._files import replace_file
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import Plan
-from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape
+from lora_ops.tuning.configs import CONFIG_VALUES, QUANTIZATIONS, Config, Op, Shape
 from lora_ops.tuning.documents import integer, numbered, object_of, parse, read_text, validated
 
 VERSION_KEY = "lora_ops_table"
-VERSION = 1
+VERSION = 2
 
 SIZES = range(1, 1 << 31)
 _BY_KEY = {strategy.key: strategy for strategy in STRATEGIES if strategy.key}
@@ -60,11 +60,12 @@ def entry_name(op: Op, shape: Shape, kernel: str) -> str:
 
 
 @functools.cache
-def _schemas() -> dict[str, TypeAdapter[Any]]:
+def _schemas(version: int) -> dict[str, TypeAdapter[Any]]:
     size = integer(SIZES)
     kernels = {
         kernel: object_of({field: integer(allowed, or_zero=True) for field, allowed in values.items()})
         for kernel, values in VALUES.items()
+        if kernel not in _BY_KEY or _BY_KEY[kernel].table_version <= version
     }
     dense = {kernel: kernels[kernel] for kernel in _ADD_KERNELS}
     experts = {f"{gemm}_{kernel}": schema for gemm in ("w13", "w2") for kernel, schema in dense.items()}
@@ -80,6 +81,8 @@ def _schemas() -> dict[str, TypeAdapter[Any]]:
         "rows": numbered(object_of(experts)),
     }
     optional = {"element_size": integer((2, 4))}
+    if version >= 2:
+        optional["quantization"] = Literal[QUANTIZATIONS]
     table = {VERSION_KEY: size, "gpu": Annotated[str, Field(pattern=r"\S")], "layers": list}
     schemas = {
         "version": object_of({VERSION_KEY: size}, [VERSION_KEY], extra="ignore"),
@@ -97,12 +100,13 @@ def read_table(path: Path) -> Table:
 
 def table_of(path: Path, text: str) -> tuple[Table, dict[tuple[Op, Shape], str]]:
     """The table, and for each plan the key of its row count."""
-    document, schemas = parse(path, text), _schemas()
-    if (version := validated(path, document, schemas["version"])[VERSION_KEY]) > VERSION:
+    document = parse(path, text)
+    if (version := validated(path, document, _schemas(VERSION)["version"])[VERSION_KEY]) > VERSION:
         raise ValueError(
             f"{path}: {VERSION_KEY} is version {version}, and this release reads up to version {VERSION}: "
             "upgrade lora-ops"
         )
+    schemas = _schemas(version)
     root = validated(path, document, schemas["table"])
     table, places = Table(root["gpu"], {}, root.get("notes")), dict[tuple[Op, Shape], str]()
     for index, layer in enumerate(root["layers"]):
@@ -119,13 +123,23 @@ def table_of(path: Path, text: str) -> tuple[Table, dict[tuple[Op, Shape], str]]
 
 def _shape(layer: dict[str, Any], rows: int) -> Shape:
     sizes = layer["inputs"], tuple(layer["widths"]), layer["rank"], layer.get("element_size", 2)
-    return Shape(rows, *sizes, layer.get("top_k", 0), layer.get("experts", 1))
+    return Shape(
+        rows,
+        *sizes,
+        layer.get("top_k", 0),
+        layer.get("experts", 1),
+        quantization=layer.get("quantization", ""),
+    )
 
 
 def _plans(shape: Shape, entries: dict[str, Any], place: str) -> Iterator[tuple[tuple[Op, Shape], Plan]]:
     if shape != (rounded := shape.rounded()):
         raise ValueError(
             f"{place} is not a rounded row count: calls of {shape.rows} rows look under {rounded.rows}"
+        )
+    if shape.quantization and (others := entries.keys() - {"linear"}):
+        raise ValueError(
+            f"{place}.{min(others)} does not depend on the weight: give it in a layer without quantization"
         )
     for own in [shape, shape._replace(is_w2=True)] if shape.top_k else [shape]:
         names = {kernel: entry_name(Op.ADD, own, kernel) for kernel in _ADD_KERNELS}
@@ -153,7 +167,17 @@ def _plan(op: Op, shape: Shape, kernels: dict[str, dict[str, int]], place: str) 
 def write_table(path: Path, table: Table) -> None:
     """Replaces the file in one step. A table that could not be read back is refused, with nothing written."""
     notes = {} if table.notes is None else {"notes": table.notes}
-    text = _format({VERSION_KEY: VERSION, "gpu": table.gpu, **notes, "layers": _layers(table)}, "") + "\n"
+    # The oldest that can hold it, so that earlier releases go on reading what they can.
+    version = max(
+        [
+            1,
+            *(
+                2 if shape.quantization else plan.strategy.table_version
+                for (_, shape), plan in table.plans.items()
+            ),
+        ]
+    )
+    text = _format({VERSION_KEY: version, "gpu": table.gpu, **notes, "layers": _layers(table)}, "") + "\n"
     if lost := table.plans.keys() - table_of(path, text)[0].plans.keys():
         raise ValueError(f"{path}: a table has no entry for {lost.pop()}")
     replace_file(path, text.encode())
@@ -173,6 +197,8 @@ def _layers(table: Table) -> list[dict[str, Any]]:
             "rank": shape.rank,
         }
         layer["element_size"] = shape.itemsize
+        if shape.quantization:
+            layer["quantization"] = shape.quantization
         if shape.top_k:
             layer.update(experts=shape.experts, top_k=shape.top_k)
         layer = layers.setdefault(shape._replace(rows=0), {**layer, "rows": {}})

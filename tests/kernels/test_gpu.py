@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import lora_ops
-from tests.support.layers import CALLS, EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
-from tests.support.oracle import assert_right
+from tests.support.layers import CALLS, EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, in_fp8, make_layer
+from tests.support.oracle import assert_right, assert_right_in_fp8
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.gpu
@@ -113,6 +113,8 @@ RAGGED = {
     "77 rows": (77, 1032, [136], 8, {"biased": True}),
     "333 rows": (333, 77, [33, 7, 1], 7, {"biased": True}),
     "2501 rows": (2501, 136, [72, 24], 70, {"biased": True}),
+    "45 rows in FP8": (45, 272, [40, 96], 24, {"biased": True}),
+    "2501 rows in FP8": (2501, 272, [72, 200], 20, {"biased": True}),
     **{
         f"{tokens} tokens, {kind}": (tokens, 77, [33, 7], 7, KINDS[kind] | MAPPED)
         for kind, tokens in zip(EXPERT_KINDS * 2, (7, 601, 601, 7), strict=False)
@@ -123,6 +125,10 @@ RAGGED = {
 def run_ragged(name):
     rows, *sizes, options = RAGGED[name]
     layer = make_layer("cuda", cycle(rows, 2, -1, 0, 7, 2), *sizes, ranks=[3, 0, 99], **options)
+    if "FP8" in name:
+        for scales in ("channel", "block"):
+            assert_right_in_fp8(in_fp8(layer, scales))
+        return
     for call in JOINT_CALLS if "tokens" in name else CALLS:
         assert_right(layer, call)
 
@@ -135,7 +141,7 @@ def test_memcheck_is_clean_on_ragged_shapes(name):
         "compute-sanitizer",
         "--tool=memcheck",
         "--error-exitcode=1",
-        "--kernel-name=regex=^(route|sort_pairs|list_tiles|join_lists|shrink|expand|fused_shrink_expand|splitk_linear)_kernel",
+        "--kernel-name=regex=^[a-z_]+_kernel$",
     ]
     code = f"from {__name__} import run_ragged; run_ragged({name!r})"
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -202,3 +202,10 @@ def test_memory_grows_with_pairs_plus_groups(back_end):
         largest = stack.enter_context(LargestTensor())
         call_on(back_end, "route_moe", slots, topk_ids, num_slots, num_experts)
     assert 0 < largest.elements <= 10 * tokens * top_k + 2 * num_slots * num_experts
+
+
+@pytest.mark.parametrize("rows", [513, 16384])
+def test_many_rows_over_many_slots(device, rows):
+    if device == "cpu" and rows > 1000:
+        pytest.skip("too slow in the interpreter")
+    check(device, [row * row % 1031 - 1 for row in range(rows)], 1024)

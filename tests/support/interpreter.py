@@ -56,7 +56,10 @@ def _bounds_checked(access, mask_index, spans):
 
 
 def _widened(handle):
-    """The interpreter holds bfloat16 as its bits, and would multiply those."""
+    """The interpreter holds bfloat16 and FP8 as their bits, and would multiply those."""
+    if handle.dtype.scalar == tl.float8e4nv:
+        values = torch.tensor(handle.data).view(torch.float8_e4m3fn).float()
+        return interpreter.TensorHandle(values.numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -77,6 +80,14 @@ def _cast(builder, source, target, original=Builder.cast_impl):
     if (source.dtype.scalar, target.scalar) == (tl.bfloat16, tl.float32):
         return _widened(source)
     return original(builder, source, target)
+
+
+def _to_float(builder, source, target, rounding, original=Builder.create_fp_to_fp):
+    """Nor to FP8."""
+    if target.scalar != tl.float8e4nv:
+        return original(builder, source, target, rounding)
+    codes = torch.tensor(source.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return interpreter.TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
 
 
 @contextmanager
@@ -126,6 +137,7 @@ def interpreting():
         (Builder, "create_masked_store", _bounds_checked(Builder.create_masked_store, 2, spans)),
         (Builder, "create_dot", _dot),
         (Builder, "cast_impl", _cast),
+        (Builder, "create_fp_to_fp", _to_float),
         # These checks never fire outside Triton's debug mode, and triple the work of every integer sum.
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (device, "target_of", lambda _: TARGET),

@@ -79,6 +79,7 @@ class Layer:
     expert_map: torch.Tensor | None = None
     topk_weights: torch.Tensor | None = None
     strategy: str | None = None  # None leaves it to the heuristics
+    weight_scale: torch.Tensor | None = None
 
     replace = dataclasses.replace
 
@@ -113,7 +114,9 @@ class Layer:
         """The result of a call: [T, values], or [T, top_k, values]."""
         ops, (a, b, scaling, ranks), routing = torch.ops.lora, self.adapters, self.routing
         if call == "linear":
-            return ops.linear(self.x, self.weight, a, b, routing, self.bias, scaling, ranks, **scalars)
+            return ops.linear(
+                self.x, self.weight, a, b, routing, self.bias, scaling, ranks, self.weight_scale, **scalars
+            )
         if call == "shrink":
             return ops.shrink(self.x, a, routing, scaling, ranks, **scalars).movedim(0, -2).flatten(-2)
         y = self.y.new_empty_strided(self.y.shape, self.y.stride()).copy_(self.y)
@@ -155,14 +158,14 @@ def make_layer(
 ):
     """A `projection` of "w13" or "w2" gives a layer with experts, for which the arguments after it are.
 
-    `shared` names the factors that all experts share, and `weighted` is the dtype of topk_weights.
+    `shared` names those of A and B that all experts share, and `weighted` is the dtype of topk_weights.
     """
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape, std=1.0, dtype=dtype):
         return (torch.randn(shape, generator=generator) * std).to(device, dtype)
 
-    def factor(*shape):
+    def weights(*shape):
         return normal(*shape, std=max(1, shape[-1]) ** -0.5)
 
     def groups(name):
@@ -170,15 +173,15 @@ def make_layer(
 
     rows, width = (len(slots), top_k) if projection else (len(slots),), sum(widths)
     adapters = lora_ops.Adapters(
-        [factor(*groups("a"), rank, inputs) for _ in widths],
-        [factor(*groups("b"), n, rank) for n in widths],
+        [weights(*groups("a"), rank, inputs) for _ in widths],
+        [weights(*groups("b"), n, rank) for n in widths],
         (torch.rand(num_slots, generator=generator) + 0.5).to(device) if scaled else None,
         None if ranks is None else torch.tensor(ranks, dtype=torch.int32, device=device),
     )
     layer = Layer(
         slots=torch.tensor(slots, dtype=torch.int64, device=device),
         x=normal(*(rows if projection == "w2" else rows[:1]), inputs),
-        weight=factor(width, inputs),
+        weight=weights(width, inputs),
         bias=normal(width) if biased else None,
         adapters=adapters,
         y=normal(*rows, width),
@@ -196,6 +199,14 @@ def make_layer(
         topk_weights=None if weighted is None else normal(*rows, dtype=weighted),
         strategy=strategy,
     )
+
+
+def in_fp8(layer, scales):
+    """With a "tensor", "channel" or "block" scale. The scales differ, so that a wrong one shows."""
+    (outputs, inputs), device = layer.weight.shape, layer.weight.device
+    shape = {"tensor": (), "channel": (outputs, 1), "block": (-(-outputs // 128), -(-inputs // 128))}[scales]
+    scale = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) + 0.25) / 64
+    return layer.replace(weight=(layer.weight * 64).to(torch.float8_e4m3fn), weight_scale=scale.to(device))
 
 
 def cycle(rows, *slots):
@@ -227,7 +238,7 @@ def layer_options(draw):
 
 @st.composite
 def expert_options(draw, kind):
-    """Likewise with experts, under the method of a kind."""
+    """Likewise with experts, under the strategy of a kind."""
     options, num_experts = draw(layer_options()), draw(st.sampled_from([3, 1, 2, 5]))
     maps = st.permutations([*range(num_experts), -1, num_experts])
     return options | {
@@ -247,8 +258,8 @@ def with_layouts(layer, choose):
     """Every tensor of the layer in a layout of its own, from `choose()`."""
     a, b, scaling, ranks = layer.adapters
     adapters = lora_ops.Adapters(
-        [relaid(factor, choose()) for factor in a],
-        [relaid(factor, choose()) for factor in b],
+        [relaid(matrix, choose()) for matrix in a],
+        [relaid(matrix, choose()) for matrix in b],
         relaid(scaling, choose()),
         relaid(ranks, choose()),
     )

@@ -8,7 +8,7 @@ from lora_ops import Adapters, reference
 def exact(layer, call):
     x, adapters, ids = layer.x, layer.adapters, (layer.slots, layer.experts)
     if call == "linear":
-        return reference.linear(x, layer.weight, adapters, layer.slots, layer.bias)
+        return reference.linear(x, layer.weight, adapters, layer.slots, layer.bias, layer.weight_scale)
     if call == "shrink":
         return reference.shrink(x, adapters, *ids).movedim(0, -2).flatten(-2)
     if "expand" in call:
@@ -50,6 +50,19 @@ def assert_right(layer, call, actual=None):
         limit += kind.eps * (expected.abs() + 1.5 * terms + 8 * kind.tiny)
     wrong = ~((actual.double() - expected).abs() <= limit)
     assert not wrong.any(), f"{call}: rows {wrong.any(-1).nonzero().squeeze(1).tolist()} are wrong"
+
+
+def assert_right_in_fp8(layer, actual=None):
+    """Each row's error is at most twice that of quantising x, as for `torch._scaled_mm`, plus two roundings."""
+    actual, expected = layer.run("linear") if actual is None else actual, exact(layer, "linear")
+    assert (actual.shape, actual.dtype) == (expected.shape, layer.x.dtype)
+    x = layer.x.float()
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    lost = (x / scale).to(torch.float8_e4m3fn).double() * scale - x
+    usual = (lost @ reference.base_weight(layer.weight, layer.weight_scale).T).norm(dim=-1)
+    limit = 2 * usual + 2 * torch.finfo(actual.dtype).eps * expected.norm(dim=-1)
+    wrong = ~((actual - expected).norm(dim=-1) <= limit)
+    assert not wrong.any(), f"rows {wrong.nonzero().flatten().tolist()} are wrong"
 
 
 def assert_same_bits(actual, expected):

@@ -39,7 +39,9 @@ def with_leaves(layer, leaves):
 def forward(layer, call):
     if call == "linear":
         with planning(layer.strategy):
-            return lora_ops.linear(layer.x, layer.weight, layer.adapters, layer.routing, layer.bias)
+            return lora_ops.linear(
+                layer.x, layer.weight, layer.adapters, layer.routing, layer.bias, layer.weight_scale
+            )
     first = token_ids_of(layer) if "embedding" in call else layer.hidden if call == "expand" else layer.x
     return getattr(lora_ops, call)(first, layer.adapters, layer.routing)
 

@@ -130,7 +130,7 @@ def test_explain_on_the_cpu_and_with_bad_arguments():
     ]
     with pytest.raises(ValueError, match="shrink_num_warps"):
         explained(layer, "linear", shrink_num_warps=3)
-    with pytest.raises(ValueError, match="has tiles"):
+    with pytest.raises(ValueError, match="has a config"):
         lora_ops.explain(lora_ops.route, layer.slots, 3)
     with pytest.raises(TypeError, match="call must be a function"):
         lora_ops.explain("linear")

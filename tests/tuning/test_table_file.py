@@ -85,8 +85,8 @@ MALFORMED = {
     "not valid JSON": _with()[:-5],
     "the top level: Input should be an object": "[]",
     "lora_ops_table: Field required": "{}",
-    "lora_ops_table is version 2, and this release reads up to version 1": table_text(
-        lora_ops_table=2, new=1
+    "lora_ops_table is version 3, and this release reads up to version 2": table_text(
+        lora_ops_table=3, new=1
     ),
     "gpu: Input should be a valid string, got 90": table_text(gpu=90),
     "gpu is given twice": '{"gpu": "a", "gpu": "b"}',

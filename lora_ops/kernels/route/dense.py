@@ -1,6 +1,7 @@
-"""Builds a dense routing in one launch: a counting sort in which every program counts all rows itself.
+"""Builds a dense routing by a counting sort with no atomics, so a routing is reproducible.
 
-Counting again is cheaper than a second launch, and needs no atomics, so a routing is reproducible.
+Every program counts all rows itself, which is cheaper than a second launch. But a histogram's time grows with
+its bins, so with many slots and many rows a first launch counts each program's share.
 """
 
 import torch
@@ -25,6 +26,8 @@ from lora_ops.tuning.arithmetic import cdiv
 
 _WARPS = 8
 _CHUNK = 32 * _WARPS
+_FEW_BINS = 128
+_FEW_ROWS = 512
 
 
 @triton.jit
@@ -44,10 +47,36 @@ def _count(
     return counts
 
 
+@triton.jit(do_not_specialize=["rows", "num_slots", "share"])
+def count_slots_kernel(
+    slots: tl.tensor,
+    counts: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    num_slots: tl.tensor,
+    share: tl.tensor,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    start = tl.program_id(0) * share
+    own = _count(slots, stride, start, tl.minimum(start + share, rows), num_slots, BINS, CHUNK)
+    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), own)
+
+
+@triton.jit
+def _sum_counts(counts: tl.tensor, start: tl.tensor, stop: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((BINS,), tl.int32)
+    for first in range(start, stop, 8):
+        for i in tl.static_range(8):  # their loads overlap
+            total += tl.load(counts + (first + i) * BINS + tl.arange(0, BINS), mask=first + i < stop, other=0)
+    return total
+
+
 @triton.jit(do_not_specialize=["rows", "num_slots", "length", "share"])
 def route_kernel(
     slots: tl.tensor,
     routing: tl.tensor,
+    counts: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     num_slots: tl.tensor,
@@ -59,8 +88,12 @@ def route_kernel(
 ) -> None:
     own_start = tl.program_id(0) * share
     own_stop = tl.minimum(own_start + share, rows)
-    placed = _count(slots, stride, 0, own_start, num_slots, BINS, SCAN)
-    totals = placed + _count(slots, stride, own_start, rows, num_slots, BINS, SCAN)
+    if counts is None:
+        placed = _count(slots, stride, 0, own_start, num_slots, BINS, SCAN)
+        totals = placed + _count(slots, stride, own_start, rows, num_slots, BINS, SCAN)
+    else:
+        placed = _sum_counts(counts, 0, tl.program_id(0), BINS)
+        totals = placed + _sum_counts(counts, tl.program_id(0), tl.num_programs(0), BINS)
     tables: tl.tuple = ()
     table = rows
     for level in tl.static_range(HEIGHTS):
@@ -81,11 +114,16 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
     routing = slots.new_empty(layout.length(rows, num_slots), dtype=torch.int32)
     chunks = max(1, cdiv(rows, _CHUNK))
     chunks_each = cdiv(chunks, device.target_of(slots.device).multiprocessors)
+    programs, share, counts = cdiv(chunks, chunks_each), chunks_each * _CHUNK, None
     with torch.cuda.device_of(slots):
+        if bins > _FEW_BINS and rows > _FEW_ROWS:
+            counts = routing.new_empty((programs, bins))
+            arguments = slots, counts, slots.stride(0), rows, num_slots, share, bins, _CHUNK
+            launch(count_slots_kernel, programs, *arguments, num_warps=_WARPS)
         launch(
-            route_kernel, cdiv(chunks, chunks_each),
-            slots, routing, slots.stride(0), rows, num_slots, len(routing), chunks_each * _CHUNK,
-            bins, _CHUNK, 2048 if bins <= 128 else _CHUNK,  # a histogram unrolls to SCAN * BINS steps
+            route_kernel, programs,
+            slots, routing, counts, slots.stride(0), rows, num_slots, len(routing), share,
+            bins, _CHUNK, 2048 if bins <= _FEW_BINS else _CHUNK,  # a histogram unrolls to SCAN * BINS steps
             num_warps=_WARPS,
         )  # fmt: skip
     return routing

@@ -26,7 +26,7 @@ def problems_of(shapes: Sequence[Shape], target: Target) -> Iterator[Problem]:
     """`linear` has entries of its own only where it could run our base GEMM."""
     for layer, group in itertools.groupby(shapes, lambda shape: shape._replace(rows=0)):
         own = list(group)
-        yield from (Problem(Op.ADD, shape) for shape in own)
+        yield from (Problem(Op.ADD, shape._replace(quantization="")) for shape in own)
         for problem in (Problem(Op.LINEAR, shape) for shape in own if not layer.top_k):
             if any(strategy.has_base_gemm for strategy in strategies_for(problem, target)):
                 yield problem
@@ -34,7 +34,15 @@ def problems_of(shapes: Sequence[Shape], target: Target) -> Iterator[Problem]:
 
 def _describe(problem: Problem) -> str:
     op, shape = problem
-    kind = "linear" if op is Op.LINEAR else "w2" if shape.is_w2 else "w13" if shape.top_k else "add"
+    kind = (
+        f"{shape.quantization} linear".strip()
+        if op is Op.LINEAR
+        else "w2"
+        if shape.is_w2
+        else "w13"
+        if shape.top_k
+        else "add"
+    )
     rows = f", {shape.rows} rows" if shape.rows else ""
     return f"{kind} {shape.in_features}:{','.join(map(str, shape.out_features))}, rank {shape.rank}{rows}"
 

@@ -9,18 +9,22 @@ import torch
 from torch import Tensor
 
 import lora_ops
+from fake_impls.checks import SCALE_BLOCK
 from lora_ops import torch_backend
 from lora_ops.bench.timing import capture, replay_times
 from lora_ops.bench.workload import random_weight
 from lora_ops.kernels import back_end
 from lora_ops.kernels.strategy import Plan
 from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.configs import Op, Shape, Target
 
 # A plan must serve any traffic, so it is timed over one call for each of these numbers of adapters.
 # No two calls share a weight, which would otherwise come from the L2 cache.
 _ACTIVE = (8, 1, 8, 4)
 _SLOTS = sum(_ACTIVE)
+# Of quantising x, which the PyTorch back end does not do.
+_FP8_ERROR = 0.025
 
 
 class Problem(NamedTuple):
@@ -34,13 +38,28 @@ class Problem(NamedTuple):
 
     def weight_bytes(self) -> int:
         """Of a trial. A layer's row counts share them."""
-        shape, width = self.shape, sum(self.shape.out_features)
+        shape, out_features = self.shape, sum(self.shape.out_features)
         lora_weights = (
-            _SLOTS * shape.experts * shape.rank * (len(shape.out_features) * shape.in_features + width)
+            _SLOTS * shape.experts * shape.rank * (len(shape.out_features) * shape.in_features + out_features)
         )
         return (
-            lora_weights + (self.op is Op.LINEAR) * len(_ACTIVE) * width * shape.in_features
+            lora_weights + (self.op is Op.LINEAR) * len(_ACTIVE) * out_features * shape.in_features
         ) * shape.itemsize
+
+
+def _base_weight(shape: Shape, like: Tensor) -> Tensor:
+    weight = random_weight((sum(shape.out_features), shape.in_features), like)
+    return (weight * shape.in_features**0.5).to(torch.float8_e4m3fn) if shape.quantization else weight
+
+
+def _weight_scale(shape: Shape, device: str) -> Tensor | None:
+    if not shape.quantization:
+        return None
+    sizes = sum(shape.out_features), shape.in_features
+    counts = (
+        [cdiv(size, SCALE_BLOCK) for size in sizes] if shape.quantization == "fp8_block" else [sizes[0], 1]
+    )
+    return (torch.rand(counts, device=device) + 0.5) * shape.in_features**-0.5
 
 
 @functools.lru_cache(maxsize=1)
@@ -49,13 +68,9 @@ def _weights(layer: Problem, dtype: torch.dtype, device: str) -> tuple[list[Tens
     shape, like = layer.shape, torch.empty(0, dtype=dtype, device=device)
     groups = (_SLOTS, shape.experts) if shape.top_k else (_SLOTS,)
     return (
-        [
-            random_weight((sum(shape.out_features), shape.in_features), like)
-            for _ in _ACTIVE
-            if layer.op is Op.LINEAR
-        ],
+        [_base_weight(shape, like) for _ in _ACTIVE if layer.op is Op.LINEAR],
         [random_weight((*groups, shape.rank, shape.in_features), like) for _ in shape.out_features],
-        [random_weight((*groups, width, shape.rank), like) for width in shape.out_features],
+        [random_weight((*groups, size, shape.rank), like) for size in shape.out_features],
     )
 
 
@@ -64,6 +79,7 @@ class Trial:
         shape = self._shape = problem.shape
         self._op, self._target = problem.op, target
         self._bases, self._a, self._b = _weights(problem.layer(), dtype, device)
+        self._scale = _weight_scale(shape, device)
         rows = (shape.rows, shape.top_k) if shape.top_k else (shape.rows,)
         self._x = torch.randn(*rows[: 1 + shape.is_w2], shape.in_features, dtype=dtype, device=device)
         self._y = self._x.new_empty(*rows, sum(shape.out_features))
@@ -92,7 +108,9 @@ class Trial:
         if weight is None:
             y.zero_()  # stands for the base GEMM, which leaves y in the L2 cache
         x, y = self._x.flatten(0, -2), y.flatten(0, -2)
-        return Operands(self._op, self._batches[call], self._a, self._b, x, y, weight=weight)
+        return Operands(
+            self._op, self._batches[call], self._a, self._b, x, y, weight=weight, weight_scale=self._scale
+        )
 
     def run(self, plan: Plan, call: int = 0) -> Tensor:
         back_end.run_plan(plan, self._operands(self._y, call), self._target)
@@ -110,7 +128,8 @@ class Trial:
         error = torch.linalg.vector_norm(self.run(plan) - self._expected, dim=-1, dtype=torch.float32)
         size = torch.linalg.vector_norm(self._expected, dim=-1, dtype=torch.float32)
         # In a narrow layer a sum may cancel, so each row is also allowed a share of the typical one.
-        limit = max(2 * torch.finfo(self._y.dtype).eps, 1e-5) * (size + size.mean())
+        share = _FP8_ERROR if self._shape.quantization else max(2 * torch.finfo(self._y.dtype).eps, 1e-5)
+        limit = share * (size + size.mean())
         return bool((error <= limit).all())
 
     def times(self, candidates: Sequence[Plan]) -> dict[Plan, float]:

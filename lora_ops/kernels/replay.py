@@ -1,0 +1,125 @@
+"""Repeats a call's launches for later calls with the same shapes, strides, dtypes and alignments.
+
+An eager call spends most of its host time on checking its arguments, looking up its plan and bundling what
+the kernels take, and none of that depends on a tensor's values or address. So the first call is watched. If
+it only allocates memory and launches our kernels, later ones do just that, with their own addresses.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lora_ops import _compat
+from lora_ops.kernels import launch
+from lora_ops.tuning import lookup
+
+_MOST_KNOWN = 1 << 14
+_ALLOCATIONS = ("empty", "new_empty", "empty_strided")
+
+
+class _Recording(NamedTuple):
+    """Its tensors are numbered: the call's own, then those that it allocates. The last is its result."""
+
+    allocations: list[Callable[[], Tensor]]
+    # Each takes the tensors and their addresses, in one list that alternates.
+    launches: list[tuple[Callable[..., None], Callable[[list[Any]], Sequence[Any]]]]
+
+
+known: dict[tuple[Any, ...], _Recording | None] = {}
+
+
+class _Watch(_compat.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocated: list[Tensor] = []  # held, so that no two share an address
+        self.saw_work = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in _ALLOCATIONS:
+            self.allocated.append(result)
+        elif not func.is_view or (isinstance(result, Tensor) and result.data_ptr() != args[0].data_ptr()):
+            self.saw_work = True
+        return result
+
+
+def _builder(value: Any, place_of: Callable[[Tensor], int]) -> Callable[[list[Any]], Any] | None:
+    """What makes this argument for another call. None if it stays the same."""
+    if isinstance(value, Tensor):
+        return operator.itemgetter(2 * place_of(value) + 1)
+    if hasattr(value, "block_shape"):
+        kind, fields, place = type(value), vars(value) | {"base": None}, 2 * place_of(value.base)
+
+        def descriptor(tensors: list[Any]) -> Any:
+            made = object.__new__(kind)
+            made.__dict__ = fields | {"base": tensors[place]}
+            return made
+
+        return descriptor
+    builders = [_builder(member, place_of) for member in value] if isinstance(value, tuple) else []
+    changing = [(index, builder) for index, builder in enumerate(builders) if builder]
+    if not changing:
+        return None
+    fixed = [None if builder else member for member, builder in zip(value, builders, strict=True)]
+
+    def bundle(tensors: list[Any]) -> tuple[Any, ...]:
+        members = fixed.copy()
+        for index, builder in changing:
+            members[index] = builder(tensors)
+        return tuple(members)
+
+    return bundle
+
+
+def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _Recording | None]:
+    with launch.listed() as launches, _Watch() as watch:
+        result = call()
+    addresses = [tensor.data_ptr() for tensor in given]
+    if watch.saw_work or not launches or len(set(addresses)) < len(addresses):
+        return result, None
+    used = {tensor.data_ptr() for _, arguments in launches for tensor in launch.tensors_in(arguments)}
+    scratch = [own for own in watch.allocated if own.data_ptr() in used - {result.data_ptr()}] + [result]
+    addresses += [tensor.data_ptr() for tensor in scratch]
+    if not used <= set(addresses) or not all(runner for runner, _ in launches):
+        return result, None
+    allocations = [
+        functools.partial(torch.empty_strided, own.shape, own.stride(), dtype=own.dtype, device=own.device)
+        for own in scratch
+    ]
+    builders: list[Any] = [
+        _builder(arguments, lambda tensor: addresses.index(tensor.data_ptr())) for _, arguments in launches
+    ]
+    return result, _Recording(
+        [*allocations], [(runner, build) for (runner, _), build in zip(launches, builders, strict=True)]
+    )
+
+
+def replayed(call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    """`call(*arguments)`, which takes tensors, lists of them and None, and writes only to its result."""
+    tensors: list[Any] = []
+    traits: list[Any] = [call, lookup.plan, torch.cuda.current_device()]
+    for argument in arguments:
+        for tensor in argument if type(argument) is list else () if argument is None else (argument,):
+            address = tensor.data_ptr()
+            tensors += tensor, address
+            traits += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % 16
+        traits.append(None)
+    key = tuple(traits)
+    if recording := known.get(key):
+        for allocate in recording.allocations:
+            result = allocate()
+            tensors += result, result.data_ptr()
+        for runner, build in recording.launches:
+            runner(*build(tensors))
+        return result
+    if key in known or tensors[0].get_device() != torch.cuda.current_device():
+        return call(*arguments)
+    result, recording = _record(functools.partial(call, *arguments), tensors[::2])
+    if len(known) >= _MOST_KNOWN:
+        known.clear()
+    known[key] = recording
+    return result

@@ -1,0 +1,197 @@
+"""The persistent GEMM. Gluon has no interpreter, so without a GPU only its schedule is tested."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lora_ops
+from lora_ops.kernels import bundles, persistent_gemm
+from lora_ops.kernels.persistent_linear import PersistentLinear, schedule_of
+from lora_ops.kernels.shrink import Room, launch_shrink, new_hidden
+from lora_ops.kernels.strategy import Plan
+from lora_ops.ops.operands import batch_of
+from lora_ops.tuning import lookup
+from lora_ops.tuning.configs import Config, Target
+from tests.support.back_ends import running_on
+from tests.support.layers import cycle, in_fp8, make_layer, relaid
+from tests.support.oracle import assert_right, assert_right_in_fp8, assert_same_bits
+from tests.support.training import assert_close_gradients, gradients
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+
+@triton.jit
+def origins_kernel(origins, schedule, N: tl.constexpr, config):
+    row, column = persistent_gemm.tile_origin(tl.program_id(0), schedule, N, config)
+    tl.store(origins + 2 * tl.program_id(0), row)
+    tl.store(origins + 2 * tl.program_id(0) + 1, column)
+
+
+@given(
+    rows=st.integers(1, 900),
+    outputs=st.integers(1, 1100),
+    width=st.sampled_from([128, 256]),
+    group=st.integers(1, 5),
+    programs=st.integers(1, 9),
+)
+def test_the_tiles_cover_y_and_none_overhangs_a_tall_one(rows, outputs, width, group, programs):
+    schedule = schedule_of(rows, outputs, width, Target(programs, 0, True, True))
+    assert schedule.tiles == schedule.whole_tiles or schedule.whole_tiles % schedule.programs == 0
+    assert schedule.tiles - schedule.whole_tiles <= schedule.programs
+    origins, covered = torch.empty(schedule.tiles, 2, dtype=torch.int32), torch.zeros(rows, outputs)
+    with running_on("interpreter"):
+        config = bundles.kernel_config(Config(block_size_n=width, group_size_m=group))
+        origins_kernel[(schedule.tiles,)](
+            origins, persistent_gemm._Schedule(rows, *schedule[1:]), outputs, config
+        )
+    for tile, (row, column) in enumerate(origins.tolist()):
+        assert 0 <= row <= max(rows - 128, 0)
+        covered[
+            row : row + 128, column : column + (width if tile < schedule.whole_tiles else width // 2)
+        ] += 1
+    assert covered.min() == 1
+    assert (covered[: rows - 128] == 1).all() or rows < 128
+
+
+@pytest.mark.parametrize("room", [Room(0, 9), Room(2, 1), Room(2, 3), Room(4, 99)])
+@pytest.mark.parametrize("slots", [[0], range(7)])
+def test_a_shrink_gives_the_same_hidden_in_any_room(device, room, slots):
+    layer = make_layer(device, cycle(40, *slots), num_slots=7)
+    batch, config = batch_of(layer.routing, 40, layer.adapters.a), Config(16, 16, 32, 1, 4, 2, 1, 16)
+    found = [new_hidden(layer.x, layer.adapters.a, batch, config, is_kept=True) for _ in range(2)]
+    for hidden, given_room in zip(found, (None, room), strict=True):
+        launch_shrink(hidden, layer.x, layer.adapters.a, batch, config, room=given_room)
+    assert found[0].abs().sum(-1).all()
+    assert_same_bits(*found)
+
+
+@pytest.fixture(params=[pytest.param(width, marks=pytest.mark.gpu) for width in (128, 256)])
+def persistent(request):
+    """`linear` takes the persistent GEMM at every size."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    given_plan = Plan(
+        PersistentLinear,
+        Config(split=1 if request.param == 256 else 2),
+        own=Config(block_size_n=request.param),
+    )
+
+    def plan(query):
+        assert not query.excluded
+        return PersistentLinear.completed(given_plan, query.call.shape.rounded(), query.target)
+
+    with mock.patch.object(lookup, "plan", plan):
+        yield
+
+
+LAYERS = {
+    "ragged": dict(inputs=520, widths=[300, 12, 8, 400], rank=24, ranks=[24, 0, 5, 17, 9], biased=True),
+    "one step": dict(inputs=8, widths=[2048], rank=3, scaled=False),
+    "tall ranks": dict(
+        inputs=1024, widths=[512, 256], rank=136, ranks=[136, 64, 33, 1, 500], dtype=torch.float16
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_any_rows_in_any_order(persistent, name):
+    for rows in (1, 127, 129, 700, 2100, 9001):
+        interleaved, in_runs = cycle(rows, 0, -1, 2, 3, 4, 1, 9), [row * 7 // rows - 1 for row in range(rows)]
+        for slots in (interleaved, in_runs, [-1] * rows):
+            assert_right(make_layer("cuda", slots, num_slots=5, **LAYERS[name]), "linear")
+
+
+def test_a_different_adapter_on_every_row(persistent):
+    assert_right(make_layer("cuda", cycle(1500, *range(1024)), 64, [256], 8, 1024), "linear")
+
+
+def test_a_transposed_weight_and_b(persistent):
+    layer = make_layer("cuda", cycle(5000, 0, -1, 2), 200, [520, 264])
+    b = [matrix.mT.contiguous().mT for matrix in layer.adapters.b]
+    assert_right(
+        layer.replace(weight=relaid(layer.weight, "transposed"), adapters=layer.adapters._replace(b=b)),
+        "linear",
+    )
+
+
+@pytest.mark.parametrize("scales", [None, "channel", "block"])
+def test_rows_are_isolated_from_every_nan(persistent, scales):
+    """In a neighbour's x, A, B or scaling, and past a row's own rank."""
+    layer = make_layer(
+        "cuda", cycle(4500, 0, -1, 2, 3, 4, 1, 5), 272, [304, 720], 16, 6, ranks=[16, 0, 5, 9, 16, 16]
+    )
+    layer = in_fp8(layer, scales) if scales else layer
+    clean, idle = layer.run("linear"), layer.replace(slots=torch.full_like(layer.slots, -1)).run("linear")
+    assert_right_in_fp8(layer, clean) if scales else assert_right(layer, "linear", clean)
+    a, b, scaling, _ = layer.adapters
+    for own_a, own_b in zip(a, b, strict=True):
+        own_a[1], own_b[1], own_a[2, 5:], own_b[2, :, 5:] = torch.nan, torch.nan, torch.nan, torch.inf
+        own_a[4] = torch.nan
+    b[1][3, 700, 2], scaling[5], layer.x[7] = torch.inf, torch.nan, torch.nan
+    y = layer.run("linear")
+    is_spoilt = (layer.slots >= 3).index_fill(0, torch.tensor(7, device="cuda"), True)
+    assert_same_bits(y[~is_spoilt], clean[~is_spoilt])
+    assert not y[is_spoilt, 1004].isfinite().any()
+    assert_same_bits(y[~layer.has_adapter()], idle[~layer.has_adapter()])
+
+
+def test_a_row_has_the_same_bits_in_any_tile_and_company(persistent):
+    layer = make_layer(
+        "cuda", cycle(4500, 0, -1, 2, 3, 4, 1, 5), 272, [304, 720], 16, 6, ranks=[16, 0, 5, 9, 16, 16]
+    )
+    order, y = layer.slots.argsort(), layer.run("linear")
+    for _ in range(20):
+        assert_same_bits(layer.replace(x=layer.x[order], slots=layer.slots[order]).run("linear"), y[order])
+
+
+def test_float16_is_scaled_without_overflow(persistent):
+    layer = make_layer("cuda", cycle(300, 0, 1, 2), 64, [128], dtype=torch.float16)
+    a, b, scaling, _ = layer.adapters
+    a[0].mul_(2000), b[0].div_(2000), scaling.copy_(torch.tensor([100, 0.01, -64]))
+    assert_right(layer, "linear")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "dtype"), [(4100, torch.bfloat16), (1024, torch.float16)])
+def test_the_input_gradient(rows, dtype):
+    layer = make_layer(
+        "cuda", cycle(rows, 0, -1, 2, 1), 2040, [520, 264, 8], 24, dtype=dtype, ranks=[24, 0, 5]
+    )
+    assert_close_gradients(layer, "linear", gradients(layer, "linear"))
+
+
+@pytest.mark.gpu
+def test_explain_says_which_kernel_serves():
+    layer, is_hopper = (
+        make_layer("cuda", cycle(2048, 0), 512, [4096]),
+        torch.cuda.get_device_capability()[0] == 9,
+    )
+    for x, is_ours in ((layer.x, is_hopper), (relaid(layer.x, "unaligned"), False)):
+        steps = lora_ops.explain(lora_ops.linear, x, layer.weight, layer.adapters, layer.routing)
+        assert [step["kernel"] for step in steps] == (
+            ["shrink", "persistent"] if is_ours else ["pytorch", "shrink", "expand"]
+        )
+
+
+@pytest.mark.gpu
+def test_layers_in_a_graph_see_each_others_results():
+    layer = make_layer("cuda", cycle(2048, 0, -1, 2), 2048, [2048])
+
+    def chain(wait):
+        x, routing = layer.x, layer.routing
+        for _ in range(6):
+            x = lora_ops.linear(x, layer.weight, layer.adapters, routing)
+            wait()
+        return x
+
+    chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = chain(lambda: None)
+    for _ in range(10):
+        layer.slots.random_(-1, 3), layer.x.normal_()
+        graph.replay()
+        assert_same_bits(y, chain(torch.cuda.synchronize))

@@ -1,0 +1,65 @@
+"""An eager `linear` repeats an earlier call's launches, with its own tensors."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import lora_ops
+from lora_ops.kernels import back_end, replay
+from tests.support.layers import cycle, in_fp8, make_layer, relaid
+from tests.support.oracle import assert_right, assert_right_in_fp8
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def forgotten():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    replay.known.clear()
+
+
+@pytest.mark.parametrize("rows", [5, 2048])
+@pytest.mark.parametrize("scales", [None, "block"])
+def test_a_later_call_uses_its_own_tensors_and_no_lookup(rows, scales):
+    layers = [
+        make_layer(
+            "cuda",
+            cycle(rows, seed, -1, 2),
+            1024,
+            [2048, 2048],
+            ranks=[16, 9 - seed, 5],
+            biased=True,
+            seed=seed,
+        )
+        for seed in range(2)
+    ]
+    first, second = (in_fp8(layer, scales) if scales else layer for layer in layers)
+    results = [first.run("linear")]
+    with mock.patch.object(back_end, "run", side_effect=AssertionError("looked up")):
+        results.append(second.run("linear"))
+    for layer, y in zip((first, second), results, strict=True):
+        assert_right_in_fp8(layer, y) if scales else assert_right(layer, "linear", y)
+
+
+def test_a_first_call_with_one_tensor_in_two_places_misleads_no_later_one():
+    layer = make_layer("cuda", widths=[32, 32])
+    a, b, *_ = layer.adapters
+    for adapters in (layer.adapters._replace(a=a[:1] * 2, b=b[:1] * 2), layer.adapters):
+        assert_right(layer.replace(adapters=adapters), "linear")
+
+
+def test_calls_that_copy_or_use_pytorchs_gemm_are_not_repeated():
+    for seed in range(2):
+        layer = make_layer("cuda", biased=True, seed=seed)
+        assert_right(layer.replace(bias=relaid(layer.bias, "stepped")), "linear")
+        assert_right(layer.replace(x=relaid(layer.x, "unaligned")), "linear")
+    assert list(replay.known.values()) == [None, None]
+
+
+def test_a_bad_argument_is_still_refused():
+    layer = make_layer("cuda")
+    layer.run("linear")
+    with pytest.raises(ValueError, match="weight must be on cuda"):
+        lora_ops.linear(layer.x, layer.weight.cpu(), layer.adapters, layer.routing)

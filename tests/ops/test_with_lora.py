@@ -1,0 +1,96 @@
+"""`with_lora`, around a base layer that is the caller's."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lora_ops
+from tests.support.layers import cycle, make_layer
+from tests.support.oracle import assert_same_bits
+from tests.support.training import assert_close_gradients, gradients
+
+
+def around(layer, _call=None):
+    return lora_ops.with_lora(
+        lambda x: F.linear(x, layer.weight, layer.bias), layer.x, layer.adapters, layer.routing
+    )
+
+
+def added(layer):
+    y = F.linear(layer.x, layer.weight, layer.bias)
+    lora_ops.add_lora_(y, layer.x, layer.adapters, layer.routing)
+    return y
+
+
+def test_it_equals_the_base_and_an_add(device):
+    layer = make_layer(device, cycle(6, 0, -1, 2), biased=True)
+    layer = layer.replace(x=layer.x.view(2, 3, -1))
+    assert_same_bits(around(layer), added(layer))
+
+
+@pytest.mark.parametrize("only", [None, ["weight"], ["b0"], ["x"]])
+def test_gradients_reach_the_base_too(device, only):
+    layer = make_layer(device, ranks=[16, 0, 5], biased=True)
+    assert_close_gradients(layer, "linear", gradients(layer, "linear", only, run=around))
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_it_compiles_as_one_graph(is_trained):
+    layer = make_layer("cpu")
+    base, routing = torch.nn.Linear(48, 48, dtype=torch.bfloat16).requires_grad_(is_trained), layer.routing
+    compiled = torch.compile(lora_ops.with_lora, fullgraph=True, backend="aot_eager")
+    assert_same_bits(
+        *(call(base, layer.x, layer.adapters, routing) for call in (compiled, lora_ops.with_lora))
+    )
+
+
+def test_an_identity_base_leaves_x_as_it_was():
+    layer = make_layer("cpu")
+    before = layer.x.clone()
+    assert not torch.equal(
+        lora_ops.with_lora(torch.nn.Identity(), layer.x, layer.adapters, layer.routing), before
+    )
+    assert_same_bits(layer.x, before)
+
+
+@pytest.mark.parametrize(
+    ("base", "error", "message"),
+    [
+        (torch.ones(48, 48), TypeError, "base must be a module or a function"),
+        (lambda x: (x, None), TypeError, "the result of base must be a tensor, got tuple"),
+        (lambda x: F.pad(x, (0, 1)), ValueError, r"the result of base must be .* \[5, 48\], got \[5, 49\]"),
+    ],
+)
+def test_a_bad_base_is_refused_by_name(base, error, message):
+    layer = make_layer("cpu")
+    with pytest.raises(error, match=message):
+        lora_ops.with_lora(base, layer.x, layer.adapters, layer.routing)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 200])
+@torch.no_grad()
+def test_in_a_graph_the_shrink_overlaps_and_the_bits_stay(rows):
+    from lora_ops.kernels import side_stream
+
+    layer = make_layer("cuda", cycle(rows, 0, -1, 2), 2048, [1024, 1024])
+
+    def chain(call):
+        x = layer.x
+        for _ in range(4):
+            x = call(layer.replace(x=x))
+        return x
+
+    chain(around)
+    with (
+        mock.patch.object(side_stream, "add_beside", wraps=side_stream.add_beside) as beside,
+        torch.cuda.graph(graph := torch.cuda.CUDAGraph()),
+    ):
+        y = chain(around)
+    assert beside.call_count == 4
+    for _ in range(20):
+        layer.slots.random_(-1, 3), layer.x.normal_()
+        graph.replay()
+        assert_same_bits(y, chain(added))

@@ -28,7 +28,7 @@ PUBLIC = {
         "y x a b routing topk_weights=None scaling=None ranks=None offset=0 add_inputs=True",
         SHRINK + EXPAND,
     ),
-    "linear": ("x weight a b routing bias=None scaling=None ranks=None", SHRINK + EXPAND),
+    "linear": ("x weight a b routing bias=None scaling=None ranks=None weight_scale=None", SHRINK + EXPAND),
 }
 
 
@@ -42,7 +42,8 @@ def test_the_namespace_holds_the_fakes_and_nothing_else():
     [
         ("route", "slots num_slots"),
         ("route_moe", "slots topk_ids num_slots num_experts expert_map=None"),
-        ("linear", "x weight adapters routing bias=None"),
+        ("linear", "x weight adapters routing bias=None weight_scale=None"),
+        ("with_lora", "base x adapters routing"),
         ("add_lora_", "y x adapters routing offset=0"),
         ("add_moe_lora_", "y x adapters routing topk_weights=None offset=0 add_inputs=True"),
         ("shrink", "x adapters routing"),

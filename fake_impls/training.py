@@ -1,7 +1,7 @@
 """The internal ops of training. Only `lora_ops.ops.autograd` and the wrappers call them.
 
-Exported programs and cached backward graphs hold their names and schemas, so those only ever gain arguments with
-defaults.
+Exported programs and cached backward graphs hold their names and schemas, so those only ever gain arguments
+with defaults.
 
 The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair.
 """

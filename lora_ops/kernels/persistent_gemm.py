@@ -70,9 +70,8 @@ def tile_origin(tile: tl.tensor, schedule: _Schedule, N: tl.constexpr, config: K
     halves = tl.maximum(tile - schedule.whole_tiles, 0)
     row_tiles = (schedule.rows + TILE_ROWS - 1) // TILE_ROWS
     i, j = tile_and_column(tile - (halves + 1) // 2, row_tiles, (N + WIDTH - 1) // WIDTH, config.group_size_m)
-    return tl.maximum(tl.minimum(i * TILE_ROWS, schedule.rows - TILE_ROWS), 0), j * WIDTH + halves % 2 * (
-        WIDTH // 2
-    )
+    first_row = tl.maximum(tl.minimum(i * TILE_ROWS, schedule.rows - TILE_ROWS), 0)
+    return first_row, j * WIDTH + halves % 2 * (WIDTH // 2)
 
 
 @gluon.constexpr_function
@@ -120,7 +119,7 @@ def _as_expand_tiles(
 
 @gluon.jit
 def _await(barriers: gl.shared_memory_descriptor, turn: gl.tensor, LAPS_AHEAD: gl.constexpr) -> gl.tensor:
-    """The stage of a turn, once it is ready or empty. All stages start empty, so the loader is a lap ahead."""
+    """A turn's stage, once it is ready or empty. All start empty, so the loader is a lap ahead."""
     stage = turn % barriers.shape[0]
     mbarrier.wait(barriers.index(stage), (turn // barriers.shape[0] + LAPS_AHEAD) & 1)
     return stage
@@ -573,20 +572,8 @@ def _multiply(
         )
     last = schedule.whole_tiles + gl.program_id(0)
     if last < schedule.tiles:
-        _multiply_tile(
-            last,
-            turn,
-            output,
-            bias,
-            scales,
-            b,
-            ring,
-            schedule,
-            problem,
-            config,
-            OFFSET,
-            config.block_size_n // 2,
-        )
+        HALF: gl.constexpr = config.block_size_n // 2
+        _multiply_tile(last, turn, output, bias, scales, b, ring, schedule, problem, config, OFFSET, HALF)
     tma.store_wait(0)
 
 
@@ -626,40 +613,8 @@ def persistent_gemm_kernel(
     schedule = _Schedule(y.shape[0], whole_tiles, 2 * gl.cdiv(y.shape[0], TILE_ROWS) * columns - whole_tiles)
     gl.warp_specialize(
         [
-            (
-                _multiply,
-                (
-                    (
-                        y,
-                        upper,
-                    ),
-                    bias,
-                    scales,
-                    b,
-                    ring,
-                    schedule,
-                    problem,
-                    config,
-                    gl.constexpr(0),
-                ),
-            ),
-            (
-                _multiply,
-                (
-                    (
-                        y,
-                        lower,
-                    ),
-                    bias,
-                    scales,
-                    b,
-                    ring,
-                    schedule,
-                    problem,
-                    config,
-                    TILE_ROWS // 2,
-                ),
-            ),
+            (_multiply, ((y, upper), bias, scales, b, ring, schedule, problem, config, gl.constexpr(0))),
+            (_multiply, ((y, lower), bias, scales, b, ring, schedule, problem, config, TILE_ROWS // 2)),
             (_load, (x, weight, hidden, b, routing, num_slots, ring, schedule, problem, config)),
         ],
         [4, 4],

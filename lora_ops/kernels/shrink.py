@@ -175,12 +175,8 @@ def shrink_kernel(
     if PDL:
         gdc_launch_dependents()
     if most_tiles is not None:
-        if (
-            load_tile(routing, open_table(routing, rows, num_slots, config.block_size_m), most_tiles, False)[
-                2
-            ]
-            == 0
-        ):
+        table = open_table(routing, rows, num_slots, config.block_size_m)
+        if load_tile(routing, table, most_tiles, False)[2] == 0:
             if tl.program_id(0) >= tl.num_programs(0) // tile_stride * narrow_stride:
                 return
             tile_stride = narrow_stride

@@ -53,7 +53,7 @@ def assert_right(layer, call, actual=None):
 
 
 def assert_right_in_fp8(layer, actual=None):
-    """Each row's error is at most twice that of quantising x, as for `torch._scaled_mm`, plus two roundings."""
+    """A row's error is at most twice that of quantising x for `torch._scaled_mm`, plus two roundings."""
     actual, expected = layer.run("linear") if actual is None else actual, exact(layer, "linear")
     assert (actual.shape, actual.dtype) == (expected.shape, layer.x.dtype)
     x = layer.x.float()

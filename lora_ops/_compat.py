@@ -77,6 +77,10 @@ def fill_all(tensors: list[Tensor], value: int) -> None:
             tensor.fill_(value)
 
 
+def tensors_in(value: object) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def register_namedtuple(kind: type, serialized_name: str) -> None:
     """Lets an exported program that takes one be saved and loaded."""
     _pytree._register_namedtuple(kind, serialized_type_name=serialized_name)
@@ -144,6 +148,16 @@ def running_node() -> int:
 def next_node() -> int:
     """The sequence number that this thread's next autograd node will get."""
     return torch.autograd._get_sequence_nr()
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dict, not a copy."""
+    return module._modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dict, not a copy."""
+    return module._parameters
 
 
 def drop_forward_hooks(module: torch.nn.Module) -> None:

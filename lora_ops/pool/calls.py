@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lora_ops import _compat
+from lora_ops.pool import continuous_batching
 from lora_ops.pool.slots.inputs import Batch, Media, inputs_of, prompts_of
 from lora_ops.pool.slots.rows import RowMap, is_tracing_gradients
-from lora_ops.pool.slots.selection import Entered, Selection
+from lora_ops.pool.slots.selection import Selection
 
 Method = Callable[..., Any]
 
@@ -45,7 +47,9 @@ class Encoding(NamedTuple):
 
     def batch(self, outer: Batch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
         # Called on its own, it has a name for each item.
-        if outer.media is not None or not (outer.is_in_model or outer.prompts is not None):
+        if outer.media is not None or not (
+            outer.is_in_model or (outer.prompts is not None and not outer.inputs)
+        ):
             return outer if self.tower is None else self.tower.batch(outer, args, kwargs)
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
@@ -72,8 +76,11 @@ def forward(
         return _forward_pass(selection, method, kind, args, kwargs)
     entered = selection.enter(adapter_names)
     try:
-        _check_arguments(selection, kind, entered, args, kwargs)
-        return _forward_pass(selection, method, kind, args, kwargs)
+        _check_arguments(selection, kind, args, kwargs)
+        result = _forward_pass(selection, method, kind, args, kwargs)
+        if entered is not None and torch.is_grad_enabled():
+            _guard_backward(selection, result)
+        return result
     finally:
         selection.end(entered)
 
@@ -116,14 +123,20 @@ def _set_batch(selection: Selection, batch: Batch, row_map: RowMap | None) -> No
 
 
 @_compat.never_traced
-def _check_arguments(
-    selection: Selection, kind: Forward | Encoding, entered: Entered | None, args: Any, kwargs: Any
-) -> None:
+def _check_arguments(selection: Selection, kind: Forward | Encoding, args: Any, kwargs: Any) -> None:
     """What only Python can check, since it reads a tensor's values or warns."""
     state = selection.local.state
     choice = state.table.choice
     if state.batch.is_in_model or not isinstance(kind, Forward):
         return
+    state.has_skipped_gradients &= state.row_map is not None
+    if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
+        continuous_batching.check_forward(selection, choice)
+    if choice.repeats > 1 and not choice.is_single:
+        # Once the prompts are repeated, a batch of their own number would be one that has shrunk.
+        sizes = [own.sequences for own in inputs_of(kind.main_input, args, kwargs) if own.tokens is not None]
+        if len(choice.entries) * choice.repeats in sizes:
+            return selection.repeat(1, choice.entries.repeat_interleave(choice.repeats, 0))
     for name in _SCALE_ARGUMENTS:
         if choice.pages and isinstance(kwargs.get(name), Mapping) and kwargs[name].get("scale", 1) != 1:
             warnings.warn(f"the scale in {name} is for PEFT's layers: the pool ignores it", stacklevel=2)
@@ -137,6 +150,21 @@ def _check_arguments(
                 f"the pool got {count} names, but position_ids shows {found} packed sequences in a batch of "
                 f"{prompts.sequences}. Give one entry for each of those sequences"
             )
+
+
+@_compat.never_traced
+def _guard_backward(selection: Selection, result: Any) -> None:
+    """After `detach`, a reentrant checkpoint would recompute the base alone, and nothing would notice."""
+
+    def check(_: Tensor) -> None:
+        if selection.is_detached:
+            raise RuntimeError("the pool was detached before this checkpointed backward pass: call it first")
+
+    state = selection.local.state
+    if state.has_skipped_gradients and state.table.choice.pages:
+        for tensor in _compat.tensors_in(result):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(check)
 
 
 def generate(

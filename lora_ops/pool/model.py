@@ -3,13 +3,12 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lora_ops import _compat
-from lora_ops.pool import calls
+from lora_ops.pool import patches
+from lora_ops.pool.changes import ReplacedLayers
 from lora_ops.pool.layers import targets
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
@@ -17,13 +16,6 @@ from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory
 from lora_ops.pool.slots.paging import Pager
 from lora_ops.pool.slots.scheduler import finish
 from lora_ops.pool.slots.selection import Selection
-
-# Set on every module with methods that a pool stands in for: their earlier instance attributes, or None.
-_PATCHED = "_lora_ops_patched"
-
-
-def has_pool(model: nn.Module) -> bool:
-    return any(_PATCHED in vars(module) for module in model.modules())
 
 
 class AdaptedModel:
@@ -35,12 +27,11 @@ class AdaptedModel:
         self.targets = {layer.module: layer for layer in layers}
         self.layers: dict[nn.Module, Layer] = {}
         self._install((layer, name) for layer in layers for own in layer.loras() for name in own.specs())
-        # Compiled as a frame of its own, `is_tracing` would answer for itself and not for its caller.
-        _compat.skip_frames(calls.forward, _compat.is_tracing)
-        for module in model.modules():
-            self._wrap_calls(module)
+        patches.wrap_calls(model, self.selection, layers)
+        self.replaced_layers = ReplacedLayers(model, self.layers)
+        self.selection.checks.append(self.replaced_layers)
         self.trained: dict[str, nn.ParameterList] = {}  # by the adapters' names
-        _patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.trained))
+        patches.patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.trained))
 
     def replaceable(self, path: str) -> Layer:
         """The layer that would serve an adapter's own copy of a module."""
@@ -58,6 +49,13 @@ class AdaptedModel:
         return {
             layer.buffers[name]: value for layer, values in adapter.items() for name, value in values.items()
         }
+
+    def by_layer(self, values: Mapping[SlotBuffer, Tensor]) -> dict[Layer, Values]:
+        found = {
+            layer: {name: values[buffer] for name, buffer in layer.buffers.items() if buffer in values}
+            for layer in self.layers.values()
+        }
+        return {layer: own for layer, own in found.items() if own}
 
     def lora_buffers(self, among: Collection[SlotBuffer]) -> list[SlotBuffer]:
         """Those that hold an A or a B, in the model's order."""
@@ -77,11 +75,9 @@ class AdaptedModel:
             yield
 
     def restore(self) -> None:
-        for module in self.model.modules():
-            for name, earlier in vars(module).pop(_PATCHED, {}).items():
-                vars(module).pop(name, None)
-                if earlier is not None:
-                    vars(module)[name] = earlier
+        self.selection.is_detached = True
+        for module in {*self.model.modules(), *self.layers}:
+            patches.restore(module)
 
     def _install(self, wanted: Iterable[tuple[Layer, str]]) -> None:
         specs = {
@@ -97,23 +93,8 @@ class AdaptedModel:
             buffer.path, layer.buffers[name] = layer.path, buffer
             if layer.module not in self.layers:
                 layer.selection = self.selection
-                _patch(layer.module, "forward", layer.forward)
+                patches.patch(layer.module, "forward", layer.forward)
                 self.layers[layer.module] = layer
-
-    def _wrap_calls(self, module: nn.Module) -> None:
-        main_input, config = getattr(module, "main_input_name", None), getattr(module, "config", None)
-        # `generate` calls an encoder without the model around it.
-        if module is self.model or main_input:
-            kind = calls.Forward(main_input, not getattr(config, "is_encoder_decoder", False))
-            self._wrap(module, "forward", calls.forward, kind)
-        if main_input and hasattr(module, "generate"):
-            self._wrap(module, "generate", calls.generate, module)
-
-    def _wrap(self, module: nn.Module, name: str, around: Callable[..., Any], context: object) -> None:
-        method = getattr(module, name)
-        # A partial follows its model into a deep copy. `generate` reads the signature to see what to pass.
-        wrapped = functools.partial(around, self.selection, method, context)
-        _patch(module, name, functools.update_wrapper(wrapped, method, updated=()))
 
 
 def _zero_grad(
@@ -123,8 +104,3 @@ def _zero_grad(
     original(set_to_none)
     for parameters in trained.values():
         parameters.zero_grad(set_to_none)
-
-
-def _patch(module: nn.Module, name: str, method: object) -> None:
-    vars(module).setdefault(_PATCHED, {}).setdefault(name, vars(module).get(name))
-    vars(module)[name] = method

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from fake_impls import checks
 from lora_ops.ops.arguments import require
+from lora_ops.pool.changes import BaseWeights
 from lora_ops.pool.layers.targets import select
-from lora_ops.pool.model import AdaptedModel, has_pool
+from lora_ops.pool.model import AdaptedModel
+from lora_ops.pool.patches import has_pool
 from lora_ops.pool.peft import files, tensors, writer
 from lora_ops.pool.peft.config import parse
 from lora_ops.pool.peft.patterns import PatternError
@@ -111,6 +113,8 @@ class Pool:
             values = adapted.by_buffer(adapter)
             packed = PackedAdapter(values, trainable.features_of(saved.fields, adapter))
             packed.fields = copy.deepcopy(saved.fields)
+            if any("gain" in own for own in adapter.values()):
+                packed.base = BaseWeights(name, adapter, parsed.use_dora)
             with scheduler.lock:
                 old = scheduler.pager.packed_adapters.get(name)
                 if old is None or not old.parameters:
@@ -209,9 +213,9 @@ class Pool:
             name: The adapter.
             folder: It is made if it is missing. Other files in it stay.
         """
-        adapted, scheduler = self._attached()
+        adapted, _ = self._attached()
         with adapted.selection.loading:
-            packed = scheduler.pager.packed(name)
+            packed = self._checked(name)
             writer.save(adapted, packed.values(), folder, packed.fields)
 
     def unload(self, name: str) -> None:
@@ -256,10 +260,16 @@ class Pool:
             raise ValueError("this pool is detached: attach makes a new one")
         return self._adapted, self._adapted.selection.scheduler
 
+    def _checked(self, name: str) -> PackedAdapter:
+        packed = self._attached()[1].pager.packed(name)
+        if packed.base is not None:
+            packed.base.check()
+        return packed
+
     def _exported(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        adapted, scheduler = self._attached()
+        adapted, _ = self._attached()
         with adapted.selection.loading:
-            packed = scheduler.pager.packed(name)
+            packed = self._checked(name)
             return writer.state_dict_and_config(adapted, packed.values(), packed.fields)
 
     def _train(self, name: str, packed: PackedAdapter, values: Mapping[SlotBuffer, Tensor]) -> None:

@@ -23,6 +23,9 @@ REPLACED = "replaced"  # the buffer that is not 0 where the slot has its own cop
 
 
 class Layer:
+    is_time_first = False  # its input is [tokens, batch, features]
+    is_watched = False  # its parent checks that it was called
+
     def __init__(self, path: str, module: nn.Module) -> None:
         self.path, self.original = path, module.forward
         self.module: Any = module
@@ -64,10 +67,14 @@ class Layer:
         entered = None if state.choice else selection.begin()
         try:
             choice = state.table.choice
+            if self.is_watched:
+                state.called.add(self)
             if choice.used.isdisjoint(self.buffers.values()) and not state.table.is_shared:
                 return self.original(*args, **kwargs)
             if torch.is_grad_enabled():
                 selection.memory.differentiated.update(choice.pages)
+            else:
+                state.has_skipped_gradients = True
             return self._forward(args, kwargs)
         finally:
             if entered:
@@ -79,13 +86,13 @@ class Layer:
             # accelerate's hook moves them, but only for the module's own forward.
             inputs = tuple(own.to(self.device) if isinstance(own, Tensor) else own for own in inputs)
         shape, row_map = self.shape_of_rows(inputs[0]), self.selection.row_map()
-        rows = row_map.rows(shape, self.device)
+        rows = (row_map.uniform_rows if self.is_time_first else row_map.rows)(shape, self.device)
         if rows is not None:
             if row_map.table.is_shared and not (_compat.is_tracing() or rows.is_by_token) and rows.length > 1:
                 self.selection.scheduler.is_captured_by_sequence = True
             return self.adapted(rows, functools.partial(self.original, *args, **kwargs), *inputs)
         if self.is_used():
-            raise row_map.refusal(shape, self.path)
+            raise row_map.refusal(() if self.is_time_first else shape, self.path)
         return self.original(*args, **kwargs)
 
     def is_used(self) -> bool:

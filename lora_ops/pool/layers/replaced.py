@@ -25,6 +25,7 @@ class Replaced(Layer):
         super().__init__(path, module)
         # It runs with the slots' tensors in place of its own, and the model's module stays untouched.
         self._twin = _shallow_copy(module).eval()
+        vars(self._twin).pop("forward", None)  # accelerate's, which would call the original
         self._names = list(module.state_dict())
 
     def specs(self) -> dict[str, Spec]:

@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import warnings
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fake_impls import checks
+from lora_ops.pool.layers import parents
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import DOWN, Experts, first_weight
@@ -33,10 +36,11 @@ def layer_at(model: nn.Module, path: str, max_rank: int) -> Layer:
     if isinstance(module, nn.Embedding):
         _check_embedding(module, path)
         return Embedding(path, module, max_rank)
-    if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.MultiheadAttention):
-        raise Obstacle("nn.MultiheadAttention reads its weight without calling it")
+    _check_called(model, path)
     weight = getattr(module, "weight", None)
-    if type(module).forward is nn.Linear.forward and _is_plain(weight):
+    # As compressed-tensors leaves a layer: a narrow weight, and a forward on the instance that widens it.
+    is_compressed = "forward" in vars(module) and isinstance(weight, Tensor) and weight.element_size() == 1
+    if type(module).forward is nn.Linear.forward and _is_plain(weight) and not is_compressed:
         _check_weight(weight)
         return Linear(path, module, max_rank)
     if isinstance(module, nn.Linear) and kind.endswith("Router") and _is_plain(weight):
@@ -71,10 +75,25 @@ def replaceable_at(model: nn.Module, path: str, max_rank: int) -> Layer:
             or "experts" in path.split(".")
         ):
             raise
-    if len(inspect.signature(module.forward).parameters) != 1 or "forward" in vars(module):
+    if len(inspect.signature(module.forward).parameters) != 1 or (
+        "forward" in vars(module) and not hasattr(module, "_hf_hook")
+    ):
         raise Obstacle(f"{type(module).__name__} is not a plain function of one tensor")
     _check_present(*module.parameters(), *module.buffers())
     return Replaced(path, module)
+
+
+def _check_called(model: nn.Module, path: str) -> None:
+    parent_path, _, name = path.rpartition(".")
+    parent, module = model.get_submodule(parent_path), model.get_submodule(path)
+    kind, mentions = type(parent), parents.mentions_of(parent)
+    # A module that has a second parent may be called by that one.
+    if name in mentions.read - mentions.called and hasattr(module, "in_features"):
+        owners = sum(own is module for _, own in model.named_modules(remove_duplicate=False))
+        if owners == 1:
+            raise Obstacle(f"{kind.__name__} reads its weight without calling it")
+    if issubclass(kind, nn.MultiheadAttention):
+        raise Obstacle("nn.MultiheadAttention reads its weight without calling it")
 
 
 def _is_plain(weight: object) -> bool:
@@ -85,7 +104,7 @@ def _check_present(*tensors: Tensor) -> None:
     if not tensors:
         raise Obstacle("it has no weights")
     if any(tensor.is_meta or nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise Obstacle("its weight is on the meta device, or is not made yet")
+        raise Obstacle("its weight is offloaded, on the meta device, or not made yet")
 
 
 def _check_weight(weight: Any) -> None:
@@ -131,13 +150,20 @@ def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: in
     paths = [path for path, _ in model.named_modules() if path]
     layers: dict[str, Layer] = {}
     if targets is None:
+        left_out: dict[str, list[str]] = defaultdict(list)
         for path in paths:
             try:
                 layers[path] = layer_at(model, path, max_rank)
-            except Obstacle:
-                continue
+            except Obstacle as reason:
+                if _has_matrix(model.get_submodule(path)):
+                    left_out[str(reason)].append(path)
+        listing = "".join(f"\n  {_abridged(own)}: {reason}" for reason, own in left_out.items())
         if not layers:
-            raise ValueError(f"{type(model).__name__} contains no layer that can be adapted")
+            raise ValueError(f"{type(model).__name__} contains no layer that can be adapted{listing}")
+        if left_out:
+            warnings.warn(
+                f"attach left out these layers; give targets to silence this:{listing}", stacklevel=3
+            )
         return list(layers.values())
     for path, target in matching(paths, targets, "module of the model").items():
         try:
@@ -145,6 +171,20 @@ def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: in
         except Obstacle as reason:
             raise ValueError(f"target {target!r} cannot be adapted at {path}: {reason}") from None
     return list(layers.values())
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    is_matrix = isinstance(weight, Tensor) and (nn.parameter.is_lazy(weight) or weight.dim() > 1)
+    return is_matrix or hasattr(module, "_apply_gate") or hasattr(module, "in_features")
+
+
+def _abridged(paths: Collection[str]) -> str:
+    """Paths that differ only in their numbers stand as one, with a star and a count."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        groups[re.sub(r"\b\d+\b", "*", path)].append(path)
+    return ", ".join(f"{name} ({len(own)})" if len(own) > 1 else own[0] for name, own in groups.items())
 
 
 def matching(paths: Collection[str], targets: str | Collection[str], what: str) -> dict[str, str]:

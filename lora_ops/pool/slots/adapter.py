@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lora_ops import _compat
 from lora_ops.pool.slots.memory import Block, Page, SlotBuffer
+
+if TYPE_CHECKING:
+    from lora_ops.pool.changes import BaseWeights
 
 _WATCHED = "_lora_ops_watched"
 _AFTER_STEPS: list[weakref.WeakMethod[Callable[[], None]]] = []
@@ -31,6 +34,7 @@ class PackedAdapter:
     """A value that is smaller than its buffer fills the leading corner, so a low rank takes little room."""
 
     def __init__(self, values: Mapping[SlotBuffer, Tensor], features: Collection[str] = ()) -> None:
+        self.source = object()  # tells it from other adapters, without keeping it alive
         self.features = features  # what it has beyond plain LoRA, by the config's names
         self.fields: Mapping[str, object] = {}  # of the config that it came with
         groups: dict[tuple[int, torch.Size], list[SlotBuffer]] = defaultdict(list)
@@ -40,6 +44,7 @@ class PackedAdapter:
         self.packs = [_pack(buffers, [values[buffer] for buffer in buffers]) for buffers in groups.values()]
         self.parameters: dict[SlotBuffer, nn.Parameter] = {}
         self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
+        self.base: BaseWeights | None = None
         self.page: Page | None = None  # its latest
 
     def __setstate__(self, state: dict[str, object]) -> None:

@@ -45,6 +45,7 @@ class Page:
 
     slot: int
     packed: "PackedAdapter | None"  # None once the adapter has other values, or has left the slot
+    source: object  # the adapter's
     version: int  # of its parameters
     is_intact: bool = True  # the slot still has the values
 

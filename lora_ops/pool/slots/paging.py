@@ -112,7 +112,7 @@ class Pager:
             self._release(evicted)
             evicted.is_intact = False
         self.memory.write(slot, uploaded)
-        self._pages[slot] = page = Page(slot, packed, version)
+        self._pages[slot] = page = Page(slot, packed, packed.source, version)
         self._pages.move_to_end(slot)
         packed.page = page
         return page

@@ -105,7 +105,7 @@ class RowMap:
         split = shape if len(shape) != 1 else self._unflattened(shape[0])
         if not split:
             return ValueError(
-                f"{path} got rows without a dimension of sequences, so it cannot tell their adapters. "
+                f"{path} got rows without a dimension of sequences first, so it cannot tell their adapters. "
                 + _ADVICE
             )
         advice = "Give one entry for each sequence"
@@ -208,9 +208,13 @@ class RowMap:
             return None
         is_place = prompts.ids.to(slots.device) == media.token_id
         is_split = is_place[:, 1:] & is_place[:, :-1] & (slots[:, 1:] != slots[:, :-1])
-        if _holds(lambda: is_place.any() & ~is_split.any(), in_graph=True) and items in media.even_sizes:
-            passed = is_place.flatten().cumsum(0)
-            firsts = torch.arange(items, device=slots.device) * passed[-1] // items
+        passed = is_place.flatten().cumsum(0)
+        places = passed[-1].clamp(min=1)
+        if items in media.even_sizes and _holds(
+            lambda: is_place.any() & ~is_split.any() & ((places % items == 0) | (items % places == 0)),
+            in_graph=True,
+        ):
+            firsts = torch.arange(items, device=slots.device) * places // items
             return slots.flatten()[torch.searchsorted(passed, firsts, right=True).clamp(max=len(passed) - 1)]
         # As many items as prompts, and one at least in each, are one in each.
         is_one_each = len(shape) > 1 and items == prompts.sequences

@@ -29,6 +29,8 @@ class ThreadState:
         self.batch = Batch()
         self.row_map: RowMap | None = None  # of the running forward pass
         self.restored: recomputation.Moment | None = None
+        self.called: set[object] = set()  # among the layers whose parents may only read them
+        self.has_skipped_gradients = False  # a layer ran without them, as in a reentrant checkpoint
 
 
 class _Local(threading.local):
@@ -55,6 +57,8 @@ class Selection:
         self.loading = threading.RLock()
         # Each is given a choice before a block or a call runs with it, and may refuse it.
         self.checks: list[Callable[[Choice], None]] = []
+        self.batched_adapter: object = None  # whose results the cache of continuous batching holds
+        self.is_detached = False
         self._history: recomputation.History[tuple[Choice, Batch]] = recomputation.History()
         recomputation.watch(self.scheduler.shared.tensor, self._check_graph)
         adapter.call_after_steps(self.refresh)

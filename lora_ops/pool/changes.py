@@ -1,0 +1,91 @@
+"""Notices changes to the model that would make an adapter silently wrong."""
+
+import operator
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lora_ops import _compat
+from lora_ops.pool.layers.base import Layer, Values
+from lora_ops.pool.slots.choice import Choice
+
+
+class _Members:
+    """Some entries of some dicts. Each model call compares them, so no loop of ours does."""
+
+    def __init__(self, tables: Iterable[dict[str, object]]) -> None:
+        found = [(table, name) for table in tables for name in table]
+        self._tables, self._names = [table for table, _ in found], [name for _, name in found]
+        self._members = list(self._now())
+
+    def _now(self) -> Iterable[object]:
+        return map(dict.get, self._tables, self._names)
+
+    def have_changed(self) -> bool:
+        return any(map(operator.is_not, self._now(), self._members))
+
+
+class ReplacedLayers:
+    """`resize_token_embeddings`, for one, puts a new head in the place of ours."""
+
+    def __init__(self, model: nn.Module, layers: Mapping[nn.Module, Layer]) -> None:
+        self._model, self._layers = model, layers
+        self._look()
+
+    def _look(self) -> None:
+        modules = set(self._model.modules())
+        self._gone = [layer.path for module, layer in list(self._layers.items()) if module not in modules]
+        self._children = _Members(map(_compat.children_of, modules))
+
+    def check(self, paths: Mapping[str, None]) -> None:
+        if paths and self._children.have_changed():
+            self._look()
+        for path in self._gone:
+            if path in paths:
+                raise ValueError(f"{path} was replaced after attach: detach, and attach again")
+
+    def __call__(self, choice: Choice) -> None:
+        self.check(choice.paths)
+        for page in choice.pages:
+            if (packed := page.packed) is not None and packed.base is not None:
+                packed.base.check()
+
+
+class BaseWeights:
+    """The base's tensors that an adapter's gains and shifts were computed from."""
+
+    def __init__(self, name: str, adapter: Mapping[Layer, Values], has_dora: bool) -> None:
+        self._name, self._has_dora = name, has_dora
+        self._layers = [layer for layer, values in adapter.items() if "gain" in values]
+        self._sums = self._look()
+
+    def _look(self) -> list[list[int]]:
+        by_layer = [
+            [own for name, own in layer.module.named_parameters() if self._has_dora or name == "bias"]
+            for layer in self._layers
+        ]
+        self._parameters = _Members(_compat.parameters_of(layer.module) for layer in self._layers)
+        self._tensors = [own for found in by_layer for own in found if not own.is_inference()]
+        self._versions = list(map(_compat.version_of, self._tensors))
+        return [[_checksum(own) for own in found] for found in by_layer]
+
+    def check(self) -> None:
+        if self._parameters.have_changed() or self._versions != list(map(_compat.version_of, self._tensors)):
+            # The same values may have been loaded again.
+            for layer, was, now in zip(self._layers, self._sums, self._look(), strict=True):
+                if was != now:
+                    self._versions = [-1]
+                    raise ValueError(
+                        f"the weights of {layer.path} have changed since {self._name!r} was loaded, and its "
+                        "DoRA norms or its biases were computed from them: load it again"
+                    )
+
+
+def _checksum(parameter: Tensor) -> int:
+    """Of the bits of each row and each column. A tensor subclass may not show them."""
+    data = parameter.data
+    if type(data) is not Tensor:
+        return 0
+    words = torch.atleast_2d(data).view({2: torch.int16, 4: torch.int32}.get(data.itemsize, torch.int8))
+    return hash(tuple(torch.cat([words.sum(0).flatten(), words.sum(1).flatten()]).tolist()))

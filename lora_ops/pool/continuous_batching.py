@@ -1,0 +1,66 @@
+"""transformers' continuous batching shares cached prefixes among requests, whatever their adapters.
+
+It also orders the sequences as it likes. So a manager serves one adapter, for as long as its cache lives.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lora_ops.pool.slots.choice import NO_ADAPTER, Choice
+from lora_ops.pool.slots.selection import Selection
+
+_ONE_ADAPTER = "continuous batching serves one adapter at a time"
+
+
+def generate_batch(
+    selection: Selection, method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """It would log our errors and go on, so they are raised before it starts."""
+    if "adapter_names" in kwargs:
+        raise ValueError(f"{_ONE_ADAPTER}: name it with pool.use, not with adapter_names")
+    entered = selection.enter()
+    try:
+        if selection.batched_adapter not in (None, _adapter_of(selection.local.state.table.choice)):
+            model.destroy_cached_continuous_batching_manager()
+        return method(*args, **kwargs)
+    finally:
+        selection.end(entered)
+
+
+def init_continuous_batching(
+    selection: Selection, method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    manager = method(*args, **kwargs)
+    if "add_request" not in vars(manager):
+        selection.batched_adapter = None
+        manager.add_request = functools.partial(_add_request, selection, manager, manager.add_request)
+    return manager
+
+
+def check_forward(selection: Selection, choice: Choice) -> None:
+    """In the manager's thread, which follows the open block."""
+    if selection.batched_adapter not in (None, _adapter_of(choice)):
+        raise RuntimeError(f"{_ONE_ADAPTER}, and it was changed or its pool.use ended during a request")
+
+
+def _add_request(
+    selection: Selection, manager: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    entered = selection.enter()
+    try:
+        adapter = _adapter_of(selection.local.state.table.choice)
+    finally:
+        selection.end(entered)
+    is_shared = getattr(getattr(manager, "continuous_batching_config", None), "allow_block_sharing", True)
+    if is_shared and selection.batched_adapter not in (None, adapter):
+        raise ValueError(f"{_ONE_ADAPTER}, and this manager's cache has another's prefixes: make a new one")
+    selection.batched_adapter = adapter
+    return method(*args, **kwargs)
+
+
+def _adapter_of(choice: Choice) -> tuple[object, ...]:
+    """Equal for choices that compute the same."""
+    if choice.has_index or not choice.is_single:
+        raise ValueError(f"{_ONE_ADAPTER}: give pool.use a single name")
+    return () if choice.entries[0, 0] == NO_ADAPTER else (choice.pages[0].source, choice.pages[0].version)

@@ -1,0 +1,202 @@
+"""Models that would silently drop or mix adapters, and changes to a model after `attach`."""
+
+import accelerate
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import lora_ops
+from tests.pool.models import assert_matches_peft, llama, pooled, save_adapter, tokens, with_peft
+from tests.pool.slots.test_tokens import close
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:`gradient_checkpointing_enable`")
+
+
+def with_random_adapter(model, targets=None):
+    pool = lora_ops.attach(model.requires_grad_(False), 1, 4, targets)
+    pool.create("a", rank=4, alpha=4)
+    for parameter in pool.parameters("a"):
+        nn.init.normal_(parameter, std=0.3)
+    return pool
+
+
+@torch.no_grad()
+def test_pytorchs_encoder_keeps_its_adapters_in_eval_mode():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    model, x, padding = nn.TransformerEncoder(layer, 1), torch.randn(2, 5, 16), torch.eye(2, 5).flip(1) > 0
+    padding[1] = False
+    pool = with_random_adapter(model, ["linear1"])
+    with pool.use(["a", None]):
+        close(*(model.train(mode)(x, src_key_padding_mask=padding) for mode in (False, True)))
+    pool.detach()
+    assert model.use_nested_tensor
+    assert model.layers[0].activation_relu_or_gelu
+
+
+def test_tokens_first_are_not_taken_for_sequences():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0), torch.randn(2, 2, 16)
+    pool = with_random_adapter(layer, ["linear1"])
+    with pool.use("a"):
+        expected = layer(x)
+    close(layer(x, adapter_names=["a", "a"]), expected)
+    with pytest.raises(ValueError, match="linear1 got rows without a dimension of sequences first"):
+        layer(x, adapter_names=["a", None])
+
+
+def test_a_layer_that_is_never_called_is_left_out_by_name():
+    model = transformers.MambaModel(
+        transformers.MambaConfig(vocab_size=8, hidden_size=16, num_hidden_layers=2)
+    )
+    with pytest.raises(ValueError, match="dt_proj: MambaMixer reads its weight without calling it"):
+        lora_ops.attach(model, 1, 4, ["dt_proj"])
+    with pytest.warns(UserWarning, match=r"layers\.\*\.mixer\.dt_proj \(2\): MambaMixer reads") as caught:
+        lora_ops.attach(model, 1, 4)
+    assert len(caught) == 1
+
+
+class SometimesFused(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 4, bias=False)
+
+    def forward(self, x, is_fused):
+        return F.linear(x, self.head.weight) if is_fused else self.head(x)
+
+
+def test_a_call_that_only_reads_the_weight_is_refused():
+    model, x = SometimesFused(), torch.randn(2, 4)
+    pool = with_random_adapter(model)
+    with pool.use("a"):
+        adapted = model(x, False)
+        with pytest.raises(ValueError, match="parent of head reads its weight without calling it"):
+            model(x, True)
+    assert not torch.allclose(model(x, True), adapted)
+
+
+def test_a_compressed_layer_with_a_forward_on_the_instance_is_adapted():
+    layer, x = nn.Linear(8, 8, bias=False), torch.randn(2, 8)
+    layer.weight = nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
+    layer.forward = lambda x: F.linear(x, layer.weight.float())
+    model, plain = nn.Sequential(layer), layer(x)
+    a, b = with_random_adapter(model).parameters("a")
+    close(model(x, adapter_names=["a", "a"]), plain + x @ a.T @ b.T)
+
+
+def test_the_scale_of_diffusers_gets_a_warning(model, pool):
+    with pool.use("sql"), pytest.warns(UserWarning, match="scale in attention_kwargs"):
+        model(tokens(1), attention_kwargs={"scale": 0.5})
+
+
+def test_offloaded_layers_are_named_and_the_others_work(model, base, sql, tmp_path):
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    accelerate.dispatch_model(
+        model,
+        places | {"model.layers.0": "cpu", "model.layers.1": "disk"},
+        "cpu",
+        offload_dir=tmp_path / "disk",
+    )
+    with pytest.warns(UserWarning, match=r"model\.layers\.1\.self_attn\.q_proj.*offloaded"):
+        pool = lora_ops.attach(model, 1, 4)
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.q_proj.*offloaded"):
+        pool.load("sql", sql)
+    folder = save_adapter(base, tmp_path / "first", layers_to_transform=[0], modules_to_save=["model.norm"])
+    pool.load("first", folder)
+    with pool.use(["first", None]):
+        assert_matches_peft(model, base, [folder, None])
+
+
+@pytest.mark.gpu
+def test_a_model_on_several_devices(model, base, chat, tmp_path):
+    """With one GPU, the CPU stands in for the second."""
+    second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
+    model.cuda()
+    for module in (model.model.layers[1], model.model.norm, model.lm_head):
+        hook = accelerate.hooks.AlignDevicesHook(second, place_submodules=True)
+        accelerate.hooks.add_hook_to_module(module, hook)
+    head = save_adapter(
+        base, tmp_path, target_modules=["lm_head", "v_proj"], use_dora=True, modules_to_save=["model.norm"]
+    )
+    pool, ids = lora_ops.attach(model, 2, 8), tokens(2)
+    pool.load("chat", chat)
+    pool.load("head", head)
+    parameters = pool.parameters("chat")
+    came = model(ids.cuda(), adapter_names=["chat", "head"], use_cache=False).logits.cpu()
+    close(
+        came, torch.cat([with_peft(base, own)(ids[row, None]).logits for row, own in enumerate([chat, head])])
+    )
+    came.square().sum().backward()
+    assert len({own.device for own in parameters}) == 2
+    assert all(own.grad.any() for own in parameters)
+
+
+def test_a_replaced_layer_is_refused_only_to_adapters_that_use_it(model, base, pool, sql, tmp_path):
+    pool.load("head", save_adapter(base, tmp_path, target_modules=["lm_head"]))
+    model.model.layers[0].self_attn.q_proj = nn.Sequential(model.model.layers[0].self_attn.q_proj)
+    with pool.use("head"):
+        model.resize_token_embeddings(104, mean_resizing=False)
+        with pytest.raises(ValueError, match="lm_head was replaced after attach"):
+            model(tokens(1))
+    close(model(tokens(1), adapter_names=["sql"]).logits[..., :96], with_peft(base, sql)(tokens(1)).logits)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_dora_notices_another_base(base, tmp_path, assign):
+    model, pool = pooled(base, [save_adapter(base, tmp_path, use_dora=True)])
+    name, other = str(tmp_path), {key: 2 * value for key, value in base.state_dict().items()}
+    model.load_state_dict(base.state_dict())
+    with pool.use(name):
+        assert_matches_peft(model, base, [tmp_path])
+    model.load_state_dict(other, assign=assign)
+    for call in (pool.state_dict, pool.merge, lambda name: model(tokens(1), adapter_names=[name])):
+        with pytest.raises(ValueError, match=r"q_proj have changed since .* load it again"):
+            call(name)
+    pool.load(name, tmp_path)
+    reference = llama()
+    reference.load_state_dict(other)
+    with pool.use(name):
+        assert_matches_peft(model, reference, [tmp_path])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_detach_before_a_checkpointed_backward_is_refused(model, reentrant):
+    pool = with_random_adapter(model, ["v_proj"])
+    parameters, plain = pool.parameters("a"), model(tokens(1), adapter_names=["a"]).logits.sum()
+    model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed = model(tokens(1), adapter_names=["a"]).logits.sum()
+    pool.detach()
+    plain.backward()
+    assert all(own.grad.any() for own in parameters)
+    with pytest.raises(RuntimeError, match="detached before" if reentrant else "checkpoint"):
+        checkpointed.backward()
+
+
+def test_a_batch_that_shrinks_during_generate_is_refused(model, pool):
+    def drop_half(model, input_ids, **_):
+        model(input_ids)
+        model(input_ids[:2])
+
+    with pool.use(["sql", "chat"]), pytest.raises(ValueError, match="a batch of 2"):
+        model.generate(tokens(2), num_beams=2, max_new_tokens=1, custom_generate=drop_half)
+
+
+def test_continuous_batching_never_reuses_another_adapters_prefix(model, base, pool, sql, chat):
+    ids = tokens(1, 40)
+    options = dict(
+        generation_config=transformers.GenerationConfig(max_new_tokens=4, eos_token_id=-1),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(
+            page_size=8, num_blocks=32, max_batch_tokens=64
+        ),
+        persistent_manager=True,
+    )
+    for name, folder in (("sql", sql), ("chat", chat)):
+        with pool.use(name):
+            (result,) = model.generate_batch(ids.tolist(), **options).values()
+        expected = with_peft(base, folder).generate(input_ids=ids, max_new_tokens=4)
+        assert result.generated_tokens == expected[0, 40:].tolist()
+    with pool.use(["sql", "chat"]), pytest.raises(ValueError, match="single name"):
+        model.generate_batch(ids.tolist() * 2, **options)
+    with pool.use("sql"), pytest.raises(ValueError, match="another's prefixes"):
+        model.init_continuous_batching().add_request(ids[0].tolist())
+    model.destroy_cached_continuous_batching_manager()

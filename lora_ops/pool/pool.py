@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fake_impls import checks
 from lora_ops.ops.arguments import require
+from lora_ops.pool import merging
 from lora_ops.pool.changes import BaseWeights
 from lora_ops.pool.layers.targets import select
 from lora_ops.pool.model import AdaptedModel
@@ -241,6 +242,38 @@ class Pool:
             "parameters": sum(own.nbytes for packed in packed_adapters for own in packed.parameters.values()),
             "host": sum(packed.host_bytes for packed in packed_adapters),
         }
+
+    def merge(self, name: str) -> nn.Module:
+        """Write an adapter into the base weights, and detach.
+
+        Args:
+            name: The adapter. All others are let go.
+
+        Returns:
+            The model, which from now on gives that adapter's results on its own.
+
+        Raises:
+            ValueError: The adapter changes a quantised weight, changes tied weights differently, or needs a
+                bias that a layer lacks. The model and the pool are then as they were.
+        """
+        adapted, scheduler = self._attached()
+        with adapted.selection.loading, scheduler.lock, torch.no_grad(), adapted.without_autocast():
+            packed = self._checked(name)
+            try:
+                if scheduler.is_in_use():
+                    raise ValueError("a pool.use is open or the model is running")
+                adapted.replaced_layers.check(packed.paths)
+                updates = merging.plan(adapted.model, adapted.by_layer(packed.values()))
+            except ValueError as error:
+                raise ValueError(f"cannot merge {name!r}: {error}") from None
+
+            def merge() -> None:
+                merging.write(updates)
+                adapted.restore()
+                self._adapted = None
+
+            finish(merge)
+        return adapted.model
 
     def detach(self) -> None:
         """Leave the model as it was before `attach`, and let go of the adapters.

@@ -36,7 +36,7 @@ class Experts(Layer):
         self.weights = {}
         for name in (self._first, DOWN):
             rank = max_ranks[name]
-            _, in_features, out_features = self._weight(name).shape
+            _, in_features, out_features = self.matrices(name).shape
             self.weights[name] = LoraSlots(out_features, in_features, rank, dtype, (self.count,), f"{name}.")
         # Elsewhere on a GPU the grouped GEMM waits for the device, which a CUDA graph cannot.
         self._grouping_syncs = self.device.type == "cuda" and not (
@@ -46,7 +46,7 @@ class Experts(Layer):
     def loras(self) -> list[LoraSlots]:
         return list(self.weights.values())
 
-    def _weight(self, name: str) -> Tensor:
+    def matrices(self, name: str) -> Tensor:
         """[E, K, N]"""
         weight = getattr(self.module, name)
         return weight if self.module.is_transposed else weight.mT
@@ -71,7 +71,7 @@ class Experts(Layer):
 
     def _project(self, name: str, x: Tensor, experts: Tensor, ends: Tensor, routing: Tensor) -> Tensor:
         module = self.module
-        weight, lora = self._weight(name), self.weights[name]
+        weight, lora = self.matrices(name), self.weights[name]
         x = x.to(weight.dtype)
         if self._grouping_syncs and (
             module.config._experts_implementation == "batched_mm" or len(x) <= self.count

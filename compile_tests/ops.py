@@ -6,6 +6,7 @@ The list comes from the namespace, not from the package, so an op without a samp
 import torch
 
 from fake_impls import layout
+from tests.support.expert_layers import make_experts, op_arguments
 from tests.support.layers import cycle, make_layer
 
 OPS = sorted(
@@ -15,7 +16,7 @@ NUM_SLOTS, TOP_K = 3, 2
 
 # A case is an op's name, and after a hyphen the projection if the layer has experts.
 EXPERT_CASES = ["route_moe-w13", "fused_moe_lora-w13", "fused_moe_lora-w2", "shrink-w13", "expand-w2"]
-CASES = [name for name in OPS if "moe" not in name and not name.startswith("_")] + EXPERT_CASES
+CASES = [name for name in OPS if "_moe" not in name and not name.startswith("_")] + EXPERT_CASES
 # Programs reach these only through autograd, which is how test_training.py compiles them.
 INTERNAL_CASES = [name for name in OPS if name.startswith("_")] + [
     "_factor_gradient-w13",
@@ -73,11 +74,20 @@ def sample(case, device, rows=20, seed=0):
     }
     if "gradient" in case:
         values["hidden"] = layer.hidden.to(layer.x.dtype)
+    if case in ("moe", "_expert_gemm"):
+        values = expert_layer_sample(device, layer.slots, turn, seed)
     return {
         argument.name: values[argument.name]
         for argument in overload(case)._schema.arguments
         if not argument.kwarg_only
     }
+
+
+def expert_layer_sample(device, slots, turn, seed):
+    ranks, expert_map = cycle(6, 16, 5, 9)[turn : turn + 3], cycle(10, 3, -1, 0, 2, 1)[turn : turn + 5]
+    given = make_experts(device, slots.tolist(), ranks=ranks, expert_map=expert_map, biased=True, seed=seed)
+    base = {"weight": given["w13"], "bias": given["bias13"], "weight_scale": None, "transposed": False}
+    return op_arguments(given) | base
 
 
 class Call(torch.nn.Module):

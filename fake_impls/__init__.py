@@ -8,6 +8,7 @@ underscore.
 
 from fake_impls.dense import add_lora, expand, linear, shrink
 from fake_impls.embedding import shrink_embedding
+from fake_impls.expert_layer import _expert_gemm, moe
 from fake_impls.experts import fused_moe_lora
 from fake_impls.routing import route, route_moe
 from fake_impls.training import (
@@ -20,6 +21,7 @@ from fake_impls.training import (
 
 __all__ = [
     "_expanded",
+    "_expert_gemm",
     "_factor_gradient",
     "_input_gradient",
     "_linear_gradients",
@@ -28,6 +30,7 @@ __all__ = [
     "expand",
     "fused_moe_lora",
     "linear",
+    "moe",
     "route",
     "route_moe",
     "shrink",

@@ -93,7 +93,7 @@ def dimensions(name: str, weights: Sequence[Tensor], last_two: str, has_experts:
             )
 
 
-def _capacity(name: str, num_slots: int, rank: int) -> None:
+def capacity(name: str, num_slots: int, rank: int) -> None:
     if not 1 <= num_slots <= MAX_SLOTS:
         raise ValueError(f"{name} must have 1 to {MAX_SLOTS} slots, got {int(num_slots)}")
     if not 1 <= rank <= MAX_RANK:
@@ -105,7 +105,7 @@ def lora_a(a: Sequence[Tensor], x: Tensor, has_experts: bool = False) -> tuple[i
     activations("x", x)
     dimensions("a", a, "R, K", has_experts)
     num_slots, rank = a[0].shape[0], a[0].shape[-2]
-    _capacity("a", num_slots, rank)
+    capacity("a", num_slots, rank)
     form, in_features, dtype, device = _form("R, K of x", has_experts), x.shape[-1], x.dtype, x.device
     for index, matrix in enumerate(a):
         shape = (
@@ -120,7 +120,7 @@ def embedding_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
     dimensions("a", a, "R, V", has_experts=False)
     activations("a[0]", a[0])
     num_slots, rank, _ = shape = a[0].shape
-    _capacity("a", num_slots, rank)
+    capacity("a", num_slots, rank)
     for index, matrix in enumerate(a):
         shaped(f"a[{index}]", matrix, "[L, R, V] of a[0]", shape, a[0].dtype, device)
     return num_slots, rank
@@ -129,7 +129,7 @@ def embedding_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
 def slots_of_b(b: Sequence[Tensor]) -> int:
     """L, for the op that has no A to take it from."""
     dimensions("b", b, "N_s, R", has_experts(b))
-    _capacity("b", b[0].shape[0], b[0].shape[-1])
+    capacity("b", b[0].shape[0], b[0].shape[-1])
     return b[0].shape[0]
 
 

@@ -27,6 +27,13 @@ def route_moe(
     slots: [T]. topk_ids: [T, top_k]. expert_map: [global experts]. Each is int32 or int64.
     Returns an opaque int32 tensor whose shape follows from T, top_k and num_slots.
     """
+    check_pairs(slots, topk_ids, num_slots, num_experts, expert_map)
+    return slots.new_empty(layout.moe_shape(slots.shape[0], topk_ids.shape[1], num_slots), dtype=torch.int32)
+
+
+def check_pairs(
+    slots: Tensor, topk_ids: Tensor, num_slots: int, num_experts: int, expert_map: Tensor | None
+) -> None:
     _check_slots(slots, num_slots)
     _check_ids("topk_ids", topk_ids, 2, "[T, top_k]", slots.device)
     tokens, top_k = slots.shape[0], topk_ids.shape[1]
@@ -40,7 +47,6 @@ def route_moe(
         raise ValueError(f"num_experts must be 1 to {checks.MAX_EXPERTS}, got {int(num_experts)}")
     if expert_map is not None:
         _check_ids("expert_map", expert_map, 1, "[global experts]", slots.device)
-    return slots.new_empty(layout.moe_shape(tokens, top_k, num_slots), dtype=torch.int32)
 
 
 def _check_ids(name: str, ids: Tensor, dimensions: int, form: str, device: torch.device) -> None:

@@ -44,10 +44,14 @@ def unpack(adapters: Adapters) -> Adapters:
             require(name, matrix, Tensor, "made of tensors")
     require_optional("scaling", adapters.scaling)
     require_optional("ranks", adapters.ranks)
-    # PyTorch would take the ops' tangents to be zero.
+    _refuse_forward_ad()
+    return adapters
+
+
+def _refuse_forward_ad() -> None:
+    """PyTorch would take the ops' tangents to be zero."""
     if _compat.is_in_forward_ad():
         raise NotImplementedError("lora-ops has no forward-mode derivatives")
-    return adapters
 
 
 def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
@@ -189,6 +193,72 @@ def add_moe_lora_(
     torch.ops.lora.fused_moe_lora.default(
         y, x, a, b, routing, topk_weights, scaling, ranks, offset, add_inputs
     )
+
+
+def _unpack_optional(name: str, adapters: Adapters | None) -> tuple[Any, ...]:
+    if adapters is None:
+        _refuse_forward_ad()
+        return (), (), None, None
+    require(name, adapters, Adapters, "a lora_ops.Adapters or None")
+    return unpack(adapters)
+
+
+def moe(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    adapters13: Adapters | None,
+    adapters2: Adapters | None,
+    slots: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation: str = "silu",
+    bias13: Tensor | None = None,
+    bias2: Tensor | None = None,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    expert_map: Tensor | None = None,
+) -> Tensor:
+    """A whole mixture-of-experts layer, with each token's adapter inside both GEMMs. It has gradients.
+
+    Args:
+        x: `[T, H]`.
+        w13: Gate and up, `[E, 2I, H]`, or `[E, I, H]` for "relu2".
+        w2: Down, `[E, H, I]`.
+        adapters13: One slice across all of w13's rows, or one for gate and one for up. It may be None.
+        adapters2: One slice, or None.
+        slots: `[T]`, each token's slot. A value out of range means no adapter.
+        topk_ids: `[T, top_k]`, each token's experts. An id out of range adds nothing.
+        topk_weights: `[T, top_k]`, the weight of each expert's result.
+        activation: "silu", "gelu" or "gelu_tanh", with gate first; "swiglu_oai", with gate and up
+            interleaved; or "relu2", with no gate.
+        bias13: `[E, 2I]`, in the order of w13's rows.
+        bias2: `[E, H]`.
+        w13_scale: For a `float8_e4m3fn` weight: float32 `[E]`, `[E, N, 1]`, or one for each 128 x 128 block.
+        w2_scale: The same for w2.
+        expert_map: The local expert, or -1, of each id in `topk_ids`.
+
+    Returns:
+        `[T, H]`, the weighted sum over each token's experts.
+    """
+    require_tensors(x=x, w13=w13, w2=w2, slots=slots, topk_ids=topk_ids, topk_weights=topk_weights)
+    require("activation", activation, str, "a string")
+    require_optional("bias13", bias13)
+    require_optional("bias2", bias2)
+    require_optional("w13_scale", w13_scale)
+    require_optional("w2_scale", w2_scale)
+    require_optional("expert_map", expert_map)
+    a13, b13, scaling13, ranks13 = _unpack_optional("adapters13", adapters13)
+    a2, b2, scaling2, ranks2 = _unpack_optional("adapters2", adapters2)
+    if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
+        x, w13, w2, a13, b13, a2, b2, bias13, bias2 = _cast(
+            dtype, x, w13, w2, a13, b13, a2, b2, bias13, bias2
+        )
+    return torch.ops.lora.moe.default(
+        x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, bias13, bias2,
+        w13_scale, w2_scale, expert_map, scaling13, ranks13, scaling2, ranks2,
+    )  # fmt: skip
 
 
 def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:

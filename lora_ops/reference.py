@@ -48,9 +48,9 @@ def shrink(x: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None 
     hidden = x.new_zeros(len(adapters.a), *x.shape[:-1], adapters.a[0].shape[-2], dtype=torch.float64)
     for group in _groups(adapters, slots, experts):
         scale = 1.0 if adapters.scaling is None else float(adapters.scaling[group.slot])
-        for part, a in zip(hidden, adapters.a, strict=True):
+        for index, a in enumerate(adapters.a):
             own = x[group.rows].double() @ group.matrix(a)[: group.rank].T
-            part[..., : group.rank][group.rows] = scale * own
+            hidden[index, ..., : group.rank][group.rows] = scale * own
     return hidden
 
 
@@ -109,3 +109,59 @@ def linear(
 ) -> Tensor:
     y = x.double() @ base_weight(weight, weight_scale).T + delta(x, adapters, slots)
     return y if bias is None else y + bias.double()
+
+
+def _activated(z: Tensor, activation: str) -> Tensor:
+    if activation == "relu2":
+        return z.clamp(min=0) ** 2
+    if activation == "swiglu_oai":
+        gate, up = z[..., ::2].clamp(max=7), z[..., 1::2].clamp(-7, 7)
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    gate, up = z.tensor_split(2, -1)
+    if activation == "silu":
+        return gate * torch.sigmoid(gate) * up
+    cubic = (2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)
+    return gate * (1 + (torch.erf(gate / 2**0.5) if activation == "gelu" else torch.tanh(cubic))) / 2 * up
+
+
+def moe(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    adapters13: Adapters | None,
+    adapters2: Adapters | None,
+    slots: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation: str = "silu",
+    bias13: Tensor | None = None,
+    bias2: Tensor | None = None,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    expert_map: Tensor | None = None,
+) -> Tensor:
+    """It takes the public call's arguments, and autograd can follow it."""
+
+    def project(
+        rows: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, adapters: Adapters | None
+    ) -> Tensor:
+        z = rows @ base_weight(weight[expert], None if scale is None else scale[expert]).T
+        if adapters is not None:
+            added = delta(rows, adapters, slots[token], torch.full_like(token, expert)[:, None])[:, 0]
+            if activation == "swiglu_oai" and len(adapters.b) == 2:
+                added = torch.stack(added.tensor_split(2, -1), -1).flatten(-2)
+            z = z + added
+        return z if bias is None else z + bias[expert].double()
+
+    y, local = (
+        torch.zeros_like(x, dtype=torch.float64),
+        range(len(w13)) if expert_map is None else expert_map.tolist(),
+    )
+    for named in topk_ids.unique().tolist():
+        if 0 <= named < len(local) and 0 <= (expert := local[named]) < len(w13):
+            token, j = (topk_ids == named).nonzero().T
+            inner = _activated(project(x[token].double(), w13, w13_scale, bias13, adapters13), activation)
+            outputs = project(inner, w2, w2_scale, bias2, adapters2)
+            y = y.index_add(0, token, outputs * topk_weights[token, j, None])
+    return y

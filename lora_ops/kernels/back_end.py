@@ -19,16 +19,20 @@ from lora_ops.kernels.route.experts import route_moe
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.ops.operands import Operands
+from lora_ops.torch_backend import expert_gemm, explain_moe, moe
 from lora_ops.tuning import lookup
 from lora_ops.tuning.configs import Config, Op, Target
 from lora_ops.tuning.lookup import Query
 
 __all__ = [
     "add_beside",
+    "expert_gemm",
     "explain",
+    "explain_moe",
     "hidden_gradient",
     "input_gradient",
     "linear_input_gradient",
+    "moe",
     "replayed",
     "route",
     "route_moe",

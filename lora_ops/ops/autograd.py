@@ -9,7 +9,7 @@ from torch import Tensor
 from fake_impls import layout
 from fake_impls.training import SCALARS
 from lora_ops import _compat
-from lora_ops.ops import fp8
+from lora_ops.ops import expert_gradients, fp8
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.backward import Traced, through_expand
 from lora_ops.ops.views import as_rows
@@ -177,6 +177,7 @@ _FORMULAS = {
     "shrink": Formula(_save_shrink, _shrink_backward),
     "shrink_embedding": Formula(_save_shrink, _shrink_backward),
     "_expanded": Formula(_save_expand, _expand_backward),
+    "moe": Formula(expert_gradients.save, expert_gradients.backward),
 }
 
 

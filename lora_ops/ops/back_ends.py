@@ -9,6 +9,7 @@ from typing import Any, Protocol, cast
 from torch import Tensor
 
 from lora_ops import torch_backend
+from lora_ops.ops.expert_layer import Assignment, ExpertLayer, Projection
 from lora_ops.ops.operands import Batch, Operands
 
 
@@ -35,6 +36,15 @@ class BackEnd(Protocol):
 
     def explain(self, operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
         """The kernels that `run` would launch."""
+
+    def moe(self, layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor: ...
+
+    def explain_moe(self, layer: ExpertLayer, scalars: Mapping[str, int]) -> list[dict[str, Any]]: ...
+
+    def expert_gemm(
+        self, x: Tensor, projection: Projection, assignment: Assignment, transposed: bool
+    ) -> Tensor:
+        """`lora::_expert_gemm`, as a contiguous matrix."""
 
     def shrink_embedding(self, token_ids: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor: ...
 

@@ -13,6 +13,7 @@ from fake_impls import dense
 from fake_impls.checks import rows_of
 from fake_impls.training import SCALARS
 from lora_ops.ops.back_ends import BackEnd
+from lora_ops.ops.expert_layer import ExpertLayer, Projection, assignment_of, in_three_dimensions
 from lora_ops.ops.operands import Operands, batch_of
 from lora_ops.ops.views import as_rows, writable_rows
 from lora_ops.tuning.configs import Op
@@ -181,3 +182,55 @@ def _linear_with_hidden(
     named = dict(zip(SCALARS, scalars, strict=True))
     hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
     return y, x.new_zeros((len(a), rows_of(x), a[0].shape[-2])) if hidden is None else hidden.to(x.dtype)
+
+
+def moe(
+    back_end: BackEnd,
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    a13: list[Tensor],
+    b13: list[Tensor],
+    a2: list[Tensor],
+    b2: list[Tensor],
+    slots: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    activation: str = "silu",
+    bias13: Tensor | None = None,
+    bias2: Tensor | None = None,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    scaling13: Tensor | None = None,
+    ranks13: Tensor | None = None,
+    scaling2: Tensor | None = None,
+    ranks2: Tensor | None = None,
+    **scalars: int,
+) -> Tensor:
+    if x.numel() == 0:
+        return x.new_empty(x.shape)
+    gate_up = Projection(w13, bias13, in_three_dimensions(w13_scale), a13, b13, scaling13, ranks13)
+    down = Projection(w2, bias2, in_three_dimensions(w2_scale), a2, b2, scaling2, ranks2, is_w2=True)
+    num_slots = len((a13 or a2)[0]) if a13 or a2 else 0
+    assignment = assignment_of(slots, topk_ids, expert_map, num_slots, len(w13))
+    layer = ExpertLayer(x, gate_up, down, activation, assignment, topk_weights.contiguous())
+    return back_end.moe(layer, scalars)
+
+
+def _expert_gemm(
+    back_end: BackEnd,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    weight_scale: Tensor | None,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    transposed: bool,
+) -> Tensor:
+    shape = (*topk_ids.shape, weight.shape[2 if transposed else 1])
+    if 0 in shape:
+        return x.new_empty(shape)
+    projection = Projection(weight, bias, in_three_dimensions(weight_scale))
+    assignment = assignment_of(topk_ids[:, 0], topk_ids, expert_map, 0, len(weight))
+    return back_end.expert_gemm(as_rows(x), projection, assignment, transposed).view(shape)

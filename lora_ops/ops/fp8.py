@@ -7,7 +7,7 @@ from fake_impls.checks import SCALE_BLOCK
 
 
 def has_blocks(weight: Tensor, scale: Tensor) -> bool:
-    return scale.numel() != 1 and scale.shape[-2:] != (weight.shape[-2], 1)
+    return scale.numel() != 1 and scale.shape[-2:] not in ((1, 1), (weight.shape[-2], 1))
 
 
 def dequantized(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

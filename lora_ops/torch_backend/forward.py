@@ -18,7 +18,7 @@ from lora_ops.tuning.configs import Op
 _ALIGNMENT = 64  # bytes
 
 
-def _bmm(rows: Tensor, matrices: Tensor) -> Tensor:
+def aligned_bmm(rows: Tensor, matrices: Tensor) -> Tensor:
     """rows @ matrices.mT for each tile, with every row aligned to 64 bytes.
 
     The order of BLAS's sums depends on a row's alignment, which would tie its bits to its place in a tile.
@@ -49,7 +49,7 @@ def _shrink_rows(x: Tensor, a: Sequence[Tensor], rows: RowSlots, scaling: Tensor
     x = x.unsqueeze(1).float()
     if x.data_ptr() % _ALIGNMENT or not x.is_contiguous():
         x = x.clone(memory_format=torch.contiguous_format)
-    hidden = [_bmm(x, matrix.index_select(0, slots).float()) for matrix in a]
+    hidden = [aligned_bmm(x, matrix.index_select(0, slots).float()) for matrix in a]
     if scaling is not None:
         scaling = scaling.index_select(0, slots).view(-1, 1, 1)
         hidden = [part.mul_(scaling) for part in hidden]
@@ -59,7 +59,7 @@ def _shrink_rows(x: Tensor, a: Sequence[Tensor], rows: RowSlots, scaling: Tensor
 def _expand_rows(hidden: list[Tensor], b: Sequence[Tensor], rows: RowSlots) -> Tensor:
     """The float32 delta [T, N], from what `_shrink_rows` gives. It is zero on rows with no adapter."""
     parts = [
-        _bmm(part, _cleared(matrix.index_select(0, rows.slots), rows.in_rank))
+        aligned_bmm(part, _cleared(matrix.index_select(0, rows.slots), rows.in_rank))
         for part, matrix in zip(hidden, b, strict=True)
     ]
     return (torch.cat(parts, 2) if len(parts) > 1 else parts[0]).squeeze(1)
@@ -76,7 +76,7 @@ def _shrink_tiles(x: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
     for tiles in tile_batches(batch, rank, in_features):
         x_tiles = _gather(x, tiles.sources // (batch.rows // len(x))).float()
         for matrix, part in zip(a, hidden, strict=True):
-            product = _bmm(x_tiles, tiles.of(matrix).float())
+            product = aligned_bmm(x_tiles, tiles.of(matrix).float())
             if batch.scaling is not None:
                 product *= batch.scaling[tiles.slots, None, None]
             if batch.row_weights is not None:
@@ -94,7 +94,7 @@ def _expand_tiles(y: Tensor, hidden: Tensor, b: Sequence[Tensor], batch: Batch, 
         in_rank = tiles.in_rank[:, None]
         for matrix, part, columns in zip(b, hidden, result.split(out_features, 1), strict=True):
             hidden_tiles = _cleared(_gather(part, tiles.sources), in_rank)
-            delta = _bmm(hidden_tiles, _cleared(tiles.of(matrix), in_rank)).flatten(0, 1)
+            delta = aligned_bmm(hidden_tiles, _cleared(tiles.of(matrix), in_rank)).flatten(0, 1)
             if add:
                 delta += columns.index_select(0, tiles.targets)
             columns[tiles.targets] = delta.to(y.dtype)

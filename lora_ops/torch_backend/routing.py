@@ -29,14 +29,20 @@ def route_moe(
     slots: Tensor, topk_ids: Tensor, num_slots: int, num_experts: int, expert_map: Tensor | None = None
 ) -> Tensor:
     routing = slots.new_zeros(layout.moe_shape(len(slots), topk_ids.shape[1], num_slots), dtype=torch.int32)
-    slots, experts = slots.long()[:, None], topk_ids.long()
-    if expert_map is not None:
-        known = torch.where(_is_within(experts, len(expert_map)), experts, len(expert_map))
-        experts = F.pad(expert_map.long(), (0, 1), value=-1)[known]
-    has_adapter = _is_within(slots, num_slots) & _is_within(experts, num_experts)
+    slots, experts = slots.long()[:, None], local_experts(topk_ids, num_experts, expert_map)
+    has_adapter = _is_within(slots, num_slots) & (experts >= 0)
     groups = torch.where(has_adapter, experts * num_slots + slots, num_experts * num_slots)
     _fill(routing.view(-1), groups.flatten(), num_slots, num_experts, has_experts=True)
     return routing
+
+
+def local_experts(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> Tensor:
+    """-1 for a pair with no expert."""
+    experts = topk_ids.long()
+    if expert_map is not None:
+        known = torch.where(_is_within(experts, len(expert_map)), experts, len(expert_map))
+        experts = F.pad(expert_map.long(), (0, 1), value=-1)[known]
+    return torch.where(_is_within(experts, num_experts), experts, -1)
 
 
 def _is_within(ids: Tensor, count: int) -> Tensor:

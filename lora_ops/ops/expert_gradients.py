@@ -1,0 +1,139 @@
+"""The backward pass of `moe`, from ops that PyTorch traces. A name with `d_` is a gradient.
+
+Only the arguments are saved, so the first GEMM is run again. The second is not: a pair's weight has the
+gradient d_y . (W2 @ inner), which is (d_y @ W2) . inner, and d_y @ W2 is needed anyway.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fake_impls import checks
+from lora_ops.ops import activations
+from lora_ops.ops.autocast import without_autocast
+from lora_ops.ops.backward import Traced
+
+_ops = torch.ops.lora
+_WITHOUT_GRADIENT = ("w13_scale", "w2_scale", "adapters13.scaling", "adapters2.scaling")
+
+
+def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
+    x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, *optional = inputs
+    _, _, w13_scale, w2_scale, _, scaling13, _, scaling2, _ = optional
+    fixed = dict(zip(_WITHOUT_GRADIENT, (w13_scale, w2_scale, scaling13, scaling2), strict=True))
+    fixed |= {name: own for name, own in (("w13", w13), ("w2", w2)) if own.dtype == torch.float8_e4m3fn}
+    for name, tensor in fixed.items():
+        if tensor is not None and tensor.requires_grad:
+            raise ValueError(f"{name} requires grad, and has no gradient: pass {name}.detach()")
+    ctx.activation, ctx.slices = activation, [len(own) for own in (a13, b13, a2, b2)]
+    ctx.save_for_backward(x, w13, w2, slots, topk_ids, topk_weights, *optional, *a13, *b13, *a2, *b2)
+
+
+def backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("lora-ops has no second derivatives: leave out create_graph=True")
+    # The dispatcher drops trailing defaults.
+    needs = (*ctx.needs_input_grad, False, False, False)
+    with without_autocast(d_y.device):
+        found = _gradients(d_y, ctx.saved_tensors, ctx.slices, ctx.activation, needs)
+    return (*found, *[None] * len(needs))[: len(ctx.needs_input_grad)]
+
+
+def _gradients(
+    d_y: Tensor, saved: Sequence[Any], slices: list[int], activation: str, needs: Sequence[Any]
+) -> tuple[Any, ...]:
+    x, w13, w2, slots, topk_ids, topk_weights, bias13, bias2, w13_scale, w2_scale, expert_map = saved[:11]
+    scaling13, ranks13, scaling2, ranks2 = saved[11:15]
+    matrices = iter(saved[15:])
+    a13, b13, a2, b2 = (list(itertools.islice(matrices, count)) for count in slices)
+    needs_x, needs_w13, needs_w2, needs_a13, needs_b13, needs_a2, needs_b2 = needs[:7]
+    needs_weights, _, needs_bias13, needs_bias2 = needs[9:13]
+    dtype, experts, weights = x.dtype, w13.shape[0], topk_weights.float()[..., None]
+
+    def gemm(
+        rows: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, transposed: bool
+    ) -> Tensor:
+        return _ops._expert_gemm.default(rows, weight, bias, scale, topk_ids, expert_map, transposed)
+
+    if a13 or a2:
+        routing = _ops.route_moe.default(slots, topk_ids, (a13 or a2)[0].shape[0], experts, expert_map)
+    z = gemm(x, w13, bias13, w13_scale, False).float()
+    if a13:
+        hidden13 = _ops.shrink.default(x, a13, routing, scaling13, ranks13)
+        delta = _ops._expanded.default(hidden13, b13, routing, ranks13)
+        z += delta if len(b13) == 1 else activations.joined(activations.split(delta, "silu"), activation)
+    inner = activations.activated(z, activation).to(dtype)
+
+    d_inner = gemm(d_y, w2, None, w2_scale, True).float()  # as yet without the pairs' weights
+    d_a2, d_b2 = list[Any](), list[Any]()
+    if a2:
+        scaled, plain = Traced(routing, scaling2, ranks2), Traced(routing, None, ranks2)
+        d_hidden = plain.hidden_gradient([d_y], b2)
+        d_inner += scaled.input_gradient(d_hidden.to(dtype), a2)
+        d_a2 = _of_a(scaled, needs_a2, inner, d_hidden * weights, a2)
+        hidden = (
+            _ops.shrink.default(inner, a2, routing, scaling2, ranks2) * weights if any(needs_b2) else None
+        )
+        d_b2 = [None] if hidden is None else _of_b(plain, needs_b2, [d_y], hidden, b2)
+    d_weights = None
+    if needs_weights:
+        d_weights = (d_inner * inner).sum(-1)
+        if bias2 is not None:
+            d_weights += gemm(d_y, bias2[:, None], None, None, False)[..., 0]
+        d_weights = d_weights.to(topk_weights.dtype)
+
+    d_z = activations.gradient(d_inner * weights, z, activation).to(dtype)
+    d_x, d_a13, d_b13 = gemm(d_z, w13, None, w13_scale, True) if needs_x else None, [], []
+    if a13:
+        scaled, plain = Traced(routing, scaling13, ranks13), Traced(routing, None, ranks13)
+        columns = activations.split(d_z, activation, len(b13))
+        d_hidden = plain.hidden_gradient(columns, b13)
+        d_a13, d_b13 = (
+            _of_a(scaled, needs_a13, x, d_hidden, a13),
+            _of_b(plain, needs_b13, columns, hidden13, b13),
+        )
+        if d_x is not None:
+            d_x += scaled.input_gradient(d_hidden.to(dtype), a13)
+
+    d_w13 = d_w2 = d_bias13 = d_bias2 = None
+    if needs_w13 or needs_w2 or needs_bias13 or needs_bias2:
+        steps = Traced(
+            _ops.route_moe.default(torch.zeros_like(slots), topk_ids, 1, experts, expert_map), None, None
+        )
+        d_pairs, ones = (d_y[:, None] * weights).to(dtype), d_z.new_ones((*topk_ids.shape, 1))
+        d_w13 = _by_expert(steps, d_z, x, experts) if needs_w13 else None
+        d_w2 = _by_expert(steps, d_pairs, inner, experts) if needs_w2 else None
+        d_bias13 = _by_expert(steps, ones, d_z, experts)[:, 0] if needs_bias13 else None
+        d_bias2 = _by_expert(steps, ones, d_pairs, experts)[:, 0] if needs_bias2 else None
+    d_x = None if d_x is None else d_x.sum(1)
+    return d_x, d_w13, d_w2, d_a13, d_b13, d_a2, d_b2, None, None, d_weights, None, d_bias13, d_bias2
+
+
+def _of_a(steps: Traced, needs: Sequence[bool], x: Tensor, d_hidden: Tensor, a: list[Tensor]) -> list[Any]:
+    return [
+        steps.weight_gradient(x, part.to(x.dtype), [matrix], False)[0] if need else None
+        for need, part, matrix in zip(needs, d_hidden.split(1), a, strict=True)
+    ]
+
+
+def _of_b(
+    steps: Traced, needs: Sequence[bool], d_y: Sequence[Tensor], hidden: Tensor, b: list[Tensor]
+) -> list[Any]:
+    return [
+        steps.weight_gradient(own, part.to(own.dtype), [matrix.mT], True)[0] if need else None
+        for need, own, part, matrix in zip(needs, d_y, hidden.split(1), b, strict=True)
+    ]
+
+
+def _by_expert(steps: Traced, left: Tensor, right: Tensor, experts: int) -> Tensor:
+    """Each expert's sum of outer(left, right) over its pairs: A's gradient, for a rank of left's width."""
+    parts = []
+    for part in left.split(checks.MAX_RANK, -1):
+        shape = (1, experts, part.shape[-1], right.shape[-1])
+        parts.append(
+            steps.weight_gradient(right, part[None], [right.new_empty(()).expand(shape)], False)[0, 0]
+        )
+    return torch.cat(parts, 1)

@@ -1,0 +1,66 @@
+"""A whole expert layer in float32. The base GEMMs go by tiles, as the adapters of a single slot would."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_ops.ops import activations, fp8
+from lora_ops.ops.autocast import without_autocast
+from lora_ops.ops.expert_layer import Assignment, ExpertLayer, Projection
+from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.torch_backend.forward import aligned_bmm, run
+from lora_ops.torch_backend.routing import local_experts, route_moe, tile_batches
+from lora_ops.tuning.configs import Op
+
+
+def _base(x: Tensor, projection: Projection, assignment: Assignment, transposed: bool = False) -> Tensor:
+    """Float32 [pairs, N], zero for a pair with no expert."""
+    (slots, topk_ids, expert_map, _, experts), (weight, bias, scale, *_) = assignment, projection
+    batch = batch_of(route_moe(torch.zeros_like(slots), topk_ids, 1, experts, expert_map), 0, [weight[None]])
+    _, out_features, in_features = (weight.mT if transposed else weight).shape
+    result = x.new_zeros((batch.rows + 1, out_features), dtype=torch.float32)
+    for tiles in tile_batches(batch, max(1, out_features), in_features):
+        own = tiles.experts % experts
+        # Not every device can index FP8.
+        matrices = (
+            weight.index_select(0, own) if scale is None else weight.view(torch.uint8)[own].view(weight.dtype)
+        )
+        matrices = fp8.dequantized(matrices, None if scale is None else scale[own], torch.float32).float()
+        rows = x[tiles.sources // (batch.rows // len(x))].float()
+        products = aligned_bmm(rows, matrices.mT if transposed else matrices)
+        result[tiles.targets] = (products if bias is None else products + bias[own, None]).flatten(0, 1)
+    return result[:-1]
+
+
+def expert_gemm(x: Tensor, projection: Projection, assignment: Assignment, transposed: bool) -> Tensor:
+    with without_autocast(x.device):
+        return _base(x, projection, assignment, transposed).to(x.dtype)
+
+
+def _projected(x: Tensor, projection: Projection, layer: ExpertLayer, routing: Any) -> Tensor:
+    result = _base(x, projection, layer.assignment)
+    if projection.a and result.numel():
+        columns = activations.split(result, layer.activation, len(projection.a))
+        for y, a, b in zip(columns, projection.a, projection.b, strict=True):
+            batch = batch_of(routing, 0, [a, b], projection.scaling, projection.ranks)
+            run(Operands(Op.ADD, batch, [a], [b], x, y), {})
+    return result
+
+
+def moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor:
+    x, gate_up, down, activation, (slots, topk_ids, expert_map, num_slots, experts), topk_weights = layer
+    with without_autocast(x.device):
+        routing = route_moe(slots, topk_ids, num_slots, experts, expert_map) if num_slots else None
+        inner = activations.activated(_projected(x, gate_up, layer, routing), activation).to(x.dtype)
+        outputs = _projected(inner, down, layer, routing).unflatten(0, topk_ids.shape)
+        weights = topk_weights.masked_fill(local_experts(topk_ids, experts, expert_map) < 0, 0)
+        y = torch.zeros_like(outputs[:, 0], memory_format=torch.contiguous_format)
+        for part in (outputs * weights[..., None]).unbind(1):
+            y += part
+        return y.to(x.dtype)
+
+
+def explain_moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
+    return [{"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None}]

@@ -1,0 +1,252 @@
+"""`moe`: its values, the ops' guarantees, its gradients and its checks."""
+
+import pytest
+import torch
+from hypothesis import given as for_all
+from hypothesis import settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
+
+import lora_ops
+from fake_impls.expert_layer import ACTIVATIONS
+from lora_ops import Adapters, reference
+from tests.support.back_ends import call_on
+from tests.support.expert_layers import assert_right, make_experts, mapped, op_arguments
+from tests.support.layers import DTYPES, LAYOUTS, cycle, relaid
+from tests.support.oracle import assert_same_bits
+
+SCALES = ["tensor", "channel", "block"]
+
+
+def batches(device):
+    """Sizes whose pairs are not sorted, and sorted. A GPU also gets those of its taller tiles."""
+    return (2, 9) if device == "cpu" else (2, 70, 700)
+
+
+@pytest.mark.parametrize(
+    ("activation", "slices"), [*((name, 2) for name in ACTIVATIONS), ("silu", 1), ("swiglu_oai", 1)]
+)
+def test_each_activation(device, activation, slices):
+    slots = cycle(9 if device == "cpu" else 700, 0, -1, 2, 1)
+    assert_right(
+        make_experts(device, slots, activation=activation, slices=slices, biased=True, ranks=[16, 3, 9])
+    )
+
+
+@pytest.mark.parametrize("missing", [["adapters13"], ["adapters2"], ["adapters13", "adapters2"]])
+def test_adapters_on_one_gemm_or_none(device, missing):
+    assert_right(make_experts(device) | dict.fromkeys(missing))
+
+
+@pytest.mark.parametrize("shared", ["a", "b"])
+def test_a_or_b_shared_by_all_experts(device, shared):
+    assert_right(make_experts(device, shared=shared))
+
+
+@pytest.mark.parametrize("scales", SCALES)
+@pytest.mark.parametrize("tokens", [2, 5, pytest.param(700, marks=pytest.mark.gpu)])
+def test_fp8_weights(device, scales, tokens):
+    if device == "cpu" and tokens > 5:
+        pytest.skip("for a GPU's taller tiles")
+    inner = 144 if tokens == 2 else 192
+    given = make_experts(
+        device, cycle(tokens, 0, -1, 2), 272, inner, 2 if tokens == 5 else 4, scales=scales, biased=True
+    )
+    assert_right(given)
+
+
+def test_the_adapters_see_their_inputs_unquantised(device):
+    given = make_experts(device, [0, 1], scales="channel")
+    given |= {name: torch.zeros_like(given[name]) for name in ("w13", "w2")}
+    plain = {name: given[name].to(given["x"].dtype) for name in ("w13", "w2")}
+    assert_right(given | plain | {"w13_scale": None, "w2_scale": None}, lora_ops.moe(**given))
+
+
+@pytest.mark.parametrize("experts", [4, 128])
+def test_one_expert_gets_every_token(device, experts):
+    tokens = 20 if device == "cpu" or experts == 128 else 3000
+    slots, sizes = cycle(tokens, 0, 1, -1, 2), {"hidden": 16, "inner": 8}
+    assert_right(make_experts(device, slots, experts=experts, topk_ids=[3, 3] * tokens, **sizes))
+
+
+@pytest.mark.parametrize("experts", [4, 32])
+@pytest.mark.parametrize("expert_map", [None, [2, -1, 0, 99, 3]])
+def test_bad_ids_add_nothing(device, experts, expert_map):
+    ids = [0, -1, 1 << 32, 2, 99, -(1 << 40), 1, 3, 4, 4]
+    slots = [0, 3, 1, -7, 1 << 32]
+    given = make_experts(device, slots, experts=experts, topk_ids=ids, expert_map=expert_map, biased=True)
+    given["topk_weights"][2] = torch.nan
+    y = lora_ops.moe(**given)
+    assert not y[2].any()
+    assert_right(given, y)
+
+
+@pytest.mark.parametrize("sizes", [{"slots": []}, {"hidden": 0}, {"inner": 0}])
+def test_empty_sizes(device, sizes):
+    assert_right(make_experts(device, biased=True, **sizes))
+
+
+@pytest.mark.parametrize(("layout", "dtype"), list(zip(LAYOUTS[1:], [*DTYPES, DTYPES[0]], strict=True)))
+def test_any_strides_and_dtype(device, layout, dtype):
+    given = make_experts(device, dtype=dtype, ranks=[16, 5, 0], biased=True, expert_map=[3, -1, 0, 2, 1])
+    assert_right(given, lora_ops.moe(**mapped(lambda tensor: relaid(tensor, layout), given)))
+
+
+@settings(max_examples=settings().max_examples // 2)
+@for_all(data=st.data())
+def test_any_layer(device, data):
+    rank = data.draw(st.sampled_from([1, 8, 20, 40]))
+    assert_right(
+        make_experts(
+            device,
+            data.draw(st.lists(st.integers(-1, 3), min_size=1, max_size=12)),
+            hidden=data.draw(st.integers(16, 70)),
+            inner=data.draw(st.integers(16, 40)),
+            experts=data.draw(st.sampled_from([1, 3, 16])),
+            top_k=data.draw(st.integers(1, 3)),
+            rank=rank,
+            ranks=data.draw(st.none() | st.lists(st.integers(-1, rank + 1), min_size=3, max_size=3)),
+            slices=data.draw(st.integers(1, 2)),
+            dtype=data.draw(st.sampled_from(DTYPES)),
+            activation=data.draw(st.sampled_from(ACTIVATIONS)),
+            biased=data.draw(st.booleans()),
+        )
+    )
+
+
+@pytest.mark.parametrize("scales", [None, "block"])
+def test_a_rows_bits_are_its_own(device, scales):
+    """The other rows change their input, expert and slot, and their adapters are not finite."""
+    for tokens in batches(device):
+        sizes = {"rank": 32, "ranks": [32, 20, 5]} if device == "cuda" else {"ranks": [16, 12, 5]}
+        given = make_experts(device, cycle(tokens, 1, 0, -1, 2, 1, 0), scales=scales, **sizes)
+        before, is_kept = lora_ops.moe(**given), (given["slots"] == 1) | (given["slots"] == -1)
+        given["topk_ids"][~is_kept] = given["topk_ids"][0].clone()
+        given["slots"][~is_kept] = 2 - given["slots"][~is_kept]
+        for poison in (torch.nan, torch.inf):
+            for adapters in (given["adapters13"], given["adapters2"]):
+                adapters.b[-1][::2, :, :, 1] = poison
+            y = lora_ops.moe(**given)
+            assert_same_bits(y[is_kept], before[is_kept])
+            assert not y[~is_kept].isfinite().any()
+            given["x"][~is_kept] = given["adapters13"].a[0][::2] = given["adapters2"].a[0][::2] = poison
+
+
+def test_a_row_with_no_adapter_has_the_bits_of_a_batch_with_none(device):
+    for tokens in batches(device):
+        given = make_experts(device, cycle(tokens, -1, 0, 2))
+        plain = lora_ops.moe(**given | {"slots": torch.full_like(given["slots"], -1)})
+        assert_same_bits(lora_ops.moe(**given)[::3], plain[::3])
+
+
+def test_nothing_is_read_on_the_host():
+    given = make_experts("cpu", scales="block", expert_map=[0, 1, -1], biased=True, ranks=[1, 2, 3])
+    y = call_on("pytorch", "moe", **op_arguments(mapped(lambda tensor: tensor.to("meta"), given)))
+    assert y.shape == given["x"].shape
+
+
+def trained(given, names):
+    leaves = [
+        leaf
+        for name in names
+        for leaf in tree_leaves((given[name] or [])[:2] if "adapters" in name else given[name])
+    ]
+    return [leaf.requires_grad_() for leaf in leaves if leaf is not None]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "swiglu_oai", "biased": True, "ranks": [16, 0, 5], "expert_map": [2, -1, 0, 1]},
+        {"activation": "silu", "slices": 1, "shared": "a", "dtype": torch.bfloat16},
+        {"activation": "gelu", "scales": "block", "hidden": 144},
+        {"activation": "gelu_tanh", "scales": "channel", "shared": "b"},
+        {"activation": "relu2", "scales": "tensor", "biased": True},
+    ],
+    ids=lambda options: options["activation"],
+)
+def test_gradients(device, options):
+    given = make_experts(device, (0, -1, 2), **{"dtype": torch.float32, "experts": 3} | options)
+    untrained = lora_ops.moe(**given)
+    names = ["x", "topk_weights", "adapters13", "adapters2", "bias13", "bias2"]
+    leaves = trained(given, names + ["w13", "w2"] * ("scales" not in options))
+    y = lora_ops.moe(**given)
+    assert_same_bits(y.detach(), untrained)
+    d_y = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
+    expected = torch.autograd.grad(reference.moe(**given), leaves, d_y.double())
+    limit = 1e-5 if y.dtype == torch.float32 else 0.02
+    for found, wanted in zip(torch.autograd.grad(y, leaves, d_y), expected, strict=True):
+        assert (found - wanted).float().norm() <= limit * wanted.float().norm()
+
+
+@pytest.mark.parametrize("name", ["x", "topk_weights", "adapters13", "adapters2", "w2"])
+def test_one_gradient_alone(name):
+    given = make_experts("cpu", hidden=520, dtype=torch.float32)
+    given |= {other: None for other in ("adapters13", "adapters2") if other != name}
+    leaves = trained(given, [name])
+    found, expected = (
+        torch.autograd.grad(call(**given).square().sum(), leaves) for call in (lora_ops.moe, reference.moe)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_training_compiles_once_and_follows_autocast():
+    compiled = torch.compile(lora_ops.moe, fullgraph=True, backend="aot_eager")
+    for tokens in (5, 40):
+        given = make_experts("cpu", cycle(tokens, 0, -1, 2), dtype=torch.float32, biased=True)
+        leaves = trained(given, ["x", "topk_weights", "adapters13", "adapters2", "w2", "bias13"])
+        for name in ("x", "slots", "topk_ids", "topk_weights"):
+            torch._dynamo.mark_dynamic(given[name], 0)
+        with (
+            torch.autocast("cpu"),
+            torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"),
+        ):
+            results = lora_ops.moe(**given), compiled(**given)
+        assert results[0].dtype == torch.bfloat16
+        assert_same_bits(*(y.detach() for y in results))
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y.sum(), leaves) for y in results), rtol=0.02, atol=0.02
+        )
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+A2, B2, FP8 = zeros(3, 4, 16, 24), zeros(3, 4, 48, 16), zeros(4, 48, 24, dtype=torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"activation": "swish"}, ValueError, "activation must be one of .* got 'swish'"),
+        ({"activation": torch.relu}, TypeError, "activation must be a string"),
+        ({"activation": "relu2"}, ValueError, r"w13 must be \[E, I, H\] for 'relu2'"),
+        ({"x": zeros(1, 5, 48)}, ValueError, r"x must be \[T, H\]"),
+        ({"x": zeros(5, 40)}, ValueError, r"w2 must be \[E, H of x, I\] = \[4, 40, 24\]"),
+        ({"w13": zeros(3, 48, 48)}, ValueError, r"w13 must be .* = \[4, 48, 48\], got \[3, 48, 48\]"),
+        ({"w2": zeros(48, 24)}, ValueError, r"w2 must be \[E, H, I\]"),
+        ({"w2": zeros(4, 48, 24).half()}, TypeError, "w2 must be torch.bfloat16"),
+        ({"w2": FP8}, TypeError, "needs a w2_scale"),
+        ({"w2": FP8, "w2_scale": torch.ones(4, 48)}, ValueError, r"w2_scale must be \[E\] = \[4\], or"),
+        ({"w2": FP8, "w2_scale": torch.ones(4).requires_grad_()}, ValueError, "w2_scale requires grad"),
+        ({"w13_scale": torch.ones(4)}, TypeError, "w13 must be torch.float8_e4m3fn"),
+        ({"bias13": zeros(48)}, ValueError, "bias13 must be"),
+        ({"bias2": zeros(4, 24)}, ValueError, "bias2 must be"),
+        ({"adapters2": ([A2], [B2])}, TypeError, "adapters2 must be a lora_ops.Adapters or None"),
+        ({"adapters2": Adapters([A2, A2], [B2, B2])}, ValueError, "adapters2 must have 1 slice"),
+        ({"adapters2": Adapters([A2[:2]], [B2[:2]])}, ValueError, "adapters2 must have 3 slots"),
+        ({"adapters2": Adapters([A2[:, :2]], [B2])}, ValueError, r"adapters2.a\[0\] must be \[L, E or 1"),
+        ({"adapters2": Adapters([A2], [B2[..., :8]])}, ValueError, r"adapters2.b\[0\] must be"),
+        ({"adapters2": Adapters([A2], [B2], torch.ones(2))}, ValueError, "adapters2.scaling must be"),
+        ({"adapters13": Adapters([A2], [B2])}, ValueError, r"adapters13.a\[0\] must be"),
+        ({"slots": zeros(4, dtype=torch.int32)}, ValueError, "slots must be"),
+        ({"slots": zeros(5)}, TypeError, "slots must be int32 or int64"),
+        ({"topk_ids": zeros(4, 2, dtype=torch.int32)}, ValueError, "topk_ids must be"),
+        ({"topk_weights": zeros(5, 3)}, ValueError, "topk_weights must be"),
+        ({"expert_map": zeros(4)}, TypeError, "expert_map must be int32 or int64"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(changes, error, message):
+    with pytest.raises(error, match=message):
+        lora_ops.moe(**make_experts("cpu") | changes)

@@ -160,6 +160,11 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def hook_of(handle: Any) -> Callable[..., Any]:
+    """The function that a `RemovableHandle` would remove."""
+    return handle.hooks_dict_ref()[handle.id]
+
+
 def drop_forward_hooks(module: torch.nn.Module) -> None:
     """For a shallow copy, which would otherwise share its original's."""
     module._forward_hooks, module._forward_pre_hooks = {}, {}

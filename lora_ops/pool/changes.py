@@ -1,6 +1,5 @@
 """Notices changes to the model that would make an adapter silently wrong."""
 
-import operator
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -12,18 +11,13 @@ from lora_ops.pool.slots.choice import Choice
 
 
 class _Members:
-    """Some entries of some dicts. Each model call compares them, so no loop of ours does."""
+    """The entries that some dicts have now."""
 
-    def __init__(self, tables: Iterable[dict[str, object]]) -> None:
-        found = [(table, name) for table in tables for name in table]
-        self._tables, self._names = [table for table, _ in found], [name for _, name in found]
-        self._members = list(self._now())
-
-    def _now(self) -> Iterable[object]:
-        return map(dict.get, self._tables, self._names)
+    def __init__(self, tables: Iterable[Mapping[str, object]]) -> None:
+        self._entries = [(table, name, member) for table in tables for name, member in table.items()]
 
     def have_changed(self) -> bool:
-        return any(map(operator.is_not, self._now(), self._members))
+        return any(table.get(name) is not member for table, name, member in self._entries)
 
 
 class ReplacedLayers:

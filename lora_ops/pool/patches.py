@@ -32,6 +32,13 @@ def has_pool(model: nn.Module) -> bool:
     return any(_PATCHED in vars(module) for module in model.modules())
 
 
+def decompress(model: nn.Module) -> None:
+    """compressed-tensors would do it in the first call, and rebind every `forward`, ours included."""
+    for module in list(model.modules()):
+        if handle := vars(module).get("ct_decompress_hook"):
+            _compat.hook_of(handle)(module, ())
+
+
 def patch(module: nn.Module, name: str, value: object) -> None:
     vars(module).setdefault(_PATCHED, {}).setdefault(name, vars(module).get(name))
     vars(module)[name] = value

@@ -15,7 +15,7 @@ from lora_ops.pool import merging
 from lora_ops.pool.changes import BaseWeights
 from lora_ops.pool.layers.targets import select
 from lora_ops.pool.model import AdaptedModel
-from lora_ops.pool.patches import has_pool
+from lora_ops.pool.patches import decompress, has_pool
 from lora_ops.pool.peft import files, tensors, writer
 from lora_ops.pool.peft.config import parse
 from lora_ops.pool.peft.patterns import PatternError
@@ -57,6 +57,7 @@ def attach(
     model = getattr(model, "_orig_mod", model)
     if has_pool(model):
         raise ValueError("the model, or a part of it, already has a pool attached: detach that first")
+    decompress(model)
     pool = Pool(AdaptedModel(model, select(model, targets, max_rank), num_slots, max_rank))
     _log.info("attached %r", pool)
     return pool

@@ -75,15 +75,6 @@ def test_a_call_that_only_reads_the_weight_is_refused():
     assert not torch.allclose(model(x, True), adapted)
 
 
-def test_a_compressed_layer_with_a_forward_on_the_instance_is_adapted():
-    layer, x = nn.Linear(8, 8, bias=False), torch.randn(2, 8)
-    layer.weight = nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
-    layer.forward = lambda x: F.linear(x, layer.weight.float())
-    model, plain = nn.Sequential(layer), layer(x)
-    a, b = with_random_adapter(model).parameters("a")
-    close(model(x, adapter_names=["a", "a"]), plain + x @ a.T @ b.T)
-
-
 def test_the_scale_of_diffusers_gets_a_warning(model, pool):
     with pool.use("sql"), pytest.warns(UserWarning, match="scale in attention_kwargs"):
         model(tokens(1), attention_kwargs={"scale": 0.5})

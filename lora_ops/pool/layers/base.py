@@ -33,6 +33,8 @@ class Layer:
         self.selection: Selection
         self._parameter_names = list(inspect.signature(self.original).parameters)
         self._is_hooked = "forward" in vars(module)  # as by accelerate
+        # accelerate's only moves tensors, but another may compute anything.
+        self.has_foreign_forward = self._is_hooked and not hasattr(module, "_hf_hook")
         self.device = next(iter((*module.parameters(), *module.buffers()))).device
 
     def loras(self) -> list[LoraSlots]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fake_impls import checks
-from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink
+from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink, with_lora
 from lora_ops.pool.layers import token_rows
 from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
 from lora_ops.pool.layers.lora_weights import LoraSlots
@@ -130,9 +130,25 @@ class OwnForward(MatrixLayer):
         raise ValueError(f"{self.path} has a forward of its own, so its weight cannot be replaced")
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
-        x, y = inputs[0], base()
-        if isinstance(y, Tensor) and y.shape == (*x.shape[:-1], self.lora.out_features):
-            return self.affine(rows, _add_lora(self, rows, y, x) if self.needs("rank") else y)
+        x, has_lora = inputs[0], self.needs("rank")
+        shape, results = (*x.shape[:-1], self.lora.out_features), []
+
+        def fits(y: Any) -> bool:
+            return isinstance(y, Tensor) and y.shape == shape and y.dtype == x.dtype
+
+        def checked(_: Tensor) -> Tensor:
+            """A result that `with_lora` cannot add onto is kept from it."""
+            results.append(y := base())
+            return y if fits(y) else x.new_zeros(shape)
+
+        if has_lora and (x.shape[-1], x.dtype) == (self.lora.in_features, self.lora.dtype):
+            total, y = with_lora(checked, x, self.adapters(self.lora), rows.routing()), results[0]
+            if fits(y):
+                return self.affine(rows, total)
+        else:
+            y = base()
+        if isinstance(y, Tensor) and y.shape == shape:
+            return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
         if self.is_used():
             raise ValueError(f"{self.path} cannot be adapted: it returns more than a linear layer's product")
         return y

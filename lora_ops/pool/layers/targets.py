@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fake_impls import checks
-from lora_ops.pool.layers import parents
+from lora_ops.pool.layers import fp8, parents
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import DOWN, Experts, first_weight
@@ -38,8 +38,8 @@ def layer_at(model: nn.Module, path: str, max_rank: int) -> Layer:
         return Embedding(path, module, max_rank)
     _check_called(model, path)
     weight = getattr(module, "weight", None)
-    # As compressed-tensors leaves a layer: a narrow weight, and a forward on the instance that widens it.
-    is_compressed = "forward" in vars(module) and isinstance(weight, Tensor) and weight.element_size() == 1
+    # compressed-tensors keeps the class, and quantises in a forward that it puts on the instance.
+    is_compressed = hasattr(module, "quantization_scheme")
     if type(module).forward is nn.Linear.forward and _is_plain(weight) and not is_compressed:
         _check_weight(weight)
         return Linear(path, module, max_rank)
@@ -50,7 +50,8 @@ def layer_at(model: nn.Module, path: str, max_rank: int) -> Layer:
         is_leaf and hasattr(module, "in_features") and hasattr(module, "out_features")
     ):
         _check_present(*module.parameters(), *module.buffers())
-        return OwnForward(path, module, max_rank, _activations_dtype(module, model))
+        quantised = fp8.Fp8Linear if fp8.is_known(module) else OwnForward
+        return quantised(path, module, max_rank, _activations_dtype(module, model))
     if (
         is_leaf
         and isinstance(weight, Tensor)
@@ -137,10 +138,13 @@ def _check_experts(module: Any) -> None:
 
 
 def _activations_dtype(module: nn.Module, model: nn.Module) -> torch.dtype:
-    """A quantised weight does not tell, but the model's other parameters do."""
+    """A quantised weight does not tell, but the model's other weights do. Scales may be in float32."""
     for owner in (module, model):
-        for parameter in owner.parameters():
-            if _is_plain(parameter) and parameter.dtype in checks.FLOAT_DTYPES and parameter.dim() > 1:
+        for name, parameter in owner.named_parameters():
+            is_matrix = (
+                _is_plain(parameter) and parameter.dim() > 1 and "scale" not in name.rpartition(".")[2]
+            )
+            if is_matrix and parameter.dtype in checks.FLOAT_DTYPES:
                 return parameter.dtype
     return getattr(module, "compute_dtype", None) or torch.float32
 

@@ -14,11 +14,18 @@ from tests.support.back_ends import DEVICES
 WIDTH = 8
 
 
+class Layers(nn.ModuleList):
+    def forward(self, x, between=lambda: None):
+        first = self[0](x)
+        between()
+        return torch.cat([first, self[1](x)], 1)
+
+
 class Served:
     """Two layers that give zero, and adapters whose result shows their number, rank and layers."""
 
     def __init__(self, num_slots, device="cpu"):
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False, device=device) for _ in range(2))
+        self.layers = Layers(nn.Linear(WIDTH, WIDTH, bias=False, device=device) for _ in range(2))
         for layer in self.layers:
             nn.init.zeros_(layer.weight)
         self.pool, self.numbers = lora_ops.attach(self.layers, num_slots, 4), {None: 0}
@@ -36,10 +43,17 @@ class Served:
         x = torch.ones(len(names), 1, WIDTH, device=self.device)
         with torch.no_grad():
             came = torch.cat([layer(x) for layer in self.layers], 1).cpu()
-        expected = torch.zeros_like(came)
+        assert torch.equal(came, self.expected(names))
+
+    def expected(self, names):
+        expected = torch.zeros(len(names), 2, WIDTH)
         for row, number in zip(expected, map(self.numbers.get, names), strict=True):
             row[: 1 + number % 2, : 1 + number % 4] = number
-        assert torch.equal(came, expected)
+        return expected
+
+    @torch.no_grad()
+    def call(self, sequences=1, **arguments):
+        return self.layers(torch.ones(sequences, 1, WIDTH, device=self.device), **arguments).cpu()
 
     def serve(self, names):
         with self.pool.use(names):

@@ -14,11 +14,12 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from lora_ops.kernels import bundles, device, persistent_gemm
+from lora_ops.kernels import bundles, device
 from lora_ops.kernels.bundles import Scales, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.launch import launch
-from lora_ops.kernels.persistent_gemm import Problem, persistent_gemm_kernel
+from lora_ops.kernels.persistent import ring
+from lora_ops.kernels.persistent.kernel import REGISTERS, persistent_gemm_kernel
 from lora_ops.kernels.quantize import base_input
 from lora_ops.kernels.shrink import Room, launch_shrink, new_hidden
 from lora_ops.kernels.strategy import Plan, Strategy, Values
@@ -27,7 +28,7 @@ from lora_ops.tuning import heuristics
 from lora_ops.tuning.arithmetic import cdiv, power_of_two
 from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape, Target
 
-_TILE_ROWS, _STORE_COLUMNS = persistent_gemm.TILE_ROWS.value, persistent_gemm.STORE_COLUMNS.value
+_TILE_ROWS, _STORE_COLUMNS = ring.TILE_ROWS.value, ring.STORE_COLUMNS.value
 _STAGE_BYTES = 128
 # An H100's rates, for one multiprocessor. Only their ratios matter.
 _OPERATIONS_PER_US = 5.6e6
@@ -82,8 +83,8 @@ def launch_gemm(
         _tiles_of(weight.T, depth, half) if is_transposed else _tiles_of(weight, half, depth),
         operands.bias, scales, bundles.lora_b(operands.b), bundles.routing(batch),
         batch.num_slots, schedule.whole_tiles,
-        Problem(*map(constant, (in_features, out_features, is_transposed, sums_slices))),
-        bundles.kernel_config(config), num_warps=4, maxnreg=168, launch_pdl=pdl,
+        ring.Problem(*map(constant, (in_features, out_features, is_transposed, sums_slices))),
+        bundles.kernel_config(config), num_warps=4, maxnreg=REGISTERS.value, launch_pdl=pdl,
     )  # fmt: skip
 
 
@@ -119,8 +120,8 @@ class PersistentLinear(Strategy):
             2 * cdiv(shape.rows, _TILE_ROWS) * cdiv(sum(shape.out_features), 256) <= target.multiprocessors
         )
         if is_small or shape.quantization == "fp8_block":
-            return Config(block_size_n=128, group_size_m=8, num_stages=6, split=1)
-        return Config(block_size_n=256, group_size_m=8, num_stages=4, split=1)
+            return Config(block_size_n=128, group_size_m=8, num_stages=6, split=2)
+        return Config(block_size_n=256, group_size_m=8, num_stages=4, split=2)
 
     @classmethod
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:

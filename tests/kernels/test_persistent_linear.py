@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lora_ops
-from lora_ops.kernels import bundles, persistent_gemm
+from lora_ops.kernels import bundles
+from lora_ops.kernels.persistent import ring
 from lora_ops.kernels.persistent_linear import PersistentLinear, schedule_of
 from lora_ops.kernels.shrink import Room, launch_shrink, new_hidden
 from lora_ops.kernels.strategy import Plan
@@ -26,7 +27,7 @@ tl = triton.language
 
 @triton.jit
 def origins_kernel(origins, schedule, N: tl.constexpr, config):
-    row, column = persistent_gemm.tile_origin(tl.program_id(0), schedule, N, config)
+    row, column = ring.tile_origin(tl.program_id(0), schedule, N, config)
     tl.store(origins + 2 * tl.program_id(0), row)
     tl.store(origins + 2 * tl.program_id(0) + 1, column)
 
@@ -45,9 +46,7 @@ def test_the_tiles_cover_y_and_none_overhangs_a_tall_one(rows, outputs, width, g
     origins, covered = torch.empty(schedule.tiles, 2, dtype=torch.int32), torch.zeros(rows, outputs)
     with running_on("interpreter"):
         config = bundles.kernel_config(Config(block_size_n=width, group_size_m=group))
-        origins_kernel[(schedule.tiles,)](
-            origins, persistent_gemm._Schedule(rows, *schedule[1:]), outputs, config
-        )
+        origins_kernel[(schedule.tiles,)](origins, ring.Schedule(rows, *schedule[1:]), outputs, config)
     for tile, (row, column) in enumerate(origins.tolist()):
         assert 0 <= row <= max(rows - 128, 0)
         covered[

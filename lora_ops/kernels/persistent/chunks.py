@@ -1,0 +1,204 @@
+"""The chunks of a tile's expand: which they are, and their hidden and B.
+
+A zero times a NaN would reach the neighbours. So every chunk of B is checked, and a bad one is replaced
+with zeros, and its owners' hidden with NaN.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fake_impls import layout
+from lora_ops.kernels.bundles import LoraB, Partials, Routing
+from lora_ops.kernels.expand import slice_of_b
+from lora_ops.kernels.persistent.ring import (
+    CHUNK_RANKS,
+    ONE_TO_A_THREAD,
+    TILE_ROWS,
+    Problem,
+    is_column_major,
+)
+from lora_ops.kernels.schedule import in_runs, load_slot
+
+_RANK_BITS = gl.constexpr(10)
+NO_ADAPTER = gl.constexpr(1 << 30)
+_ROW_WORDS, _SLOT_WORDS = gl.constexpr(layout.ROW_WORDS), gl.constexpr(layout.SLOT_WORDS)
+# The slots are held twice: whole in every warp, to list the adapters, and a row to a thread, for hidden.
+_WHOLE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+_BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [4, 1], [1, 0]))
+
+
+class Chunk(NamedTuple):
+    s: gl.tensor
+    key: gl.tensor  # a slot and its rank, or NO_ADAPTER past the tile's last chunk
+    first_rank: gl.tensor
+
+
+class Tile(NamedTuple):
+    first_row: gl.tensor
+    first_column: gl.tensor
+    width: gl.tensor
+    last_slice: gl.tensor
+    slots: gl.tensor
+    keys: gl.tensor  # of its rows
+    first_key: gl.tensor
+
+
+@gluon.constexpr_function
+def _in_vectors(columns: int, b_strides: tuple[tuple[int, ...], ...]) -> gl.BlockedLayout:
+    """For a chunk of B. Each thread has runs of 16 bytes."""
+    if is_column_major(b_strides):
+        return gl.BlockedLayout([8, 1], [columns // 8, 256 // columns], [1, 4], [0, 1])
+    return gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
+
+
+@gluon.jit
+def load_slots(routing: Routing, rows: gl.tensor, num_slots: gl.tensor, first_row: gl.tensor) -> gl.tuple:
+    """A tile's rows' slots in both layouts, from the routing's last words. They are not checked against L."""
+    if routing.capacity is None:
+        places = rows
+    else:
+        places = routing.capacity
+    slots = routing.words + (_ROW_WORDS - 1) * places + _SLOT_WORDS * (num_slots + 1)
+    whole = first_row + gl.arange(0, TILE_ROWS, _WHOLE)
+    by_row = first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))
+    return gl.load(slots + whole, whole < rows, -1), gl.load(slots + by_row, by_row < rows, -1)
+
+
+@gluon.jit
+def _following(keys: gl.tensor, key: gl.tensor) -> gl.tensor:
+    return gl.min(gl.where(keys > key, keys, NO_ADAPTER), 0)
+
+
+@gluon.jit
+def _columns_of_b(b: LoraB, slot: gl.tensor, s: gl.tensor, column: gl.tensor, problem: Problem) -> gl.tuple:
+    """Where y's columns start in one slice of B, the stride along the ranks, and which columns it has."""
+    matrix, column_stride, rank_stride, offset, size = slice_of_b(b, (slot, gl.to_tensor(0)), s)
+    if not problem.sums_slices:
+        column -= offset
+    return matrix + column.to(gl.int64) * column_stride, rank_stride, (column >= 0) & (column < size)
+
+
+@gluon.jit
+def next_chunk(chunk: Chunk, tile: Tile) -> Chunk:
+    """By slice, then slot, then rank. So a row's sum has the same order among any neighbours."""
+    goes_on = chunk.first_rank + CHUNK_RANKS < chunk.key % (1 << _RANK_BITS)
+    key = gl.where(goes_on, chunk.key, _following(tile.keys, chunk.key))
+    wraps = (key == NO_ADAPTER) & (chunk.s < tile.last_slice)
+    first_rank = gl.where(goes_on, chunk.first_rank + CHUNK_RANKS, 0)
+    return Chunk(chunk.s + wraps.to(gl.int32), gl.where(wraps, tile.first_key, key), first_rank)
+
+
+@gluon.jit
+def prefetch(chunk: Chunk, tile: Tile, b: LoraB, problem: Problem, WIDTH: gl.constexpr) -> None:
+    """Its B, into L2."""
+    index = gl.arange(0, WIDTH, ONE_TO_A_THREAD)
+    slot, column = chunk.key >> _RANK_BITS, tile.first_column + index
+    pointers, rank_stride, is_column = _columns_of_b(b, slot, chunk.s, column, problem)
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0", "=r,l,r",
+        [pointers + chunk.first_rank * rank_stride, (is_column & (index < tile.width)).to(gl.int32)],
+        gl.int32, False, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _slices_in(b: LoraB, first_column: gl.tensor, width: gl.tensor, problem: Problem) -> gl.tuple:
+    """The first and the last slice that these columns touch."""
+    first, last, end = gl.to_tensor(0), gl.to_tensor(0), 0
+    for s in gl.static_range(len(b.pointers) - 1):
+        end += b.out_features[s]
+        first += (end <= first_column).to(gl.int32)
+        last += (end < first_column + width).to(gl.int32)
+    if problem.sums_slices:
+        return gl.to_tensor(0), gl.to_tensor(len(b.pointers) - 1)
+    else:
+        return first, last
+
+
+@gluon.jit
+def first_chunk(place: gl.tuple, slots: gl.tuple, ranks: gl.tensor, b: LoraB, problem: Problem) -> gl.tuple:
+    """With its tile. `slots` are from `load_slots`, and `ranks` are those of the first of them."""
+    first_row, first_column, width = place
+    first_slice, last_slice = _slices_in(b, first_column, width, problem)
+    keys = gl.where(ranks > 0, (slots[0] << _RANK_BITS) + ranks, NO_ADAPTER)
+    tile = Tile(first_row, first_column, width, last_slice, slots[1], keys, _following(keys, -1))
+    return Chunk(first_slice, tile.first_key, gl.to_tensor(0)), tile
+
+
+@gluon.jit
+def _ranks_of(chunk: Chunk, LAYOUT: gl.constexpr) -> gl.tuple:
+    """The chunk's ranks, and its adapter's."""
+    r = gl.multiple_of(chunk.first_rank, 16) + gl.arange(0, CHUNK_RANKS, gl.SliceLayout(0, LAYOUT))
+    return r[None, :], chunk.key % (1 << _RANK_BITS)
+
+
+@gluon.jit
+def load_chunk(
+    chunk: Chunk,
+    tile: Tile,
+    hidden: Partials,
+    b: LoraB,
+    routing: Routing,
+    rows: gl.tensor,
+    problem: Problem,
+    WIDTH: gl.constexpr,
+) -> gl.tuple:
+    """Hidden, B and the scale, for `finish`."""
+    LAYOUT: gl.constexpr = _in_vectors(WIDTH, b.strides)
+    slot, index = chunk.key >> _RANK_BITS, gl.arange(0, WIDTH, gl.SliceLayout(1, LAYOUT))[:, None]
+    r, rank = _ranks_of(chunk, LAYOUT)
+    pointers, rank_stride, is_column = _columns_of_b(b, slot, chunk.s, tile.first_column + index, problem)
+    mask = is_column & (index < tile.width) & in_runs(r, rank, b.rank)
+    b_chunk = gl.load(pointers + r * rank_stride, mask=mask, other=0.0, cache_modifier=".cg")
+
+    r, rank = _ranks_of(chunk, _BY_ROW)
+    row = tile.first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
+    pointers = hidden.pointer + (chunk.s * rows.to(gl.int64) + row) * b.rank + r
+    is_own = tile.slots[:, None] == slot
+    h = gl.load(pointers, mask=is_own & in_runs(r, rank, b.rank), other=0.0)
+    for _ in gl.static_range(1, hidden.count):
+        pointers += rows.to(gl.int64) * (len(b.pointers) * b.rank)
+        h += gl.load(pointers, mask=is_own & in_runs(r, rank, b.rank), other=0.0)
+    return h, b_chunk, load_slot(routing, slot, rank > 0, b.rank)[0]
+
+
+@gluon.jit
+def finish(loaded: gl.tuple, chunk: Chunk, tile: Tile, IS_SCALED: gl.constexpr) -> gl.tuple:
+    """Hidden, scaled and zero in the others' rows, and B."""
+    h, b_chunk, scale = loaded
+    if IS_SCALED:
+        if b_chunk.dtype == gl.float16:  # hidden may be too large to scale up, and B too small to scale down
+            scale_of_b = gl.maximum(gl.abs(scale), 1.0)
+            b_chunk, scale = (b_chunk * scale_of_b).to(gl.float16), scale / scale_of_b
+        h = h.to(gl.float32) * scale
+    r, rank = _ranks_of(chunk, _BY_ROW)
+    is_own = tile.slots[:, None] == chunk.key >> _RANK_BITS
+    return gl.where(is_own & (r < rank), h, 0.0).to(b_chunk.dtype), b_chunk
+
+
+@gluon.jit
+def is_finite(tiles: gl.tuple) -> gl.tensor:
+    total = tiles[0] * 0
+    for i in gl.static_range(1, len(tiles)):
+        total = gl.fma(tiles[i], gl.zeros_like(total), total)
+    return gl.sum(total.reshape(total.numel), 0) == 0
+
+
+@gluon.jit
+def contain(
+    h_place: gl.shared_memory_descriptor,
+    b_place: gl.shared_memory_descriptor,
+    chunk: Chunk,
+    tile: Tile,
+    b: LoraB,
+) -> None:
+    """What lies past the rank is nobody's, and the load may have taken the rest of a run."""
+    LAYOUT: gl.constexpr = _in_vectors(b_place.shape[0], b.strides)
+    r, rank = _ranks_of(chunk, LAYOUT)
+    b_chunk = gl.where(r < rank, b_place.load(LAYOUT), 0.0)
+    if not is_finite((b_chunk,)):
+        b_chunk, zeros = gl.zeros_like(b_chunk), gl.zeros((TILE_ROWS, CHUNK_RANKS), h_place.dtype, _BY_ROW)
+        h_place.store(gl.where(tile.slots[:, None] == chunk.key >> _RANK_BITS, float("nan"), zeros))
+    b_place.store(b_chunk)

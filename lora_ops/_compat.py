@@ -222,6 +222,27 @@ def gluon_functions() -> tuple[Any, ...]:
     )
 
 
+def runner_of(kernel: Any, programs: int, device: int) -> Callable[..., None]:
+    """`kernel[programs, 1, 1]` for a compiled kernel, in less host time while no profiler has a hook."""
+    import triton
+
+    public, knobs = kernel[programs, 1, 1], triton.knobs.runtime
+    try:
+        run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+        stream_of, enter = torch._C._cuda_getCurrentRawStream, knobs.launch_enter_hook
+        hooks = enter.calls
+    except AttributeError:
+        return public
+
+    def runner(*arguments: Any) -> None:
+        if hooks or knobs.launch_enter_hook is not enter:
+            public(*arguments)
+        else:
+            run(programs, 1, 1, stream_of(device), function, metadata, None, None, None, *arguments)
+
+    return runner
+
+
 def build_launcher(kernel: Any) -> None:
     """Triton 3.6 builds a launcher in C for each signature, and caches it."""
     import triton

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lora_ops import _compat
 from lora_ops.tuning.configs import Config
 
 _MOST_KNOWN = 1 << 14
@@ -87,4 +88,4 @@ def launch(kernel: triton.JITFunction, programs: int, *arguments: Any, **options
                 known.clear()
             known[key] = compiled
     if (launches := _listed.get()) is not None:
-        launches.append((compiled and compiled[programs, 1, 1], arguments))
+        launches.append((compiled and _compat.runner_of(compiled, programs, output.get_device()), arguments))

@@ -12,25 +12,23 @@ from lora_ops.kernels.strategy import Plan
 from lora_ops.ops.operands import Operands
 from lora_ops.tuning.configs import Target
 
-PRIORITY, PDL = -1, True
-
 
 @functools.cache
 def _stream_beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    return torch.cuda.Stream(stream.device, priority=PRIORITY)
+    return torch.cuda.Stream(stream.device)
 
 
 def add_beside(base: Callable[[], Tensor], plan: Plan, operands: Operands, target: Target) -> None:
     """The kernels of `ShrinkThenExpand`, and so its bits. `base` returns y."""
     _, batch, a, b, x, *_ = operands
-    hidden, pdl = new_hidden(x, a, batch, plan.shrink, is_kept=False), target.has_dependent_launch
+    hidden = new_hidden(x, a, batch, plan.shrink, is_kept=False)
     side = _stream_beside(main := torch.cuda.current_stream(x.device))
     side.wait_stream(main)
     try:
         with torch.cuda.stream(side):
-            launch_shrink(hidden, x, a, batch, plan.shrink, pdl)
+            launch_shrink(hidden, x, a, batch, plan.shrink, target.has_dependent_launch)
         y = base()
     finally:
         main.wait_stream(side)
     with torch.cuda.device_of(x):
-        launch_expand(y, hidden, b, batch, plan.expand, True, pdl and PDL)
+        launch_expand(y, hidden, b, batch, plan.expand, True)

@@ -70,6 +70,8 @@ def sample(case, device, rows=20, seed=0):
         "add_inputs": projection != "w2",
         "d_y": layer.y,
         "scalars": [0] * 12,
+        "dropout": None,
+        "seed": None,
         "transposed": bool(projection),
     }
     if "gradient" in case:

@@ -186,3 +186,13 @@ def test_an_ops_first_launch_triggers_and_only_its_second_starts_early(name, is_
     assert ["griddepcontrol.launch_dependents" in kernel.asm["ptx"] for kernel in compiled] == [is_on, False]
     assert ["griddepcontrol.wait" in kernel.asm["ptx"] for kernel in compiled] == [False, is_on]
     assert [kernel.metadata.launch_pdl for kernel in compiled] == [False, is_on]
+
+
+@pytest.mark.parametrize("gpu", ["sm90", "gfx942"])
+def test_dropout_compiles_and_fits(gpu):
+    seed = torch.empty(2, dtype=torch.int32, device="meta")
+    with compiling_for(gpu) as compiled:
+        for name in ("shrink", "_factor_gradient", "_input_gradient"):
+            launch(name, 8192, 4096, [0], 16, dropout=torch.empty(8, device="meta"), seed=seed)
+    assert_fit(compiled, gpu)
+    assert not any("wgmma" in kernel.asm.get("ptx", "") for kernel in compiled[:2])

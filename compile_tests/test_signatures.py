@@ -20,7 +20,7 @@ SHRINK, EXPAND = ([f"{stage}_{scalar}" for scalar in SCALARS] for stage in ("shr
 PUBLIC = {
     "route": ("slots num_slots", []),
     "route_moe": ("slots topk_ids num_slots num_experts expert_map=None", []),
-    "shrink": ("x a routing scaling=None ranks=None", SHRINK),
+    "shrink": ("x a routing scaling=None ranks=None dropout=None seed=None", SHRINK),
     "shrink_embedding": ("token_ids a routing scaling=None ranks=None", []),
     "expand": ("y hidden b routing ranks=None offset=0 add_inputs=True", EXPAND),
     "add_lora": ("y x a b routing scaling=None ranks=None offset=0", SHRINK + EXPAND),
@@ -28,7 +28,10 @@ PUBLIC = {
         "y x a b routing topk_weights=None scaling=None ranks=None offset=0 add_inputs=True",
         SHRINK + EXPAND,
     ),
-    "linear": ("x weight a b routing bias=None scaling=None ranks=None weight_scale=None", SHRINK + EXPAND),
+    "linear": (
+        "x weight a b routing bias=None scaling=None ranks=None weight_scale=None dropout=None seed=None",
+        SHRINK + EXPAND,
+    ),
     "moe": (
         "x w13 w2 a13 b13 a2 b2 slots topk_ids topk_weights activation=silu bias13=None bias2=None "
         "w13_scale=None w2_scale=None expert_map=None scaling13=None ranks13=None scaling2=None ranks2=None",
@@ -47,11 +50,11 @@ def test_the_namespace_holds_the_fakes_and_nothing_else():
     [
         ("route", "slots num_slots"),
         ("route_moe", "slots topk_ids num_slots num_experts expert_map=None"),
-        ("linear", "x weight adapters routing bias=None weight_scale=None"),
-        ("with_lora", "base x adapters routing"),
+        ("linear", "x weight adapters routing bias=None weight_scale=None dropout=None"),
+        ("with_lora", "base x adapters routing dropout=None"),
         ("add_lora_", "y x adapters routing offset=0"),
         ("add_moe_lora_", "y x adapters routing topk_weights=None offset=0 add_inputs=True"),
-        ("shrink", "x adapters routing"),
+        ("shrink", "x adapters routing dropout=None"),
         ("shrink_embedding", "token_ids adapters routing"),
         ("expand_", "y hidden adapters routing offset=0 add_inputs=True"),
         ("expand", "hidden adapters routing"),

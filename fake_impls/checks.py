@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fake_impls import layout
+from fake_impls import layout, mask
 
 MAX_ROWS = 1 << 29
 MAX_PAIRS = 1 << 27
@@ -190,6 +190,14 @@ def per_slot(scaling: Tensor | None, ranks: Tensor | None, num_slots: int, devic
         shaped("scaling", scaling, "[L]", (num_slots,), torch.float32, device)
     if ranks is not None:
         shaped("ranks", ranks, "[L]", (num_slots,), torch.int32, device)
+
+
+def dropout(probabilities: Tensor | None, seed: Tensor | None, num_slots: int, device: torch.device) -> None:
+    if probabilities is not None and seed is not None:
+        shaped("dropout", probabilities, "[L]", (num_slots,), torch.float32, device)
+        shaped("seed", seed, "[words]", (mask.SEED_WORDS,), torch.int32, device)
+    elif probabilities is not None or seed is not None:
+        raise ValueError("dropout and seed go together, but only one of them was given")
 
 
 def routing(tensor: Tensor, rows: int, num_slots: int, device: torch.device) -> None:

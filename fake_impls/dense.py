@@ -20,6 +20,8 @@ def shrink(
     routing: Tensor,
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
     *,
     shrink_block_size_m: int = 0,
     shrink_block_size_n: int = 0,
@@ -32,6 +34,8 @@ def shrink(
 
     x: [..., K]. Returns hidden, float32 [S, T, R].
     With experts, x is [T, K] or [T, top_k, K], and hidden is [S, T, top_k, R].
+    With dropout, float32 [L], and seed, int32 [2], each element of x[t] is zero with probability
+    dropout[l], and otherwise divided by 1 - dropout[l]. mask.py says which.
     """
     has_experts = checks.has_experts(a)
     num_slots, rank = checks.lora_a(a, x, has_experts)
@@ -43,6 +47,7 @@ def shrink(
         rows = (checks.rows_of(x),)
         checks.routing(routing, rows[0], num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
+    checks.dropout(dropout, seed, num_slots, x.device)
     checks.tuning(
         "shrink",
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
@@ -160,6 +165,8 @@ def linear(
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
     *,
     shrink_block_size_m: int = 0,
     shrink_block_size_n: int = 0,
@@ -179,6 +186,7 @@ def linear(
     x: [..., K]. weight: [N, K]. bias: [N]. Returns y, [..., N].
     A float8_e4m3fn weight stands for `weight * weight_scale`. The scale is float32: one element, [N, 1], or
     one for each 128 x 128 block. The base GEMM may then quantise x; the adapters never see that.
+    dropout and seed are as in `shrink`: the base GEMM sees all of x.
     """
     num_slots, rank = checks.lora_a(a, x)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
@@ -187,6 +195,7 @@ def linear(
         checks.shaped("bias", bias, "[N]", (out_features,), x.dtype, x.device)
     checks.routing(routing, checks.rows_of(x), num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
+    checks.dropout(dropout, seed, num_slots, x.device)
     checks.tuning(
         "shrink",
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,

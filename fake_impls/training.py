@@ -3,7 +3,8 @@
 Exported programs and cached backward graphs hold their names and schemas, so those only ever gain arguments
 with defaults.
 
-The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair.
+The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair. Given the
+forward pass's dropout and seed, the gradients of x and of A follow its mask.
 """
 
 import torch
@@ -25,13 +26,15 @@ def _linear_with_hidden(
     ranks: Tensor | None,
     scalars: list[int],
     weight_scale: Tensor | None = None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`linear`'s result, bit for bit, and `shrink`'s before its scaling, [S, T, R] in x's dtype.
 
     scalars: the 12 tuning scalars, in the order of `SCALARS`.
     """
     named = dict(zip(SCALARS, scalars, strict=True))
-    y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, **named)
+    y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, **named)
     return y, x.new_empty((len(a), checks.rows_of(x), a[0].shape[-2]))
 
 
@@ -51,6 +54,8 @@ def _factor_gradient(
     scaling: Tensor | None,
     ranks: Tensor | None,
     transposed: bool,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> Tensor:
     """result[s, l, :r] = scaling[l] * sum of outer(hidden[s, t, :r], x[t]) over l's rows, and zero elsewhere.
 
@@ -64,6 +69,9 @@ def _factor_gradient(
     shrink = dense.shrink if x.is_floating_point() else embedding.shrink_embedding
     shape = shrink(x, a, routing, scaling, ranks).shape
     checks.shaped("hidden", hidden, "the shape of shrink's result", shape, a[0].dtype, x.device)
+    checks.dropout(dropout, seed, a[0].shape[0], x.device)
+    if dropout is not None and not x.is_floating_point():
+        raise ValueError("token ids have no dropout")
     for index, matrix in enumerate(a):
         checks.shaped(f"a[{index}]", matrix, "the shape of a[0]", a[0].shape, a[0].dtype, x.device)
     *groups, rank, in_features = a[0].shape
@@ -71,7 +79,13 @@ def _factor_gradient(
 
 
 def _input_gradient(
-    hidden: Tensor, a: list[Tensor], routing: Tensor, scaling: Tensor | None, ranks: Tensor | None
+    hidden: Tensor,
+    a: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> Tensor:
     """result[t] = scaling[l] * sum of hidden[s, t, :r] @ a[s][l, :r] over the slices.
 
@@ -81,7 +95,7 @@ def _input_gradient(
     """
     checks.dimensions("a", a, "R, K", checks.has_experts(a))
     x = hidden.new_empty((*hidden.shape[1:-1], a[0].shape[-1]))
-    shape = dense.shrink(x, a, routing, scaling, ranks).shape
+    shape = dense.shrink(x, a, routing, scaling, ranks, dropout, seed).shape
     checks.shaped("hidden", hidden, "the shape of shrink's result", shape, x.dtype, x.device)
     return x
 
@@ -96,6 +110,8 @@ def _linear_gradients(
     routing: Tensor,
     scaling: Tensor | None,
     ranks: Tensor | None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> list[Tensor]:
     """The gradients in `linear`, from d_y [T, N], that of y. They are one op to save the host's time.
 
@@ -108,6 +124,7 @@ def _linear_gradients(
     checks.shaped("d_y", d_y, "[T, N]", (rows, out_features), dtype, device)
     checks.routing(routing, rows, num_slots, device)
     checks.per_slot(scaling, ranks, num_slots, device)
+    checks.dropout(dropout, seed, num_slots, device)
     shapes: list[tuple[int, ...]] = []
     if weight is not None:
         checks.shaped("weight", weight, "[N, K]", (out_features, in_features), dtype, device)

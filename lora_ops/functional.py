@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fake_impls import checks, dense
+from fake_impls import checks, dense, mask
 from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import _compat
 from lora_ops.ops import overlap, registration  # noqa: F401  (registration defines the ops)
@@ -78,6 +78,14 @@ def _to_write_into(y: Tensor, **operands: Any) -> list[Any]:
     return list(operands.values())
 
 
+def _seeded(dropout: Tensor | None, x: Tensor) -> tuple[Tensor, ...]:
+    """The ops' last two arguments. The seed comes from the device's generator, as `F.dropout`'s mask does."""
+    if dropout is None:
+        return ()
+    require_optional("dropout", dropout)
+    return dropout, torch.randint(2**31 - 1, (mask.SEED_WORDS,), dtype=torch.int32, device=x.device)
+
+
 def route(slots: Tensor, num_slots: int) -> Tensor:
     """Build the routing of a batch, once per forward pass, for every layer to use.
 
@@ -110,15 +118,21 @@ def linear(
     routing: Tensor,
     bias: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    dropout: Tensor | None = None,
 ) -> Tensor:
-    """`F.linear(x, weight, bias)` plus each row's adapter. x is [..., K]; the result is [..., N]."""
+    """`F.linear(x, weight, bias)` plus each row's adapter. x is [..., K]; the result is [..., N].
+
+    dropout: float32 [L], the probability that a slot's adapter sees an element of x as zero.
+    """
     require_tensors(x=x, weight=weight, routing=routing)
     require_optional("bias", bias)
     require_optional("weight_scale", weight_scale)
     a, b, scaling, ranks = unpack(adapters)
     if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, weight, bias, a, b = _cast(dtype, x, weight, bias, a, b)
-    return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, scaling, ranks, weight_scale)
+    return torch.ops.lora.linear.default(
+        x, weight, a, b, routing, bias, scaling, ranks, weight_scale, *_seeded(dropout, x)
+    )
 
 
 def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0) -> None:
@@ -130,7 +144,13 @@ def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset:
     torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
 
 
-def with_lora(base: Callable[[Tensor], Tensor], x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
+def with_lora(
+    base: Callable[[Tensor], Tensor],
+    x: Tensor,
+    adapters: Adapters,
+    routing: Tensor,
+    dropout: Tensor | None = None,
+) -> Tensor:
     """`base(x)` plus each row's adapter, for a base layer that `linear` cannot run, such as a 4-bit one.
 
     It has gradients. Without them it adds in place, and in a CUDA graph the shrink runs beside `base`.
@@ -140,6 +160,7 @@ def with_lora(base: Callable[[Tensor], Tensor], x: Tensor, adapters: Adapters, r
         x: `[..., K]`.
         adapters: The layer's adapters.
         routing: From `route`, for the rows of x.
+        dropout: As in `linear`.
 
     Returns:
         `[..., N]`, in the dtype of `base`'s result.
@@ -160,11 +181,11 @@ def with_lora(base: Callable[[Tensor], Tensor], x: Tensor, adapters: Adapters, r
             )
         return y.clone() if y is x else y
 
-    if overlap.is_possible(x):
+    if dropout is None and overlap.is_possible(x):
         return overlap.with_lora(base_output, x, a, b, routing, scaling, ranks)
     y = base_output()
-    if is_trained(y, x, *a, *b):
-        return y + expand(shrink(x, adapters, routing), adapters, routing).view(y.shape).to(y.dtype)
+    if dropout is not None or is_trained(y, x, *a, *b):
+        return y + expand(shrink(x, adapters, routing, dropout), adapters, routing).view(y.shape).to(y.dtype)
     add_lora_(y, x, adapters, routing)
     return y
 
@@ -261,16 +282,16 @@ def moe(
     )  # fmt: skip
 
 
-def shrink(x: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
+def shrink(x: Tensor, adapters: Adapters, routing: Tensor, dropout: Tensor | None = None) -> Tensor:
     """The scaled product with A: float32 [S, T, R], zero past a slot's rank and on rows with no adapter.
 
-    With experts it is [S, T, top_k, R].
+    With experts it is [S, T, top_k, R]. `dropout` is as in `linear`.
     """
     require_tensors(x=x, routing=routing)
     a, _, scaling, ranks = unpack(adapters)
     if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, a = _cast(dtype, x, a)
-    return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks)
+    return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks, *_seeded(dropout, x))
 
 
 def shrink_embedding(token_ids: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:

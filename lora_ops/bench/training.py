@@ -1,12 +1,13 @@
 """`lora-ops bench --suite training`: forward plus backward of a block's linear layers, on a frozen base.
 
 PEFT has seven layers, one for each slice. lora-ops runs both those, as the pool does, and the four that
-result when q, k and v, and gate and up, are fused.
+result when q, k and v, and gate and up, are fused. Both libraries run once more with dropout.
 """
 
 import argparse
 import functools
 import importlib.util
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,16 +16,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import lora_ops
+from fake_impls import mask
 from lora_ops.bench import results, timing, workload
 from lora_ops.bench.cases import Case
 from lora_ops.bench.dense import CPU_BLOCK
 from lora_ops.bench.driver import Benchmark, Implementation, Suite, Variant
 from lora_ops.bench.results import Json
 from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer
+from lora_ops.ops.operands import Dropout
+from lora_ops.torch_backend.dropout import drop_
 
 _GPU_SIZE = LLAMA_3_8B_BLOCK, Case(8192, "runs")
 _CPU_SIZE = CPU_BLOCK, Case(512, "runs")
 _SCALING = 2
+_DROPOUT = 0.05
 _STEPS = 4  # are queued before each wait, so that the host can run ahead as it does in a whole model
 _CHECKED_ROWS = 64
 _REFERENCE_ROWS = 1024  # at a time, since they are in float64
@@ -47,7 +52,8 @@ class _Trainer(NamedTuple):
     parts: Sequence[_Part]
     forward: Callable[[], Sequence[Tensor]]
     trained: Sequence[Tensor] = ()  # layer by layer, each slice's A and then each one's B
-    slots: Tensor | None = None
+    slots: Tensor | None = None  # None if it cannot be checked
+    dropout: Tensor | None = None
 
     def step(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The results, and the gradients of the inputs and then of the LoRA weights."""
@@ -68,22 +74,36 @@ class _Trainer(NamedTuple):
         self.step()
         return torch.cuda.max_memory_allocated() - before
 
+    def _next_mask(self, x: Tensor, slots: Tensor) -> Tensor:
+        """What dropout multiplies x with in the next call."""
+        if self.dropout is None:
+            return x.new_ones((len(x), 1))
+        seed = torch.randint(2**31 - 1, (mask.SEED_WORDS,), dtype=torch.int32, device=x.device)
+        ones, rows = torch.ones_like(x, dtype=torch.float32), torch.arange(len(x), device=x.device)
+        return drop_(ones[:, None], rows[:, None], slots, Dropout(self.dropout, seed))[:, 0]
+
     def checked_error(self) -> float | None:
         """The worst relative error against float64: of some rows of y and of x's gradient, and every rank."""
         if (slots := self.slots) is None:
             return None
+        torch.manual_seed(0)
         (ys, gradients), rows, used = self.step(), workload.sampled_rows(slots, _CHECKED_ROWS), slots.unique()
         exact_x: dict[Tensor, Any] = {
             x: x.detach()[rows].double().requires_grad_() for x in _inputs(self.parts)
         }
         d_trained, pairs = iter(gradients[len(exact_x) :]), []
+        torch.manual_seed(0)
         for (x, (weight, adapters), d_y), y in zip(self.parts, ys, strict=True):
-            exact = _trainable(adapters, torch.float64)
-            exact_y = F.linear(exact_x[x], weight.double()) + _exact_delta(exact_x[x], adapters, slots[rows])
+            exact, factors = _trainable(adapters, torch.float64), self._next_mask(x, slots)
+            exact_y = F.linear(exact_x[x], weight.double()) + _exact_delta(
+                exact_x[x] * factors[rows], adapters, slots[rows]
+            )
             exact_y.backward(d_y[rows].double())
             pairs.append((y.detach()[rows], exact_y.detach()))
             for chunk in torch.arange(len(x), device=x.device).split(_REFERENCE_ROWS):
-                _exact_delta(x.detach()[chunk], exact, slots[chunk]).backward(d_y[chunk].double())
+                _exact_delta(x.detach()[chunk] * factors[chunk], exact, slots[chunk]).backward(
+                    d_y[chunk].double()
+                )
             for index, leaf in enumerate((*exact.a, *exact.b)):
                 # PEFT's weights have no dimension of slots.
                 found, wanted = next(d_trained).view(-1, *leaf.shape[1:])[used].to(x.dtype), leaf.grad[used]
@@ -120,19 +140,21 @@ def _unfused(parts: Sequence[_Part]) -> Iterator[_Part]:
             yield _Part(x, Layer(rows, adapters._replace(a=[a], b=[b])), columns.contiguous())
 
 
-def _base(parts: Sequence[_Part], slots: Tensor, dtype: None) -> _Trainer:
+def _base(parts: Sequence[_Part], slots: Tensor, dtype: None, p: float) -> _Trainer:
     return _Trainer(parts, lambda: [F.linear(part.x, part.layer.weight) for part in parts])
 
 
-def _ours(parts: Sequence[_Part], slots: Tensor, dtype: torch.dtype) -> _Trainer:
+def _ours(parts: Sequence[_Part], slots: Tensor, dtype: torch.dtype, p: float) -> _Trainer:
     calls = [(x, weight, _trainable(adapters, dtype)) for x, (weight, adapters), _ in parts]
     num_slots = parts[0].layer.num_slots
+    dropout = torch.full((num_slots,), p, dtype=torch.float32, device=slots.device) if p else None
 
     def forward() -> list[Tensor]:
         routing = lora_ops.route(slots, num_slots)
-        return [lora_ops.linear(*call, routing) for call in calls]
+        return [lora_ops.linear(*call, routing, dropout=dropout) for call in calls]
 
-    return _Trainer(parts, forward, [own for *_, adapters in calls for own in adapters.a + adapters.b], slots)
+    trained = [own for *_, adapters in calls for own in adapters.a + adapters.b]
+    return _Trainer(parts, forward, trained, slots, dropout)
 
 
 class _Block(torch.nn.Module):
@@ -149,19 +171,25 @@ class _Block(torch.nn.Module):
         return [layer(inputs[source]) for layer, source in zip(self.layers, self.sources, strict=True)]
 
 
-def _peft(parts: Sequence[_Part], slots: Tensor, dtype: torch.dtype, is_compiled: bool = False) -> _Trainer:
-    """With the adapter of slot 0 on every row."""
+def _peft(
+    parts: Sequence[_Part], slots: Tensor, dtype: torch.dtype, p: float, is_compiled: bool = False
+) -> _Trainer:
+    """With the adapter of slot 0 on every row. Its masks are not known, so with dropout it is not checked."""
     peft = importlib.import_module("peft")
     block: Any = _Block(parts)
     rank = parts[0].layer.adapters.a[0].shape[1]
-    config = peft.LoraConfig(r=rank, lora_alpha=_SCALING * rank, target_modules=r"layers\.\d+")
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=_SCALING * rank, lora_dropout=p, target_modules=r"layers\.\d+"
+    )
     peft.get_peft_model(block, config, autocast_adapter_dtype=dtype == torch.float32)
     trained = [own["default"].weight for layer in block.layers for own in (layer.lora_A, layer.lora_B)]
     values = [own[0][0] for part in parts for own in part.layer.adapters[:2]]
     for parameter, value in zip(trained, values, strict=True):
         parameter.detach().copy_(value)
     module = torch.compile(block, dynamic=False) if is_compiled else block
-    return _Trainer(parts, functools.partial(module, *_inputs(parts)), trained, torch.zeros_like(slots))
+    return _Trainer(
+        parts, functools.partial(module, *_inputs(parts)), trained, None if p else torch.zeros_like(slots)
+    )
 
 
 _TRAINERS: dict[str, Callable[..., _Trainer]] = {
@@ -184,16 +212,17 @@ def _print(records: Sequence[Json], base_dtype: str | None) -> None:
         "host_us": ("host ms", 1e-3, 2),
     }
     shown = {key: column for key, column in columns.items() if any(key in record for record in records)}
-    print(f"{'':16}{'layers':8}{'adapters':20}", *(f"{title:>8}" for title, _, _ in shown.values()))
+    print(f"{'':16}{'layers':8}{'adapters':24}", *(f"{title:>8}" for title, _, _ in shown.values()))
     for record in records:
         dtype = record["adapter_dtype"] or ""
         cells = [
             f"{record[key] * unit:8.{digits}f}" if key in record else " " * 8
             for key, (_, unit, digits) in shown.items()
         ]
+        dtype += ", autocast" * (dtype not in ("", base_dtype))
+        dtype += f", dropout {record['dropout']}" * bool(record["dropout"])
         print(
-            f"{record['entrant']:16}{record['layers']:<8}"
-            f"{dtype + ', autocast' * (dtype not in ('', base_dtype)):20}",
+            f"{record['entrant']:16}{record['layers']:<8}{dtype:24}",
             *(cells if record["status"] == "ok" else [f"failed: {record['note']}"]),
         )
 
@@ -217,16 +246,24 @@ class Training(Suite):
         unfused, slots = list(_unfused(fused)), case.slots(self._like.device)
         adapted = [("lora-ops", unfused), ("lora-ops", fused)]
         adapted += [(name, unfused) for name in _TRAINERS if name.startswith(_PEFT) and self._has_peft]
-        for dtype in dict.fromkeys([None, self._like.dtype, torch.float32]):
+        own = self._like.dtype
+        for dtype, p in dict.fromkeys([(None, 0.0), (own, 0.0), (torch.float32, 0.0), (own, _DROPOUT)]):
             for name, parts in adapted if dtype else [("base", unfused), ("base", fused)]:
-                record = {"entrant": name, "layers": len(parts), "adapter_dtype": _name_of(dtype)}
-                yield record, _TRAINERS[name](parts, slots, dtype)
+                record = {
+                    "entrant": name,
+                    "layers": len(parts),
+                    "adapter_dtype": _name_of(dtype),
+                    "dropout": p,
+                }
+                yield record, _TRAINERS[name](parts, slots, dtype, p)
 
     def measure(self, case: Case) -> list[Json]:
         """PEFT may fail, as its compiler does without a toolchain."""
         records, trainers, implementations = {}, {}, {}
         for record, trainer in self._trainers(case):
-            name = "{entrant} with {layers} layers and adapters in {adapter_dtype}".format(**record)
+            name = "{entrant} with {layers} layers, adapters in {adapter_dtype} and dropout {dropout}".format(
+                **record
+            )
             records[name], trainers[name] = record, trainer
             prepare = functools.partial(Variant, trainer.steps, trainer.checked_error)
             implementations[name] = Implementation(prepare, may_fail=name.startswith(_PEFT))
@@ -239,9 +276,10 @@ class Training(Suite):
             for (name, _), us in timing.host_times(benchmark.steps, rounds=5).items():
                 records[name] |= {"host_us": us / _STEPS, "peak_bytes": trainers[name].peak_bytes()}
         timed = [record for record in records.values() if "us" in record]
-        peft = {record["adapter_dtype"]: record["us"] for record in timed if record["entrant"] == _PEFT}
+        setting = operator.itemgetter("adapter_dtype", "dropout")
+        peft = {setting(record): record["us"] for record in timed if record["entrant"] == _PEFT}
         for record in timed:
-            if record["adapter_dtype"] in peft:
-                record["speed_over_peft"] = peft[record["adapter_dtype"]] / record["us"]
+            if setting(record) in peft:
+                record["speed_over_peft"] = peft[setting(record)] / record["us"]
         _print(list(records.values()), _name_of(self._like.dtype))
         return list(records.values())

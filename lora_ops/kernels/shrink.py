@@ -14,8 +14,9 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from fake_impls import layout
-from lora_ops.kernels import bundles
+from lora_ops.kernels import bundles, dropout
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
+from lora_ops.kernels.dropout import dropped, has_dropout, open_mask
 from lora_ops.kernels.launch import launch, options_of
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
@@ -28,6 +29,7 @@ from lora_ops.kernels.schedule import (
     tile_stride_of,
 )
 from lora_ops.ops.operands import Batch
+from lora_ops.tuning import backward_heuristics
 from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.configs import RANK_RUN, Config
 from lora_ops.tuning.heuristics import interleaved_columns
@@ -83,6 +85,7 @@ def shrink_mainloop(
     stop: tl.tensor,
     IN_FEATURES: tl.constexpr,
     config: KernelConfig,
+    dropout_mask: tl.tuple = None,
 ) -> tl.tensor:
     """Steps start to stop of the sum over K. `a_rows` is from `rows_of_a`."""
     BLOCK_SIZE_K: tl.constexpr = config.block_size_k
@@ -101,6 +104,8 @@ def shrink_mainloop(
             x_mask, a_mask = x_mask & is_input[None, :], a_mask & is_input[:, None]
         x_tile = tl.load(x_pointers, mask=x_mask, other=0.0)
         a_tile = tl.load(a_pointers, mask=a_mask, other=0.0)
+        if dropout_mask is not None:
+            x_tile = dropped(x_tile, row, tl.arange(0, BLOCK_SIZE_K) + step * BLOCK_SIZE_K, dropout_mask)
         if IS_FLOAT32:
             total += tl.dot(x_tile, a_tile, input_precision="ieee").to(tl.float64)
         else:
@@ -116,7 +121,7 @@ def shrink_mainloop(
 def shrink_program(
     program: tl.tensor,
     hidden: tl.tensor,
-    x: Matrix,
+    x: tl.tuple,
     a: LoraA,
     routing: Routing,
     rows: tl.tensor,
@@ -125,7 +130,7 @@ def shrink_program(
     config: KernelConfig,
     ZERO_FILL: tl.constexpr,
 ) -> None:
-    """One program's work: a block of columns and a part of K, for each of its tiles."""
+    """One program's work: a block of columns and a part of K, for each of its tiles. x may have dropout."""
     SLICES: tl.constexpr = len(a.pointers)
     SPLIT: tl.constexpr = config.split
     STEPS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
@@ -148,7 +153,13 @@ def shrink_program(
         # Where the ranks are adjacent, as in the transpose of B, only whole runs are read as vectors.
         is_read = in_runs(r, rank, a.rank) if a.strides[0][2] == 1 else r < rank
         first, last = partial * steps // SPLIT, (partial + 1) * steps // SPLIT
-        total = shrink_mainloop(x, row, is_row, a_rows, is_read, first, last, a.in_features, config)
+        if has_dropout(len(x)):
+            own_mask, factor = open_mask(x.probabilities, x.seed, adapter[0], rank > 0)
+            total = factor * shrink_mainloop(
+                x, row, is_row, a_rows, is_read, first, last, a.in_features, config, own_mask
+            )
+        else:
+            total = shrink_mainloop(x, row, is_row, a_rows, is_read, first, last, a.in_features, config)
         total = tl.where(r[None, :] < rank, total * scale, 0.0)
         is_written = in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
         columns = (partial * SLICES + s).to(tl.int64) * rows * a.rank + r
@@ -209,7 +220,7 @@ def shrink_arguments(
     per_tile = cdiv(interleaved_columns(len(a), a[0].shape[-2]), config.block_size_n) * config.split
     tile_stride = tile_stride_of(batch, config, per_tile)
     return tile_stride * per_tile, (
-        hidden, bundles.matrix(x, batch.rows), bundles.lora_a(a), bundles.routing(batch, is_scaled=is_result),
+        hidden, dropout.matrix(x, batch), bundles.lora_a(a), bundles.routing(batch, is_scaled=is_result),
         batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
     )  # fmt: skip
 
@@ -229,6 +240,9 @@ def launch_shrink(
     hidden: contiguous [split, S, rows, R]. `pdl` lets a launch right behind this one start early.
     With `room`, the kernel keeps to it if the batch's tiles allow, which only the device can tell.
     """
+    if batch.dropout is not None:
+        # The mask's arithmetic needs all the multiprocessors.
+        config, room = backward_heuristics.shrink_with_dropout(config, x.itemsize), None
     programs, arguments = shrink_arguments(hidden, x, a, batch, config, is_result)
     limits: tuple[int | None, ...] = (None, None)
     if room:

@@ -35,20 +35,25 @@ def trained_linear(
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
     """`linear` when a gradient is needed."""
-    _refuse_scaling(scaling)
+    _refuse_gradients(scaling=scaling, dropout=dropout)
     if weight_scale is not None and (weight.requires_grad or weight_scale.requires_grad):
         name = "weight" if weight.requires_grad else "weight_scale"
         raise ValueError(f"{name} requires grad, and an FP8 weight has no gradient: pass {name}.detach()")
     in_order = [scalars.get(name, 0) for name in SCALARS]
-    return _Linear.apply(x, weight, bias, routing, scaling, ranks, weight_scale, in_order, len(a), *a, *b)
+    return _Linear.apply(
+        x, weight, bias, routing, scaling, ranks, weight_scale, dropout, seed, in_order, len(a), *a, *b
+    )
 
 
-def _refuse_scaling(scaling: Tensor | None) -> None:
-    if scaling is not None and scaling.requires_grad:
-        raise ValueError("scaling requires grad, and has no gradient: pass scaling.detach()")
+def _refuse_gradients(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.requires_grad:
+            raise ValueError(f"{name} requires grad, and has no gradient: pass {name}.detach()")
 
 
 def _refuse_graph() -> None:
@@ -98,33 +103,35 @@ class _Linear(torch.autograd.Function):
         scaling: Tensor | None,
         ranks: Tensor | None,
         weight_scale: Tensor | None,
+        dropout: Tensor | None,
+        seed: Tensor | None,
         scalars: list[int],
         slices: int,
         *weights: Tensor,
     ) -> Tensor:
         a, b = weights[:slices], weights[slices:]
         y, hidden = _ops._linear_with_hidden.default(
-            x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale
+            x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale, dropout, seed
         )
         ctx.x_shape, ctx.trains_a = x.shape, _any_trained(a)
         ctx.save_for_backward(
             x if ctx.trains_a or weight.requires_grad else None,
             weight if x.requires_grad else None,
             hidden if _any_trained(b) else None,
-            routing, scaling, ranks, weight_scale, *weights,
+            routing, scaling, ranks, weight_scale, dropout, seed, *weights,
         )  # fmt: skip
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_graph()
-        x, weight, hidden, routing, scaling, ranks, weight_scale, *weights = ctx.saved_tensors
+        x, weight, hidden, routing, scaling, ranks, weight_scale, dropout, seed, *weights = ctx.saved_tensors
         weight = None if weight is None else fp8.dequantized(weight, weight_scale, d_y.dtype)
         slices, (_, needs_weight, needs_bias) = len(weights) // 2, ctx.needs_input_grad[:3]
         x, d_y = None if x is None else as_rows(x), as_rows(d_y)
         found = _ops._linear_gradients.default(
             d_y, x if ctx.trains_a else None, weight, hidden, weights[:slices], weights[slices:],
-            routing, scaling, ranks,
+            routing, scaling, ranks, dropout, seed,
         )  # fmt: skip
         d_x = None if weight is None else _shaped(found.pop(0), ctx.x_shape)
         d_a = found.pop(0).unbind() if ctx.trains_a else [None] * slices
@@ -132,22 +139,22 @@ class _Linear(torch.autograd.Function):
         with without_autocast(d_y.device):
             d_weight = d_y.T @ x if needs_weight and x is not None else None
             d_bias = d_y.sum(0) if needs_bias else None
-        return d_x, d_weight, d_bias, None, None, None, None, None, None, *d_a, *d_b
+        return d_x, d_weight, d_bias, *[None] * 8, *d_a, *d_b
 
 
 def _save_shrink(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
-    x, a, routing, scaling, ranks = inputs
-    _refuse_scaling(scaling)
+    x, a, routing, scaling, ranks, dropout, seed = inputs + (None,) * (7 - len(inputs))
+    _refuse_gradients(scaling=scaling, dropout=dropout)
     ctx.x_shape = x.shape
-    ctx.save_for_backward(x if _any_trained(a) else None, routing, scaling, ranks, *a)
+    ctx.save_for_backward(x if _any_trained(a) else None, routing, scaling, ranks, dropout, seed, *a)
 
 
 def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
     """For `shrink_embedding` too, whose x needs none."""
     _refuse_graph()
-    x, routing, scaling, ranks, *a = ctx.saved_tensors
+    x, routing, scaling, ranks, dropout, seed, *a = ctx.saved_tensors
     needs_x, needs_a, *_ = ctx.needs_input_grad
-    steps, d_hidden, d_x = Traced(routing, scaling, ranks), d_hidden.to(a[0].dtype), None
+    steps, d_hidden, d_x = Traced(routing, scaling, ranks, dropout, seed), d_hidden.to(a[0].dtype), None
     if needs_x:
         d_x = steps.input_gradient(d_hidden, a)
         is_fanned_out = layout.top_k_of(routing) > 0 and len(ctx.x_shape) == 2

@@ -20,6 +20,8 @@ class Traced(NamedTuple):
     routing: Tensor
     scaling: Tensor | None
     ranks: Tensor | None
+    dropout: Tensor | None = None
+    seed: Tensor | None = None
 
     def hidden_gradient(self, d_y: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
         parts = [
@@ -29,7 +31,7 @@ class Traced(NamedTuple):
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def weight_gradient(self, x: Tensor, hidden: Tensor, a: Sequence[Tensor], transposed: bool) -> Tensor:
-        return torch.ops.lora._factor_gradient.default(x, hidden, a, *self, transposed)
+        return torch.ops.lora._factor_gradient.default(x, hidden, a, *self[:3], transposed, *self[3:])
 
     def input_gradient(self, hidden: Tensor, a: Sequence[Tensor]) -> Tensor:
         return torch.ops.lora._input_gradient.default(hidden, a, *self)
@@ -73,7 +75,7 @@ def through_expand(
     needs_hidden: bool,
     needs_b: Sequence[bool],
 ) -> tuple[Tensor | None, list[Tensor | None]]:
-    """The gradients of hidden and of each slice of B."""
+    """The gradients of hidden and of each slice of B. `steps` have no dropout."""
     columns = _split(d_y, [matrix.shape[-2] for matrix in b], -1)
     d_hidden = steps.hidden_gradient(columns, b) if needs_hidden else None
     if hidden is None:
@@ -94,9 +96,11 @@ def _factor_gradient(
     scaling: Tensor | None,
     ranks: Tensor | None,
     transposed: bool,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> Tensor:
-    steps = Direct(back_end, batch_of(routing, hidden.shape[1], a, scaling, ranks))
-    return steps.weight_gradient(x, hidden, a, transposed)
+    batch = batch_of(routing, hidden.shape[1], a, scaling, ranks).with_dropout(dropout, seed)
+    return Direct(back_end, batch).weight_gradient(x, hidden, a, transposed)
 
 
 def _input_gradient(
@@ -106,8 +110,11 @@ def _input_gradient(
     routing: Tensor,
     scaling: Tensor | None,
     ranks: Tensor | None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> Tensor:
-    return Direct(back_end, batch_of(routing, hidden.shape[1], a, scaling, ranks)).input_gradient(hidden, a)
+    batch = batch_of(routing, hidden.shape[1], a, scaling, ranks).with_dropout(dropout, seed)
+    return Direct(back_end, batch).input_gradient(hidden, a)
 
 
 def _linear_gradients(
@@ -121,13 +128,17 @@ def _linear_gradients(
     routing: Tensor,
     scaling: Tensor | None,
     ranks: Tensor | None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> list[Tensor]:
     steps = Direct(back_end, batch_of(routing, rows_of(d_y), a, scaling, ranks))
     needs_hidden = x is not None or weight is not None
     d_hidden, d_b = through_expand(steps, d_y, hidden, b, needs_hidden, [True] * len(b))
     d_x = d_a = None
+    steps = Direct(back_end, steps.batch.with_dropout(dropout, seed))
     if d_hidden is not None and weight is not None:
-        d_x = back_end.linear_input_gradient(d_y, weight, d_hidden, a, steps.batch)
+        if dropout is None:
+            d_x = back_end.linear_input_gradient(d_y, weight, d_hidden, a, steps.batch)
         if d_x is None:
             # The base GEMM reads what is there while it computes, which saves a pass over the result.
             d_x = steps.input_gradient(d_hidden, a).addmm_(d_y, weight)

@@ -41,9 +41,11 @@ def shrink(
     routing: Tensor,
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    batch = batch_of(routing, rows_of(x), a, scaling, ranks)
+    batch = batch_of(routing, rows_of(x), a, scaling, ranks).with_dropout(dropout, seed)
     rows = (x.shape[0], batch.top_k) if batch.top_k else (batch.rows,)
     operands = Operands(Op.SHRINK, batch, a, x=as_rows(x), is_w2=x.dim() == 3)
     hidden, shape = back_end.run(operands, scalars) if batch.rows else None, (len(a), *rows, a[0].shape[-2])
@@ -138,8 +140,11 @@ def _linear_operands(
     scaling: Tensor | None,
     ranks: Tensor | None,
     weight_scale: Tensor | None,
+    dropout: Tensor | None,
+    seed: Tensor | None,
 ) -> tuple[Tensor, Operands]:
-    y, batch = x.new_empty((*x.shape[:-1], weight.shape[0])), batch_of(routing, rows_of(x), a, scaling, ranks)
+    y = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    batch = batch_of(routing, rows_of(x), a, scaling, ranks).with_dropout(dropout, seed)
     bias = None if bias is None else bias.contiguous()
     return y, Operands(
         Op.LINEAR, batch, a, b, as_rows(x), as_rows(y), None, weight, bias, weight_scale=weight_scale
@@ -157,9 +162,13 @@ def linear(
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale)
+    y, operands = _linear_operands(
+        x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
+    )
     if y.numel():
         back_end.run(operands, scalars)
     return y
@@ -177,8 +186,12 @@ def _linear_with_hidden(
     ranks: Tensor | None,
     scalars: list[int],
     weight_scale: Tensor | None = None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    y, operands = _linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale)
+    y, operands = _linear_operands(
+        x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
+    )
     named = dict(zip(SCALARS, scalars, strict=True))
     hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
     return y, x.new_zeros((len(a), rows_of(x), a[0].shape[-2])) if hidden is None else hidden.to(x.dtype)

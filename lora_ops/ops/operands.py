@@ -11,6 +11,13 @@ from lora_ops.ops import fp8
 from lora_ops.tuning.configs import Call, Op, Shape
 
 
+class Dropout(NamedTuple):
+    """On the x that A is multiplied with. Both are contiguous."""
+
+    probabilities: Tensor
+    seed: Tensor
+
+
 class Batch(NamedTuple):
     """A call's rows and their adapters. With experts, a row is a (token, expert) pair."""
 
@@ -23,6 +30,12 @@ class Batch(NamedTuple):
     scaling: Tensor | None
     ranks: Tensor | None
     row_weights: Tensor | None  # contiguous, one for each row
+    dropout: Dropout | None = None
+
+    def with_dropout(self, probabilities: Tensor | None, seed: Tensor | None) -> "Batch":
+        if probabilities is None or seed is None:
+            return self
+        return self._replace(dropout=Dropout(probabilities.contiguous(), seed.contiguous()))
 
     def shape(self, a: Sequence[Tensor], b: Sequence[Tensor] = (), is_w2: bool = False) -> Shape:
         return Shape(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.operands import Batch
+from lora_ops.torch_backend.dropout import drop_
 from lora_ops.torch_backend.forward import shrink
 from lora_ops.torch_backend.routing import row_slots, tile_batches
 
@@ -32,6 +33,7 @@ def _sums_of_rows(x: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
         in_rank = tiles.in_rank[:, None, None, :rank]
         is_row = (tiles.targets < rows).view(*tiles.sources.shape, 1)
         x_tiles = x[tiles.sources // (rows // len(x))].float().masked_fill_(~is_row, 0)
+        drop_(x_tiles, tiles.sources, tiles.slots, batch.dropout)
         hidden_tiles = hidden[tiles.sources].float().masked_fill_(~is_row[..., None], 0)
         terms = torch.bmm(x_tiles.mT, hidden_tiles.flatten(2)).unflatten(2, (slices, rank))
         if batch.scaling is not None:
@@ -79,6 +81,7 @@ def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
             )
             if scaling is not None:
                 terms *= scaling[tiles.slots, None, None]
+            drop_(terms, tiles.sources, tiles.slots, batch.dropout)
             result[tiles.targets] = terms.flatten(0, 1).to(result.dtype)
     return result[: batch.rows]
 

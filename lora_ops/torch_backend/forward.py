@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.operands import Batch, Operands
+from lora_ops.torch_backend.dropout import drop_
 from lora_ops.torch_backend.routing import RowSlots, few_rows, row_slots, tile_batches
 from lora_ops.tuning.configs import Op
 
@@ -75,6 +76,7 @@ def _shrink_tiles(x: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
     hidden = x.new_zeros((len(a), batch.rows + 1, rank), dtype=torch.float32)
     for tiles in tile_batches(batch, rank, in_features):
         x_tiles = _gather(x, tiles.sources // (batch.rows // len(x))).float()
+        drop_(x_tiles, tiles.sources, tiles.slots, batch.dropout)
         for matrix, part in zip(a, hidden, strict=True):
             product = aligned_bmm(x_tiles, tiles.of(matrix).float())
             if batch.scaling is not None:

@@ -93,6 +93,8 @@ def row_slots(batch: Batch, rank: int) -> RowSlots:
 
 def few_rows(batch: Batch, rank: int, features: int) -> RowSlots | None:
     """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits."""
+    if batch.dropout is not None:
+        return None
     if batch.top_k or not 0 < batch.rows <= _FEW_ROWS or batch.rows * rank * features > _BATCH_ELEMENTS:
         return None
     return row_slots(batch, rank)

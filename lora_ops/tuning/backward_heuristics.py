@@ -1,4 +1,4 @@
-"""Configs for the kernels of the backward pass, from the rounded shape of the shrink that they mirror.
+"""Configs for the backward pass and for dropout, from the rounded shape of the shrink that they mirror.
 
 The fields mean what they do in shrink: m rows, n ranks over all slices, and k input features.
 """
@@ -47,6 +47,30 @@ def weight(shape: Shape, target: Target) -> Config:
     affordable = rows_per_expert(shape) * shape.itemsize // (80 * _USUAL_SLOTS * columns(shape))
     split = max(1, min(8, target.multiprocessors // max(1, programs), affordable))
     return Config(m, n, k, 1, 4, 2 * ahead + 1, split)
+
+
+def _synchronous(config: Config) -> Config:
+    """Dropout leaves the tile of x in registers, and some ptxas miscompile Hopper's asynchronous MMA on such
+    a tile in a pipelined loop. Two warps take the synchronous one."""
+    return config._replace(num_warps=2)
+
+
+@functools.lru_cache(maxsize=4096)
+def shrink_with_dropout(config: Config, itemsize: int) -> Config:
+    """Smaller programs and more of them, so that some compute the mask while others wait for x."""
+    if itemsize == 4:
+        return config
+    m, k = min(config.block_size_m, 32), min(config.block_size_k, 128)
+    return _synchronous(config._replace(block_size_m=m, block_size_k=k, programs=4 * config.programs))
+
+
+@functools.lru_cache(maxsize=4096)
+def weight_with_dropout(shape: Shape, target: Target) -> Config:
+    config = weight(shape, target)
+    if shape.itemsize == 4:
+        return config
+    m, k = min(config.block_size_m, 64), min(config.block_size_k, 64)
+    return _synchronous(config._replace(block_size_m=m, block_size_k=k))
 
 
 def embedding(itemsize: int) -> Config:

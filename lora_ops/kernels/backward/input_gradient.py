@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lora_ops.kernels import bundles, device
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Routing
+from lora_ops.kernels.dropout import dropped, open_mask
 from lora_ops.kernels.launch import launch, options_of
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
@@ -24,7 +25,7 @@ from lora_ops.kernels.schedule import (
     tile_stride_of,
 )
 from lora_ops.kernels.shrink import interleaved, rows_of_a
-from lora_ops.ops.operands import Batch
+from lora_ops.ops.operands import Batch, Dropout
 from lora_ops.tuning import backward_heuristics
 from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.configs import RANK_RUN
@@ -42,6 +43,7 @@ def input_gradient_kernel(
     num_slots: tl.tensor,
     tile_stride: tl.tensor,
     config: KernelConfig,
+    dropout: Dropout,
 ) -> None:
     """The block sizes are named as in shrink: M rows, N ranks over all slices, and K input features."""
     SLICES: tl.constexpr = len(a.pointers)
@@ -72,6 +74,9 @@ def input_gradient_kernel(
             total = tl.dot(hidden_tile, a_tile, total, input_precision="ieee")
         # Even without scaling this multiplies, for the reason given in `shrink_mainloop`.
         total *= tl.where(rank > 0, scale, 0.0)
+        if dropout is not None:
+            own_mask, factor = open_mask(dropout.probabilities, dropout.seed, adapter[0], rank > 0)
+            total = dropped(total * factor, row, k, own_mask)
         mask = is_row[:, None] & (k < a.in_features)[None, :]
         tl.store(d_x + row[:, None] * a.in_features + k[None, :], total, mask=mask)
 
@@ -85,6 +90,6 @@ def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
         launch(
             input_gradient_kernel, tile_stride * blocks, d_x, hidden.contiguous(), bundles.lora_a(a),
             bundles.routing(batch), batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
-            **options_of(config),
+            batch.dropout, **options_of(config),
         )  # fmt: skip
     return d_x

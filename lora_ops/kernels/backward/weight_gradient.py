@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.kernels import bundles, device
+from lora_ops.kernels import bundles, device, dropout
 from lora_ops.kernels.backward.groups import HEIGHT, by_slot, places_of
-from lora_ops.kernels.bundles import KernelConfig, Matrix, Routing
+from lora_ops.kernels.bundles import KernelConfig, Routing
+from lora_ops.kernels.dropout import dropped, has_dropout, open_mask
 from lora_ops.kernels.launch import launch, options_of
 from lora_ops.kernels.schedule import group_of, load_adapter, load_rows, open_table
 from lora_ops.kernels.shrink import interleaved, rows_of_x
@@ -46,7 +47,7 @@ def _add_product(total: tl.tensor, x_tile: tl.tensor, hidden_tile: tl.tensor) ->
 @triton.jit(do_not_specialize=["rows", "num_slots"])
 def weight_gradient_kernel(
     result: Gradient,
-    x: Matrix,
+    x: tl.tuple,
     hidden: tl.tensor,
     routing: Routing,
     rows: tl.tensor,
@@ -68,7 +69,10 @@ def weight_gradient_kernel(
     k = first_k + tl.arange(0, BLOCK_SIZE_K)
 
     group = group_of(matrix // routing.experts, matrix % routing.experts)
-    _, scale, rank = load_adapter(routing, table, group, RANK)
+    adapter, scale, rank = load_adapter(routing, table, group, RANK)
+    if has_dropout(len(x)):
+        own_mask, factor = open_mask(x.probabilities, x.seed, adapter[0], rank > 0)
+        scale *= factor
     start, stop = places_of(routing, table, group)
     share = tl.cdiv(tl.where(lowest_rank < rank, stop - start, 0), config.split * BLOCK_SIZE_M) * BLOCK_SIZE_M
     start += partial * share
@@ -93,6 +97,8 @@ def weight_gradient_kernel(
             x_pointers = x_rows[:, None] + k[None, :].to(tl.int64) * x.column_stride
             x_tile = tl.load(x_pointers, mask=is_row[:, None] & (k < K)[None, :], other=0.0)
             hidden_tile = tl.load(hidden_pointers, mask=is_row[:, None] & (r < RANK)[None, :], other=0.0)
+            if has_dropout(len(x)):
+                x_tile = dropped(x_tile, row, k, own_mask)
             total = _add_product(total, x_tile, hidden_tile)
 
     # An absent slot's scale may be NaN. The multiplication also does what `shrink_mainloop`'s does.
@@ -108,7 +114,9 @@ def weight_gradient_kernel(
 def weight_gradient(x: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch, transposed: bool) -> Tensor:
     *groups, rank, in_features = a[0].shape
     shape = (len(a), *groups, *((in_features, rank) if transposed else (rank, in_features)))
-    if x.is_floating_point():
+    if batch.dropout is not None:
+        config = backward_heuristics.weight_with_dropout(batch.shape(a).rounded(), device.target_of(x.device))
+    elif x.is_floating_point():
         config = backward_heuristics.weight(batch.shape(a).rounded(), device.target_of(x.device))
     else:
         config = backward_heuristics.embedding(hidden.itemsize)
@@ -124,7 +132,7 @@ def weight_gradient(x: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch
         launch(
             weight_gradient_kernel, batch.num_slots * batch.experts * config.split * blocks,
             Gradient(result, *map(bundles.constant, (len(a), rank, in_features, transposed))),
-            bundles.matrix(x, batch.rows), hidden.contiguous(), bundles.routing(batch),
+            dropout.matrix(x, batch), hidden.contiguous(), bundles.routing(batch),
             batch.rows, batch.num_slots, bundles.kernel_config(config), rank_blocks, **options_of(config),
         )  # fmt: skip
     return result.sum(0).to(hidden.dtype) if is_split else result

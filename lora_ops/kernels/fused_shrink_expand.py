@@ -121,6 +121,8 @@ class FusedShrinkExpand(Strategy):
     @classmethod
     def accepts(cls, operands: Operands) -> bool:
         """Some programs write y while others still read x. Meta tensors have no address."""
+        if operands.batch.dropout is not None:
+            return False
         x, y = operands.x, operands.y
         return x.is_meta or x.data_ptr() >= _end(y) or y.data_ptr() >= _end(x)
 

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from lora_ops.kernels import bundles, device
+from lora_ops.kernels.backward.hidden_gradient import hidden_gradient
 from lora_ops.kernels.bundles import Scales, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.launch import launch
@@ -160,11 +161,14 @@ class PersistentLinear(Strategy):
 
 
 def linear_input_gradient(
-    d_y: Tensor, weight: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch
-) -> Tensor | None:
-    """The same GEMM, with the transposes of the weight and of A. None where it would not be the default."""
+    d_y: Tensor, weight: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], batch: Batch
+) -> tuple[Tensor, Tensor] | None:
+    """The same GEMM, with the transposes of the weight and of A. None where it would not be the default.
+
+    The last slice of hidden's gradient is the shrink that runs beside it.
+    """
     (rows, in_features), target = d_y.shape, device.target_of(d_y.device)
-    shape = Shape(rows, in_features, (weight.shape[1],), hidden.shape[-1], d_y.itemsize)
+    shape = Shape(rows, in_features, (weight.shape[1],), b[0].shape[-1], d_y.itemsize)
     if not (
         PersistentLinear.applies(Op.LINEAR, shape, target)
         and PersistentLinear.is_default(shape.rounded(), target)
@@ -174,10 +178,19 @@ def linear_input_gradient(
     operands = Operands(Op.LINEAR, batch, b=[matrix.mT for matrix in a], x=d_y, y=d_x, weight=weight.T)
     if not PersistentLinear.accepts(operands) or PersistentLinear.gives_way(shape, target):
         return None
+    d_hidden, pdl = d_y.new_empty((len(b), 1, rows, shape.rank)), target.has_dependent_launch
+    *earlier, (out, columns, last) = zip(d_hidden, d_y.split([own.shape[1] for own in b], 1), b, strict=True)
+    for part in earlier:
+        hidden_gradient(*part, batch)
+    config = PersistentLinear.default_config(shape.rounded(), target)
+    plan = Plan(PersistentLinear, _shrink_beside(shape, target), own=config)
+    room = _room(shape, plan, target) if pdl else None
     with torch.cuda.device_of(d_x):
-        config = PersistentLinear.default_config(shape.rounded(), target)
-        launch_gemm(operands, hidden[None], bundles.NO_SCALES, config, target, sums_slices=True)
-    return d_x
+        launch_shrink(out, columns, [last.mT], batch, plan.shrink, pdl, room=room)
+        launch_gemm(
+            operands, d_hidden.transpose(0, 1), bundles.NO_SCALES, config, target, pdl, sums_slices=True
+        )
+    return d_x, d_hidden[:, 0]
 
 
 def _shrink_beside(shape: Shape, target: Target) -> Config:

@@ -60,9 +60,12 @@ class BackEnd(Protocol):
         """`lora::_input_gradient`, as a contiguous matrix."""
 
     def linear_input_gradient(
-        self, d_y: Tensor, weight: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch
-    ) -> Tensor | None:
-        """`d_y @ weight` plus `input_gradient` in one kernel, or None where two are faster."""
+        self, d_y: Tensor, weight: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], batch: Batch
+    ) -> tuple[Tensor, Tensor] | None:
+        """`d_y @ weight` plus `input_gradient` in one kernel, and hidden's gradient, which it needs.
+
+        None where the separate steps are faster. The batch has no dropout.
+        """
 
 
 @functools.cache

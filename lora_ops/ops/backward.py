@@ -132,16 +132,16 @@ def _linear_gradients(
     seed: Tensor | None = None,
 ) -> list[Tensor]:
     steps = Direct(back_end, batch_of(routing, rows_of(d_y), a, scaling, ranks))
-    needs_hidden = x is not None or weight is not None
+    fused = None
+    if weight is not None and dropout is None:
+        fused = back_end.linear_input_gradient(d_y, weight, a, b, steps.batch)
+    needs_hidden = fused is None and (x is not None or weight is not None)
     d_hidden, d_b = through_expand(steps, d_y, hidden, b, needs_hidden, [True] * len(b))
-    d_x = d_a = None
-    steps = Direct(back_end, steps.batch.with_dropout(dropout, seed))
-    if d_hidden is not None and weight is not None:
-        if dropout is None:
-            d_x = back_end.linear_input_gradient(d_y, weight, d_hidden, a, steps.batch)
-        if d_x is None:
-            # The base GEMM reads what is there while it computes, which saves a pass over the result.
-            d_x = steps.input_gradient(d_hidden, a).addmm_(d_y, weight)
+    d_x, d_hidden = fused or (None, d_hidden)
+    steps, d_a = Direct(back_end, steps.batch.with_dropout(dropout, seed)), None
+    if d_hidden is not None and weight is not None and d_x is None:
+        # The base GEMM reads what is there while it computes, which saves a pass over the result.
+        d_x = steps.input_gradient(d_hidden, a).addmm_(d_y, weight)
     if d_hidden is not None and x is not None:
         d_a = steps.weight_gradient(x, d_hidden, a, False)
     return [gradient for gradient in (d_x, d_a, *d_b) if gradient is not None]

@@ -87,6 +87,6 @@ def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
 
 
 def linear_input_gradient(
-    d_y: Tensor, weight: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch
+    d_y: Tensor, weight: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], batch: Batch
 ) -> None:
     return None

@@ -1,13 +1,16 @@
 """Every kind of layer and of adapter in one compiled graph, and what may compile another."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 import lora_ops
+from tests.pool.layers.test_fp8 import SIZES, quantised
 from tests.pool.models import logits, save_adapter, tiny, tokens, with_peft
+from tests.pool.test_attach import Doubled
 from tests.support.back_ends import DEVICES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -111,3 +114,36 @@ def test_a_captured_graph_serves_layers_that_were_idle():
         torch.testing.assert_close(y, block(x))
     torch.testing.assert_close(y[0], bare[0])
     assert not torch.allclose(y[1], bare[1])
+
+
+def with_own_forward(base):
+    model = copy.deepcopy(base)
+    model.model.layers[0].mlp.up_proj.__class__ = Doubled
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", ["block", "own forward"])
+def test_quantised_layers_compile_and_are_captured(layout, device):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    base = tiny("llama", **SIZES).to(dtype)
+    model = (quantised(base, layout) if layout == "block" else with_own_forward(base)).to(device)
+    block, x = model.model.layers[0].mlp, torch.randn(2, 3, 256).to(device, dtype)
+    pool = lora_ops.attach(model, 1, 4)
+    pool.create("a", 4)
+    for parameter in pool.parameters("a"):
+        torch.nn.init.normal_(parameter, std=0.1)
+    runs = [functools.partial(torch.compile(block, fullgraph=True, backend="aot_eager"), x)]
+    if device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with pool.use([None, "a"]):
+            block(x)
+            with torch.cuda.graph(graph):
+                y = block(x)
+        runs.append(lambda: graph.replay() or y)
+    for names in (["a", None], [None, "a"]):
+        with pool.use(names):
+            expected = block(x).float()
+            for run in runs:
+                assert (run() - expected).norm() < 0.02 * expected.norm()
+    assert graphs() == 1

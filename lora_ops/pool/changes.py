@@ -1,6 +1,7 @@
 """Notices changes to the model that would make an adapter silently wrong."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,34 +47,46 @@ class ReplacedLayers:
                 packed.base.check()
 
 
+class _Seen(NamedTuple):
+    parameters: _Members
+    tensors: list[Tensor]
+    versions: list[int]
+    checksums: list[list[int]]  # by layer
+
+
 class BaseWeights:
     """The base's tensors that an adapter's gains and shifts were computed from."""
 
     def __init__(self, name: str, adapter: Mapping[Layer, Values], has_dora: bool) -> None:
         self._name, self._has_dora = name, has_dora
         self._layers = [layer for layer, values in adapter.items() if "gain" in values]
-        self._sums = self._look()
+        self._seen = self._look()
 
-    def _look(self) -> list[list[int]]:
+    def _look(self) -> _Seen:
         by_layer = [
             [own for name, own in layer.module.named_parameters() if self._has_dora or name == "bias"]
             for layer in self._layers
         ]
-        self._parameters = _Members(_compat.parameters_of(layer.module) for layer in self._layers)
-        self._tensors = [own for found in by_layer for own in found if not own.is_inference()]
-        self._versions = list(map(_compat.version_of, self._tensors))
-        return [[_checksum(own) for own in found] for found in by_layer]
+        tensors = [own for found in by_layer for own in found if not own.is_inference()]
+        return _Seen(
+            _Members(_compat.parameters_of(layer.module) for layer in self._layers),
+            tensors,
+            list(map(_compat.version_of, tensors)),
+            [[_checksum(own) for own in found] for found in by_layer],
+        )
 
     def check(self) -> None:
-        if self._parameters.have_changed() or self._versions != list(map(_compat.version_of, self._tensors)):
+        seen = self._seen
+        if seen.parameters.have_changed() or seen.versions != list(map(_compat.version_of, seen.tensors)):
             # The same values may have been loaded again.
-            for layer, was, now in zip(self._layers, self._sums, self._look(), strict=True):
+            latest = self._look()
+            for layer, was, now in zip(self._layers, seen.checksums, latest.checksums, strict=True):
                 if was != now:
-                    self._versions = [-1]
                     raise ValueError(
                         f"the weights of {layer.path} have changed since {self._name!r} was loaded, and its "
                         "DoRA norms or its biases were computed from them: load it again"
                     )
+            self._seen = latest
 
 
 def _checksum(parameter: Tensor) -> int:

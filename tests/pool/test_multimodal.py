@@ -73,6 +73,7 @@ def qwen():
     for grids in ([(2, 2), (4, 6)], [], [(6, 2)]):
         ids, start = torch.randint(3, 90, (1, 12)), 1
         for height, width in grids:
+            ids[0, start - 1] = 98
             ids[0, start : start + height * width // 4] = IMAGE
             start += height * width // 4 + 1
         prompts.append({"input_ids": ids, "mm_token_type_ids": (ids == IMAGE).int()})

@@ -9,6 +9,7 @@ import torch
 from compile_tests.ops import overload
 from fake_impls import layout
 from tests.support.back_ends import call_on
+from tests.support.expert_layers import make_experts, op_arguments
 from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")
@@ -74,6 +75,14 @@ def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat1
     launch(name, tokens, *projections[projection], rank, dtype, projection, experts, top_k)
 
 
+def launch_moe(model, tokens, rank=16, dtype=torch.bfloat16, scales=None, **given):
+    experts, top_k, projections = MODELS[model]
+    hidden, (inner, _) = projections["w13"]
+    sizes = {"hidden": hidden, "inner": inner, "experts": experts, "top_k": top_k, "rank": rank}
+    layer = make_experts("meta", [0] * tokens, **sizes, dtype=dtype, scales=scales, ranks=[rank] * 3, **given)
+    call_on("triton", "moe", **op_arguments(layer))
+
+
 def all_kernels():
     modules = [
         importlib.import_module(module.name)
@@ -97,6 +106,8 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
         with planning("FusedShrinkExpand"):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
+        launch_moe("Qwen3-30B-A3B", 4, scales="block")
+        launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
         launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)

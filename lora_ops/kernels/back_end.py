@@ -1,7 +1,7 @@
 """The Triton back end: looks up a call's plan, runs it, and falls back if it does not fit the GPU."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,16 +12,18 @@ from lora_ops.kernels.backward.hidden_gradient import hidden_gradient
 from lora_ops.kernels.backward.input_gradient import input_gradient
 from lora_ops.kernels.backward.weight_gradient import weight_gradient
 from lora_ops.kernels.embedding import shrink_embedding
+from lora_ops.kernels.moe.layer import expert_gemm, run_plans
 from lora_ops.kernels.persistent_linear import linear_input_gradient
 from lora_ops.kernels.replay import replayed
 from lora_ops.kernels.route.dense import route
 from lora_ops.kernels.route.experts import route_moe
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
+from lora_ops.ops.expert_layer import ExpertLayer
 from lora_ops.ops.operands import Operands
-from lora_ops.torch_backend import expert_gemm, explain_moe, moe
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config, Op, Target
+from lora_ops.tuning.configs import Call, Config, Op, Target
+from lora_ops.tuning.folders import Source
 from lora_ops.tuning.lookup import Query
 
 __all__ = [
@@ -42,17 +44,23 @@ __all__ = [
 ]
 
 _MISFITS = _compat.resource_errors()
+_Result = TypeVar("_Result")
 
 
-def _choose(operands: Operands, scalars: Mapping[str, int]) -> tuple[Query, Plan]:
-    """Strategies that do not accept the tensors are passed over."""
-    query = Query(operands.call(), device.target_of(operands.batch.routing.device))
+def _query(call: Call, where: torch.device, scalars: Mapping[str, int]) -> Query:
+    query = Query(call, device.target_of(where))
     if any(scalars.values()):
         shrink, expand = (
             Config(*(scalars.get(f"{kernel}_{field}", 0) for field in Config._fields))
             for kernel in ("shrink", "expand")
         )
         query = query._replace(shrink=shrink, expand=expand)
+    return query
+
+
+def _choose(operands: Operands, scalars: Mapping[str, int]) -> tuple[Query, Plan]:
+    """Strategies that do not accept the tensors are passed over."""
+    query = _query(operands.call(), operands.batch.routing.device, scalars)
     while not (plan := lookup.plan(query)).strategy.accepts(operands):
         query = query.without(plan.strategy)
     return query, plan
@@ -76,17 +84,45 @@ def run(operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
         with torch.cuda.device_of(operands.batch.routing):
             return run_plan(plan, operands, query.target)
     except _MISFITS as error:
-        entries, reason = lookup.refuse(plan, query), _reason(error)
-        # Triton does not know the names of our scalars.
-        given = ", ".join(f"{name}={value}" for name, value in scalars.items() if value)
-        # Another thread may have refused the same plan first.
-        if not entries and lookup.plan(query) == plan:
-            if given:
-                raise ValueError(f"the tiles of {given} do not fit this GPU: {reason}") from error
-            raise
+        return _fall_back(error, [(query, plan)], scalars, lambda: run(operands, scalars))
+
+
+def _queries_of(layer: ExpertLayer, scalars: Mapping[str, int]) -> list[Query]:
+    shapes = [own.shape(layer.assignment, layer.x.itemsize) for own in (layer.gate_up, layer.down)]
+    return [_query(Call(Op.MOE, shape, 0), layer.x.device, scalars) for shape in shapes]
+
+
+def moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor:
+    queries = _queries_of(layer, scalars)
+    plans = [lookup.plan(query) for query in queries]
+    try:
+        with torch.cuda.device_of(layer.x):
+            return run_plans(plans, layer, queries[0].target)
+    except _MISFITS as error:
+        return _fall_back(error, list(zip(queries, plans, strict=True)), scalars, lambda: moe(layer, scalars))
+
+
+def _fall_back(
+    error: Exception,
+    failed: Sequence[tuple[Query, Plan]],
+    scalars: Mapping[str, int],
+    again: Callable[[], _Result],
+) -> _Result:
+    """Repeats a call that did not fit the GPU without its tables' entries, if it had any."""
+    entries, reason = (
+        [entry for query, plan in failed for entry in lookup.refuse(plan, query)],
+        _reason(error),
+    )
+    # Triton does not know the names of our scalars.
+    given = ", ".join(f"{name}={value}" for name, value in scalars.items() if value)
+    # Another thread may have refused the same plan first.
+    if not entries and all(lookup.plan(query) == plan for query, plan in failed):
+        if given:
+            raise ValueError(f"the tiles of {given} do not fit this GPU: {reason}") from error
+        raise error
     if not given:
         lookup.warn_of(entries, reason)
-    result = run(operands, scalars)
+    result = again()
     # With scalars, only now is it known that they alone were not to blame.
     lookup.warn_of(entries, f"with {given}, {reason}")
     return result
@@ -109,7 +145,19 @@ def _reason(error: Any) -> str:
 def explain(operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
     plan, sources = lookup.choose(_choose(operands, scalars)[0])
     leaves_base_gemm = operands.op is Op.LINEAR and not plan.strategy.has_base_gemm
-    return (torch_backend.explain(operands, scalars) if leaves_base_gemm else []) + [
+    return (torch_backend.explain(operands, scalars) if leaves_base_gemm else []) + _described(plan, sources)
+
+
+def explain_moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
+    return [
+        kernel | {"projection": name}
+        for name, query in zip(("w13", "w2"), _queries_of(layer, scalars), strict=True)
+        for kernel in _described(*lookup.choose(query))
+    ]
+
+
+def _described(plan: Plan, sources: Mapping[str, Source]) -> list[dict[str, Any]]:
+    return [
         {
             "kernel": kernel,
             "tiles": {field: value for field, value in config._asdict().items() if value},

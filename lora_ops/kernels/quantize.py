@@ -45,12 +45,20 @@ def base_input(operands: Operands, pdl: bool = False) -> tuple[Tensor, Scales]:
     x, weight_scale = operands.x, operands.weight_scale
     if weight_scale is None:
         return x, bundles.NO_SCALES
-    (rows, in_features), has_blocks = x.shape, operands.quantization() == "fp8_block"
+    has_blocks = operands.quantization() == "fp8_block"
+    strides = (0, 0) if weight_scale.numel() == 1 else weight_scale.stride()
+    codes, scales = quantized(x, has_blocks, pdl)
+    return codes, Scales(scales, weight_scale, constant(strides), constant(has_blocks))
+
+
+def quantized(x: Tensor, has_blocks: bool, pdl: bool) -> tuple[Tensor, Tensor]:
+    """The codes, and their scales as [blocks of K, rows]."""
+    rows, in_features = x.shape
     padded = power_of_two(in_features, SCALE_BLOCK, 1 << 20)
     group_size = SCALE_BLOCK if has_blocks else padded
     # TMA needs aligned rows.
     codes = torch.empty_strided(
-        x.shape, (cdiv(in_features, 16) * 16, 1), dtype=operands.weight.dtype, device=x.device
+        x.shape, (cdiv(in_features, 16) * 16, 1), dtype=torch.float8_e4m3fn, device=x.device
     )
     scales = x.new_empty((cdiv(in_features, group_size), rows), dtype=torch.float32)
     launch(
@@ -58,5 +66,4 @@ def base_input(operands: Operands, pdl: bool = False) -> tuple[Tensor, Scales]:
         *map(constant, (in_features, padded // group_size, group_size, pdl)),
         num_warps=power_of_two(padded // 1024, 2, 16),
     )  # fmt: skip
-    strides = (0, 0) if weight_scale.numel() == 1 else weight_scale.stride()
-    return codes, Scales(scales, weight_scale, constant(strides), constant(has_blocks))
+    return codes, scales

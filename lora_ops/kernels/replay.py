@@ -27,6 +27,7 @@ class _Recording(NamedTuple):
     allocations: list[Callable[[], Tensor]]
     # Each takes the tensors and their addresses, in one list that alternates.
     launches: list[tuple[Callable[..., None], Callable[[list[Any]], Sequence[Any]]]]
+    aliases: list[tuple[int, int]]  # places in that list whose addresses were the same, and must be again
 
 
 known: dict[tuple[Any, ...], _Recording | None] = {}
@@ -79,8 +80,10 @@ def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _R
     with launch.listed() as launches, _Watch() as watch:
         result = call()
     addresses = [tensor.data_ptr() for tensor in given]
-    if watch.saw_work or not launches or len(set(addresses)) < len(addresses):
+    if watch.saw_work or not launches:
         return result, None
+    firsts = [addresses.index(address) for address in addresses]
+    aliases = [(2 * first + 1, 2 * place + 1) for place, first in enumerate(firsts) if first != place]
     used = {tensor.data_ptr() for _, arguments in launches for tensor in launch.tensors_in(arguments)}
     scratch = [own for own in watch.allocated if own.data_ptr() in used - {result.data_ptr()}] + [result]
     addresses += [tensor.data_ptr() for tensor in scratch]
@@ -94,29 +97,35 @@ def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _R
         _builder(arguments, lambda tensor: addresses.index(tensor.data_ptr())) for _, arguments in launches
     ]
     return result, _Recording(
-        [*allocations], [(runner, build) for (runner, _), build in zip(launches, builders, strict=True)]
+        [*allocations],
+        [(runner, build) for (runner, _), build in zip(launches, builders, strict=True)],
+        aliases,
     )
 
 
 def replayed(call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
-    """`call(*arguments)`, which takes tensors, lists of them and None, and writes only to its result."""
+    """`call(*arguments)`, of tensors, lists of them, strings and None. It writes only its result."""
     tensors: list[Any] = []
     traits: list[Any] = [call, lookup.plan, torch.cuda.current_device()]
     for argument in arguments:
+        if type(argument) is str:
+            traits.append(argument)
+            continue
         for tensor in argument if type(argument) is list else () if argument is None else (argument,):
             address = tensor.data_ptr()
             tensors += tensor, address
             traits += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % 16
         traits.append(None)
     key = tuple(traits)
-    if recording := known.get(key):
+    recording = known.get(key)
+    if recording and all(tensors[first] == tensors[second] for first, second in recording.aliases):
         for allocate in recording.allocations:
             result = allocate()
             tensors += result, result.data_ptr()
         for runner, build in recording.launches:
             runner(*build(tensors))
         return result
-    if key in known or tensors[0].get_device() != torch.cuda.current_device():
+    if (key in known and not recording) or tensors[0].get_device() != torch.cuda.current_device():
         return call(*arguments)
     result, recording = _record(functools.partial(call, *arguments), tensors[::2])
     if len(known) >= _MOST_KNOWN:

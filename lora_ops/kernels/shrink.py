@@ -38,7 +38,7 @@ _RANK_RUN = tl.constexpr(RANK_RUN)
 
 
 @triton.jit
-def _stride(a: LoraA, s: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def slice_stride(a: LoraA, s: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     strides = tl.full(s.shape, a.strides[0][AXIS], tl.int64)
     for i in tl.static_range(1, len(a.pointers)):
         if a.strides[i][AXIS] != a.strides[0][AXIS]:
@@ -65,8 +65,8 @@ def rows_of_a(a: LoraA, adapter: tl.tuple, s: tl.tensor, r: tl.tensor) -> tl.tup
     pointers = address.to(a.pointers[0].dtype)
     if a.is_aligned:
         pointers = tl.multiple_of(pointers, 16)
-    matrix = adapter[0] * _stride(a, s, 0) + adapter[1] * _stride(a, s, 1)
-    return pointers + matrix + r * _stride(a, s, 2), _stride(a, s, 3)
+    matrix = adapter[0] * slice_stride(a, s, 0) + adapter[1] * slice_stride(a, s, 1)
+    return pointers + matrix + r * slice_stride(a, s, 2), slice_stride(a, s, 3)
 
 
 @triton.jit

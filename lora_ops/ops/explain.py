@@ -8,25 +8,27 @@ import torch
 import fake_impls
 from lora_ops import _compat
 from lora_ops.ops import back_ends, forward
+from lora_ops.ops.expert_layer import ExpertLayer
 from lora_ops.ops.operands import Operands
 
-_TUNED_OPS = ("shrink", "expand", "add_lora", "fused_moe_lora", "linear")
+_TUNED_OPS = ("shrink", "expand", "add_lora", "fused_moe_lora", "linear", "moe")
 
 
 def explain(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
     """The kernels that `call(*args, **kwargs)` would run, in order. None of them is compiled or run.
 
     Args:
-        call: `linear`, `add_lora_`, `add_moe_lora_`, `shrink`, `expand` or `expand_`, or an op under
+        call: `linear`, `moe`, `add_lora_`, `add_moe_lora_`, `shrink`, `expand` or `expand_`, or an op under
             `torch.ops.lora` that takes tuning scalars.
         *args: Its arguments, which are checked.
         **kwargs: Its keyword arguments.
 
     Returns:
         A dict for each kernel, to which releases may add keys. `kernel` is "shrink", "expand", "chain",
-            "base", "persistent", or "pytorch" for work that is left to PyTorch. `tiles` is its config, in the
-            fields of a tuned table. `source` is "scalars", "folder", "shipped" or "rules", or None for
-            PyTorch. `file` and `key` are the table that was used and the entry in it, or None.
+            "base", "persistent", "gemm", or "pytorch" for work that is left to PyTorch. `tiles` is its
+            config, in the fields of a tuned table. `source` is "scalars", "folder", "shipped" or "rules", or
+            None for PyTorch. `file` and `key` are the table that was used and the entry in it, or None. The
+            kernels of `moe` also have `projection`, which is "w13" or "w2".
     """
     if not callable(call):
         raise TypeError(f"call must be a function such as lora_ops.linear, got {type(call).__name__}")
@@ -48,6 +50,9 @@ class _Recorder(_compat.DispatchMode):
 
     def run(self, operands: Operands, scalars: Mapping[str, int]) -> None:
         self.kernels += back_ends.serving(operands.batch.routing).explain(operands, scalars)
+
+    def moe(self, layer: ExpertLayer, scalars: Mapping[str, int]) -> None:
+        self.kernels += back_ends.serving(layer.x).explain_moe(layer, scalars)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}

@@ -53,6 +53,7 @@ class Op(enum.Enum):
     ADD = enum.auto()  # add_lora and fused_moe_lora
     WRITE = enum.auto()  # fused_moe_lora with add_inputs=False
     LINEAR = enum.auto()
+    MOE = enum.auto()  # one of `moe`'s two GEMMs, with its adapters
 
     @property
     def kernels(self) -> tuple[str, ...]:

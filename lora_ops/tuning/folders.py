@@ -69,6 +69,9 @@ class Folder:
     def entries(self, call: Call) -> Iterator[Entry]:
         """Those that could serve the call, best first."""
         shape = call.shape.rounded()
+        if call.op is Op.MOE:
+            yield from filter(None, [self._entries.get((Op.MOE, shape))])
+            return
         if call.op is Op.SHRINK:
             keys = [(Op.SHRINK, shape)]
         elif call.op in (Op.EXPAND, Op.EXPAND_WRITE):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lora_ops.kernels.moe.strategy import ExpertGemm
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import Plan, Strategy
@@ -116,6 +117,8 @@ def _folders(target: Target) -> list[Folder]:
 def _choose_from(folders: list[Folder], query: Query) -> Choice:
     """Each kernel takes the first entry with a config for it, under the scalars and over the heuristics."""
     (op, exact, _), target = query.call, query.target
+    if op is Op.MOE:
+        return _choose_for_experts(folders, query)
     shape, configs = exact.rounded(), {"shrink": query.shrink, "expand": query.expand}
     is_forced = any(query.shrink + query.expand)
     allowed = [
@@ -146,6 +149,21 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
         own = entries[0].plan.own if entries else own
     given = Plan(strategy, configs["shrink"], configs["expand"], own)
     return Choice(strategy.completed(given, shape, target), sources)
+
+
+def _choose_for_experts(folders: list[Folder], query: Query) -> Choice:
+    """The GEMM holds the expand, and so it takes the expand's scalars."""
+    entry = next((entry for folder in folders for entry in folder.entries(query.call)), None)
+    tuned, configs, sources = entry.plan if entry else Plan(ExpertGemm), [], {}
+    for kernel, forced, found in (
+        ("shrink", query.shrink, tuned.shrink),
+        (ExpertGemm.key, query.expand, tuned.own),
+    ):
+        source = entry.sources[kernel] if entry and any(found) else _HEURISTICS
+        sources[kernel] = source._replace(kind="scalars") if any(forced) else source
+        configs.append(forced.over(found))
+    given = Plan(ExpertGemm, configs[0], own=configs[1])
+    return Choice(ExpertGemm.completed(given, query.call.shape.rounded(), query.target), sources)
 
 
 def _usable(entries: list[Entry], default: type[Strategy], allowed: list[type[Strategy]]) -> list[Entry]:

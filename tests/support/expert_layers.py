@@ -28,7 +28,7 @@ def make_experts(
     seed=0,
 ):
     """`shared` has "a" or "b" if all experts have the same. Past a slot's rank there is NaN."""
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
 
     def random(*shape, size=1.0, dtype=dtype):
         return (torch.randn(shape, generator=generator, device=device) * size).to(dtype)

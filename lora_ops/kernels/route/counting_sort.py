@@ -67,6 +67,15 @@ def write_entries(
 
 
 @triton.jit
+def index_in_slot(slot: tl.tensor, placed: tl.tensor) -> tl.tensor:
+    """For a row in each thread: its slot's entry of `placed`, plus the earlier rows here of that slot."""
+    thread = tl.arange(0, slot.shape[0])
+    # Unsigned, this is under a row's own thread number for the earlier rows of its slot, and for no others.
+    distance = ((slot * slot.shape[0] + thread)[:, None] - (slot * slot.shape[0])[None, :]).to(tl.uint32)
+    return tl.gather(placed, slot, 0) + tl.sum((distance < thread[None, :].to(tl.uint32)).to(tl.int32), 0)
+
+
+@triton.jit
 def place_rows(
     routing: tl.tensor,
     tables: tl.tuple,
@@ -84,10 +93,7 @@ def place_rows(
     `placed` and `totals` go by slot: its rows before these, and all its rows. Returns `placed` with these
     rows counted in.
     """
-    thread = tl.arange(0, row.shape[0])
-    # Unsigned, this is under a row's own thread number for the earlier rows of its slot, and for no others.
-    distance = ((slot * row.shape[0] + thread)[:, None] - (slot * row.shape[0])[None, :]).to(tl.uint32)
-    index = tl.gather(placed, slot, 0) + tl.sum((distance < thread[None, :].to(tl.uint32)).to(tl.int32), 0)
+    index = index_in_slot(slot, placed)
     place = start + tl.gather(tl.cumsum(totals, 0) - totals, slot, 0) + index
     tl.store(routing + place, row, mask=is_row)
     is_last, named = index + 1 == tl.gather(totals, slot, 0), tl.where(slot < num_slots, slot, -1)

@@ -54,7 +54,7 @@ class Scratch(NamedTuple):
 
 
 @triton.jit
-def _load_experts(ids: tl.tuple, pair: tl.tensor, is_pair: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+def load_experts(ids: tl.tuple, pair: tl.tensor, is_pair: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
     """Each pair's local expert, where it has one."""
     topk_ids, expert_map, num_experts, map_size = ids
     expert = tl.load(topk_ids + pair, mask=is_pair, other=-1)
@@ -82,7 +82,7 @@ def sort_pairs_kernel(
     pairs, place = tokens * given.top_k, tl.arange(0, BLOCK)
     is_pair = place < pairs
     slot = load_slots(given.slots, given.slots_stride, place // given.top_k, is_pair, num_slots)
-    expert = _load_experts((given.topk_ids, given.expert_map, num_experts, map_size), place, is_pair, -1)
+    expert = load_experts((given.topk_ids, given.expert_map, num_experts, map_size), place, is_pair, -1)
     clear(routing, pairs, length, 4 * BLOCK)
     group = tl.where((slot < num_slots) & (expert >= 0), expert * _MAX_SLOTS + slot, _NO_GROUP)
     key = tl.sort(group * BLOCK + place)
@@ -107,25 +107,33 @@ def sort_pairs_kernel(
 
 @triton.jit
 def _load_lists(
-    ids: tl.tuple, first: tl.tensor, pairs: tl.tensor, LISTS: tl.constexpr, THREADS: tl.constexpr
+    ids: tl.tuple,
+    first: tl.tensor,
+    pairs: tl.tensor,
+    LISTS: tl.constexpr,
+    THREADS: tl.constexpr,
+    ALL_PAIRS: tl.constexpr,
 ) -> tl.tensor:
     """The lists that the pairs from `first` go to, four for each thread.
 
-    Pairs with no expert are dealt round, since under expert parallelism they are most.
+    With ALL_PAIRS, those with no expert are dealt round, since under expert parallelism they are most.
     """
     thread = tl.arange(0, THREADS)[:, None]
     pair = first + thread * 4 + tl.arange(0, 4)[None, :]
-    return tl.where(pair < pairs, _load_experts(ids, pair, pair < pairs, thread % LISTS), LISTS)
+    return tl.where(
+        pair < pairs, load_experts(ids, pair, pair < pairs, thread % LISTS if ALL_PAIRS else LISTS), LISTS
+    )
 
 
 @triton.jit
-def _collect(
+def collect(
     members: tl.tensor,
     ids: tl.tuple,
     pairs: tl.tensor,
     LISTS: tl.constexpr,
     THREADS: tl.constexpr,
     LOADS: tl.constexpr,
+    ALL_PAIRS: tl.constexpr,
 ) -> tl.tuple:
     """Writes this program's pairs to members[start:stop], and returns those two.
 
@@ -135,15 +143,15 @@ def _collect(
     own, earlier = tl.program_id(0), tl.zeros((THREADS, 4), tl.int32)
     for first in range(0, pairs, 4 * THREADS * LOADS):
         for load in tl.static_range(LOADS):
-            earlier += (_load_lists(ids, first + 4 * THREADS * load, pairs, LISTS, THREADS) < own).to(
-                tl.int32
-            )
+            earlier += (
+                _load_lists(ids, first + 4 * THREADS * load, pairs, LISTS, THREADS, ALL_PAIRS) < own
+            ).to(tl.int32)
     start = tl.sum(earlier)
     stop = start
     for first in range(0, pairs, 4 * THREADS * LOADS):
         bits = tl.zeros((THREADS, 4), tl.uint32)
         for load in tl.static_range(LOADS):
-            is_own = _load_lists(ids, first + 4 * THREADS * load, pairs, LISTS, THREADS) == own
+            is_own = _load_lists(ids, first + 4 * THREADS * load, pairs, LISTS, THREADS, ALL_PAIRS) == own
             bits += is_own.to(tl.uint32) << (4 * load)
         hits = tl.sum(bits << tl.arange(0, 4)[None, :].to(tl.uint32), 1)
         counts = tl.sum(bits * 0x11111111 >> 28, 1).to(tl.int32)  # the product adds up the eight nibbles
@@ -172,7 +180,7 @@ def _load_members(
     """Pairs and their slots. A pair with no expert counts as having no slot."""
     pair = tl.load(members + place, mask=place < stop, other=0)
     slot = load_slots(given.slots, given.slots_stride, pair // given.top_k, place < stop, num_slots)
-    return pair, tl.where(_load_experts(ids, pair, place < stop, -1) >= 0, slot, num_slots)
+    return pair, tl.where(load_experts(ids, pair, place < stop, -1) >= 0, slot, num_slots)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -197,7 +205,7 @@ def list_tiles_kernel(
     own, pairs = tl.program_id(0), tokens * given.top_k
     ids = given.topk_ids, given.expert_map, num_experts, map_size
     clear(routing, pairs, length, 4 * THREADS)
-    start, stop = _collect(members, ids, pairs, LISTS, THREADS, LOADS)
+    start, stop = collect(members, ids, pairs, LISTS, THREADS, LOADS, True)
     totals = tl.zeros((BINS,), tl.int32)
     for first in range(start, stop, THREADS):
         place = first + tl.arange(0, THREADS)

@@ -1,0 +1,54 @@
+"""How a program goes through the adapters of a tile, several side by side in one MMA.
+
+A chunk is 16 ranks of one slot, which is the depth of one MMA instruction. So a row's sum is the same
+whichever chunks lie beside its own, for they add exact zeros. Chunks are numbered by slot, then by rank, and
+a tile's are found from its rows alone: neither L nor the unused part of R costs anything.
+"""
+
+import triton
+import triton.language as tl
+
+from fake_impls import checks
+from lora_ops.kernels.bundles import Routing
+from lora_ops.kernels.schedule import load_slot
+from lora_ops.tuning import expert_heuristics
+
+CHUNK = tl.constexpr(expert_heuristics.CHUNK)
+_PER_SLOT = tl.constexpr(checks.MAX_RANK // CHUNK.value)
+NO_CHUNK = tl.constexpr(checks.MAX_SLOTS * _PER_SLOT.value)
+
+
+@triton.jit
+def chunks_of(routing: Routing, slot: tl.tensor, num_slots: tl.tensor, RANK: tl.constexpr) -> tl.tuple:
+    """Each row's slot, or -1 if it has no adapter, and where its chunks end."""
+    _scale, rank = load_slot(routing, slot, (slot >= 0) & (slot < num_slots), RANK)
+    own = tl.where(rank > 0, slot, -1).to(tl.int32)
+    return own, own * _PER_SLOT + (rank + CHUNK - 1) // CHUNK
+
+
+@triton.jit
+def next_chunk(rows: tl.tuple, previous: tl.tensor) -> tl.tensor:
+    own, end = rows
+    chunk = tl.maximum(own * _PER_SLOT, previous + 1)
+    return tl.min(tl.where(chunk < end, chunk, NO_CHUNK))
+
+
+@triton.jit
+def take(rows: tl.tuple, upcoming: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """So many chunks from `upcoming` on, and the one after them."""
+    taken: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        taken += (upcoming,)
+        if upcoming < NO_CHUNK:
+            upcoming = next_chunk(rows, upcoming)
+    return taken, upcoming
+
+
+@triton.jit
+def spread(chunks: tl.tuple, COPIES: tl.constexpr) -> tl.tuple:
+    """With the chunks side by side, each so many times: every column's slot and rank, and which are real."""
+    column = tl.arange(0, len(chunks) * COPIES * CHUNK)
+    chunk = tl.broadcast_to(chunks[0], column.shape)
+    for i in tl.static_range(1, len(chunks)):
+        chunk = tl.where(column // (COPIES * CHUNK) == i, chunks[i], chunk)
+    return chunk // _PER_SLOT, chunk % _PER_SLOT * CHUNK + column % CHUNK, chunk < NO_CHUNK

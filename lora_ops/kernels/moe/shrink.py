@@ -1,0 +1,78 @@
+"""hidden = scaling * x @ A.T for the pairs of a tile, whose rows may have different adapters.
+
+Every row is multiplied by all the chunks of a step, and stores only its own, so no NaN crosses over.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from lora_ops.kernels import bundles
+from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
+from lora_ops.kernels.launch import launch, options_of
+from lora_ops.kernels.moe.chunks import CHUNK, NO_CHUNK, chunks_of, next_chunk, spread, take
+from lora_ops.kernels.moe.tiles import Sorted, Tiles, open_tile
+from lora_ops.kernels.route.experts import Pairs
+from lora_ops.kernels.schedule import load_slot
+from lora_ops.kernels.shrink import rows_of_a, shrink_mainloop
+from lora_ops.ops.expert_layer import Projection
+from lora_ops.tuning.arithmetic import cdiv
+from lora_ops.tuning.configs import Config
+
+
+@triton.jit(do_not_specialize=["pairs", "num_slots"])
+def moe_shrink_kernel(
+    given: Pairs,
+    tiles: Tiles,
+    pairs: tl.tensor,
+    num_slots: tl.tensor,
+    hidden: tl.tensor,
+    x: Matrix,
+    a: LoraA,
+    routing: Routing,
+    config: KernelConfig,
+    IS_W2: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The `split` programs of a tile take its steps in turns."""
+    SLICES: tl.constexpr = len(a.pointers)
+    COUNT: tl.constexpr = (config.block_size_n + SLICES * CHUNK - 1) // (SLICES * CHUNK)
+    PADDED_RANK: tl.constexpr = (a.rank + CHUNK - 1) // CHUNK * CHUNK
+    STEPS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
+    if PDL:
+        # In this order, the GEMM behind may read all that came before this launch without waiting for it.
+        gdc_wait()
+        gdc_launch_dependents()
+    tile = open_tile(given, tiles, pairs, tl.program_id(0) // config.split, config.block_size_m)
+    rows = chunks_of(routing, tile.slot, num_slots, a.rank)
+    own, s = rows[0], tl.arange(0, COUNT * SLICES * CHUNK) // CHUNK % SLICES
+    upcoming, turn = next_chunk(rows, -1), tl.program_id(0) % config.split
+    while upcoming < NO_CHUNK:
+        chunks, upcoming = take(rows, upcoming, COUNT)
+        if turn % config.split == 0:
+            slot, r, is_chunk = spread(chunks, SLICES)
+            scale, rank = load_slot(routing, slot, is_chunk, a.rank)
+            is_own = own[:, None] == slot[None, :]
+            is_read = (own >= tl.min(slot)) & (own <= tl.max(slot))
+            total = shrink_mainloop(
+                x, tile.place if IS_W2 else tile.pair, is_read, rows_of_a(a, (slot, tile.expert), s, r),
+                r < rank, 0, tl.where(pairs > 0, STEPS, 0), a.in_features, config,
+            )  # fmt: skip
+            pointers = hidden + tile.pair[:, None].to(tl.int64) * (SLICES * PADDED_RANK)
+            tl.store(pointers + (s * PADDED_RANK + r)[None, :], total * scale, mask=is_own)
+        turn += 1
+
+
+def launch_shrink(
+    x: Tensor, projection: Projection, order: Sorted, routing: Routing, config: Config, pdl: bool
+) -> Tensor:
+    """Returns [pairs, S, R in whole chunks], of which only a pair's own chunks are written."""
+    a, is_first = projection.a, not projection.is_w2 and not order.is_sorted
+    hidden = x.new_empty((order.pairs, len(a), cdiv(a[0].shape[-2], CHUNK.value) * CHUNK.value))
+    launch(
+        moe_shrink_kernel, order.tile_count(config.block_size_m) * config.split, *order, hidden,
+        bundles.matrix(x, order.pairs), bundles.lora_a(a), routing, bundles.kernel_config(config),
+        projection.is_w2, pdl, **options_of(config, starts_early=pdl and not is_first),
+    )  # fmt: skip
+    return hidden

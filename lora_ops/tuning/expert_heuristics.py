@@ -1,0 +1,52 @@
+"""Configs for the kernels of `moe`, from a rounded shape alone.
+
+Each keeps the fields of `forced` that are not 0, and sizes the others to suit them.
+"""
+
+from lora_ops.tuning.arithmetic import cdiv, power_of_two
+from lora_ops.tuning.configs import Config, Shape, Target
+
+CHUNK = 16  # ranks of one slot, which is the depth of one MMA instruction
+
+
+def quantizes_x(itemsize: int, target: Target) -> bool:
+    """Elsewhere an FP8 weight is widened in the kernel."""
+    return itemsize == 2 and target.has_tma
+
+
+def rows_per_expert(shape: Shape) -> float:
+    return shape.rows * shape.top_k / shape.experts
+
+
+def _chunks(shape: Shape) -> int:
+    return cdiv(shape.rank, CHUNK)
+
+
+def gemm(shape: Shape, target: Target, forced: Config) -> Config:
+    rows, is_native = rows_per_expert(shape), quantizes_x(shape.itemsize, target)
+    itemsize = 1 if shape.quantization and is_native else shape.itemsize
+    if shape.itemsize == 4:
+        m, n, k, stages = 16 if rows <= 16 else 32, 64, 32, 2
+    elif rows <= 8:
+        m, n, k, stages = 16, 64, 128 if shape.quantization else 256 // itemsize, 3
+    elif rows <= 48 or not is_native or shape.quantization == "fp8_block":
+        m, n, k, stages = 64, 128, 128 // itemsize, 3
+    else:
+        m, n, k, stages = 128, 256, 128 // itemsize, 4
+    m = forced.block_size_m or m
+    n = forced.block_size_n or power_of_two(sum(shape.out_features), 32, n)
+    k = forced.block_size_k or power_of_two(shape.in_features, 32, k)
+    stages = max(1, min(stages, target.shared_memory // ((m + n) * k * itemsize)))
+    split = 1 if shape.itemsize == 4 else 2 if rows > 48 or rows < 2 else 4
+    return forced.over(Config(m, n, k, 1, 8 if m * n > 128 * 64 else 4, stages, split))
+
+
+def shrink(shape: Shape, target: Target, forced: Config) -> Config:
+    """`split` programs share a tile, each taking other adapters or ranks."""
+    rows, slices = rows_per_expert(shape), len(shape.out_features)
+    m = forced.block_size_m or (64 if rows > 48 and shape.itemsize == 2 else 16)
+    n = forced.block_size_n or power_of_two(slices * CHUNK * _chunks(shape), 16, 32 if m == 16 else 64)
+    k = forced.block_size_k or power_of_two(shape.in_features, 16, 32 if shape.itemsize == 4 else 128)
+    stages = max(1, min(4, target.shared_memory // ((m + n) * k * shape.itemsize)))
+    steps = cdiv(slices * CHUNK * _chunks(shape), n) * (1 if rows > 48 or shape.rows == 1 else 4)
+    return forced.over(Config(m, n, k, 1, 4, stages, min(steps, 8)))

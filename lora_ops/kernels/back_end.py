@@ -1,6 +1,7 @@
 """The Triton back end: looks up a call's plan, runs it, and falls back if it does not fit the GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from lora_ops.kernels.backward.hidden_gradient import hidden_gradient
 from lora_ops.kernels.backward.input_gradient import input_gradient
 from lora_ops.kernels.backward.weight_gradient import weight_gradient
 from lora_ops.kernels.embedding import shrink_embedding
+from lora_ops.kernels.launch import only_compiling
 from lora_ops.kernels.moe.layer import expert_gemm, run_plans
 from lora_ops.kernels.persistent_linear import linear_input_gradient
 from lora_ops.kernels.replay import replayed
@@ -45,6 +47,7 @@ __all__ = [
 
 _MISFITS = _compat.resource_errors()
 _Result = TypeVar("_Result")
+_warmed_up: set[tuple[Any, ...]] = set()
 
 
 def _query(call: Call, where: torch.device, scalars: Mapping[str, int]) -> Query:
@@ -59,11 +62,28 @@ def _query(call: Call, where: torch.device, scalars: Mapping[str, int]) -> Query
 
 
 def _choose(operands: Operands, scalars: Mapping[str, int]) -> tuple[Query, Plan]:
+    return _accepted(_query(operands.call(), operands.batch.routing.device, scalars), operands)
+
+
+def _accepted(query: Query, operands: Operands) -> tuple[Query, Plan]:
     """Strategies that do not accept the tensors are passed over."""
-    query = _query(operands.call(), operands.batch.routing.device, scalars)
     while not (plan := lookup.plan(query)).strategy.accepts(operands):
         query = query.without(plan.strategy)
     return query, plan
+
+
+def _compile_neighbours(query: Query, plan: Plan, operands: Operands) -> None:
+    """So that a server which warms up on the powers of two compiles nothing later."""
+    shape, batch = query.call.shape, operands.batch
+    if query.call.op is not Op.LINEAR or shape != shape.rounded():
+        return
+    optional = operands.bias, batch.scaling, batch.ranks, batch.capacity, batch.dropout
+    key = query, lookup.plan, operands.x.dtype, operands.b[0].stride(), *(own is None for own in optional)
+    if key not in _warmed_up:
+        _warmed_up.add(key)
+        for other in {_accepted(own, operands)[1] for own in lookup.neighbours(query)} - {plan}:
+            with only_compiling(), suppress(*_MISFITS):
+                other.strategy.launch(other, operands, query.target)
 
 
 def run_plan(plan: Plan, operands: Operands, target: Target) -> Tensor | None:
@@ -82,6 +102,7 @@ def run(operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
     query, plan = _choose(operands, scalars)
     try:
         with torch.cuda.device_of(operands.batch.routing):
+            _compile_neighbours(query, plan, operands)
             return run_plan(plan, operands, query.target)
     except _MISFITS as error:
         return _fall_back(error, [(query, plan)], scalars, lambda: run(operands, scalars))

@@ -18,6 +18,7 @@ _MOST_KNOWN = 1 << 14
 # The compiled kernels, by all that Triton specialises on, and never by address.
 known: dict[tuple[Any, ...], Any] = {}
 _listed: ContextVar[list[Any] | None] = ContextVar("launches", default=None)
+_only_compiles = ContextVar("only_compiles", default=False)
 
 
 @contextmanager
@@ -29,6 +30,15 @@ def listed() -> Iterator[list[tuple[Any, tuple[Any, ...]]]]:
         yield launches
     finally:
         _listed.reset(token)
+
+
+@contextmanager
+def only_compiling() -> Iterator[None]:
+    token = _only_compiles.set(True)
+    try:
+        yield
+    finally:
+        _only_compiles.reset(token)
 
 
 def tensors_in(arguments: tuple[Any, ...]) -> Iterator[Tensor]:
@@ -74,6 +84,9 @@ def launch(kernel: triton.JITFunction, programs: int, *arguments: Any, **options
     The arguments are tensors, descriptors, ints, bools, constants, None and tuples of those. The first is a
     tensor on that device, or a tuple that starts with one.
     """
+    if _only_compiles.get():
+        kernel[(0,)](*arguments, **options)
+        return
     output = arguments[0][0] if isinstance(arguments[0], tuple) else arguments[0]
     key = (kernel.fn, output.get_device(), _traits(arguments), *options.items())
     if compiled := known.get(key):

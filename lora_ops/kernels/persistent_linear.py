@@ -33,15 +33,22 @@ _TILE_ROWS, _STORE_COLUMNS = ring.TILE_ROWS.value, ring.STORE_COLUMNS.value
 _STAGE_BYTES = 128
 # An H100's rates, for one multiprocessor. Only their ratios matter.
 _OPERATIONS_PER_US = 5.6e6
-_LOADED_BYTES_PER_US = 7e4
+_LOADED_BYTES_PER_US = 6e4
 _MEMORY_BYTES_PER_US = 2e4
 _TILE_LATENCY_US = 1.5
+_EPILOGUE_US = 2.0
+_HALF_TILE = 0.62  # of a whole one's time
+_BLAS_SPEED = 0.95  # of that rate, in the mean over its own part-empty waves
 
 
 class Schedule(NamedTuple):
     programs: int
     whole_tiles: int
     tiles: int  # with the halves
+
+    @property
+    def has_halves(self) -> bool:
+        return self.tiles > self.whole_tiles
 
     def spare(self, target: Target) -> int:
         """The multiprocessors that have no tile in the last wave."""
@@ -73,13 +80,13 @@ def launch_gemm(
     pdl: bool = False,
     sums_slices: bool = False,
 ) -> None:
-    """y = x @ weight.T + bias + the expand of hidden, which is unscaled: contiguous [split, S, rows, R]."""
+    """y = x @ weight.T + bias + the expand of hidden, which is unscaled: contiguous [S, rows, R]."""
     y, x, weight, batch = operands.y, operands.x, operands.weight, operands.batch
     depth, half, is_transposed = _STAGE_BYTES // x.itemsize, config.block_size_n // 2, not suits_tma(weight)
     (rows, in_features), out_features = x.shape, y.shape[1]
     schedule = schedule_of(rows, out_features, config.block_size_n, target)
     launch(
-        persistent_gemm_kernel, schedule.programs, bundles.partials(hidden),
+        persistent_gemm_kernel, schedule.programs, hidden,
         _tiles_of(y, _TILE_ROWS // 2, _STORE_COLUMNS), _tiles_of(x, _TILE_ROWS, depth),
         _tiles_of(weight.T, depth, half) if is_transposed else _tiles_of(weight, half, depth),
         operands.bias, scales, bundles.lora_b(operands.b), bundles.routing(batch),
@@ -113,7 +120,21 @@ class PersistentLinear(Strategy):
 
     @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
-        return bool(shape.quantization) or shape.rows >= 256
+        return bool(shape.quantization) or shape.rows > 256
+
+    @classmethod
+    def gives_way(cls, shape: Shape, target: Target) -> bool:
+        """Where the last wave is so empty that cuBLAS, which has more tile shapes, pays for passes over y."""
+        if shape.quantization:
+            return False
+        rows, in_features, out_features = shape.rows, shape.in_features, sum(shape.out_features)
+        width = cls.default_config(shape.rounded(), target).block_size_n
+        schedule = schedule_of(rows, out_features, width, target)
+        waves = cdiv(schedule.whole_tiles, target.multiprocessors)
+        waves_us = (waves + _HALF_TILE * schedule.has_halves) * (_tile_us(shape, width) + _EPILOGUE_US)
+        blas_us = 2 * rows * in_features * out_features / (_BLAS_SPEED * _OPERATIONS_PER_US)
+        passes_us = rows * (2 * in_features + 4 * out_features) / _MEMORY_BYTES_PER_US
+        return waves_us > (blas_us + passes_us) / target.multiprocessors
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
@@ -121,8 +142,8 @@ class PersistentLinear(Strategy):
             2 * cdiv(shape.rows, _TILE_ROWS) * cdiv(sum(shape.out_features), 256) <= target.multiprocessors
         )
         if is_small or shape.quantization == "fp8_block":
-            return Config(block_size_n=128, group_size_m=8, num_stages=6, split=2)
-        return Config(block_size_n=256, group_size_m=8, num_stages=4, split=2)
+            return Config(block_size_n=128, group_size_m=8, num_stages=6)
+        return Config(block_size_n=256, group_size_m=8, num_stages=4)
 
     @classmethod
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
@@ -131,7 +152,8 @@ class PersistentLinear(Strategy):
             own = own._replace(block_size_n=128)
         if not given.own.num_stages:
             own = own._replace(num_stages=4 if own.block_size_n == 256 else 6)
-        return Plan(cls, given.shrink.over(_shrink_beside(shape, target)), Config(), own)
+        # The loader has no registers for partials.
+        return Plan(cls, given.shrink.over(_shrink_beside(shape, target))._replace(split=1), Config(), own)
 
     @classmethod
     def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
@@ -142,7 +164,7 @@ class PersistentLinear(Strategy):
         widths = (128,) if shape.quantization == "fp8_block" else (128, 256)
         return {
             "own": {"block_size_n": widths, "group_size_m": (4, 8, 16), "num_stages": range(3, 7)},
-            "shrink": {"block_size_m": (32, 64, 128), "block_size_k": (64, 128, 256), "split": (1, 2, 4)},
+            "shrink": {"block_size_m": (32, 64, 128), "block_size_k": (64, 128, 256), "num_warps": (4, 8)},
         }
 
     @classmethod
@@ -187,15 +209,15 @@ def linear_input_gradient(
     room = _room(shape, plan, target) if pdl else None
     with torch.cuda.device_of(d_x):
         launch_shrink(out, columns, [last.mT], batch, plan.shrink, pdl, room=room)
-        launch_gemm(
-            operands, d_hidden.transpose(0, 1), bundles.NO_SCALES, config, target, pdl, sums_slices=True
-        )
+        launch_gemm(operands, d_hidden, bundles.NO_SCALES, config, target, pdl, sums_slices=True)
     return d_x, d_hidden[:, 0]
 
 
 def _shrink_beside(shape: Shape, target: Target) -> Config:
     """A program has a multiprocessor to itself, and needs many bytes in flight."""
     n = power_of_two(heuristics.columns(shape), 16, 128)
+    if heuristics.columns(shape) > n and shape.rows >= 4096:
+        return Config(128, n, 64, 1, 8, 6, 1, target.multiprocessors)
     k = power_of_two(shape.in_features, 16, 256 if n <= 32 else 128)
     return Config(64, n, k, 1, 4, 4 if n == 128 or k == 256 else 6, 1, target.multiprocessors)
 
@@ -208,11 +230,10 @@ def _room(shape: Shape, plan: Plan, target: Target) -> Room:
     """The shrink keeps to the spare multiprocessors while that delays the GEMM less than taking all would."""
     config, width = plan.shrink, plan.own.block_size_n
     schedule = schedule_of(shape.rows, sum(shape.out_features), width, target)
-    spare_us = _tile_us(shape, width if schedule.tiles == schedule.whole_tiles else width // 2)
+    spare_us = _tile_us(shape, width // 2 if schedule.has_halves else width)
     columns = min(config.block_size_n, heuristics.columns(shape))
     turn_us = (
-        2 * (config.block_size_m + columns) * shape.in_features / config.split / _LOADED_BYTES_PER_US
-        + _TILE_LATENCY_US
+        2 * (config.block_size_m + columns) * shape.in_features / _LOADED_BYTES_PER_US + _TILE_LATENCY_US
     )
     everywhere_us = max(
         turn_us, 2 * shape.rows * shape.in_features / (_MEMORY_BYTES_PER_US * target.multiprocessors)

@@ -6,6 +6,7 @@ it only allocates memory and launches our kernels, later ones do just that, with
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,15 +17,21 @@ from torch import Tensor
 from lora_ops import _compat
 from lora_ops.kernels import launch
 from lora_ops.tuning import lookup
+from lora_ops.tuning.arithmetic import cdiv
 
 _MOST_KNOWN = 1 << 14
+_ALIGNMENT = 512
 _ALLOCATIONS = ("empty", "new_empty", "empty_strided")
 
 
 class _Recording(NamedTuple):
-    """Its tensors are numbered: the call's own, then those that it allocates. The last is its result."""
+    """Its tensors are numbered: the call's own, those that it allocates, and the parts of the last of these.
+
+    The first allocation is its result. The last holds all scratch that is passed by address alone.
+    """
 
     allocations: list[Callable[[], Tensor]]
+    offsets: list[int]  # of those parts
     # Each takes the tensors and their addresses, in one list that alternates.
     launches: list[tuple[Callable[..., None], Callable[[list[Any]], Sequence[Any]]]]
     aliases: list[tuple[int, int]]  # places in that list whose addresses were the same, and must be again
@@ -84,20 +91,27 @@ def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _R
         return result, None
     firsts = [addresses.index(address) for address in addresses]
     aliases = [(2 * first + 1, 2 * place + 1) for place, first in enumerate(firsts) if first != place]
-    used = {tensor.data_ptr() for _, arguments in launches for tensor in launch.tensors_in(arguments)}
-    scratch = [own for own in watch.allocated if own.data_ptr() in used - {result.data_ptr()}] + [result]
-    addresses += [tensor.data_ptr() for tensor in scratch]
+    passed = [argument for _, arguments in launches for argument in arguments]
+    used = {tensor.data_ptr() for tensor in launch.tensors_in(tuple(passed))}
+    described = {own.base.data_ptr() for own in passed if hasattr(own, "block_shape")}
+    scratch = [own for own in watch.allocated if own.data_ptr() in used - {result.data_ptr()}]
+    apart = [result, *(own for own in scratch if own.data_ptr() in described)]
+    parts = [own for own in scratch if own.data_ptr() not in described]
+    sizes = [cdiv(own.untyped_storage().nbytes(), _ALIGNMENT) * _ALIGNMENT for own in parts]
+    allocations: list[Callable[[], Tensor]] = [
+        functools.partial(torch.empty_strided, own.shape, own.stride(), dtype=own.dtype, device=own.device)
+        for own in apart
+    ]
+    allocations.append(functools.partial(torch.empty, sum(sizes), dtype=torch.uint8, device=result.device))
+    addresses += [*(own.data_ptr() for own in apart), -1, *(own.data_ptr() for own in parts)]
     if not used <= set(addresses) or not all(runner for runner, _ in launches):
         return result, None
-    allocations = [
-        functools.partial(torch.empty_strided, own.shape, own.stride(), dtype=own.dtype, device=own.device)
-        for own in scratch
-    ]
     builders: list[Any] = [
         _builder(arguments, lambda tensor: addresses.index(tensor.data_ptr())) for _, arguments in launches
     ]
     return result, _Recording(
-        [*allocations],
+        allocations,
+        [0, *itertools.accumulate(sizes)][:-1],
         [(runner, build) for (runner, _), build in zip(launches, builders, strict=True)],
         aliases,
     )
@@ -119,12 +133,15 @@ def replayed(call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
     key = tuple(traits)
     recording = known.get(key)
     if recording and all(tensors[first] == tensors[second] for first, second in recording.aliases):
+        given = len(tensors)
         for allocate in recording.allocations:
-            result = allocate()
-            tensors += result, result.data_ptr()
+            tensor = allocate()
+            tensors += tensor, (address := tensor.data_ptr())
+        for offset in recording.offsets:
+            tensors += None, address + offset
         for runner, build in recording.launches:
             runner(*build(tensors))
-        return result
+        return tensors[given]
     if (key in known and not recording) or tensors[0].get_device() != torch.cuda.current_device():
         return call(*arguments)
     result, recording = _record(functools.partial(call, *arguments), tensors[::2])

@@ -17,6 +17,7 @@ from lora_ops.ops.operands import Batch
 from lora_ops.tuning.configs import RANK_RUN, Config
 
 _ENTRY_WORDS = tl.constexpr(layout.ENTRY_WORDS)
+_ROW_WORDS, _SLOT_WORDS = tl.constexpr(layout.ROW_WORDS), tl.constexpr(layout.SLOT_WORDS)
 _HEIGHTS = tl.constexpr(len(layout.TILE_HEIGHTS))
 _LOWEST = tl.constexpr(layout.TILE_HEIGHTS[0])
 _COUNT_BITS = tl.constexpr(layout.COUNT_BITS)
@@ -77,6 +78,16 @@ def _length(routing: Routing, places: tl.tensor, num_slots: tl.tensor, HEIGHT: t
         return places
     else:
         return (places.to(tl.uint32) // HEIGHT).to(tl.int32) + num_slots + 1
+
+
+@triton.jit
+def slots_by_row(routing: Routing, rows: tl.tensor, num_slots: tl.tensor) -> tl.tensor:
+    """Where a dense routing has each row's slot, in its last words. They are yet to be checked against L."""
+    if routing.capacity is None:
+        places = rows
+    else:
+        places = routing.capacity
+    return routing.words + (_ROW_WORDS - 1) * places + _SLOT_WORDS * (num_slots + 1)
 
 
 @triton.jit

@@ -15,6 +15,8 @@ from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape, Target
 
 # For some fields of a config, the values that each may take.
 Values = dict[str, Sequence[int]]
+# Between one multiple of so many rows and the next, `gives_way` changes its answer at most once.
+BAND = 128
 
 
 class Plan(NamedTuple):
@@ -60,7 +62,7 @@ class Strategy:
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
-        """Whether it loses at this exact T, though it wins at the rounded one."""
+        """Whether it loses at this exact T, though it may win at others that round alike."""
         return False
 
     @classmethod

@@ -15,7 +15,7 @@ from lora_ops.ops.views import as_rows, writable_rows
 from lora_ops.tuning.configs import Op
 
 # With more, the base GEMM fills the GPU, and the shrink would only displace it.
-MOST_ROWS = 128
+MOST_ROWS = 256
 
 
 def is_possible(x: Tensor) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lora_ops.kernels.moe.strategy import ExpertGemm
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
-from lora_ops.kernels.strategy import Plan, Strategy
+from lora_ops.kernels.strategy import BAND, Plan, Strategy
 from lora_ops.tuning.configs import FOLDER_VARIABLE, Call, Config, Op, Shape, Target
 from lora_ops.tuning.folders import Entry, Folder, Source
 
@@ -57,6 +57,17 @@ def _forget_plans() -> None:
 def choose(query: Query) -> Choice:
     choice = _choose_from(_folders(query.target), query)
     return _choose_from([], query) if _refusal(query, choice.plan) in _refused else choice
+
+
+def neighbours(query: Query) -> list[Query]:
+    """Among the sizes that round as this one does, one for each set of strategies that give way."""
+    shape, top = query.call.shape, query.call.shape.rounded().rows
+    sizes = {max(last - back, top // 2 + 1) for last in range(top, top // 2, -BAND) for back in (0, BAND - 1)}
+    found = {
+        tuple(strategy.gives_way(own, query.target) for strategy in STRATEGIES): own
+        for own in (shape._replace(rows=rows) for rows in sizes)
+    }
+    return [query._replace(call=query.call._replace(shape=own)) for own in found.values()]
 
 
 def default_plan(op: Op, shape: Shape, target: Target) -> Plan:
@@ -124,11 +135,12 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
     allowed = [
         strategy
         for strategy in ([ShrinkThenExpand] if is_forced else STRATEGIES)
-        if strategy.applies(op, shape, target)
-        and strategy not in query.excluded
-        and not strategy.gives_way(exact, target)
+        if strategy.applies(op, shape, target) and strategy not in query.excluded
     ]
-    strategy = next(strategy for strategy in allowed if strategy.is_default(shape, target))
+    staying = [strategy for strategy in allowed if not strategy.gives_way(exact, target)]
+    strategy = next(strategy for strategy in staying if strategy.is_default(shape, target))
+    if exact != shape:  # at the rounded T, a table has measured what the heuristics estimate
+        allowed = staying
     entries = _usable(
         [entry for folder in folders for entry in folder.entries(query.call)], strategy, allowed
     )

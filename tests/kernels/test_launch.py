@@ -53,7 +53,7 @@ def constants_of(values):
 
 
 @pytest.mark.parametrize(("inputs", "width"), [(4096, 1024), (896, 896), (4096, 28672), (14336, 4096)])
-def test_powers_of_two_and_129_meet_every_constant_that_other_batch_sizes_do(inputs, width):
+def test_powers_of_two_meet_every_constant_that_other_batch_sizes_do(inputs, width):
     empty, seen = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta"), set()
     weight, a, b = empty(width, inputs), [empty(8, 16, inputs)], [empty(8, width, 16)]
 
@@ -77,4 +77,4 @@ def test_powers_of_two_and_129_meet_every_constant_that_other_batch_sizes_do(inp
         mock.patch.object(triton.JITFunction, "run", record),
         mock.patch.object(device, "target_of", return_value=GPUS["sm90"][1]),
     ):
-        assert 0 < serve([129, *(1 << power for power in range(10))]) == serve(range(1, 301))
+        assert 0 < serve(1 << power for power in range(13)) == serve([*range(1, 301), *range(301, 4096, 37)])

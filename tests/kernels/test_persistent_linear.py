@@ -73,11 +73,7 @@ def persistent(request):
     """`linear` takes the persistent GEMM at every size."""
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
-    given_plan = Plan(
-        PersistentLinear,
-        Config(split=1 if request.param == 256 else 2),
-        own=Config(block_size_n=request.param),
-    )
+    given_plan = Plan(PersistentLinear, own=Config(block_size_n=request.param))
 
     def plan(query):
         assert not query.excluded

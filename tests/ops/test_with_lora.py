@@ -7,9 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import lora_ops
+from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.tuning.configs import Op
+from tests.support.back_ends import running_on
 from tests.support.layers import cycle, make_layer
 from tests.support.oracle import assert_same_bits
 from tests.support.training import assert_close_gradients, gradients
+
+NO_STREAMS = dict.fromkeys(["Stream", "current_stream", "stream"], mock.MagicMock())
 
 
 def around(layer, _call=None):
@@ -69,13 +74,26 @@ def test_a_bad_base_is_refused_by_name(base, error, message):
         lora_ops.with_lora(base, layer.x, layer.adapters, layer.routing)
 
 
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_delta_made_beside_the_base_is_added_with_the_same_bits(is_scaled):
+    pytest.importorskip("triton")
+    from lora_ops.kernels import back_end
+
+    layer = make_layer("cpu", cycle(7, 0, -1, 2, 1), 48, [1030, 16], ranks=[16, 0, 5], scaled=is_scaled)
+    a, b, scaling, ranks = layer.adapters
+    with running_on("interpreter"), mock.patch.multiple(torch.cuda, **NO_STREAMS):
+        y, batch = F.linear(layer.x, layer.weight), batch_of(layer.routing, 7, a, scaling, ranks)
+        back_end.add_beside(lambda: y, Operands(Op.ADD, batch, a, b, layer.x, torch.empty_like(y)))
+        assert_same_bits(y, added(layer))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [3, 200])
 @torch.no_grad()
-def test_in_a_graph_the_shrink_overlaps_and_the_bits_stay(rows):
+def test_in_a_graph_the_adapters_overlap_and_the_bits_stay(rows):
     from lora_ops.kernels import side_stream
 
-    layer = make_layer("cuda", cycle(rows, 0, -1, 2), 2048, [1024, 1024])
+    layer = make_layer("cuda", cycle(rows, 0, -1, 2), 2048, [1032, 1016], ranks=[16, 0, 5])
 
     def chain(call):
         x = layer.x

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fake_impls import layout
-from lora_ops.kernels.bundles import LoraB, Partials, Routing
+from lora_ops.kernels.bundles import LoraB, Routing
 from lora_ops.kernels.expand import slice_of_b
 from lora_ops.kernels.persistent.ring import (
     CHUNK_RANKS,
@@ -19,11 +18,10 @@ from lora_ops.kernels.persistent.ring import (
     Problem,
     is_column_major,
 )
-from lora_ops.kernels.schedule import in_runs, load_slot
+from lora_ops.kernels.schedule import in_runs, load_slot, slots_by_row
 
 _RANK_BITS = gl.constexpr(10)
 NO_ADAPTER = gl.constexpr(1 << 30)
-_ROW_WORDS, _SLOT_WORDS = gl.constexpr(layout.ROW_WORDS), gl.constexpr(layout.SLOT_WORDS)
 # The slots are held twice: whole in every warp, to list the adapters, and a row to a thread, for hidden.
 _WHOLE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [4, 1], [1, 0]))
@@ -55,12 +53,8 @@ def _in_vectors(columns: int, b_strides: tuple[tuple[int, ...], ...]) -> gl.Bloc
 
 @gluon.jit
 def load_slots(routing: Routing, rows: gl.tensor, num_slots: gl.tensor, first_row: gl.tensor) -> gl.tuple:
-    """A tile's rows' slots in both layouts, from the routing's last words. They are not checked against L."""
-    if routing.capacity is None:
-        places = rows
-    else:
-        places = routing.capacity
-    slots = routing.words + (_ROW_WORDS - 1) * places + _SLOT_WORDS * (num_slots + 1)
+    """A tile's rows' slots, in both layouts."""
+    slots = slots_by_row(routing, rows, num_slots)
     whole = first_row + gl.arange(0, TILE_ROWS, _WHOLE)
     by_row = first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))
     return gl.load(slots + whole, whole < rows, -1), gl.load(slots + by_row, by_row < rows, -1)
@@ -128,53 +122,49 @@ def first_chunk(place: gl.tuple, slots: gl.tuple, ranks: gl.tensor, b: LoraB, pr
 
 
 @gluon.jit
-def _ranks_of(chunk: Chunk, LAYOUT: gl.constexpr) -> gl.tuple:
+def _ranks_of(key: gl.tensor, first_rank: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
     """The chunk's ranks, and its adapter's."""
-    r = gl.multiple_of(chunk.first_rank, 16) + gl.arange(0, CHUNK_RANKS, gl.SliceLayout(0, LAYOUT))
-    return r[None, :], chunk.key % (1 << _RANK_BITS)
+    r = gl.multiple_of(first_rank, 16) + gl.arange(0, CHUNK_RANKS, gl.SliceLayout(0, LAYOUT))
+    return r[None, :], key % (1 << _RANK_BITS)
 
 
 @gluon.jit
 def load_chunk(
     chunk: Chunk,
     tile: Tile,
-    hidden: Partials,
+    hidden: gl.tensor,
     b: LoraB,
     routing: Routing,
     rows: gl.tensor,
     problem: Problem,
     WIDTH: gl.constexpr,
 ) -> gl.tuple:
-    """Hidden, B and the scale, for `finish`."""
+    """Hidden, B, the scale and the chunk, for `finish`."""
     LAYOUT: gl.constexpr = _in_vectors(WIDTH, b.strides)
     slot, index = chunk.key >> _RANK_BITS, gl.arange(0, WIDTH, gl.SliceLayout(1, LAYOUT))[:, None]
-    r, rank = _ranks_of(chunk, LAYOUT)
+    r, rank = _ranks_of(chunk.key, chunk.first_rank, LAYOUT)
     pointers, rank_stride, is_column = _columns_of_b(b, slot, chunk.s, tile.first_column + index, problem)
     mask = is_column & (index < tile.width) & in_runs(r, rank, b.rank)
     b_chunk = gl.load(pointers + r * rank_stride, mask=mask, other=0.0, cache_modifier=".cg")
 
-    r, rank = _ranks_of(chunk, _BY_ROW)
+    r, rank = _ranks_of(chunk.key, chunk.first_rank, _BY_ROW)
     row = tile.first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
-    pointers = hidden.pointer + (chunk.s * rows.to(gl.int64) + row) * b.rank + r
-    is_own = tile.slots[:, None] == slot
-    h = gl.load(pointers, mask=is_own & in_runs(r, rank, b.rank), other=0.0)
-    for _ in gl.static_range(1, hidden.count):
-        pointers += rows.to(gl.int64) * (len(b.pointers) * b.rank)
-        h += gl.load(pointers, mask=is_own & in_runs(r, rank, b.rank), other=0.0)
-    return h, b_chunk, load_slot(routing, slot, rank > 0, b.rank)[0]
+    pointers = hidden + (chunk.s * rows.to(gl.int64) + row) * b.rank + r
+    h = gl.load(pointers, mask=(tile.slots[:, None] == slot) & in_runs(r, rank, b.rank), other=0.0)
+    return h, b_chunk, load_slot(routing, slot, rank > 0, b.rank)[0], chunk.key, chunk.first_rank
 
 
 @gluon.jit
-def finish(loaded: gl.tuple, chunk: Chunk, tile: Tile, IS_SCALED: gl.constexpr) -> gl.tuple:
+def finish(loaded: gl.tuple, tile: Tile, IS_SCALED: gl.constexpr) -> gl.tuple:
     """Hidden, scaled and zero in the others' rows, and B."""
-    h, b_chunk, scale = loaded
+    h, b_chunk, scale, key, first_rank = loaded
     if IS_SCALED:
         if b_chunk.dtype == gl.float16:  # hidden may be too large to scale up, and B too small to scale down
             scale_of_b = gl.maximum(gl.abs(scale), 1.0)
             b_chunk, scale = (b_chunk * scale_of_b).to(gl.float16), scale / scale_of_b
         h = h.to(gl.float32) * scale
-    r, rank = _ranks_of(chunk, _BY_ROW)
-    is_own = tile.slots[:, None] == chunk.key >> _RANK_BITS
+    r, rank = _ranks_of(key, first_rank, _BY_ROW)
+    is_own = tile.slots[:, None] == key >> _RANK_BITS
     return gl.where(is_own & (r < rank), h, 0.0).to(b_chunk.dtype), b_chunk
 
 
@@ -196,7 +186,7 @@ def contain(
 ) -> None:
     """What lies past the rank is nobody's, and the load may have taken the rest of a run."""
     LAYOUT: gl.constexpr = _in_vectors(b_place.shape[0], b.strides)
-    r, rank = _ranks_of(chunk, LAYOUT)
+    r, rank = _ranks_of(chunk.key, chunk.first_rank, LAYOUT)
     b_chunk = gl.where(r < rank, b_place.load(LAYOUT), 0.0)
     if not is_finite((b_chunk,)):
         b_chunk, zeros = gl.zeros_like(b_chunk), gl.zeros((TILE_ROWS, CHUNK_RANKS), h_place.dtype, _BY_ROW)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from lora_ops.kernels.bundles import KernelConfig, LoraB, Partials, Routing, Scales
+from lora_ops.kernels.bundles import KernelConfig, LoraB, Routing, Scales
 from lora_ops.kernels.persistent.load import load
 from lora_ops.kernels.persistent.multiply import multiply
 from lora_ops.kernels.persistent.ring import STORE_COLUMNS, TILE_ROWS, Problem, Ring, Schedule
@@ -15,7 +15,7 @@ REGISTERS = gl.constexpr(168)
 
 @gluon.jit(do_not_specialize=["num_slots", "whole_tiles"])
 def persistent_gemm_kernel(
-    hidden: Partials,
+    hidden: gl.tensor,
     y: tma.tensor_descriptor,
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,

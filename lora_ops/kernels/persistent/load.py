@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from lora_ops.kernels.bundles import KernelConfig, LoraB, Partials, Routing
+from lora_ops.kernels.bundles import KernelConfig, LoraB, Routing
 from lora_ops.kernels.persistent import chunks
 from lora_ops.kernels.persistent.chunks import NO_ADAPTER
 from lora_ops.kernels.persistent.ring import (
@@ -71,7 +71,7 @@ def _send_steps(
 def load(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
-    hidden: Partials,
+    hidden: gl.tensor,
     b: LoraB,
     routing: Routing,
     num_slots: gl.tensor,
@@ -83,8 +83,8 @@ def load(
     """A tile has at least one stage of the expand, which may be empty."""
     WIDTH: gl.constexpr = config.block_size_n
     STEPS: gl.constexpr = (problem.in_features + x.block_shape[1] - 1) // x.block_shape[1]
-    GAP: gl.constexpr = config.split
-    EARLY: gl.constexpr = max(STEPS - CHUNKS * GAP, 0)
+    GAP: gl.constexpr = 256 // WIDTH  # the steps between two pieces of the preparation
+    EARLY: gl.constexpr = max(STEPS - 2 * CHUNKS * GAP, 0)
     h_places, b_places = as_chunks(ring.x, TILE_ROWS, b, False), as_chunks(ring.weight, WIDTH, b, True)
     turn = gl.to_tensor(0)
     for number in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
@@ -108,17 +108,22 @@ def load(
         gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
         is_last = gl.to_tensor(False)
         while not is_last:
+            # All loads come first, so that a later stage, with no steps left to send, waits for memory once.
+            first, count = chunk, 0
+            loaded: gl.tuple = ()
+            for _i in gl.static_range(CHUNKS):
+                loaded += (chunks.load_chunk(chunk, tile, hidden, b, routing, schedule.rows, problem, WIDTH),)
+                count += (chunk.key != NO_ADAPTER).to(gl.int32)
+                chunk = chunks.next_chunk(chunk, tile)
+                turn = _send_steps(ring, steps, turn, GAP, STEPS, problem)
             h_chunks: gl.tuple = ()
             b_chunks: gl.tuple = ()
-            first, count = chunk, 0
-            for _i in gl.static_range(CHUNKS):
-                loaded = chunks.load_chunk(chunk, tile, hidden, b, routing, schedule.rows, problem, WIDTH)
-                following = chunks.next_chunk(chunk, tile)
-                turn = _send_steps(ring, steps, turn, GAP, STEPS, problem)
-                h_chunk, b_chunk = chunks.finish(loaded, chunk, tile, routing.scaling is not None)
+            for i in gl.static_range(CHUNKS):
+                h_chunk, b_chunk = chunks.finish(loaded[i], tile, routing.scaling is not None)
                 h_chunks += (h_chunk,)
                 b_chunks += (b_chunk,)
-                chunk, count = following, count + (chunk.key != NO_ADAPTER).to(gl.int32)
+                if i % 2 == 1:
+                    turn = _send_steps(ring, steps, turn, 2 * GAP, STEPS, problem)
             is_finite, is_last = chunks.is_finite(b_chunks), chunk.key == NO_ADAPTER
 
             stage = await_stage(ring.empty, turn, 1)

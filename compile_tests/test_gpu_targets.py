@@ -8,13 +8,16 @@ import torch
 
 from compile_tests.ops import overload
 from fake_impls import layout
-from tests.support.back_ends import call_on
+from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.tuning.configs import Op
+from tests.support.back_ends import call_on, without_streams
 from tests.support.expert_layers import make_experts, op_arguments
 from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")
 
 from lora_ops import kernels  # noqa: E402
+from lora_ops.kernels import back_end  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compiling_for  # noqa: E402
 
 # Of each model: experts, top_k, and the inputs and widths of w13 and of w2.
@@ -83,6 +86,16 @@ def launch_moe(model, tokens, rank=16, dtype=torch.bfloat16, scales=None, **give
     call_on("triton", "moe", **op_arguments(layer))
 
 
+def launch_beside():
+    x, y, a, b = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((32, 4096), (32, 4096), (8, 16, 4096), (8, 4096, 16))
+    )
+    batch = batch_of(torch.empty(layout.length(32, 8), dtype=torch.int32, device="meta"), 32, [a])
+    with without_streams():
+        back_end.add_beside(lambda: y, Operands(Op.ADD, batch, [a], [b], x, y))
+
+
 def all_kernels():
     modules = [
         importlib.import_module(module.name)
@@ -109,6 +122,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_moe("Qwen3-30B-A3B", 4, scales="block")
         launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
+        launch_beside()
         launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)
     # Only Hopper is given the split-K linear, but it has to compile for the day another GPU is.

@@ -67,6 +67,10 @@ def reshape_without_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.view(shape).clone()
 
 
+def scaled_mm(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch._scaled_mm(x, weight, x_scale, weight_scale, out_dtype=dtype, use_fast_accum=True)
+
+
 def fill_all(tensors: list[Tensor], value: int) -> None:
     """In two launches, where `fill_` takes one for each tensor."""
     if hasattr(torch, "_foreach_zero_") and hasattr(torch, "_foreach_add_"):

@@ -86,7 +86,7 @@ def _scratch(like: Tensor, rows: int = 8192) -> None:
         for layer in block.random_layers([rank] * 8, rank):
             x = layer.random_input(rows)
             torch.cuda.reset_peak_memory_stats()
-            y = lora_ops.linear(x, *layer, routing)
+            y = lora_ops.linear(x, layer.weight, layer.adapters, routing)
             shares.append((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / y.nbytes)
             del y
         print(f"scratch over y's bytes, {rows} rows, rank {rank}, worst layer: {max(shares):.1%}")

@@ -1,4 +1,4 @@
-"""What the dense and the experts' suite share: the sweeps' cases, their table and their records."""
+"""What the suites with sweeps share: the sweeps' cases, their table and their records."""
 
 import argparse
 import gc
@@ -61,8 +61,8 @@ class SweepSuite(Suite):
         cells |= {name: own["status"] for name, own in outcomes.items() if own["status"] != "ok"}
         if not self._has_header:
             self._has_header = True
-            print(f"{'case':45}{'mode':5}", *(f"{name:>9}" for name in ["base us", *list(cells)[1:]]))
-        print(f"{label:45}{record['mode']:5}", *(f"{cell:>9}" for cell in cells.values()), flush=True)
+            print(f"{'case':45}{'mode':5}", *(f"{name:>11}" for name in ["base us", *list(cells)[1:]]))
+        print(f"{label:45}{record['mode']:5}", *(f"{cell:>11}" for cell in cells.values()), flush=True)
         for name, outcome in outcomes.items():
             if "note" in outcome and (note := f"  {name}: {outcome['note']}") not in self._notes:
                 self._notes.add(note)

@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lora_ops import Adapters, reference
+from lora_ops import Adapters, _compat, reference
+from lora_ops.ops import fp8
 
 BlockShape = Sequence[tuple[int, tuple[int, ...]]]
 Linear = Callable[[Tensor], Tensor]
+
+_FP8_ERROR = 0.045  # x in e4m3 alone is off by 0.027
 
 
 class ExpertShape(NamedTuple):
@@ -27,6 +31,16 @@ QWEN3_30B_A3B = ExpertShape(hidden=2048, inner=768, experts=128, top_k=8)
 class Layer(NamedTuple):
     weight: Tensor
     adapters: Adapters
+    weight_scale: Tensor | None = None  # [N, 1], of an FP8 weight
+
+    def base(self, x: Tensor) -> Tensor:
+        """Without adapters. In FP8, one launch quantises each row of x, and PyTorch does the GEMM."""
+        if self.weight_scale is None or not x.is_cuda:
+            return F.linear(x, fp8.dequantized(self.weight, self.weight_scale, x.dtype))
+        from lora_ops.kernels.quantize import quantized
+
+        codes, scales = quantized(x, has_blocks=False, pdl=False)
+        return _compat.scaled_mm(codes, self.weight.T, scales.view(-1, 1), self.weight_scale.T, x.dtype)
 
     @property
     def num_slots(self) -> int:
@@ -38,7 +52,7 @@ class Layer(NamedTuple):
         return [b.shape[1] for b in self.adapters.b]
 
     def random_input(self, rows: int) -> Tensor:
-        return random_input((rows, self.weight.shape[1]), self.weight)
+        return random_input((rows, self.weight.shape[1]), self.adapters.a[0])
 
 
 class ExpertBatch(NamedTuple):
@@ -138,10 +152,10 @@ def sampled_rows(slots: Tensor, spread: int) -> Tensor:
     return torch.tensor(sorted({*even, *map(ids.index, last), *last.values()}), device=slots.device)
 
 
-def row_error(y: Tensor, expected: Tensor) -> float:
+def row_error(y: Tensor, expected: Tensor, is_fp8: bool = False) -> float:
     """The worst row's relative error. Raises if rounding cannot explain it."""
     error = float(((y - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    limit = max(2 * torch.finfo(y.dtype).eps, 1e-5)
+    limit = _FP8_ERROR if is_fp8 else max(2 * torch.finfo(y.dtype).eps, 1e-5)
     if not error <= limit:
         raise WrongRowError(f"the worst row is off by {error:.2g}, and rounding explains only {limit:.2g}")
     return error

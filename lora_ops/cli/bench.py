@@ -10,6 +10,7 @@ import torch
 from lora_ops.bench import cases, driver, results
 from lora_ops.bench.dense import Dense
 from lora_ops.bench.experts import Experts
+from lora_ops.bench.fp8 import Fp8
 from lora_ops.bench.model.setups import SETUPS
 from lora_ops.bench.model.suite import Models
 from lora_ops.bench.training import Training
@@ -18,11 +19,13 @@ from lora_ops.bench.vllm_calls import VllmCalls
 _SUITES: dict[str, type[driver.Suite]] = {
     "dense": Dense,
     "experts": Experts,
+    "fp8": Fp8,
     "model": Models,
     "training": Training,
     "vllm": VllmCalls,
 }
-_SWEPT = ("dense", "experts")  # these share a results file, and each other suite has `<suite>.json`
+_DEFAULT = ("dense", "experts")
+_SWEPT = (*_DEFAULT, "fp8")  # these share a results file, and each other suite has `<suite>.json`
 _RESULTS = "results.json"
 _SWEEP_FLAGS = ("sweep", "rows", "mode")
 _MODES = ("graph", "eager")
@@ -37,7 +40,7 @@ def _row_count(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--suite", nargs="+", choices=list(_SUITES), help=f"default: {' '.join(_SWEPT)}")
+    add("--suite", nargs="+", choices=list(_SUITES), help=f"default: {' '.join(_DEFAULT)}")
     add("--sweep", nargs="+", choices=list(cases.SWEEPS), help="default: all")
     add("--rows", nargs="+", type=_row_count, metavar="N", help="row counts, in place of each sweep's own")
     add("--mode", nargs="+", choices=_MODES, help="default: both on a GPU, else eager")
@@ -90,7 +93,7 @@ def _run_file(names: list[str], options: argparse.Namespace, path: Path) -> None
 def run(options: argparse.Namespace) -> None:
     if options.plot:
         return _redraw(options)
-    names = list(dict.fromkeys(options.suite or _SWEPT))
+    names = list(dict.fromkeys(options.suite or _DEFAULT))
     if not (swept := [name for name in names if name in _SWEPT]):
         _refuse(options, _SWEEP_FLAGS, f"--suite {' '.join(names)} has no sweeps")
     if "model" not in names:

@@ -41,14 +41,9 @@ def only_compiling() -> Iterator[None]:
         _only_compiles.reset(token)
 
 
-def tensors_in(arguments: tuple[Any, ...]) -> Iterator[Tensor]:
+def leaves_of(arguments: tuple[Any, ...]) -> Iterator[Any]:
     for value in arguments:
-        if isinstance(value, tuple):
-            yield from tensors_in(value)
-        elif isinstance(value, Tensor):
-            yield value
-        elif hasattr(value, "block_shape"):
-            yield value.base
+        yield from leaves_of(value) if isinstance(value, tuple) else [value]
 
 
 def _traits(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

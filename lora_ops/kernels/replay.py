@@ -91,9 +91,9 @@ def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _R
         return result, None
     firsts = [addresses.index(address) for address in addresses]
     aliases = [(2 * first + 1, 2 * place + 1) for place, first in enumerate(firsts) if first != place]
-    passed = [argument for _, arguments in launches for argument in arguments]
-    used = {tensor.data_ptr() for tensor in launch.tensors_in(tuple(passed))}
+    passed = [leaf for _, arguments in launches for leaf in launch.leaves_of(arguments)]
     described = {own.base.data_ptr() for own in passed if hasattr(own, "block_shape")}
+    used = described | {own.data_ptr() for own in passed if isinstance(own, Tensor)}
     scratch = [own for own in watch.allocated if own.data_ptr() in used - {result.data_ptr()}]
     apart = [result, *(own for own in scratch if own.data_ptr() in described)]
     parts = [own for own in scratch if own.data_ptr() not in described]

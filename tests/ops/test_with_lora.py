@@ -9,12 +9,10 @@ import torch.nn.functional as F
 import lora_ops
 from lora_ops.ops.operands import Operands, batch_of
 from lora_ops.tuning.configs import Op
-from tests.support.back_ends import running_on
+from tests.support.back_ends import running_on, without_streams
 from tests.support.layers import cycle, make_layer
 from tests.support.oracle import assert_same_bits
 from tests.support.training import assert_close_gradients, gradients
-
-NO_STREAMS = dict.fromkeys(["Stream", "current_stream", "stream"], mock.MagicMock())
 
 
 def around(layer, _call=None):
@@ -81,7 +79,7 @@ def test_a_delta_made_beside_the_base_is_added_with_the_same_bits(is_scaled):
 
     layer = make_layer("cpu", cycle(7, 0, -1, 2, 1), 48, [1030, 16], ranks=[16, 0, 5], scaled=is_scaled)
     a, b, scaling, ranks = layer.adapters
-    with running_on("interpreter"), mock.patch.multiple(torch.cuda, **NO_STREAMS):
+    with running_on("interpreter"), without_streams():
         y, batch = F.linear(layer.x, layer.weight), batch_of(layer.routing, 7, a, scaling, ranks)
         back_end.add_beside(lambda: y, Operands(Op.ADD, batch, a, b, layer.x, torch.empty_like(y)))
         assert_same_bits(y, added(layer))

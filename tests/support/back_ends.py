@@ -2,8 +2,10 @@
 
 import importlib.util
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
+import torch
 
 from lora_ops.ops.registration import implementation_of
 
@@ -37,3 +39,10 @@ def settings_of(args, options):
     """A launch's config and Triton's options, by field."""
     configs = [argument._asdict() for argument in args if type(argument).__name__ == "KernelConfig"]
     return {name: field.value for config in configs for name, field in config.items()} | options
+
+
+def without_streams():
+    """For code that forks a CUDA stream, where there is no GPU."""
+    return mock.patch.multiple(
+        torch.cuda, **dict.fromkeys(["Stream", "current_stream", "stream"], mock.MagicMock())
+    )

@@ -8,7 +8,6 @@ from importlib import resources
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ops.bench.cases import Case
@@ -59,7 +58,7 @@ def dense(layers: Sequence[Layer], slots: Tensor, case: Case) -> list[Linear]:
         a, b = packed(layer.adapters.a, case.ranks), torch.cat(list(layer.adapters.b), 1)
         offsets = (0, *itertools.accumulate(layer.out_features))
         plan = runner.plan_for(kind, case.rank, a.shape[2], offsets[-1], num_tokens=case.rows)
-        return lambda x: runner.apply(x, lambda: F.linear(x, layer.weight), plan, a=a, b=b, offsets=offsets)
+        return lambda x: runner.apply(x, lambda: layer.base(x), plan, a=a, b=b, offsets=offsets)
 
     return [bind(layer) for layer in layers]
 

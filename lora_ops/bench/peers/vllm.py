@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fake_impls.checks import SCALE_BLOCK
 from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
 from lora_ops.bench.timing import Step
 from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear
@@ -36,13 +36,21 @@ def shrink_then_expand(ops: Any, layers: Sequence[Layer], slots: Tensor, max_tok
 
     def linear(layer: Layer, x: Tensor) -> Tensor:
         a, b, *_ = layer.adapters
-        y = F.linear(x, layer.weight)
+        y = layer.base(x)
         hidden = x.new_empty((len(a), len(x), a[0].shape[1]), dtype=torch.float32)
         ops.lora_shrink(x, a, hidden, *routing, 1.0)
         ops.lora_expand(hidden, b, y, *routing, offset_start=0, add_inputs=True)
         return y
 
     return [functools.partial(linear, layer) for layer in layers]
+
+
+def block_gemm(
+    codes: Tensor, weight: Tensor, scales: Tensor, weight_scale: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Its Triton GEMM for FP8 with block scales."""
+    gemm = load("vllm.model_executor.layers.quantization.utils.fp8_utils").w8a8_triton_block_scaled_mm
+    return gemm(codes, weight, scales, weight_scale, [SCALE_BLOCK, SCALE_BLOCK], dtype)
 
 
 def aligned_tables(batch: ExpertBatch, height: int) -> tuple[Tensor, Tensor, Tensor]:

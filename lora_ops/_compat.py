@@ -169,6 +169,11 @@ def hook_of(handle: Any) -> Callable[..., Any]:
     return handle.hooks_dict_ref()[handle.id]
 
 
+def queue_after_backward(action: Callable[[], None]) -> None:
+    """It runs when the current backward pass has ended, unless that raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
 def drop_forward_hooks(module: torch.nn.Module) -> None:
     """For a shallow copy, which would otherwise share its original's."""
     module._forward_hooks, module._forward_pre_hooks = {}, {}

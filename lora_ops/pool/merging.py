@@ -77,6 +77,8 @@ def _updates(layer: Layer, values: Values) -> Iterator[Update]:
         if (bias := getattr(module, "bias", None)) is not None and "gain" in values:
             gain, shift = (values[name].to(bias.device) for name in ("gain", "shift"))
             yield Update(layer, bias, functools.partial(torch.addcmul, shift, gain, bias))
+        elif bias is not None and "bias" in values:
+            yield Update(layer, bias, values["bias"].detach)
         elif "shift" in values and values["shift"].any():
             raise ValueError(f"{layer.path} has no bias to take the adapter's")
     else:

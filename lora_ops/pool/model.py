@@ -12,10 +12,12 @@ from lora_ops.pool.changes import ReplacedLayers
 from lora_ops.pool.layers import targets
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
-from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory
+from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory, Spec
 from lora_ops.pool.slots.paging import Pager
 from lora_ops.pool.slots.scheduler import finish
 from lora_ops.pool.slots.selection import Selection
+from lora_ops.pool.training.head import HeadCheck
+from lora_ops.pool.training.registry import Registry
 
 
 class AdaptedModel:
@@ -30,8 +32,9 @@ class AdaptedModel:
         patches.wrap_calls(model, self.selection, layers)
         self.replaced_layers = ReplacedLayers(model, self.layers)
         self.selection.checks.append(self.replaced_layers)
-        self.trained: dict[str, nn.ParameterList] = {}  # by the adapters' names
-        patches.patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.trained))
+        self.registry = self.selection.pager.registry
+        self._head_check: HeadCheck | None = None
+        patches.patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.registry))
 
     def replaceable(self, path: str) -> Layer:
         """The layer that would serve an adapter's own copy of a module."""
@@ -57,15 +60,19 @@ class AdaptedModel:
         }
         return {layer: own for layer, own in found.items() if own}
 
-    def lora_buffers(self, among: Collection[SlotBuffer]) -> list[SlotBuffer]:
-        """Those that hold an A or a B, in the model's order."""
-        buffers = (
-            layer.buffers[name]
-            for layer in self.targets.values()
-            for lora in layer.loras()
-            for name in lora.weight_names
-        )
-        return [buffer for buffer in buffers if buffer in among]
+    def dropout_buffer(self) -> SlotBuffer:
+        """Until an adapter needs it, the layers run without dropout's arithmetic."""
+        with self.selection.scheduler.lock:
+            if self.memory.dropout is None:
+                spec = Spec((), torch.float32, neutral=0)
+                self.memory.dropout = self.memory.allocate({"": (spec, self.memory.device)})[""]
+            return self.memory.dropout
+
+    def check_head(self, trained: Collection[str]) -> None:
+        """From now on, if the head is among these paths."""
+        head = self.layers.get(getattr(self.model, "get_output_embeddings", lambda: None)())  # type: ignore[arg-type]
+        if head is not None and head.path in trained and self._head_check is None:
+            self._head_check = HeadCheck(self.model, head)
 
     @contextmanager
     def without_autocast(self) -> Iterator[None]:
@@ -76,6 +83,9 @@ class AdaptedModel:
 
     def restore(self) -> None:
         self.selection.is_detached = True
+        self.registry.unregister(self.model)
+        if self._head_check is not None:
+            self._head_check.remove()
         for module in {*self.model.modules(), *self.layers}:
             patches.restore(module)
 
@@ -97,10 +107,8 @@ class AdaptedModel:
                 self.layers[layer.module] = layer
 
 
-def _zero_grad(
-    original: Callable[[bool], None], trained: Mapping[str, nn.Module], set_to_none: bool = True
-) -> None:
-    """Training loops such as transformers' clear gradients through the model, which does not hold ours."""
+def _zero_grad(original: Callable[[bool], None], registry: Registry, set_to_none: bool = True) -> None:
+    """Training loops such as transformers' clear gradients through the model, which may not hold ours."""
     original(set_to_none)
-    for parameters in trained.values():
-        parameters.zero_grad(set_to_none)
+    if not registry.is_registered:
+        registry.zero_grad(set_to_none)

@@ -13,7 +13,7 @@ from fake_impls import checks
 from lora_ops.ops.arguments import require
 from lora_ops.pool import merging
 from lora_ops.pool.changes import BaseWeights
-from lora_ops.pool.layers.targets import select
+from lora_ops.pool.layers.targets import ALL_LINEAR, select
 from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.patches import decompress, has_pool
 from lora_ops.pool.peft import files, tensors, writer
@@ -21,9 +21,8 @@ from lora_ops.pool.peft.config import parse
 from lora_ops.pool.peft.patterns import PatternError
 from lora_ops.pool.slots.adapter import PackedAdapter
 from lora_ops.pool.slots.choice import Names
-from lora_ops.pool.slots.memory import SlotBuffer
 from lora_ops.pool.slots.scheduler import Scheduler, finish
-from lora_ops.pool.training import trainable
+from lora_ops.pool.training import creation, shards, trainable
 from lora_ops.pool.use import Use
 
 _log = logging.getLogger("lora_ops")
@@ -42,6 +41,7 @@ def attach(
         max_rank: The highest rank that an adapter may have.
         targets: A list of module paths or their tails, or one regular expression for whole paths. None
             adapts all linear layers, embeddings, routers and experts, and warns of those that it cannot.
+            "all-linear" does the same, without the embeddings and the head.
 
     Returns:
         The model's pool, which has no adapters yet.
@@ -107,31 +107,44 @@ class Pool:
         saved = _saved(name, source, config)
         parsed = parse(saved.fields, saved.config_name)
         with adapted.selection.loading, torch.no_grad(), adapted.without_autocast():
+            old = scheduler.pager.packed_adapters.get(name)
             try:
-                adapter = tensors.match(saved.tensors, parsed, adapted)
+                adapter = tensors.match(saved.tensors, parsed, adapted, trainable.copied_paths(old))
             except ValueError as error:
                 file = saved.config_name if isinstance(error, PatternError) else saved.tensors_name
                 raise ValueError(f"{file}: {error}") from None
             values = adapted.by_buffer(adapter)
-            packed = PackedAdapter(values, trainable.features_of(saved.fields, adapter))
+            packed = PackedAdapter(values)
             packed.fields = copy.deepcopy(saved.fields)
             if any("gain" in own for own in adapter.values()):
                 packed.base = BaseWeights(name, adapter, parsed.use_dora)
             with scheduler.lock:
-                old = scheduler.pager.packed_adapters.get(name)
                 if old is None or not old.parameters:
                     return scheduler.put(name, packed)
-                trainable.check_resumable(name, old, packed)
+                trainable.check_resumable(name, old, packed, values)
+                if packed.fields.get("target_parameters") and not packed.fields.get("lora_dropout"):
+                    # `save` had to leave it out, for PEFT's sake.
+                    packed.fields = {**packed.fields, "lora_dropout": old.fields.get("lora_dropout")}
+                values = trainable.with_dropout(adapted, values, trainable.dropout_of(packed.fields))
 
                 def resume() -> None:
                     old.assign(values)
                     old.fields = packed.fields
+                    shards.scatter(adapted.registry.adapters[name].pairs())
                     adapted.selection.refresh()
 
                 finish(resume)
 
     def create(
-        self, name: str, rank: int = 16, alpha: float = 32, targets: str | Collection[str] | None = None
+        self,
+        name: str,
+        rank: int = 16,
+        alpha: float = 32,
+        targets: str | Collection[str] | None = None,
+        dropout: float = 0.0,
+        modules_to_save: Collection[str] | None = None,
+        *,
+        config: Any = None,
     ) -> None:
         """Add an adapter to train. It starts as PEFT's do, with no effect.
 
@@ -140,18 +153,37 @@ class Pool:
             rank: At most the pool's `max_rank`.
             alpha: The adapter's scaling is `alpha / rank`.
             targets: As for `attach`, among the layers that it adapted. None takes them all.
+            dropout: The probability that the adapter sees an input as zero, in training mode.
+            modules_to_save: Paths, or their tails, of modules of which the adapter trains a whole copy.
+            config: PEFT's `LoraConfig` or a dict of its fields, in place of the five arguments above.
+
+        Raises:
+            ValueError: The name is taken, or the adapter cannot be trained. The message names the field.
         """
         adapted, scheduler = self._attached()
         require("name", name, str, "a string")
-        with adapted.selection.loading:
+        with adapted.selection.loading, torch.no_grad():
             if name in scheduler.pager.packed_adapters:
                 raise ValueError(f"an adapter is named {name!r} already: unload it first")
-            _check_size("rank", rank, adapted.max_rank)
-            values = adapted.by_buffer(trainable.initial(adapted, rank, alpha, targets))
-            packed = PackedAdapter(values)
+            if config is None:
+                _check_size("rank", rank, adapted.max_rank)
+                fields = creation.fields_of_arguments(adapted.model, rank, alpha, dropout, modules_to_save)
+                if targets == ALL_LINEAR:
+                    fields["target_modules"] = ALL_LINEAR
+            elif (rank, alpha, targets, dropout, modules_to_save) != (16, 32, None, 0, None):
+                raise ValueError(
+                    "config takes the place of rank, alpha, targets, dropout and modules_to_save"
+                )
+            else:
+                fields = creation.fields_of_config(adapted.model, copy.deepcopy(_fields_of(config)))
+            trainable.check_trainable(name, fields)
+            parsed = parse(fields, f"config of {name!r}")
+            if config is None and targets != ALL_LINEAR:
+                adapter = creation.of_targets(adapted, parsed, targets)
+            else:
+                adapter = creation.of_config(adapted, parsed, fields.get("init_lora_weights", True))
             with scheduler.lock:
-                self._train(name, packed, values)
-                scheduler.put(name, packed)
+                self._train(name, adapter, fields)
 
     def use(self, names: Names, *, index: Tensor | None = None) -> Use:
         """Choose the adapters that the model runs with, in a `with` block or in a decorated function.
@@ -188,25 +220,42 @@ class Pool:
         return self._exported(name)[0]
 
     def parameters(self, name: str) -> list[nn.Parameter]:
-        """An adapter's A and B in float32, for an optimiser. This call makes a loaded adapter trainable."""
-        scheduler = self._attached()[1]
-        with scheduler.lock:
+        """What an adapter trains, in float32, for an optimiser. This call makes a loaded adapter trainable.
+
+        That is its A and B, and its copies of `modules_to_save`. Under FSDP2 they are this process's shards.
+        """
+        adapted, scheduler = self._attached()
+        with adapted.selection.loading, scheduler.lock:
             packed = scheduler.pager.packed(name)
             if not packed.parameters:
-                trainable.check_trainable(name, packed)
-                self._train(name, packed, packed.values())
-            return list(packed.parameters.values())
+                trainable.check_trainable(name, packed.fields)
+                if scheduler.is_in_use(name):
+                    raise ValueError("an adapter cannot start training inside a pool.use that names it")
+                with torch.no_grad():
+                    self._train(name, adapted.by_layer(self._checked(name).values()), packed.fields)
+            return adapted.registry.adapters[name].optimised()
 
     def named_parameters(self, name: str) -> list[tuple[str, nn.Parameter]]:
         """`parameters`, each with its key in `state_dict`.
 
         An embedding's A is the transpose of PEFT's. Experts have a leading dimension of experts, and their
-        keys name the weight, as in `experts.down_proj.lora_A.weight`.
+        keys name the weight, as in `experts.down_proj.lora_A.weight`. A tied parameter comes once.
         """
         adapted, scheduler = self._attached()
-        with scheduler.lock:
-            self.parameters(name)
-            return trainable.named_parameters(adapted, scheduler.pager.packed(name))
+        with adapted.selection.loading:
+            parameters = self.parameters(name)
+            return list(zip(scheduler.pager.packed(name).parameters, parameters, strict=True))
+
+    def register_parameters(self) -> None:
+        """From now on the model holds every trainable adapter's parameters, in `model.lora_adapters`.
+
+        So `model.parameters()`, `state_dict`, DDP, FSDP2 and accelerate see them. Freeze the base first,
+        since `model.requires_grad_` now reaches the adapters too.
+        """
+        adapted, _ = self._attached()
+        with adapted.selection.loading:
+            if not adapted.registry.is_registered:
+                adapted.registry.register(adapted.model, adapted.selection.refresh)
 
     def save(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Write an adapter in PEFT's format. Wherever it stops, the folder holds the old one or the new.
@@ -232,7 +281,7 @@ class Pool:
             if scheduler.is_in_use(name):
                 raise ValueError(f"cannot unload {name!r} while a pool.use or a running call names it")
             scheduler.pager.remove(name)
-            adapted.trained.pop(name, None)
+            adapted.registry.remove(name)
 
     def memory(self) -> dict[str, int]:
         """Bytes of the "slots" and trained "parameters" on the device, and of adapters on the "host"."""
@@ -306,21 +355,37 @@ class Pool:
             packed = self._checked(name)
             return writer.state_dict_and_config(adapted, packed.values(), packed.fields)
 
-    def _train(self, name: str, packed: PackedAdapter, values: Mapping[SlotBuffer, Tensor]) -> None:
+    def _train(self, name: str, adapter: trainable.Adapter, fields: Mapping[str, Any]) -> None:
         adapted, scheduler = self._attached()
-        if scheduler.is_in_use(name):
-            raise ValueError("an adapter cannot start training inside a pool.use that names it")
-        packed.make_trainable(values, adapted.lora_buffers(values))
-        adapted.trained[name] = nn.ParameterList(packed.parameters.values())
-        scheduler.pager.trained_buffers |= dict.fromkeys(packed.parameters)
+        config = parse(fields, f"config of {name!r}")
+        adapter = trainable.with_copies(adapted, adapter, config)
+        values = adapted.by_buffer(adapter)
+        packed = PackedAdapter(values)
+        packed.fields = fields
+        if any("gain" in own for own in adapter.values()):
+            packed.base = BaseWeights(name, adapter, has_dora=False)
+        sources = trainable.new_sources(adapted, adapter, config)
+        packed.make_trainable(trainable.with_dropout(adapted, values, trainable.dropout_of(fields)), sources)
+        scheduler.pager.trained_buffers |= dict.fromkeys(sources)
+        adapted.check_head(packed.paths)
+
+        def put() -> None:
+            adapted.registry.add(name, packed, adapted.model)
+            scheduler.put(name, packed)
+
+        finish(put)
+
+
+def _fields_of(config: Any) -> Mapping[str, Any]:
+    fields = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(fields, Mapping):
+        raise TypeError(f"config must be a LoraConfig or a dict, got {type(config).__name__}")
+    return fields
 
 
 def _saved(name: str, source: object, config: Any) -> files.Saved:
     if isinstance(source, Mapping):
-        fields = config.to_dict() if hasattr(config, "to_dict") else config
-        if not isinstance(fields, Mapping):
-            raise TypeError(f"config must be a LoraConfig or a dict, got {type(config).__name__}")
-        return files.Saved(fields, f"config of {name!r}", source, f"state dict of {name!r}")
+        return files.Saved(_fields_of(config), f"config of {name!r}", source, f"state dict of {name!r}")
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"source must be a folder, a hub id or a state dict, got {type(source).__name__}")
     if config is not None:

@@ -113,7 +113,6 @@ def test_other_layers_are_refused_by_name(target, reason):
         ({"targets": ["q_proj", "proj"]}, ValueError, "'proj' matches no module"),
         ({"targets": "q_proj"}, ValueError, "'q_proj' matches no module"),
         ({"targets": "("}, ValueError, "no regular expression"),
-        ({"targets": "all-linear"}, ValueError, "targets=None"),
         ({"targets": []}, ValueError, "empty"),
         ({"targets": [3]}, TypeError, "targets must be"),
     ],

@@ -15,6 +15,7 @@ from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.slots.memory import SlotBuffer, Spec
 from lora_ops.pool.slots.rows import Rows
 from lora_ops.pool.slots.selection import Selection
+from lora_ops.pool.training.gradients import Gathered
 
 Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
 Values = dict[str, Tensor]  # what one adapter puts in a layer's buffers, by their names
@@ -111,10 +112,36 @@ class Layer:
         table = self.selection.local.state.table
         return table.is_shared or self.buffers[name] in table.choice.used
 
+    def _gathered(self) -> Gathered | None:
+        if _compat.is_tracing() or not torch.is_grad_enabled():
+            return None
+        table = self.selection.local.state.table
+        return None if table.is_shared else table.choice.gathered
+
+    def tensor(self, name: str) -> Tensor:
+        """A buffer that may be trained. Its first dimension goes with the slots of `trained_rows`."""
+        return self._tensor_of(self.buffers[name])
+
+    def _tensor_of(self, buffer: SlotBuffer) -> Tensor:
+        if (gathered := self._gathered()) is not None:
+            return gathered.of(buffer)
+        return buffer.for_graph(torch.is_grad_enabled() and self.selection.local.state.table.is_shared)
+
+    def trained_rows(self, rows: Rows) -> Rows:
+        """The rows that go with `tensor`, `adapters` and `dropout`."""
+        gathered = self._gathered()
+        return rows if gathered is None else rows.among(gathered)
+
+    def routing(self, rows: Rows) -> Tensor:
+        return self.trained_rows(rows).routing()
+
     def adapters(self, lora: LoraSlots) -> Adapters:
-        return lora.adapters(
-            self.buffers, torch.is_grad_enabled() and self.selection.local.state.table.is_shared
-        )
+        return lora.adapters([self.tensor(name) for name in lora.buffer_names])
+
+    def dropout(self) -> Tensor | None:
+        if not self.module.training or (buffer := self.selection.memory.dropout) is None:
+            return None
+        return self._tensor_of(buffer).to(self.device)
 
     def check_unmoved(self, weight: Tensor, dtype: torch.dtype) -> None:
         if weight.dtype != dtype or weight.device != self.device:

@@ -51,16 +51,19 @@ class Embedding(MatrixLayer):
         if ids.numel() != rows.sequences * rows.length:
             ids, y = ids.expand(rows.sequences, -1), y.repeat(rows.sequences, 1, 1)
         if self.needs(REPLACED):
-            own = self.buffers["weight"].tensor[rows.row_slots(), ids.flatten()]
-            y = self.where_replaced(rows, own * self.output_scale, y)
+            own = self.tensor("weight")[self.trained_rows(rows).row_slots(), ids.flatten()]
+            y = self.where_replaced(rows, self._without_padding(own, ids) * self.output_scale, y)
         if self.needs(token_rows.TOKEN_IDS):
             y = token_rows.in_embeddings(self, rows, y, ids, self.output_scale)
         if self.needs("rank"):
             adapters = self.adapters(self.lora)
-            hidden = shrink_embedding(ids, adapters, rows.routing())
-            if hidden.requires_grad and self.module.padding_idx is not None:
-                # As in the base and in PEFT, padding's own column is not trained.
-                hidden = torch.where(ids.reshape(-1, 1) == self.module.padding_idx, hidden.detach(), hidden)
+            hidden = self._without_padding(shrink_embedding(ids, adapters, self.routing(rows)), ids)
             # Adding in place, which only works without gradients, would round differently.
-            y = plus_expanded(y, hidden, adapters, rows.routing())
+            y = plus_expanded(y, hidden, adapters, self.routing(rows))
         return self.affine(rows, y)
+
+    def _without_padding(self, found: Tensor, ids: Tensor) -> Tensor:
+        """As in the base and in PEFT, padding's own entry is not trained."""
+        if not found.requires_grad or self.module.padding_idx is None:
+            return found
+        return torch.where(ids.reshape(-1, 1) == self.module.padding_idx, found.detach(), found)

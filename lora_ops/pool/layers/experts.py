@@ -57,6 +57,7 @@ class Experts(Layer):
         self.check_unmoved(module.down_proj, self.weights[DOWN].dtype)
         experts, order = topk_ids.flatten().sort(stable=True)
         token = order // topk_ids.shape[-1]
+        rows = self.trained_rows(rows)
         routing = route_moe(rows.row_slots()[token], experts[:, None], rows.num_slots, self.count)
         ends = torch.searchsorted(
             experts, torch.arange(self.count, device=self.device), right=True, out_int32=True
@@ -83,8 +84,8 @@ class Experts(Layer):
             y = y + getattr(module, f"{name}_bias")[experts]
         if not self.needs(lora.rank_name):
             return y
-        adapters = self.adapters(lora)
-        if not can_add_in_place(y, adapters, x):
-            return plus_expanded(y, shrink(x, adapters, routing), adapters, routing)
+        adapters, dropout = self.adapters(lora), self.dropout()
+        if dropout is not None or not can_add_in_place(y, adapters, x):
+            return plus_expanded(y, shrink(x, adapters, routing, dropout), adapters, routing)
         add_moe_lora_(y[:, None], x, adapters, routing)
         return y

@@ -66,5 +66,7 @@ class Fp8Linear(OwnForward):
         # transformers makes the weight and its scale require gradients, and gives them none.
         weight, scale, dtype = module.weight.detach(), self._scale_of(module).detach(), self.lora.dtype
         bias = None if module.bias is None else module.bias.to(dtype)
-        y = linear(x.to(dtype), weight, self.adapters(self.lora), rows.routing(), bias, scale)
+        y = linear(
+            x.to(dtype), weight, self.adapters(self.lora), self.routing(rows), bias, scale, self.dropout()
+        )
         return self.affine(rows, y if torch.is_autocast_enabled(x.device.type) else y.to(x.dtype))

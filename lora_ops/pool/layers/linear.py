@@ -34,10 +34,13 @@ class Linear(MatrixLayer):
 
     def specs(self) -> dict[str, Spec]:
         weight = Spec((self._pieces * self._piece, self.lora.in_features), self.lora.dtype)
-        return super().specs() | {"weight": weight} | token_rows.specs(self.lora.in_features, self.lora.dtype)
+        own = {"weight": weight, "bias": Spec((self.lora.out_features,), self.lora.dtype)}
+        return super().specs() | own | token_rows.specs(self.lora.in_features, self.lora.dtype)
 
     def replacement(self, weight: Tensor) -> Values:
-        return {"weight": self.as_matrix(weight), REPLACED: torch.tensor(self._piece, device="cpu")}
+        values = {"weight": self.as_matrix(weight), REPLACED: torch.tensor(self._piece, device="cpu")}
+        bias = getattr(self.module, "bias", None)
+        return values if bias is None else values | {"bias": bias.detach()}
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         return self.linear(rows, base, inputs[0], is_plain=not self._is_hooked)
@@ -51,8 +54,9 @@ class Linear(MatrixLayer):
             y = self.where_replaced(rows, self._replaced_linear(rows, x), base())
         elif has_lora and is_plain and not has_tokens:
             weight, adapters = self.as_matrix(module.weight), self.adapters(self.lora)
+            bias = getattr(module, "bias", None)
             return self.affine(
-                rows, linear(x, weight, adapters, rows.routing(), getattr(module, "bias", None))
+                rows, linear(x, weight, adapters, self.routing(rows), bias, dropout=self.dropout())
             )
         else:
             y = base()
@@ -61,16 +65,19 @@ class Linear(MatrixLayer):
         return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
 
     def _replaced_linear(self, rows: Rows, x: Tensor) -> Tensor:
-        slots, weights = rows.row_slots(), self.buffers["weight"].tensor
+        rows = self.trained_rows(rows)
+        slots, weights = rows.row_slots(), self.tensor("weight")
         pieces = torch.arange(self._pieces, device=x.device).expand(slots.shape[0], self._pieces)
         a = weights.unflatten(1, (self._pieces, self._piece))
         y = shrink(
             x.reshape(slots.shape[0], x.shape[-1]).to(a.dtype),
-            Adapters([a], [], ranks=self.buffers[REPLACED].tensor),
+            Adapters([a], [], ranks=self.tensor(REPLACED)),
             route_moe(slots, pieces, rows.num_slots, self._pieces),
         )
-        y, bias = y[0].flatten(1)[:, : self.lora.out_features], getattr(self.module, "bias", None)
-        return y if bias is None else y + bias
+        y = y[0].flatten(1)[:, : self.lora.out_features]
+        if "bias" not in self.buffers:
+            return y
+        return (rows.by_slot(y) + self.tensor("bias")[rows.slots, None]).view(y.shape)
 
 
 class Conv1D(Linear):
@@ -142,7 +149,8 @@ class OwnForward(MatrixLayer):
             return y if fits(y) else x.new_zeros(shape)
 
         if has_lora and (x.shape[-1], x.dtype) == (self.lora.in_features, self.lora.dtype):
-            total, y = with_lora(checked, x, self.adapters(self.lora), rows.routing()), results[0]
+            total = with_lora(checked, x, self.adapters(self.lora), self.routing(rows), self.dropout())
+            y = results[0]
             if fits(y):
                 return self.affine(rows, total)
         else:
@@ -156,7 +164,8 @@ class OwnForward(MatrixLayer):
 
 def _add_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
     adapters, x = layer.adapters(layer.lora), x.to(layer.lora.dtype)
-    if not can_add_in_place(y, adapters, x):
-        return plus_expanded(y, shrink(x, adapters, rows.routing()), adapters, rows.routing())
-    add_lora_(y, x, adapters, rows.routing())
+    routing, dropout = layer.routing(rows), layer.dropout()
+    if dropout is not None or not can_add_in_place(y, adapters, x):
+        return plus_expanded(y, shrink(x, adapters, routing, dropout), adapters, routing)
+    add_lora_(y, x, adapters, routing)
     return y

@@ -1,13 +1,13 @@
 """The four buffers that hold A and B for one weight."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lora_ops.functional import Adapters
-from lora_ops.pool.slots.memory import SlotBuffer, Spec
+from lora_ops.pool.slots.memory import Spec
 
 
 class LoraWeights(NamedTuple):
@@ -34,6 +34,10 @@ class LoraSlots(NamedTuple):
     @property
     def weight_names(self) -> tuple[str, str]:
         return self.prefix + "a", self.prefix + "b"
+
+    @property
+    def buffer_names(self) -> tuple[str, ...]:
+        return *self.weight_names, self.prefix + "scaling", self.rank_name
 
     def specs(self) -> dict[str, Spec]:
         a = (self.in_features, self.max_rank) if self.is_table else (self.max_rank, self.in_features)
@@ -66,10 +70,7 @@ class LoraSlots(NamedTuple):
             a.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
         return LoraWeights(a, b, scaling)
 
-    def adapters(self, buffers: Mapping[str, SlotBuffer], is_shared: bool) -> Adapters:
-        a, b = (
-            buffers[self.prefix + "a"].for_graph(is_shared),
-            buffers[self.prefix + "b"].for_graph(is_shared),
-        )
-        scaling, ranks = buffers[self.prefix + "scaling"].tensor, buffers[self.rank_name].tensor
+    def adapters(self, tensors: Sequence[Tensor]) -> Adapters:
+        """From the tensors of `buffer_names`."""
+        a, b, scaling, ranks = tensors
         return Adapters([a.mT if self.is_table else a], [b], scaling, ranks)

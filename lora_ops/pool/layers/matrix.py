@@ -63,6 +63,8 @@ class MatrixLayer(Layer):
             values |= self.lora.values(
                 lora_weights._replace(scaling=lora_weights.scaling * self.output_scale)
             )
+        if lora_weights is None and "bias" in values:
+            return values | {"bias": replaced.get("bias", values["bias"])}
         if magnitude is None and lora_bias is None and "bias" not in replaced:
             return values
 

@@ -37,8 +37,16 @@ class Replaced(Layer):
         return {**self.module.state_dict(), **replaced, REPLACED: torch.tensor(1, device="cpu")}
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
-        x = inputs[0]
-        tensors = {name: self.buffers[name].of(rows.slots) for name in self._names}
+        x, slots = inputs[0], self.trained_rows(rows).slots
+        tensors = {name: self.tensor(name)[slots] for name in self._names}
+        if torch.is_grad_enabled():
+            # The other rows read any slot. No NaN may pass between them and its adapter.
+            is_replaced = self.buffers[REPLACED].of(rows.slots) != 0
+            x = self.where_replaced(rows, x, x.detach())
+            tensors = {
+                name: torch.where(is_replaced.view(-1, *[1] * (own.dim() - 1)), own, own.detach())
+                for name, own in tensors.items()
+            }
         if rows.is_by_token:
             sequences = rows.by_slot(x)[:, None]
         else:

@@ -19,6 +19,8 @@ from lora_ops.pool.layers.linear import Conv1D, Linear, OwnForward, Router
 from lora_ops.pool.layers.replaced import Replaced
 from lora_ops.pool.peft.patterns import Pattern, targets_budget
 
+ALL_LINEAR = "all-linear"
+
 
 class Obstacle(ValueError):
     """Why a module cannot be adapted."""
@@ -153,7 +155,9 @@ def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: in
     """The layers that `targets` names; for None, all that can be adapted."""
     paths = [path for path, _ in model.named_modules() if path]
     layers: dict[str, Layer] = {}
-    if targets is None:
+    if targets == ALL_LINEAR:
+        paths = [path for path in paths if is_inner_linear(model, model.get_submodule(path))]
+    if targets is None or targets == ALL_LINEAR:
         left_out: dict[str, list[str]] = defaultdict(list)
         for path in paths:
             try:
@@ -175,6 +179,13 @@ def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: in
         except Obstacle as reason:
             raise ValueError(f"target {target!r} cannot be adapted at {path}: {reason}") from None
     return list(layers.values())
+
+
+def is_inner_linear(model: nn.Module, module: nn.Module) -> bool:
+    """PEFT's "all-linear" leaves out the embeddings and the head."""
+    return not (
+        isinstance(module, nn.Embedding) or module is getattr(model, "get_output_embeddings", lambda: None)()
+    )
 
 
 def _has_matrix(module: nn.Module) -> bool:
@@ -205,8 +216,6 @@ def matching(paths: Collection[str], targets: str | Collection[str], what: str) 
 
 def _patterns(targets: str | Collection[str]) -> dict[str, Pattern | re.Pattern[str]]:
     """As in PEFT, a string is a regular expression for whole paths, and a list holds paths or their tails."""
-    if targets == "all-linear":
-        raise ValueError("targets='all-linear' is not supported: targets=None adapts all that it can")
     if isinstance(targets, str):
         return {targets: Pattern("targets", targets, targets_budget())}
     if not isinstance(targets, Collection) or not all(isinstance(target, str) for target in targets):

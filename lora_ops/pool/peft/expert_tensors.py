@@ -12,7 +12,7 @@ from lora_ops.pool.peft.config import Config
 from lora_ops.pool.peft.keys import Parts
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_MODULES = {GATE_UP: ("gate_proj", "up_proj", "w1", "w3"), UP: (UP,), DOWN: (DOWN, "w2")}
+MODULES = {GATE_UP: ("gate_proj", "up_proj", "w1", "w3"), UP: (UP,), DOWN: (DOWN, "w2")}
 # Earlier releases take the rows of an [E, N, K] weight for its in_features.
 _FIRST_UNSWAPPED = (0, 19)
 
@@ -77,7 +77,7 @@ def _fused(
         raise ValueError(f"{a.key} and its B must map {expected} features for this model, got {shapes}")
     name = names[0] if len(names) == 1 else _up_or_down(layer, parts, pairs, config)
     lora, spellings = layer.weights[name], [f"{path}.{name}" for path in parts.spellings]
-    modules = [f"{path}.0.{module}" for path in parts.spellings for module in _MODULES[name]]
+    modules = [f"{path}.0.{module}" for path in parts.spellings for module in MODULES[name]]
     _check_selected(parts, parts.spellings, name, modules, config)
     rank, path = config.rank.at(*spellings), spellings[0]
     keys.check_rank(path, rank, lora.max_rank, max_rank)

@@ -69,6 +69,8 @@ def _of_matrix(layer: MatrixLayer, own: Values, source: Config) -> tuple[Values,
     replaced = {}
     if "weight" in own:
         replaced["weight"] = own["weight"] if isinstance(layer, Embedding) else layer.as_matrix(own["weight"])
+    if "bias" in own and "rank" not in own:
+        replaced["bias"] = own["bias"]
     if "gain" not in own:
         return lora, replaced
     gain, shift = own["gain"].cpu(), own["shift"].cpu()

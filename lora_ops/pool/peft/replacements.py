@@ -76,9 +76,9 @@ _Place = tuple[nn.Module, str]  # a module, and the name of a tensor in it
 
 
 def match(
-    located: Sequence[Located], config: Config, adapted: AdaptedModel, ties: Ties
+    located: Sequence[Located], config: Config, adapted: AdaptedModel, ties: Ties, trained: Collection[str]
 ) -> dict[Layer, Replacements]:
-    """Tensors that equal the model's are left out."""
+    """Tensors that equal the model's are left out, unless their module's path is among `trained`."""
     whole = _whole_tensors([own for own in located if own.key.part != keys.TOKEN_ROWS], config, ties)
     _check_saved_modules({module for module, _ in whole}, config, adapted.model)
     tokens = _token_rows([own for own in located if own.key.part == keys.TOKEN_ROWS], config, ties)
@@ -100,7 +100,9 @@ def match(
         return replaced[found.module]
 
     for (module, name), (found, entry) in whole.items():
-        if not are_equal(entry, getattr(module, name)):
+        if found.path in trained:
+            entry.checked(getattr(module, name).shape, getattr(module, name).dtype)
+        if found.path in trained or not are_equal(entry, getattr(module, name)):
             at(found, name, entry)[1].tensors[name] = entry.tensor.detach()
     for found, entry, indices in tokens:
         layer, own = at(found, "weight", entry)

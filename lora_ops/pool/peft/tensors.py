@@ -5,7 +5,7 @@ Every tensor is used, equals the base's, is refused, or is reported as having no
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -35,11 +35,16 @@ _UNSELECTED = "the config's target_modules, exclude_modules and layers_to_transf
 _Ignored = dict[str, list[str]]  # keys, by the reason
 
 
-def match(tensors: Mapping[str, Any], config: Config, adapted: AdaptedModel) -> dict[Layer, Values]:
-    """The checked values for each layer that the adapter touches. Nothing is written."""
+def match(
+    tensors: Mapping[str, Any], config: Config, adapted: AdaptedModel, trained: Collection[str] = ()
+) -> dict[Layer, Values]:
+    """The checked values for each layer that the adapter touches. Nothing is written.
+
+    Tensors that equal the base's are left out, except in the modules whose paths are among `trained`.
+    """
     ignored: _Ignored = defaultdict(list)
     try:
-        adapter = _match(tensors, config, adapted, ignored)
+        adapter = _match(tensors, config, adapted, ignored, trained)
     except ValueError as error:
         raise (PatternError if isinstance(error, PatternError) else ValueError)(printable(error)) from None
     if ignored:
@@ -55,12 +60,18 @@ def _listing(ignored: _Ignored) -> str:
 
 
 def _match(
-    tensors: Mapping[str, Any], config: Config, adapted: AdaptedModel, ignored: _Ignored
+    tensors: Mapping[str, Any],
+    config: Config,
+    adapted: AdaptedModel,
+    ignored: _Ignored,
+    trained: Collection[str],
 ) -> dict[Layer, Values]:
     ties = Ties(adapted.model)
     located = _locate(tensors, adapted.model, ties, ignored)
     lora = _lora_parts([own for own in located if own.key.is_lora], config, adapted, ties, ignored)
-    replaced = replacements.match([own for own in located if not own.key.is_lora], config, adapted, ties)
+    replaced = replacements.match(
+        [own for own in located if not own.key.is_lora], config, adapted, ties, trained
+    )
     if not lora:
         raise ValueError("there are no LoRA tensors" + f" but {_listing(ignored)}" * bool(ignored))
     if config.ties_lora:
@@ -131,8 +142,7 @@ def _is_selected(own: Located, config: Config, adapted: AdaptedModel, ties: Ties
         return True
     if config.ties_lora and any(found.module is module for found in ties.of_embeddings()):
         return True
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    return config.targets.has_module(own.spellings, not (module is head or isinstance(module, nn.Embedding)))
+    return config.targets.has_module(own.spellings, targets.is_inner_linear(model, module))
 
 
 def _layer_of(entry: Entry, found: Found, adapted: AdaptedModel) -> Layer:

@@ -3,8 +3,8 @@
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lora_ops import _compat
+from lora_ops.pool.peft.keys import PREFIX
 from lora_ops.pool.slots.memory import Block, Page, SlotBuffer
 
 if TYPE_CHECKING:
@@ -21,28 +22,46 @@ _WATCHED = "_lora_ops_watched"
 _AFTER_STEPS: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
+class Source(NamedTuple):
+    """The parameter that a buffer's value comes from. Tied buffers have the same."""
+
+    key: str  # PEFT's
+    parameter: nn.Parameter
+    is_transposed: bool = False
+
+    def oriented(self, tensor: Tensor) -> Tensor:
+        """From the buffer's shape to the parameter's, or back."""
+        return tensor.mT if self.is_transposed else tensor
+
+
 class Pack(NamedTuple):
     """The values of one shape for buffers of one stack."""
 
     buffers: list[SlotBuffer]
     indices: Tensor  # of the buffers in their stack, on the device
+    shape: torch.Size  # of each value
     # Stacked in host memory, or float32 parameters on the device once the adapter is trained.
-    values: Tensor | list[nn.Parameter]
+    values: Tensor | list[Source]
+
+    def each(self) -> Iterable[Tensor]:
+        return (
+            self.values
+            if isinstance(self.values, Tensor)
+            else (own.oriented(own.parameter) for own in self.values)
+        )
 
 
 class PackedAdapter:
     """A value that is smaller than its buffer fills the leading corner, so a low rank takes little room."""
 
-    def __init__(self, values: Mapping[SlotBuffer, Tensor], features: Collection[str] = ()) -> None:
+    def __init__(self, values: Mapping[SlotBuffer, Tensor]) -> None:
         self.source = object()  # tells it from other adapters, without keeping it alive
-        self.features = features  # what it has beyond plain LoRA, by the config's names
-        self.fields: Mapping[str, object] = {}  # of the config that it came with
-        groups: dict[tuple[int, torch.Size], list[SlotBuffer]] = defaultdict(list)
-        for buffer, value in values.items():
-            groups[id(buffer.stack), value.shape].append(buffer)
+        self.fields: Mapping[str, Any] = {}  # of the config that it came with
         self.buffers = list(values)
-        self.packs = [_pack(buffers, [values[buffer] for buffer in buffers]) for buffers in groups.values()]
-        self.parameters: dict[SlotBuffer, nn.Parameter] = {}
+        self.packs = _packs(values, {})
+        self.sources: Mapping[SlotBuffer, Source] = {}
+        self.parameters: dict[str, nn.Parameter] = {}  # by PEFT's keys
+        self.differentiated_version: int | None = None  # of the parameters, in the latest backward pass
         self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
         self.base: BaseWeights | None = None
         self.page: Page | None = None  # its latest
@@ -51,7 +70,7 @@ class PackedAdapter:
         """A copied parameter loses its attributes."""
         vars(self).update(state)
         if self.parameters:
-            _watch_steps(self.parameters.values())
+            watch_steps(self.parameters.values())
 
     @property
     def host_bytes(self) -> int:
@@ -61,32 +80,26 @@ class PackedAdapter:
         return {
             buffer: value
             for pack in self.packs
-            for buffer, value in zip(pack.buffers, pack.values, strict=True)
+            for buffer, value in zip(pack.buffers, pack.each(), strict=True)
         }
 
-    @torch.inference_mode(False)
-    def make_trainable(self, values: Mapping[SlotBuffer, Tensor], buffers: Collection[SlotBuffer]) -> None:
+    def make_trainable(
+        self, values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Source]
+    ) -> None:
         """From now on these buffers have parameters, which start as copies of `values`."""
-        self.parameters = {
-            buffer: nn.Parameter(
-                torch.empty(values[buffer].shape, dtype=torch.float32, device=buffer.stack.device)
-            )
-            for buffer in buffers
-        }
-        _watch_steps(self.parameters.values())
+        self.sources = sources
+        self.parameters = {source.key: source.parameter for source in sources.values()}
+        watch_steps(self.parameters.values())
         self.assign(values)
 
     @torch.no_grad()
     def assign(self, values: Mapping[SlotBuffer, Tensor]) -> None:
         """Give a trainable adapter other values of the same shapes, in the parameters that it has."""
-        self.packs = [
-            pack._replace(values=[self.parameters[buffer] for buffer in pack.buffers])
-            if pack.buffers[0] in self.parameters
-            else _pack(pack.buffers, [values[buffer] for buffer in pack.buffers])
-            for pack in self.packs
-        ]
-        for buffer, parameter in self.parameters.items():
-            parameter.copy_(values[buffer])
+        self.packs = _packs(values, self.sources)
+        for buffer, source in self.sources.items():
+            # Of tied buffers, the parameter's own has the say.
+            if source.key.startswith(f"{PREFIX}{buffer.path}."):
+                source.parameter.copy_(source.oriented(values[buffer]))
 
     def has_changed(self) -> bool:
         """Since it was paged in. A write through `.data` does not show."""
@@ -99,18 +112,16 @@ class PackedAdapter:
     def upload(self) -> list[Block]:
         """The part of paging in that can run out of memory. It does not wait for the GPU."""
         blocks = []
-        for buffers, indices, values in self.packs:
-            stack, stacked = (
-                buffers[0].stack,
-                values if isinstance(values, Tensor) else torch.stack([*values]),
-            )
+        for pack in self.packs:
+            stack = pack.buffers[0].stack
+            stacked = pack.values if isinstance(pack.values, Tensor) else torch.stack([*pack.each()])
             blocks.append(
-                Block(stack, indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
+                Block(stack, pack.indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
             )
         return blocks
 
 
-def _watch_steps(parameters: Iterable[nn.Parameter]) -> None:
+def watch_steps(parameters: Iterable[nn.Parameter]) -> None:
     """A fused optimiser's step leaves the versions of its parameters as they were, so we raise them."""
     for parameter in parameters:
         setattr(parameter, _WATCHED, True)
@@ -135,10 +146,25 @@ def _register_step_hook() -> None:
     register_optimizer_step_post_hook(after_step)
 
 
+def _packs(values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Source]) -> list[Pack]:
+    groups: dict[tuple[int, torch.Size, bool], list[SlotBuffer]] = defaultdict(list)
+    for buffer, value in values.items():
+        groups[id(buffer.stack), value.shape, buffer in sources].append(buffer)
+    return [
+        Pack(
+            buffers,
+            torch.tensor([buffer.index for buffer in buffers], device=buffers[0].stack.device),
+            shape,
+            [sources[own] for own in buffers] if is_trained else _on_host(buffers, values),
+        )
+        for (_, shape, is_trained), buffers in groups.items()
+    ]
+
+
 @torch.no_grad()
-def _pack(buffers: list[SlotBuffer], values: list[Tensor]) -> Pack:
-    stack, shape = buffers[0].stack, (len(buffers), *values[0].shape)
+def _on_host(buffers: list[SlotBuffer], values: Mapping[SlotBuffer, Tensor]) -> Tensor:
+    stack, shape = buffers[0].stack, (len(buffers), *values[buffers[0]].shape)
     packed = torch.empty(shape, dtype=stack.dtype, device="cpu", pin_memory=stack.is_cuda)
-    for place, value in zip(packed, values, strict=True):
-        place.copy_(value)
-    return Pack(buffers, torch.tensor([buffer.index for buffer in buffers], device=stack.device), packed)
+    for place, buffer in zip(packed, buffers, strict=True):
+        place.copy_(values[buffer])
+    return packed

@@ -111,6 +111,7 @@ class SlotMemory:
         # The pages that a backward pass may yet read. Of compiled code we do not learn which they are.
         self.differentiated: set[Page] = set()
         self.is_differentiated_in_graphs = False
+        self.dropout: SlotBuffer | None = None  # each slot's probability, once an adapter trains with one
         self._gpus: list[torch.device] = []
         self._streams: set[torch.cuda.Stream] = set()
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Set
 from lora_ops.ops.arguments import require
 from lora_ops.pool.slots.adapter import PackedAdapter
 from lora_ops.pool.slots.memory import Page, SlotBuffer, SlotMemory
+from lora_ops.pool.training.registry import Registry
 
 
 class NoSlotError(ValueError):
@@ -23,6 +24,7 @@ class Pager:
         self.used: frozenset[SlotBuffer] = frozenset()
         # The buffers in which any adapter has been trained. It only grows, so that graphs stay valid.
         self.trained_buffers: dict[SlotBuffer, None] = {}
+        self.registry = Registry()
         self._users: Counter[SlotBuffer] = Counter()
         # By slot: those of forgotten adapters first, and then the least recently used.
         self._pages: OrderedDict[int, Page] = OrderedDict()

@@ -11,6 +11,7 @@ from lora_ops.functional import route
 from lora_ops.pool.slots.inputs import Batch, Media, Prompts
 from lora_ops.pool.slots.table import SlotTable, sequence_slots, token_slots
 from lora_ops.pool.training import recomputation
+from lora_ops.pool.training.gradients import Gathered
 
 _ADVICE = "Use one name for the whole batch, or adapters that leave this layer alone"
 
@@ -25,6 +26,17 @@ class Rows:
         self.slots, self.sequences, self.length = slots, sequences, length
         self.num_slots, self.is_by_token = num_slots, is_by_token
         self._routing: Tensor | None = None
+        self._gathered: tuple[Gathered, Rows] | None = None
+
+    def among(self, gathered: Gathered) -> "Rows":
+        """With places in the gathered tensors for slots."""
+        if self._gathered is None or self._gathered[0] is not gathered:
+            places = gathered.places(self.slots)
+            self._gathered = (
+                gathered,
+                Rows(places, self.sequences, self.length, gathered.count, self.is_by_token),
+            )
+        return self._gathered[1]
 
     def _runs(self) -> tuple[int, int]:
         count = self.slots.shape[0]

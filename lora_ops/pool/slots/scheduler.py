@@ -16,7 +16,7 @@ from lora_ops.pool.slots.choice import Choice, Request
 from lora_ops.pool.slots.memory import Page
 from lora_ops.pool.slots.paging import NoSlotError, Pager
 from lora_ops.pool.slots.table import SlotTable
-from lora_ops.pool.training.gradients import link
+from lora_ops.pool.training.gradients import Gathered, Trained, link
 
 _CAPTURED = "a CUDA graph was captured from this model, and its replays "
 
@@ -137,11 +137,14 @@ class Scheduler:
         paths: dict[str, None] = {}
         for packed in packed_adapters:
             paths |= packed.paths
-        links = {}
+        links, gathered = {}, None
         if pager.trained_buffers and has_gradients:
-            trained = {page: own for page, own in zip(pages, packed_adapters, strict=True) if own.parameters}
+            present = {page: own for page, own in zip(pages, packed_adapters, strict=True) if own.parameters}
+            trained = Trained(list(pager.trained_buffers), present, pager.registry)
             with torch.inference_mode(False):
-                links = link(list(pager.trained_buffers), trained)
+                links = link(trained)
+            if Gathered.saves_work(pages, pager.memory.num_slots):
+                gathered = Gathered(trained, pages, pager.memory.num_slots)
         return Choice(
             entries,
             is_single=request.is_single,
@@ -151,6 +154,7 @@ class Scheduler:
             used=pager.used,
             paths=paths,
             links=links,
+            gathered=gathered,
         )
 
     def _settle(self) -> None:

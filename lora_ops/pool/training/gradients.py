@@ -5,71 +5,134 @@ the adapters of one batch, so the others' `.grad` stays None.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lora_ops.pool.slots.adapter import PackedAdapter
 from lora_ops.pool.slots.memory import Page, SlotBuffer, corner, static
+from lora_ops.pool.training.registry import Registry
+
+
+class Trained(NamedTuple):
+    """What is trained in one batch."""
+
+    buffers: Sequence[SlotBuffer]  # in which any adapter has been trained
+    packed_adapters: Mapping[Page, PackedAdapter]
+    registry: Registry
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, buffers: Sequence[SlotBuffer], packed_adapters: Mapping[Page, PackedAdapter], *_: Tensor
+        ctx: Any, trained: Trained, tensors: list[Tensor], places: list[int], absent: list[Tensor], *_: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.buffers, ctx.packed_adapters = buffers, packed_adapters
+        """`places` are those of the adapters in the tensors' first dimension."""
+        ctx.trained, ctx.places, ctx.absent = trained, places, absent
+        ctx.is_replicated = trained.registry.is_replicated()
         ctx.set_materialize_grads(False)
-        return tuple(buffer.tensor.detach() for buffer in buffers)
+        return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if any(packed.version() != page.version for page, packed in ctx.packed_adapters.items()):
+        buffers, packed_adapters, registry = ctx.trained
+        if any(packed.version() != page.version for page, packed in packed_adapters.items()):
             raise RuntimeError(
                 "an adapter's parameters were changed after pool.use began, so this backward pass belongs to "
                 "their old values. Enter pool.use anew after each update that no torch.optim optimiser makes"
             )
         found = {
             buffer: gradient
-            for buffer, gradient in zip(ctx.buffers, gradients, strict=True)
+            for buffer, gradient in zip(buffers, gradients, strict=True)
             if gradient is not None
         }
-        parts = [
-            part
-            for page, packed in ctx.packed_adapters.items()
-            for part in _gradients_of(packed, page.slot, found)
-        ]
-        return None, None, None, *parts
+        parts: list[Tensor | None] = []
+        for (page, packed), place in zip(packed_adapters.items(), ctx.places, strict=True):
+            parts += _gradients_of(packed, place, found, ctx.is_replicated)
+            packed.differentiated_version = page.version
+        registry.reduce_after_backward()
+        return None, None, None, None, None, *parts, *map(torch.zeros_like, ctx.absent)
 
 
 def _gradients_of(
-    packed: PackedAdapter, slot: int, found: Mapping[SlotBuffer, Tensor]
+    packed: PackedAdapter, place: int, found: Mapping[SlotBuffer, Tensor], fills: bool
 ) -> list[Tensor | None]:
-    """In the order of its parameters."""
+    """In the order of its sources."""
     own: dict[SlotBuffer, Tensor] = {}
     for pack in packed.packs:
-        if buffers := [buffer for buffer in pack.buffers if buffer in found]:
-            stacked = corner(torch.stack([found[buffer][slot] for buffer in buffers]), pack.values[0].shape)
+        if buffers := [buffer for buffer in pack.buffers if buffer in found and buffer in packed.sources]:
+            stacked = corner(torch.stack([found[buffer][place] for buffer in buffers]), pack.shape)
             stacked = stacked.to(torch.float32, memory_format=torch.contiguous_format)
             own.update(zip(buffers, stacked.unbind(), strict=True))
-    return [own.get(buffer) for buffer in packed.parameters]
+    return [
+        source.oriented(own[buffer])
+        if buffer in own
+        else torch.zeros_like(source.parameter)
+        if fills
+        else None
+        for buffer, source in packed.sources.items()
+    ]
 
 
 @torch.enable_grad()
-def link(
-    buffers: Sequence[SlotBuffer], packed_adapters: Mapping[Page, PackedAdapter]
-) -> dict[SlotBuffer, Tensor]:
-    """Aliases of the buffers that need gradients. `packed_adapters` are the batch's trained adapters.
-
-    They are made under `no_grad` too, since gradients may be switched on inside the `use`.
-    """
+def _linked(trained: Trained, tensors: list[Tensor], places: list[int]) -> tuple[Tensor, ...]:
+    """They are made under `no_grad` too, since gradients may be switched on inside the `use`."""
     # With this they need gradients in a batch of untrained adapters too, and one graph serves both.
-    anchor = torch.empty(0, requires_grad=True)
-    parameters = [
-        parameter for packed in packed_adapters.values() for parameter in packed.parameters.values()
-    ]
-    return dict(
-        zip(buffers, map(static, _Link.apply(buffers, packed_adapters, anchor, *parameters)), strict=True)
-    )
+    anchor, present = torch.empty(0, requires_grad=True), trained.packed_adapters.values()
+    parameters = [source.parameter for packed in present for source in packed.sources.values()]
+    absent = trained.registry.awaited_beside(present)
+    return _Link.apply(trained, tensors, places, absent, anchor, *parameters, *absent)
+
+
+def link(trained: Trained) -> dict[SlotBuffer, Tensor]:
+    """Aliases of the buffers that need gradients."""
+    tensors, slots = [own.tensor for own in trained.buffers], [page.slot for page in trained.packed_adapters]
+    return dict(zip(trained.buffers, map(static, _linked(trained, tensors, slots)), strict=True))
+
+
+class Gathered:
+    """Copies of a batch's slots, for a pool with many more. A gradient is as large as its tensor, so the
+    backward pass then costs by the batch's adapters. Nothing is copied until a layer needs gradients."""
+
+    def __init__(self, trained: Trained, pages: Sequence[Page], num_slots: int) -> None:
+        self._trained, self._num_slots = trained, num_slots
+        self._slots = [page.slot for page in pages]
+        self.count = max(1, len(pages))
+        self._stacks: dict[int, Tensor] = {}
+        self._indices: dict[torch.device, Tensor] = {}
+        self._links: dict[SlotBuffer, Tensor] = {}
+
+    @staticmethod
+    def saves_work(pages: Sequence[Page], num_slots: int) -> bool:
+        return 2 * max(1, len(pages)) <= num_slots
+
+    def _on(self, device: torch.device) -> Tensor:
+        """The batch's slots, and then each slot's place among those. The last is for no adapter."""
+        if device not in self._indices:
+            places = [-1] * (self._num_slots + 1)
+            for place, slot in enumerate(self._slots):
+                places[slot] = place
+            is_cuda = device.type == "cuda"
+            staged = torch.tensor(
+                (self._slots or [0]) + places, dtype=torch.int32, device="cpu", pin_memory=is_cuda
+            )
+            self._indices[device] = staged.to(device, non_blocking=is_cuda)
+        return self._indices[device]
+
+    def places(self, slots: Tensor) -> Tensor:
+        return self._on(slots.device)[self.count :][slots]
+
+    def _copy(self, buffer: SlotBuffer) -> Tensor:
+        if id(stack := buffer.stack) not in self._stacks:
+            self._stacks[id(stack)] = stack.index_select(1, self._on(stack.device)[: self.count])
+        return self._stacks[id(stack)][buffer.index]
+
+    def of(self, buffer: SlotBuffer) -> Tensor:
+        if not self._links:
+            buffers = self._trained.buffers
+            places = [self._slots.index(page.slot) for page in self._trained.packed_adapters]
+            linked = _linked(self._trained, [self._copy(own) for own in buffers], places)
+            self._links = dict(zip(buffers, linked, strict=True))
+        return self._links[buffer] if buffer in self._links else self._copy(buffer)

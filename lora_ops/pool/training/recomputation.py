@@ -81,7 +81,7 @@ class _Once:
 
 def after_backward(action: Callable[[], None]) -> None:
     """Run it when the current backward pass has ended, in success or not."""
-    torch.autograd.Variable._execution_engine.queue_callback(_Once(action))
+    _compat.queue_after_backward(_Once(action))
 
 
 def watch(tensor: Tensor, check: Callable[[], None]) -> None:

@@ -1,75 +1,166 @@
-"""New adapters, and which loaded ones can be trained, resumed and saved."""
+"""Which of an adapter's values are trained, and which loads can resume it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from lora_ops.pool.layers.base import Layer, Values
-from lora_ops.pool.layers.targets import matching
+from lora_ops.pool.layers.base import REPLACED, Layer, Values
+from lora_ops.pool.layers.embedding import Embedding
+from lora_ops.pool.layers.experts import Experts
+from lora_ops.pool.layers.linear import Conv1D
+from lora_ops.pool.layers.lora_weights import LoraSlots
+from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
+from lora_ops.pool.layers.targets import Obstacle
 from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft import keys
-from lora_ops.pool.peft.writer import can_peft_wrap
-from lora_ops.pool.slots.adapter import PackedAdapter
+from lora_ops.pool.peft.config import Config
+from lora_ops.pool.peft.replacements import Ties
+from lora_ops.pool.peft.targeting import is_named
+from lora_ops.pool.slots.adapter import PackedAdapter, Source
+from lora_ops.pool.slots.memory import SlotBuffer
 
-_DROPOUT = "lora_dropout"
-_OWN_TENSORS = "replaced tensors (modules_to_save, bias or trainable_token_indices)"
+Adapter = dict[Layer, Values]
 
-
-def initial(
-    adapted: AdaptedModel, rank: int, alpha: float, targets: str | Collection[str] | None
-) -> dict[Layer, Values]:
-    if isinstance(alpha, bool) or not isinstance(alpha, Real):
-        raise TypeError(f"alpha must be a number, got {type(alpha).__name__}")
-    if not abs(alpha) < 1e38:
-        raise ValueError(f"alpha must be finite, and below 1e38 to fit float32, got {alpha}")
-    layers = {layer.path: layer for layer in adapted.targets.values()}
-    paths: Collection[str] = [path for path, layer in layers.items() if can_peft_wrap(adapted.model, layer)]
-    if targets is not None:
-        paths = matching(layers, targets, "layer that attach has adapted")
-    return {layers[path]: layers[path].initial(rank, float(alpha) / rank) for path in paths}
+_LORA_PARTS = (keys.A, keys.B, keys.EMBEDDING_A, keys.EMBEDDING_B)
+_UNTRAINABLE = ("use_dora", "lora_bias", "trainable_token_indices", "bias")
 
 
-def named_parameters(adapted: AdaptedModel, packed: PackedAdapter) -> list[tuple[str, nn.Parameter]]:
-    names = {
-        layer.buffers[name]: f"{keys.PREFIX}{layer.path}.{lora.prefix}{part}"
-        for layer in adapted.targets.values()
-        for lora in layer.loras()
-        for name, part in zip(
-            lora.weight_names,
-            (keys.EMBEDDING_A, keys.EMBEDDING_B) if lora.is_table else (keys.A, keys.B),
-            strict=True,
-        )
-    }
-    return [(names[buffer], parameter) for buffer, parameter in packed.parameters.items()]
+def check_trainable(name: str, fields: Mapping[str, Any]) -> None:
+    if found := [field for field in _UNTRAINABLE if fields.get(field) and fields[field] != "none"]:
+        raise ValueError(f"{name!r} cannot be trained, since it has {' and '.join(found)}")
+    dropout_of(fields)
 
 
-def features_of(fields: Mapping[str, Any], adapter: Mapping[Layer, Values]) -> list[str]:
-    """What a loaded adapter has beyond plain LoRA."""
-    features = [field for field in ("use_dora", "lora_bias") if fields.get(field)]
-    if not features and any(
-        values.keys() - {name for lora in layer.loras() for name in lora.specs()}
-        for layer, values in adapter.items()
-    ):
-        features.append(_OWN_TENSORS)
-    return features + [_DROPOUT] * bool(fields.get(_DROPOUT))
+def dropout_of(fields: Mapping[str, Any]) -> float:
+    p = fields.get("lora_dropout")
+    if p is not None and (isinstance(p, bool) or not isinstance(p, Real) or not 0 <= float(p) <= 1):
+        raise ValueError(f"dropout must be a number from 0 to 1, got {p!r:.80}")
+    return float(p or 0)
 
 
-def check_trainable(name: str, packed: PackedAdapter) -> None:
-    if packed.features:
-        remedy = (
-            f": load it with a config whose {_DROPOUT} is 0" if list(packed.features) == [_DROPOUT] else ""
-        )
-        raise ValueError(f"{name!r} cannot be trained, since it has {' and '.join(packed.features)}{remedy}")
+def saved_modules(model: nn.Module, names: Collection[str]) -> dict[str, nn.Module]:
+    """Those that `modules_to_save` names, and all within them, by their paths."""
+    named = [module for path, module in model.named_modules() if path and is_named([path], names)]
+    within = {inner for module in named for inner in module.modules()}
+    return {path: module for path, module in model.named_modules() if module in within}
 
 
-def check_resumable(name: str, old: PackedAdapter, new: PackedAdapter) -> None:
+def _copied_layers(adapted: AdaptedModel, config: Config) -> Iterator[Layer]:
+    """Those of which the adapter trains a copy."""
+    modules = saved_modules(adapted.model, config.modules_to_save)
+    if config.ties_saved_modules:
+        modules |= dict(Ties(adapted.model).of_embeddings())
+    for path, module in modules.items():
+        if any(True for _ in module.parameters(recurse=False)):
+            try:
+                layer = adapted.replaceable(path)
+                if isinstance(layer, Experts):
+                    raise Obstacle("the pool keeps no copies of experts")
+            except Obstacle as obstacle:
+                raise ValueError(
+                    f"modules_to_save has {path}, which cannot be replaced: {obstacle}"
+                ) from None
+            yield layer
+
+
+def with_copies(adapted: AdaptedModel, adapter: Adapter, config: Config) -> Adapter:
+    """Each module in `modules_to_save` gets the base's tensors, where the adapter has none of its own."""
+    complete = dict(adapter)
+    for layer in _copied_layers(adapted, config):
+        own: Values = adapter.get(layer, {})
+        if REPLACED in own:
+            continue
+        if isinstance(layer, MatrixLayer):
+            tensors = dict(layer.module.named_parameters(recurse=False))
+            if "shift" in own:
+                tensors["bias"] = tensors["bias"] + own["shift"].to(layer.device)
+            rest = {name: value for name, value in own.items() if name not in AFFINE}
+            complete[layer] = rest | layer.values(None, None, None, tensors)
+        else:
+            complete[layer] = layer.values({})  # type: ignore[attr-defined]
+    return complete
+
+
+def _key_parts(lora: LoraSlots) -> Iterator[tuple[str, str]]:
+    parts = (keys.EMBEDDING_A, keys.EMBEDDING_B) if lora.is_table else (keys.A, keys.B)
+    return zip(lora.weight_names, (lora.prefix + part for part in parts), strict=True)
+
+
+@torch.inference_mode(False)
+def new_sources(adapted: AdaptedModel, adapter: Adapter, config: Config) -> dict[SlotBuffer, Source]:
+    """A parameter, yet to be filled, for each trained value. They are in the model's order."""
+    copied, sources = set(_copied_layers(adapted, config)), {}
+    for layer in dict.fromkeys([*adapted.targets.values(), *adapter]):
+        parts = dict(pair for lora in layer.loras() for pair in _key_parts(lora))
+        if layer in copied:
+            parts |= {name: name for name, _ in layer.module.named_parameters(recurse=False)}
+        for name, part in parts.items():
+            if (value := adapter.get(layer, {}).get(name)) is not None:
+                is_transposed = name == "weight" and isinstance(layer, Conv1D)
+                shape = value.mT.shape if is_transposed else value.shape
+                parameter = nn.Parameter(torch.empty(shape, dtype=torch.float32, device=layer.device))
+                key = f"{keys.PREFIX}{layer.path}.{part}"
+                sources[layer.buffers[name]] = Source(key, parameter, is_transposed)
+    return sources | dict(_tied(adapted, config, sources))
+
+
+def _tied(
+    adapted: AdaptedModel, config: Config, sources: Mapping[SlotBuffer, Source]
+) -> Iterator[tuple[SlotBuffer, Source]]:
+    """Under `ensure_weight_tying`, the head's A and B are the embeddings' B and A, transposed."""
+    if not (config.ties_lora or config.ties_saved_modules):
+        return
+    ties = Ties(adapted.model)
+    if ties.embeddings is None or (owner := adapted.layers.get(ties.embeddings)) is None:
+        return
+    for _, module in ties.of_embeddings():
+        if (layer := adapted.layers.get(module)) is None or layer is owner:
+            continue
+        # An embedding's A is kept transposed already.
+        pairs = [("a", "a", False), ("b", "b", False)]
+        if not isinstance(layer, Embedding):
+            pairs = [("a", "b", True), ("b", "a", False)]
+        for own, shared, is_transposed in pairs if config.ties_lora else [("weight", "weight", False)]:
+            if layer.buffers.get(own) in sources and owner.buffers.get(shared) in sources:
+                yield layer.buffers[own], sources[owner.buffers[shared]]._replace(is_transposed=is_transposed)
+
+
+def copied_paths(packed: PackedAdapter | None) -> set[str]:
+    """Of the modules whose copies an adapter is training."""
+    sources = {} if packed is None else packed.sources
+    return {buffer.path for buffer, source in sources.items() if not source.key.endswith(_LORA_PARTS)}
+
+
+def with_dropout(
+    adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], p: float
+) -> dict[SlotBuffer, Tensor]:
+    return {**values, adapted.dropout_buffer(): torch.tensor(p, device="cpu")} if p else dict(values)
+
+
+def check_resumable(
+    name: str, old: PackedAdapter, new: PackedAdapter, values: Mapping[SlotBuffer, Tensor]
+) -> None:
     """A load into a trainable adapter keeps its parameters, or its optimiser would silently train nothing."""
-    check_trainable(name, new)
-    was, now = ({buffer: value.shape for buffer, value in own.values().items()} for own in (old, new))
+    check_trainable(name, new.fields)
+    held = old.values()
+    was, now = (
+        {own: held[own].shape for own in old.buffers},
+        {own: value.shape for own, value in values.items()},
+    )
     if was != now:
         difference = "ranks" if was.keys() == now.keys() else "targets"
         raise ValueError(
             f"{name!r} is being trained, and this adapter has other {difference}: unload it first"
         )
+    first: dict[nn.Parameter, Tensor] = {}
+    for buffer, source in old.sources.items():
+        value = source.oriented(values[buffer])
+        if first.setdefault(source.parameter, value) is not value and not torch.equal(
+            first[source.parameter], value
+        ):
+            raise ValueError(
+                f"{name!r} is being trained with tied weights, which differ in this adapter: unload it first"
+            )

@@ -248,7 +248,8 @@ def test_gradients_can_be_switched_on_inside_use_and_cleared_through_the_model(t
     assert all(parameter.grad.any() for parameter in parameters)
     twin.zero_grad()
     assert parameters[0].grad is not None
-    model.zero_grad()
+    with pytest.warns(UserWarning, match="'a' are being cleared, and no optimiser"):
+        model.zero_grad()
     assert all(parameter.grad is None for parameter in parameters)
     assert torch.equal(logits(twin, tokens(3)), logits(model, tokens(3)))
 
@@ -268,7 +269,7 @@ def test_a_fused_step_before_backward_is_refused(trained):
     [
         ({"r": 2}, "other ranks"),
         ({"target_modules": ["o_proj"]}, "other targets"),
-        ({"lora_dropout": 0.1}, "dropout"),
+        ({"lora_bias": True}, "lora_bias"),
     ],
 )
 def test_a_load_that_would_orphan_an_optimiser_is_refused(base, pool, tmp_path, fields, cause):
@@ -329,9 +330,9 @@ def test_a_load_into_a_trained_adapter_resumes_it_exactly(tmp_path):
     ("fields", "cause"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"lora_dropout": 0.1}, "lora_dropout"),
+        ({"bias": "all"}, "bias"),
         ({"lora_bias": True}, "lora_bias"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_by_name(base, pool, tmp_path, fields, cause):

@@ -1,0 +1,214 @@
+"""The module that holds the trainable adapters' parameters, and what data parallelism needs of it.
+
+DDP waits for a gradient of every parameter from every process. So an absent adapter gets zeros, and before
+an optimiser's step, one whose gradient is still all zeros has it taken away again.
+
+FSDP2 puts shards in the place of the parameters. The pool keeps the whole ones, so that `use` and `save`
+need no collective and can differ between processes. They are gathered after each step, and their gradients
+are reduced into the shards' after each backward pass.
+"""
+
+import functools
+import urllib.parse
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lora_ops import _compat
+from lora_ops.pool.peft import keys
+from lora_ops.pool.slots import adapter
+from lora_ops.pool.slots.adapter import PackedAdapter
+from lora_ops.pool.training import shards
+
+ATTRIBUTE = "lora_adapters"
+
+_REGISTERED: "weakref.WeakSet[Registry]" = weakref.WeakSet()
+
+
+def _as_attribute(text: str) -> str:
+    """A module's members have no dots in their names."""
+    return urllib.parse.quote(text, safe="").replace(".", "/")
+
+
+class AdapterParameters(nn.Module):
+    def __init__(self, name: str, packed: PackedAdapter) -> None:
+        super().__init__()
+        self.name, self.packed = name, packed
+        self.whole = {
+            _as_attribute(key.removeprefix(keys.PREFIX)): own for key, own in packed.parameters.items()
+        }
+        self.shards: dict[str, nn.Parameter] = {}
+        self._gathered: list[tuple[int, int]] = []
+        for attribute, parameter in self.whole.items():
+            setattr(self, attribute, parameter)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 sets a shard, and during a forward pass a gathered copy, which the pool does not use."""
+        if shards.is_shard(value):
+            self.shards[name] = value
+            adapter.watch_steps([value])
+        super().__setattr__(name, value)
+
+    def optimised(self) -> list[nn.Parameter]:
+        return [self.shards.get(attribute, own) for attribute, own in self.whole.items()]
+
+    def pairs(self) -> shards.Pairs:
+        return [(self.whole[attribute], shard) for attribute, shard in self.shards.items()]
+
+    def take_change(self) -> bool:
+        """Whether the shards have changed since this was last asked."""
+        earlier = self._gathered
+        self._gathered = [(id(own), _compat.version_of(own)) for own in self.shards.values()]
+        return self._gathered != earlier
+
+    def check_held(self) -> None:
+        """By one parameter, since what replaces one replaces them all."""
+        attribute, whole = next(iter(self.whole.items()))
+        held = getattr(self, attribute, None)
+        if held is not self.shards.get(attribute, whole) and (not self.shards or shards.is_shard(held)):
+            raise RuntimeError(
+                f"the model's parameters of {self.name!r} were replaced, so the pool no longer sees them. "
+                "FSDP1, DeepSpeed, to_empty and load_state_dict(assign=True) are not supported"
+            )
+
+
+class Registry(nn.Module):
+    """It is a child of the model once `register` has been called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.adapters: dict[str, AdapterParameters] = {}
+        self.is_registered = False
+        self._refresh: Callable[[], None] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.is_registered:
+            self._watch()
+
+    def forward(self, x: Any) -> Any:
+        """`nn.Sequential` calls all its children."""
+        return x
+
+    def add(self, name: str, packed: PackedAdapter, model: nn.Module) -> None:
+        self.adapters[name] = own = AdapterParameters(name, packed)
+        self.add_module(f"adapter_{_as_attribute(name)}", own)
+        if self.is_registered:
+            self._shard([own], model)
+
+    def remove(self, name: str) -> None:
+        if self.adapters.pop(name, None) is not None:
+            delattr(self, f"adapter_{_as_attribute(name)}")
+
+    def register(self, model: nn.Module, refresh: Callable[[], None]) -> None:
+        """`refresh` makes the open blocks take the parameters' new values."""
+        if hasattr(model, ATTRIBUTE):
+            raise ValueError(f"the model has an attribute {ATTRIBUTE} already")
+        self._refresh, self.is_registered = refresh, True
+        self._shard(self.adapters.values(), model)
+        model.add_module(ATTRIBUTE, self)
+        self._hook = model.register_forward_pre_hook(self._before_forward)
+        self._watch()
+
+    def unregister(self, model: nn.Module) -> None:
+        if self.is_registered:
+            self._hook.remove()
+            _compat.children_of(model).pop(ATTRIBUTE, None)
+            self.is_registered = False
+            _REGISTERED.discard(self)
+
+    def _watch(self) -> None:
+        _REGISTERED.add(self)
+        _register_step_hook()
+        adapter.call_after_steps(self.gather)
+
+    def _shard(self, added: Collection[AdapterParameters], model: nn.Module) -> None:
+        """FSDP2 does not look at a model again once it has sharded it."""
+        if any(hasattr(module, "reshard") for module in model.modules()):
+            like = next(filter(shards.is_shard, model.parameters()))
+            for own in added:
+                for attribute, whole in own.whole.items():
+                    setattr(own, attribute, shards.sharded_like(whole, like))
+            self.gather()
+
+    def _before_forward(self, *_: object) -> None:
+        if not _compat.is_tracing():
+            for own in self.adapters.values():
+                own.check_held()
+            self.gather()
+
+    def _sharded(self) -> Iterator[AdapterParameters]:
+        return (own for own in self.adapters.values() if own.shards) if self.is_registered else iter(())
+
+    def gather(self) -> None:
+        """All processes come here together: in a forward pass, or after a step."""
+        if changed := [pair for own in self._sharded() if own.take_change() for pair in own.pairs()]:
+            shards.gather(changed)
+            if self._refresh is not None:
+                self._refresh()
+
+    def reduce_after_backward(self) -> None:
+        if pairs := [pair for own in self._sharded() for pair in own.pairs()]:
+            _compat.queue_after_backward(functools.partial(shards.reduce_gradients, pairs))
+
+    def is_replicated(self) -> bool:
+        is_distributed = self.is_registered and dist.is_available() and dist.is_initialized()
+        return is_distributed and dist.get_world_size() > 1 and not any(self._sharded())
+
+    def awaited_beside(self, present: Collection[PackedAdapter]) -> list[Tensor]:
+        """The parameters for which DDP would wait in vain."""
+        absent = (own for own in self.adapters.values() if own.packed not in present)
+        return [whole for own in absent for whole in own.whole.values()] if self.is_replicated() else []
+
+    def drop_zero_gradients(self, among: Collection[Tensor]) -> None:
+        """Those of the adapters that no process has seen."""
+        found = {
+            own: gradients
+            for own in self.adapters.values()
+            if (
+                gradients := [
+                    whole.grad for whole in own.whole.values() if whole.grad is not None and whole in among
+                ]
+            )
+        }
+        if found:
+            largest = [torch.nn.utils.get_total_norm(gradients, torch.inf) for gradients in found.values()]
+            for own, size in zip(found, torch.stack(largest).tolist(), strict=True):
+                for whole in own.whole.values() if size == 0 else ():
+                    whole.grad = None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """For a model that does not hold the parameters, as in a `Trainer` that knows nothing of them."""
+        unused = [
+            name
+            for name, own in self.adapters.items()
+            if own.packed.differentiated_version is not None
+            and own.packed.differentiated_version == own.packed.version()
+            and any(whole.grad is not None for whole in own.whole.values())
+        ]
+        if unused:
+            warnings.warn(
+                f"the gradients of {unused[0]!r} are being cleared, and no optimiser has used them. "
+                "model.parameters() has the adapters only after pool.register_parameters(); for "
+                "transformers, use lora_ops.integrations.transformers.Trainer",
+                stacklevel=3,
+            )
+        super().zero_grad(set_to_none)
+
+
+@functools.cache
+def _register_step_hook() -> None:
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for registry in list(_REGISTERED):
+            if registry.is_replicated():
+                registry.drop_zero_gradients(
+                    {own for group in optimizer.param_groups for own in group["params"]}
+                )
+
+    register_optimizer_step_pre_hook(before_step)

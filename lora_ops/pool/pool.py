@@ -376,6 +376,11 @@ class Pool:
         finish(put)
 
 
+def adapted_model(pool: Pool) -> AdaptedModel:
+    """For the integrations."""
+    return pool._attached()[0]
+
+
 def _fields_of(config: Any) -> Mapping[str, Any]:
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping):

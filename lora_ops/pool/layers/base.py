@@ -26,6 +26,7 @@ REPLACED = "replaced"  # the buffer that is not 0 where the slot has its own cop
 class Layer:
     is_time_first = False  # its input is [tokens, batch, features]
     is_watched = False  # its parent checks that it was called
+    lacks_gradient = False  # its own forward has none for the input, which the layers before it need
 
     def __init__(self, path: str, module: nn.Module) -> None:
         self.path, self.original = path, module.forward
@@ -72,7 +73,8 @@ class Layer:
             choice = state.table.choice
             if self.is_watched:
                 state.called.add(self)
-            if choice.used.isdisjoint(self.buffers.values()) and not state.table.is_shared:
+            is_idle = choice.used.isdisjoint(self.buffers.values()) and not state.table.is_shared
+            if is_idle and not (self.lacks_gradient and torch.is_grad_enabled() and choice.links):
                 return self.original(*args, **kwargs)
             if torch.is_grad_enabled():
                 selection.memory.differentiated.update(choice.pages)

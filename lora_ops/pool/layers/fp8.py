@@ -44,6 +44,8 @@ def is_known(module: Any) -> bool:
 
 
 class Fp8Linear(OwnForward):
+    lacks_gradient = True
+
     def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype) -> None:
         super().__init__(path, module, max_rank, dtype)
         self._scale_of: Any = _scale_finder(module)
@@ -61,7 +63,7 @@ class Fp8Linear(OwnForward):
         module, x = self.module, inputs[0]
         self.check_unmoved(module.weight, torch.float8_e4m3fn)
         # Only `linear` has a gradient for x in all of these layers, so training takes it on any GPU.
-        if not (self.needs("rank") and (self._is_fast or x.requires_grad)) or self.has_foreign_forward:
+        if not (x.requires_grad or (self.needs("rank") and self._is_fast)) or self.has_foreign_forward:
             return super().adapted(rows, base, x)
         # transformers makes the weight and its scale require gradients, and gives them none.
         weight, scale, dtype = module.weight.detach(), self._scale_of(module).detach(), self.lora.dtype

@@ -34,6 +34,12 @@ def _own_part(whole: Tensor, shard: Any) -> Tensor:
     return whole
 
 
+def as_shard(whole: Tensor, like: Any) -> Tensor:
+    shard: Any = torch.zeros_like(like, dtype=whole.dtype, requires_grad=False)
+    shard.to_local().copy_(_own_part(whole, like))
+    return shard
+
+
 def _zeros(pairs: Pairs) -> tuple[Tensor, list[Tensor]]:
     """One flat tensor, and a view of it in each parameter's shape."""
     sizes = [whole.numel() for whole, _ in pairs]

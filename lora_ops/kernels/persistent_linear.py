@@ -120,7 +120,7 @@ class PersistentLinear(Strategy):
 
     @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
-        return bool(shape.quantization) or shape.rows > 256
+        return bool(shape.quantization) or (shape.rows > 256 and not heuristics.has_many_chunks(shape))
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:

@@ -2,7 +2,7 @@
 
 An eager call spends most of its host time on checking its arguments, looking up its plan and bundling what
 the kernels take, and none of that depends on a tensor's values or address. So the first call is watched. If
-it only allocates memory and launches our kernels, later ones do just that, with their own addresses.
+it only allocates memory and launches our kernels or a GEMM, later ones do just that, with their own tensors.
 """
 
 import functools
@@ -22,6 +22,10 @@ from lora_ops.tuning.arithmetic import cdiv
 _MOST_KNOWN = 1 << 14
 _ALIGNMENT = 512
 _ALLOCATIONS = ("empty", "new_empty", "empty_strided")
+_GEMMS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.mm.out: torch.mm,
+    torch.ops.aten.addmm.out: torch.addmm,
+}
 
 
 class _Recording(NamedTuple):
@@ -40,9 +44,16 @@ class _Recording(NamedTuple):
 known: dict[tuple[Any, ...], _Recording | None] = {}
 
 
+class _View(NamedTuple):
+    """A tensor that PyTorch is given, and needs more of than the address."""
+
+    tensor: Tensor
+
+
 class _Watch(_compat.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, launches: list[Any]) -> None:
         super().__init__()
+        self.launches = launches
         self.allocated: list[Tensor] = []  # held, so that no two share an address
         self.saw_work = False
 
@@ -50,6 +61,9 @@ class _Watch(_compat.DispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket.__name__ in _ALLOCATIONS:
             self.allocated.append(result)
+        elif func in _GEMMS and kwargs.keys() == {"out"}:
+            views = tuple(map(_View, (kwargs["out"], *args)))
+            self.launches.append((lambda out, *operands: _GEMMS[func](*operands, out=out), views))
         elif not func.is_view or (isinstance(result, Tensor) and result.data_ptr() != args[0].data_ptr()):
             self.saw_work = True
         return result
@@ -59,6 +73,9 @@ def _builder(value: Any, place_of: Callable[[Tensor], int]) -> Callable[[list[An
     """What makes this argument for another call. None if it stays the same."""
     if isinstance(value, Tensor):
         return operator.itemgetter(2 * place_of(value) + 1)
+    if isinstance(value, _View):
+        whole, shape, strides = 2 * place_of(value.tensor), value.tensor.shape, value.tensor.stride()
+        return lambda tensors: tensors[whole].as_strided(shape, strides)
     if hasattr(value, "block_shape"):
         kind, fields, place = type(value), vars(value) | {"base": None}, 2 * place_of(value.base)
 
@@ -84,7 +101,7 @@ def _builder(value: Any, place_of: Callable[[Tensor], int]) -> Callable[[list[An
 
 
 def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _Recording | None]:
-    with launch.listed() as launches, _Watch() as watch:
+    with launch.listed() as launches, _Watch(launches) as watch:
         result = call()
     addresses = [tensor.data_ptr() for tensor in given]
     if watch.saw_work or not launches:
@@ -93,6 +110,7 @@ def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _R
     aliases = [(2 * first + 1, 2 * place + 1) for place, first in enumerate(firsts) if first != place]
     passed = [leaf for _, arguments in launches for leaf in launch.leaves_of(arguments)]
     described = {own.base.data_ptr() for own in passed if hasattr(own, "block_shape")}
+    described |= {own.tensor.data_ptr() for _, values in launches for own in values if type(own) is _View}
     used = described | {own.data_ptr() for own in passed if isinstance(own, Tensor)}
     scratch = [own for own in watch.allocated if own.data_ptr() in used - {result.data_ptr()}]
     apart = [result, *(own for own in scratch if own.data_ptr() in described)]

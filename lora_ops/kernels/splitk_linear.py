@@ -153,6 +153,9 @@ class SplitKLinear(Strategy):
 
     @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
+        """An FP8 weight has no cuBLAS to fall back on, only the persistent GEMM."""
+        if shape.quantization and (heuristics.has_many_chunks(shape) or _is_one_wave(shape, target)):
+            return True
         return _winning_config(shape, target) is not None
 
     @classmethod
@@ -166,7 +169,8 @@ class SplitKLinear(Strategy):
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
-        return _winning_config(shape, target) or Config(min(shape.rows, 128), 128, 64, 1, 4, 4, 1)
+        depth, stages = (128, 5 if _is_one_wave(shape, target) else 3) if shape.quantization else (64, 4)
+        return _winning_config(shape, target) or Config(min(shape.rows, 128), 128, depth, 1, 4, stages, 1)
 
     @classmethod
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
@@ -178,7 +182,7 @@ class SplitKLinear(Strategy):
 
     @classmethod
     def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
-        return shape.rows <= MOST_ROWS and shape.in_features % 8 == 0
+        return shape.rows <= MOST_ROWS * (2 if shape.quantization else 1) and shape.in_features % 8 == 0
 
     @classmethod
     def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
@@ -234,6 +238,12 @@ def _winning_config(shape: Shape, target: Target) -> Config | None:
             )
         return config and config._replace(block_size_k=2 * config.block_size_k)
     return _streaming(shape, target) if shape.rows <= 64 else _in_one_wave(shape, target)
+
+
+def _is_one_wave(shape: Shape, target: Target) -> bool:
+    """Of 128 x 128 tiles."""
+    tiles = cdiv(shape.rows, 128) * cdiv(sum(shape.out_features), 128)
+    return shape.rows <= 512 and tiles <= target.multiprocessors
 
 
 def _reading_us(shape: Shape) -> float:

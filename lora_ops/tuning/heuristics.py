@@ -18,6 +18,14 @@ def columns(shape: Shape) -> int:
     return interleaved_columns(len(shape.out_features), shape.rank)
 
 
+def has_many_chunks(shape: Shape) -> bool:
+    """A batch this small may be a decode step, where every tile of the persistent GEMM has every adapter.
+
+    That GEMM pays for each 16 ranks of each of them.
+    """
+    return shape.rows <= 512 and shape.rank > 16
+
+
 def _rows(shape: Shape) -> int:
     return shape.rows * (shape.top_k or 1)
 

@@ -50,12 +50,20 @@ def test_a_first_call_with_one_tensor_in_two_places_misleads_no_later_one():
         assert_right(layer.replace(adapters=adapters), "linear")
 
 
-def test_calls_that_copy_or_use_pytorchs_gemm_are_not_repeated():
+def test_a_call_that_copies_is_not_repeated():
     for seed in range(2):
         layer = make_layer("cuda", biased=True, seed=seed)
         assert_right(layer.replace(bias=relaid(layer.bias, "stepped")), "linear")
+    assert list(replay.known.values()) == [None]
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_pytorchs_gemm_is_repeated_too(biased):
+    for seed in range(2):
+        layer = make_layer("cuda", biased=biased, seed=seed)
         assert_right(layer.replace(x=relaid(layer.x, "unaligned")), "linear")
-    assert list(replay.known.values()) == [None, None]
+    (recording,) = replay.known.values()
+    assert len(recording.launches) == 3
 
 
 def test_a_bad_argument_is_still_refused():

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lora_ops.pool.slots.blocks import Block, owner_of
+from lora_ops.pool.slots.blocks import Block, generator_of
 from lora_ops.pool.slots.choice import Names, Request
 from lora_ops.pool.slots.selection import Entered, Selection
 
@@ -28,7 +28,7 @@ class Use:
         attached, names, index = self._arguments
         selection = attached()
         block = Block(
-            Request.of(names, index), not torch.is_inference_mode_enabled(), owner_of(sys._getframe(1))
+            Request.of(names, index), not torch.is_inference_mode_enabled(), *generator_of(sys._getframe(1))
         )
         self._open = selection, block, selection.open(block)
 

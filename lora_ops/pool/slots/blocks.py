@@ -19,24 +19,37 @@ SEVERAL_OWNERS = (
     "adapters are unknown. Enter pool.use around it, with None for the base, or pass adapter_names"
 )
 _OUTLIVED = (
-    "this task was started in a pool.use that has ended, and another is open: enter pool.use in the task"
+    "this task was started in a pool.use that has ended, so its adapters are unknown. Await it inside the "
+    "block, enter pool.use in the task, or pass adapter_names"
 )
+
+
+def _runner() -> object:
+    with contextlib.suppress(RuntimeError):
+        if task := asyncio.current_task():
+            return task
+    return threading.current_thread()
 
 
 @dataclass(eq=False)
 class Block:
     request: Request
     has_gradients: bool
-    # The thread or task that entered it, or the frame of a generator, which others may resume.
-    owner: object = None
+    # The frame of the generator that was running when it was entered. Any thread or task may resume that.
+    generator: FrameType | None = None
+    is_held_by_generator: bool = False  # itself, and not by a function that it has called
+    runner: object = field(default_factory=_runner)  # the task or thread that entered it
     thread: threading.Thread = field(default_factory=threading.current_thread)
+    owner: object = None  # the same for open blocks that one runner or generator has nested
     parent: "Block | None" = None
-    blocks: "Blocks | None" = None
+    blocks: "Blocks | None" = None  # None once it counts in no context
     choice: Choice = field(default_factory=Choice)
-    is_in_generator: bool = False
 
     def is_within(self, other: "Block") -> bool:
         return self.parent is other or (self.parent is not None and self.parent.is_within(other))
+
+    def holder(self) -> object:
+        return self.generator if self.is_held_by_generator else self.runner
 
 
 # The blocks of all pools that this thread or task has entered, or was started in.
@@ -53,19 +66,21 @@ def _is_contextlib(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_globals is vars(contextlib)
 
 
-def owner_of(caller: FrameType) -> object:
-    """For a block that this frame enters. One entered for a `contextmanager` is its user's."""
-    user = next(own for own in _stack(caller) if not (_is_contextlib(own) or _is_contextlib(own.f_back)))
+def generator_of(caller: FrameType) -> tuple[FrameType | None, bool]:
+    """`generator` and `is_held_by_generator`, for a block that this frame enters."""
+    is_held, is_in_coroutine = True, False
     for frame in _stack(caller):
-        # A function that contextlib merely calls, as its decorators do, ends the block before it returns.
-        if not (_is_contextlib(frame) or frame.f_code.co_flags & _GENERATOR):
-            break
-        if frame is user:
-            return frame
-    with contextlib.suppress(RuntimeError):
-        if task := asyncio.current_task():
-            return task
-    return threading.current_thread()
+        flags = frame.f_code.co_flags
+        if flags & _GENERATOR:
+            # A `contextmanager` enters it for its user.
+            if not _is_contextlib(frame.f_back):
+                return frame, is_held
+        elif is_in_coroutine and not flags & inspect.CO_COROUTINE:
+            break  # the event loop, which all tasks have below them
+        else:
+            is_held &= _is_contextlib(frame)
+            is_in_coroutine = bool(flags & inspect.CO_COROUTINE)
+    return None, False
 
 
 class Blocks:
@@ -74,46 +89,66 @@ class Blocks:
     def __init__(self) -> None:
         self.open: tuple[Block, ...] = ()
 
+    def find_owner(self, block: Block) -> None:
+        """One thread can enter blocks for several requests, each in a context or a generator of its own."""
+        parent = block.parent = self._own()
+        if parent is not None and parent.owner is None:
+            parent = block.parent = None
+        if parent is not None and parent is self._last_of(parent.owner) and parent.holder() is block.holder():
+            block.owner = parent.owner
+        else:
+            block.owner = object()
+
     def add(self, block: Block) -> None:
-        block.blocks, block.parent = self, self._own()
-        block.is_in_generator = isinstance(block.owner, FrameType)
-        # A generator may have ended its block in another context.
-        kept = (own for own in _ENTERED.get() if not own.is_in_generator or own.owner is not None)
-        _ENTERED.set((*kept, block))
+        block.blocks = self
+        # Of the blocks that have ended, one is enough to tell that this task has outlived it.
+        entered = [own for own in _ENTERED.get() if own.blocks is not None]
+        ended = [own for own in entered if own.blocks is self and own.owner is None]
+        _ENTERED.set((*(own for own in entered if own not in ended[:-1]), block))
         self.open += (block,)
 
     def remove(self, block: Block) -> bool:
         """Returns whether it was the last that its owner had entered."""
-        last = next((own for own in reversed(self.open) if own.owner is block.owner), block)
+        is_last = self._last_of(block.owner) is block
         self.open = tuple(own for own in self.open if own is not block)
         _ENTERED.set(tuple(own for own in _ENTERED.get() if own is not block))
-        block.owner = None
-        return last is block
+        # Otherwise the only contexts that still have it are those of tasks that were started in it.
+        if block.is_held_by_generator or block.runner is not _runner():
+            block.blocks = None
+        for own in self.open:
+            if own.parent is block:
+                own.parent = block.parent
+        block.owner = block.generator = block.runner = block.parent = None
+        return is_last
 
     def have_one_owner(self) -> bool:
         return all(block.owner is self.open[0].owner for block in self.open)
 
     def current(self) -> Block | None:
         """The running code's own block, or else the only owner's."""
-        if not self.open:
-            return None
-        own = self._own()
-        if own is not None and own.owner is None:
-            raise RuntimeError(_OUTLIVED)
-        if own is None and not self.have_one_owner():
+        if (own := self._own()) is not None:
+            if own.owner is None:
+                raise RuntimeError(_OUTLIVED)
+            return own
+        if not self.have_one_owner():
             raise RuntimeError(SEVERAL_OWNERS)
-        return own or self.open[-1]
+        return self.open[-1] if self.open else None
+
+    def _last_of(self, owner: object) -> Block | None:
+        return next((block for block in reversed(self.open) if block.owner is owner), None)
 
     def _own(self) -> Block | None:
-        entered = None
-        for block in _ENTERED.get():
-            if block.blocks is self and not (block.is_in_generator and block.owner is None):
-                entered = block
-        # A suspended generator's block stays in the context of whoever resumed it last.
-        if entered is not None and entered.is_in_generator:
-            entered = None
-        if by_frame := {block.owner: block for block in self.open if block.is_in_generator}:
+        entered = self._in_context()
+        if by_frame := {block.generator: block for block in self.open if block.generator is not None}:
             running = next((by_frame[own] for own in _stack(sys._getframe()) if own in by_frame), None)
             if running is not None and not (entered and entered.is_within(running)):
                 return running
         return entered
+
+    def _in_context(self) -> Block | None:
+        """A suspended generator's block stays in the context of whoever resumed it, and must not count."""
+        *earlier, last = [block for block in _ENTERED.get() if block.blocks is self] or [None]
+        if last is None or last.generator is None:
+            return last
+        is_inherited = not last.is_held_by_generator and last.runner is not _runner()
+        return last if is_inherited and all(own and last.is_within(own) for own in earlier) else None

@@ -48,6 +48,7 @@ class Scheduler:
 
     def open(self, block: Block) -> None:
         with self.lock:
+            self.blocks.find_owner(block)
             if self.is_captured and any(other.owner is not block.owner for other in self.blocks.open):
                 raise RuntimeError(
                     _CAPTURED + "cannot tell apart the pool.use of two threads or tasks: let them take turns"

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import contextvars
 import copy
+import gc
 import random
 import sys
 import threading
@@ -15,6 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import lora_ops
+from lora_ops.pool.slots.blocks import Block
 from tests.pool.models import tokens, with_peft
 from tests.pool.slots.test_paging import WIDTH, Served
 from tests.support.back_ends import DEVICES
@@ -60,7 +63,8 @@ def test_tasks_keep_their_adapters_in_blocks_and_decorated_functions():
     served.check([None])
 
 
-def test_a_task_that_outlives_its_block_does_not_take_another():
+@pytest.mark.parametrize("is_another_open", [False, True])
+def test_a_task_that_outlives_its_block_takes_neither_another_nor_the_base(is_another_open):
     served = serving("ab")
 
     async def late():
@@ -69,24 +73,111 @@ def test_a_task_that_outlives_its_block_does_not_take_another():
     async def requests():
         with served.pool.use("a"):
             task = asyncio.create_task(late())
-        with served.pool.use("b"):
+        with served.pool.use("b") if is_another_open else contextlib.nullcontext():
             await task
 
     with pytest.raises(RuntimeError, match=r"started in a pool\.use that has ended"):
         asyncio.run(requests())
 
 
-def test_generators_hold_their_blocks_across_yield():
+def test_a_chain_of_tasks_keeps_no_ended_blocks():
+    """As on a connection that is kept alive, where each request's task starts the next."""
+    served = serving("ab")
+
+    async def request(left, done):
+        with served.pool.use("ab"[left % 2]):
+            served.check(["ab"[left % 2]])
+            if left:
+                asyncio.ensure_future(request(left - 1, done))  # noqa: RUF006
+                await asyncio.sleep(0)
+            else:
+                gc.collect()
+                done.set_result(sum(type(own) is Block for own in gc.get_objects()))
+
+    async def blocks_after(requests):
+        await request(requests, done := asyncio.Future())
+        return await asyncio.wait_for(done, PATIENCE)
+
+    assert asyncio.run(blocks_after(40)) <= asyncio.run(blocks_after(8))
+
+
+class Wrapped(contextlib.ExitStack):
+    """A context manager of the user's, with a block inside it."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.enter_context(block)
+
+
+@contextlib.contextmanager
+def managed(block):
+    with block:
+        yield
+
+
+def test_one_thread_enters_blocks_for_several_requests():
+    """As a web framework runs a dependency that yields: each step in a copy of the request's context."""
+    served = serving("ab")
+    blocks = [managed(served.pool.use(name)) for name in "ab"]
+    for block in blocks:
+        contextvars.copy_context().run(block.__enter__)
+    with pytest.raises(RuntimeError, match="several threads, tasks or generators"):
+        served.call()
+    for block in blocks:
+        contextvars.copy_context().run(block.__exit__, None, None, None)
+    served.check([None])
+
+
+def test_a_block_that_another_thread_ends_leaves_nothing():
+    served = serving("a")
+    block = served.pool.use("a")
+    block.__enter__()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(block.__exit__).result()
+    served.check([None])
+
+
+def test_functions_that_a_generator_calls_hand_on_their_blocks():
+    served = serving("abc")
+
+    async def answer(name):
+        with served.pool.use(name):
+            await asyncio.sleep(0)
+            served.check([name])
+            await asyncio.to_thread(served.check, [name])
+
+    async def stream(name):
+        yield await answer(name)
+
+    async def requests():
+        await asyncio.gather(anext(stream("a")), anext(stream("b")), answer("c"), answer(None))
+
+    def with_a_streamer(name):
+        with served.pool.use(name), ThreadPoolExecutor(1) as thread:
+            thread.submit(served.check, [name]).result()
+
+    next(asyncio.run(requests()) for _ in range(1))
+    with served.pool.use("c"):
+        next(with_a_streamer(name) for name in "a")
+
+
+@pytest.mark.parametrize("wrap", [lambda block: block, managed, Wrapped], ids=["with", "managed", "wrapped"])
+def test_generators_hold_their_blocks_across_yield(wrap):
     served = serving("ab")
 
     def stream(name):
-        with served.pool.use(name):
+        with wrap(served.pool.use(name)):
             while True:
                 yield served.call()
 
     streams = {name: stream(name) for name in "ab"}
     for name in "abab":
         assert torch.equal(next(streams[name]), served.expected([name]))
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(next, streams["a"]).result(), served.expected(["a"]))
+        assert "several threads" in str(
+            thread.submit(contextvars.copy_context().run, served.call).exception()
+        )
     with pytest.raises(RuntimeError, match="several threads, tasks or generators"):
         served.call()
     for own in streams.values():

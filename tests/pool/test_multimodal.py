@@ -116,8 +116,60 @@ def test_images_of_unknown_prompts_matter_only_to_adapters_on_the_tower(tmp_path
     for names in ([text, None, text], [vision] * 3):
         with pool.use(names):
             close(model(**embedded).logits, model(**batch).logits)
-    with pool.use([vision, None, None]), pytest.raises(ValueError, match="fc1 cannot tell which prompt"):
+    with pool.use([vision, None, None]), pytest.raises(ValueError, match=r"fc1 cannot tell .* no input_ids"):
         model(**embedded)
+
+
+def llava_next():
+    """Returns the model, the tokens of an item, and the arguments for one item."""
+    config = tf.LlavaNextConfig(
+        vision_config=tf.CLIPVisionConfig(**CLIP),
+        text_config=tf.LlamaConfig(**TEXT),
+        image_token_index=IMAGE,
+        image_grid_pinpoints=[[8, 8]],
+    )
+    item = {"pixel_values": torch.randn(1, 2, 3, 8, 8), "image_sizes": torch.tensor([[8, 8]])}
+    return tf.LlavaNextForConditionalGeneration(config), 10, item
+
+
+def idefics3():
+    config = tf.Idefics3Config(
+        vision_config=CLIP, text_config=TEXT | {"model_type": "llama"}, image_token_id=IMAGE, pad_token_id=0
+    )
+    return tf.Idefics3ForConditionalGeneration(config), 1, {"pixel_values": torch.randn(1, 1, 3, 8, 8)}
+
+
+def qwen2_audio():
+    audio = dict(d_model=16, encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=16)
+    config = tf.Qwen2AudioConfig(
+        audio_config=audio | dict(num_mel_bins=4, max_source_positions=8),
+        text_config=TEXT | {"model_type": "qwen2"},
+        audio_token_index=IMAGE,
+    )
+    item = {"input_features": torch.randn(1, 4, 16), "feature_attention_mask": torch.ones(1, 16).long()}
+    return tf.Qwen2AudioForConditionalGeneration(config), 4, item
+
+
+@pytest.mark.parametrize("make", [llava_next, idefics3, qwen2_audio])
+@torch.no_grad()
+def test_other_towers_match_peft_or_say_why_not(tmp_path, make):
+    torch.manual_seed(0)
+    base, length, item = make()
+    folders = save_adapters(base.eval(), tmp_path, *[{"target_modules": ["fc1"]}] * 2)
+    (model, pool), names = pooled(base, folders), names_of(folders)
+    ids = torch.randint(3, 90, (2, 24))
+    items = {key: torch.cat([value] * 2) for key, value in item.items()}
+    items["attention_mask"] = torch.ones_like(ids)
+    one_each, both_in_one = ids.clone(), ids.clone()
+    one_each[:, 1 : 1 + length] = both_in_one[0, 1 : 1 + length] = both_in_one[0, 12 : 12 + length] = IMAGE
+    expected = [with_peft(base, folder)(input_ids=one_each, **items).logits for folder in folders]
+    with pool.use(names[0]):
+        close(model(one_each, **items).logits, expected[0])
+    with pool.use(names):
+        if make is not llava_next:
+            close(model(one_each, **items).logits, torch.stack([expected[0][0], expected[1][1]]))
+        with pytest.raises(ValueError, match=r"fc1 cannot tell .* for 2 prompts, and the placeholder"):
+            model(one_each if make is llava_next else both_in_one, **items)
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")

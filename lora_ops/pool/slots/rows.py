@@ -108,7 +108,18 @@ class RowMap:
         entries, inputs, prompts = self.table.choice.entries, self.batch.inputs, self.batch.prompts
         count = int(self.table.sizes(_compat.is_tracing())[0])
         if self.batch.media is not None:
-            return ValueError(f"{path} cannot tell which prompt each image or sound belongs to. {_ADVICE}")
+            if prompts is None or prompts.ids is None:
+                cause = "the call has no input_ids to show their placeholder tokens"
+            elif self.batch.media.token_id is None:
+                cause = "the model's config names no placeholder token"
+            else:
+                cause = (
+                    f"it got {int(shape[0]) if shape else 1} images, tiles or sounds for {prompts.sequences} "
+                    "prompts, and the placeholder tokens do not show how many each prompt has"
+                )
+            return ValueError(
+                f"{path} cannot tell which prompt each image or sound belongs to, since {cause}. {_ADVICE}"
+            )
         if self.table.choice.has_index:
             return ValueError(
                 f"index is {list(entries.shape)}, but the rows of {path}, {[int(size) for size in shape]}, "

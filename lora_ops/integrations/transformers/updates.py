@@ -1,0 +1,72 @@
+"""What each adapter has for itself in an optimiser's step: its rate, its clipping and its logs."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora_ops.pool.training.shards import is_shard
+
+Parameters = Mapping[str, Sequence[nn.Parameter]]  # by the adapters' names
+
+_GROUP_KEY = "adapter"
+
+
+def split_groups(optimizer: Any, parameters: Parameters, rates: Mapping[str, float]) -> None:
+    """Sorted by name, so that a saved state fits whatever the order in which the adapters were made."""
+    members = [(group, set(group["params"])) for group in optimizer.param_groups]
+    optimizer.param_groups = [
+        group | {"params": own, _GROUP_KEY: name} | ({"lr": rates[name]} if name in rates else {})
+        for name in sorted(parameters)
+        for group, held in members
+        if (own := [parameter for parameter in parameters[name] if parameter in held])
+    ]
+
+
+def rates_of(optimizer: Any, parameters: Parameters) -> dict[str, float]:
+    groups = {own: group for group in optimizer.param_groups for own in group["params"]}
+    return {
+        name: float(group["lr"])
+        for name, held in parameters.items()
+        if (group := next((groups[own] for own in held if own in groups), None)) and group["lr"] is not None
+    }
+
+
+def clear(parameters: Sequence[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
+
+
+def norms_of(parameters: Parameters) -> dict[str, Tensor]:
+    return {
+        name: torch.nn.utils.get_total_norm([own.grad for own in held if own.grad is not None])
+        for name, held in parameters.items()
+    }
+
+
+def as_floats(norms: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(norm.full_tensor() if is_shard(norm) else norm) for name, norm in norms.items()}
+
+
+class Logs:
+    """What the steps since the last log have found."""
+
+    def __init__(self) -> None:
+        self._losses: dict[str, list[float]] = defaultdict(list)
+        self._latest: dict[str, float] = {}
+
+    def add(self, losses: Mapping[str, float], **latest: Mapping[str, float]) -> None:
+        for name, loss in losses.items():
+            self._losses[name].append(loss)
+        self._latest |= {
+            f"{kind}/{name}": value for kind, own in latest.items() for name, value in own.items()
+        }
+
+    def take(self) -> dict[str, float]:
+        logs = {f"loss/{name}": statistics.fmean(own) for name, own in self._losses.items()} | self._latest
+        self._losses.clear()
+        self._latest = {}
+        return logs

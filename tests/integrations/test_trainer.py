@@ -275,7 +275,7 @@ def test_another_model_and_a_name_that_is_no_folder_are_refused(tmp_path):
 def test_transformers_own_trainer_warns_until_the_parameters_are_registered(tmp_path):
     base, data = base_model(), [own for own in examples() if own["adapter"] == "a"]
     model, pool = pooled(base)
-    args, start = arguments(tmp_path, learning_rate=1e-2), pool.state_dict("a")
+    args, start = arguments(tmp_path, learning_rate=1e-2, warmup_steps=0), pool.state_dict("a")
     with pool.use("a"), pytest.warns(UserWarning, match="no optimiser has used them"):
         transformers.Trainer(model, args, pad, data).train()
     assert model.state_dict().keys() == base.state_dict().keys()

@@ -104,7 +104,8 @@ def peft_alone(base, folder, name, data=None, configs=CONFIGS, kind=transformers
     shares = [[own for own in step if own["adapter"] == name] for step in steps]
     trainer = kind(model, args, lambda batch: pad(batch[0]), shares)
     trainer.train()
-    return peft.get_peft_model_state_dict(model, save_embedding_layers=False), trainer
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return {key: own.cpu() for key, own in tensors.items()}, trainer
 
 
 def assert_as_alone(trainer, base, folder, names=None, **options):

@@ -219,11 +219,14 @@ def test_qlora(tmp_path):
 
 def test_an_fp8_base_has_gradients_through_the_layers_that_no_adapter_changes(tmp_path):
     base = tiny("llama", **test_fp8.SIZES, initializer_range=0.05).requires_grad_(False)
-    narrow, configs = test_fp8.quantised(base, "block"), dict.fromkeys("abc", CONFIGS["a"])
+    # Where the input needs no gradient, an unadapted layer runs its own forward, which needs a GPU.
+    configs = {name: {"r": 2, "target_modules": ["q_proj", "k_proj", "v_proj"]} for name in "abc"}
+    narrow = test_fp8.quantised(base, "channel")
     narrow.is_quantized = True
     narrow.hf_quantizer = transformers.quantizers.AutoHfQuantizer.from_config(
-        transformers.FineGrainedFP8Config()
+        transformers.CompressedTensorsConfig()
     )
+    narrow.hf_quantizer.use_fp8_kernel = True
     trainer = trainer_of(narrow, arguments(tmp_path, adam_epsilon=1e-3), configs=configs)
     trainer.train()
     assert_as_alone(trainer, base, tmp_path, "a", configs=configs, adam_epsilon=1e-3)

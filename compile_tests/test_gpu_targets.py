@@ -10,7 +10,7 @@ from compile_tests.ops import overload
 from fake_impls import layout
 from lora_ops.ops.operands import Operands, batch_of
 from lora_ops.tuning.configs import Op
-from tests.support.back_ends import call_on, without_streams
+from tests.support.back_ends import batch_invariance, call_on, without_streams
 from tests.support.expert_layers import make_experts, op_arguments
 from tests.support.layers import planning
 
@@ -96,6 +96,11 @@ def launch_beside():
         back_end.add_beside(lambda: y, Operands(Op.ADD, batch, [a], [b], x, y))
 
 
+def launch_blend(name, rows, size, **given):
+    routing = torch.empty(layout.weighted_shape(rows, 0, size, 8), dtype=torch.int32, device="meta")
+    launch(name, rows, 4096, [4096, 1024], 16, routing=routing, **given)
+
+
 def all_kernels():
     modules = [
         importlib.import_module(module.name)
@@ -123,6 +128,8 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
         launch_beside()
+        with batch_invariance():
+            launch("linear", 32, 1001, [1000], 16)
         launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)
     # Only Hopper is given the split-K linear, but it has to compile for the day another GPU is.
@@ -221,3 +228,11 @@ def test_dropout_compiles_and_fits(gpu):
             launch(name, 8192, 4096, [0], 16, dropout=torch.empty(8, device="meta"), seed=seed)
     assert_fit(compiled, gpu)
     assert not any("wgmma" in kernel.asm.get("ptx", "") for kernel in compiled[:2])
+
+
+@pytest.mark.parametrize(("gpu", "rows"), [("sm90", 32), ("sm90", 8192), ("gfx942", 32)])
+def test_blends_compile_and_fit(gpu, rows):
+    with compiling_for(gpu) as compiled:
+        launch_blend("linear", rows, 3)
+    assert_fit(compiled, gpu)
+    assert not any("ld.global.b16" in kernel.asm.get("ptx", "") for kernel in compiled)

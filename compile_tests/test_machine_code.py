@@ -24,6 +24,7 @@ from lora_ops.kernels.strategy import Plan
 from lora_ops.ops.operands import Operands, batch_of
 from lora_ops.tuning.configs import Config, Op
 from tests.support.ahead_of_time import GPUS, compiling_for
+from tests.support.back_ends import batch_invariance
 
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\w+ )?([A-Z]\S*) ?([^;]*);")
 
@@ -98,6 +99,15 @@ def test_fp8_sums_are_read_after_their_wait(tmp_path, has_blocks):
                 "linear", rows, 4096, [4096, 1024, 1024], 16, bias=bias, **fp8_weight(6144, 4096, has_blocks)
             )
     assert_no_early_reads([kernel for kernel in compiled if kernel.name != "expand_kernel"], tmp_path)
+
+
+def test_batch_invariant_sums_are_read_after_their_wait(tmp_path):
+    with compiling_for("sm90") as compiled, batch_invariance():
+        launch("linear", 32, 4096, [4096], 16)
+        launch("linear", 32, 1001, [1000], 16)
+    assert_no_early_reads(
+        [kernel for kernel in compiled if kernel.name.startswith(("splitk", "tiled"))], tmp_path
+    )
 
 
 def assert_no_early_reads(compiled, tmp_path):

@@ -18,8 +18,8 @@ SHRINK, EXPAND = ([f"{stage}_{scalar}" for scalar in SCALARS] for stage in ("shr
 
 # What programs are written against: an entry may gain optional arguments, and never change otherwise.
 PUBLIC = {
-    "route": ("slots num_slots", []),
-    "route_moe": ("slots topk_ids num_slots num_experts expert_map=None", []),
+    "route": ("slots num_slots weights=None", []),
+    "route_moe": ("slots topk_ids num_slots num_experts expert_map=None weights=None", []),
     "shrink": ("x a routing scaling=None ranks=None dropout=None seed=None", SHRINK),
     "shrink_embedding": ("token_ids a routing scaling=None ranks=None", []),
     "expand": ("y hidden b routing ranks=None offset=0 add_inputs=True", EXPAND),
@@ -48,8 +48,8 @@ def test_the_namespace_holds_the_fakes_and_nothing_else():
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        ("route", "slots num_slots"),
-        ("route_moe", "slots topk_ids num_slots num_experts expert_map=None"),
+        ("route", "slots num_slots weights=None"),
+        ("route_moe", "slots topk_ids num_slots num_experts expert_map=None weights=None"),
         ("linear", "x weight adapters routing bias=None weight_scale=None dropout=None"),
         ("with_lora", "base x adapters routing dropout=None"),
         ("add_lora_", "y x adapters routing offset=0"),

@@ -16,6 +16,7 @@ MAX_PAIRS = 1 << 27
 MAX_SLOTS = 1024
 MAX_EXPERTS = 1024
 MAX_SLICES = 8
+MAX_BLEND = 8
 MAX_RANK = 512
 SCALE_BLOCK = 128
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -67,11 +68,20 @@ def ids(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
 
 
-def hidden(tensor: Tensor, device: torch.device, has_experts: bool) -> None:
+def blend(routing: Tensor) -> tuple[int, ...]:
+    """The dimension that a routing adds to hidden: M, or none."""
+    size = layout.blend_of(routing)
+    return (size,) if size else ()
+
+
+def hidden(tensor: Tensor, device: torch.device, has_experts: bool, routing: Tensor) -> torch.Size:
+    """Returns the sizes of y's rows: T, and top_k with experts."""
     placed("hidden", tensor, torch.float32, device)
-    if tensor.dim() != 3 + has_experts:
-        form = "[S, T, top_k, R]" if has_experts else "[S, T, R]"
-        raise ValueError(f"hidden must be {form}, got {shape_of(tensor)}")
+    sizes = blend(routing)
+    if tensor.dim() != 3 + has_experts + len(sizes) or tensor.shape[2 + has_experts : -1] != sizes:
+        form = ["S", "T", *["top_k"] * has_experts, *(f"M = {int(size)}" for size in sizes), "R"]
+        raise ValueError(f"hidden must be [{', '.join(form)}], got {shape_of(tensor)}")
+    return tensor.shape[1 : 2 + has_experts]
 
 
 def has_experts(weights: Sequence[Tensor]) -> bool:
@@ -200,11 +210,19 @@ def dropout(probabilities: Tensor | None, seed: Tensor | None, num_slots: int, d
         raise ValueError("dropout and seed go together, but only one of them was given")
 
 
+def is_weighted_for(routing: Tensor, tokens: int, top_k: int, num_slots: int) -> bool:
+    if not layout.is_weighted(routing) or (size := layout.blend_of(routing)) > MAX_BLEND:
+        return False
+    return routing.shape == layout.weighted_shape(tokens, top_k, size, num_slots)
+
+
 def routing(tensor: Tensor, rows: int, num_slots: int, device: torch.device) -> None:
     placed("routing", tensor, torch.int32, device)
     if tensor.dim() == 1 and tensor.shape[0] == layout.length(rows, num_slots):
         return
     if layout.is_fixed(tensor, num_slots) and rows <= layout.describe(tensor, num_slots).capacity:
+        return
+    if is_weighted_for(tensor, rows, 0, num_slots):
         return
     rows, num_slots = int(rows), int(num_slots)
     came = f"a tensor of shape {shape_of(tensor)}"

@@ -4,6 +4,9 @@ T rows, L slots, rank capacity R, K input features, S slices of N_s output featu
 a: S tensors [L, R, K]. b: S tensors [L, N_s, R]. scaling: float32 [L]. ranks: int32 [L].
 In the equations, row t is in slot l, and r is `ranks[l]` clamped to 0..R, or R without `ranks`.
 A row with no slot, or with r = 0, has no adapter.
+
+Under a routing with weights, a row's weight is one more factor beside scaling[l]. With M slots for each row,
+hidden has a dimension of M before R, and y gains the sum over it.
 """
 
 from collections.abc import Sequence
@@ -53,7 +56,7 @@ def shrink(
         shrink_block_size_m, shrink_block_size_n, shrink_block_size_k,
         shrink_group_size_m, shrink_num_warps, shrink_num_stages,
     )  # fmt: skip
-    return x.new_empty((len(a), *rows, rank), dtype=torch.float32)
+    return x.new_empty((len(a), *rows, *checks.blend(routing), rank), dtype=torch.float32)
 
 
 def expand(
@@ -80,7 +83,7 @@ def expand(
     """
     checks.activations("y", y)
     num_slots, has_experts = checks.slots_of_b(b), checks.has_experts(b)
-    checks.hidden(hidden, y.device, has_experts)
+    checks.hidden(hidden, y.device, has_experts, routing)
     slices, rows, *_, rank = hidden.shape
     out_features = checks.lora_b(b, "hidden", slices, num_slots, rank, y, has_experts)
     if has_experts:
@@ -99,12 +102,12 @@ def expand(
     )  # fmt: skip
 
 
-def new_delta(hidden: Tensor, b: Sequence[Tensor]) -> Tensor:
+def new_delta(hidden: Tensor, b: Sequence[Tensor], routing: Tensor) -> Tensor:
     """An empty y for `expand` to fill: [T, N], or [T, top_k, N]."""
     checks.slots_of_b(b)
     checks.activations("b[0]", b[0])
-    checks.hidden(hidden, b[0].device, checks.has_experts(b))
-    return b[0].new_empty((*hidden.shape[1:-1], sum(matrix.shape[-2] for matrix in b)))
+    rows = checks.hidden(hidden, b[0].device, checks.has_experts(b), routing)
+    return b[0].new_empty((*rows, sum(matrix.shape[-2] for matrix in b)))
 
 
 def add_lora(

@@ -22,4 +22,4 @@ def shrink_embedding(
     num_slots, rank = checks.embedding_a(a, token_ids.device)
     checks.routing(routing, token_ids.numel(), num_slots, token_ids.device)
     checks.per_slot(scaling, ranks, num_slots, token_ids.device)
-    return token_ids.new_empty((len(a), token_ids.numel(), rank), dtype=torch.float32)
+    return token_ids.new_empty((len(a), token_ids.numel(), *checks.blend(routing), rank), dtype=torch.float32)

@@ -100,7 +100,10 @@ def check_routing(
     routing: Tensor, tokens: int, top_k: int | None, num_slots: int, device: torch.device
 ) -> tuple[int, int]:
     checks.placed("routing", routing, torch.int32, device)
-    if top_k is not None and top_k > 0 and routing.shape == layout.moe_shape(tokens, top_k, num_slots):
+    if top_k and (
+        routing.shape == layout.moe_shape(tokens, top_k, num_slots)
+        or checks.is_weighted_for(routing, tokens, top_k, num_slots)
+    ):
         return tokens, top_k
     tokens, num_slots, shape = int(tokens), int(num_slots), checks.shape_of(routing)
     came = f"a tensor of shape {shape}" + (", which may be from route()" if len(shape) == 1 else "")

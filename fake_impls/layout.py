@@ -16,8 +16,12 @@ A routing's shape says what it is, and `describe` reads that:
     dense            [words]          the groups are the slots
     experts          [top_k, words]   a row is a (token, expert) pair, and a group is a (slot, expert)
     fixed capacity   [1, L, words]    a dense routing that also serves any call on its first rows
+    weighted         [1 + has experts, 1 + has M, top_k, M, words]
 
-The last is for an engine whose graphs hold the routing's address, whatever the size of the batch.
+A fixed capacity is for an engine whose graphs hold the routing's address, whatever the size of the batch.
+
+A weighted routing starts as a dense one, or one with experts, in which each of a blend's M adapters is a row.
+Then come each of those rows' slot, or -1, and the bits of its weight. A top_k or M that it lacks is 1.
 """
 
 from typing import NamedTuple, TypeVar
@@ -39,6 +43,9 @@ ROW_WORDS = 3
 SLOT_WORDS = 67
 # Every pair can be a tile of its own.
 PAIR_WORDS = 1 + ENTRY_WORDS * len(TILE_HEIGHTS)
+# A row of a weighted routing needs PAIR_WORDS + 2. The first two sizes must divide it.
+_WEIGHTED_WORDS = 12
+_WEIGHTED_SLOT_ROWS = 11
 
 
 def tag(count: _Ints, slot: _Ints, expert: _Ints) -> _Ints:
@@ -65,14 +72,41 @@ def fixed_shape(capacity: int, num_slots: int) -> tuple[int, int, int]:
     return 1, num_slots, -(-length(capacity, num_slots) // num_slots)
 
 
+def weighted_shape(tokens: int, top_k: int, blend: int, num_slots: int) -> tuple[int, ...]:
+    """top_k is 0 for a dense routing, and `blend`, which is M, is 0 for slots of one dimension."""
+    kind = 2 if top_k else 1, 2 if blend else 1
+    words = _WEIGHTED_WORDS // (kind[0] * kind[1]) * (tokens + _WEIGHTED_SLOT_ROWS * (num_slots + 1))
+    return *kind, top_k or 1, blend or 1, words
+
+
+def weights_start(rows: int, num_slots: int) -> int:
+    """In a weighted routing. The slots end there."""
+    return (PAIR_WORDS + 1) * rows + SLOT_WORDS * (num_slots + 1)
+
+
 class Description(NamedTuple):
-    capacity: int  # the rows, or pairs, that were routed
+    capacity: int  # the rows, or pairs, that were routed, times M
     top_k: int  # 0 for a dense routing
     is_fixed: bool
 
 
+def is_weighted(routing: Tensor) -> bool:
+    return routing.dim() == 5
+
+
+def blend_of(routing: Tensor) -> int:
+    """M, or 0 if the slots had one dimension."""
+    return routing.shape[3] if is_weighted(routing) and routing.shape[1] == 2 else 0
+
+
+def blend_in(slots: Tensor) -> int:
+    return slots.shape[1] if slots.dim() == 2 else 0
+
+
 def top_k_of(routing: Tensor) -> int:
     """0 for a dense routing."""
+    if is_weighted(routing):
+        return routing.shape[2] if routing.shape[0] == 2 else 0
     return routing.shape[0] if routing.dim() == 2 else 0
 
 
@@ -81,6 +115,10 @@ def is_fixed(routing: Tensor, num_slots: int) -> bool:
 
 
 def describe(routing: Tensor, num_slots: int) -> Description:
+    if is_weighted(routing):
+        *kind, top_k, blend, words = routing.shape
+        tokens = words // (_WEIGHTED_WORDS // (kind[0] * kind[1])) - _WEIGHTED_SLOT_ROWS * (num_slots + 1)
+        return Description(tokens * top_k * blend, top_k_of(routing), False)
     if top_k := top_k_of(routing):
         tokens = (routing.shape[1] - moe_shape(0, top_k, num_slots)[1]) // PAIR_WORDS
         return Description(tokens * top_k, top_k, False)

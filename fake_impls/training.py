@@ -4,13 +4,14 @@ Exported programs and cached backward graphs hold their names and schemas, so th
 with defaults.
 
 The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair. Given the
-forward pass's dropout and seed, the gradients of x and of A follow its mask.
+forward pass's dropout and seed, the gradients of x and of A follow its mask. They leave out a routing's
+weights, which are in the hidden that they are given.
 """
 
 import torch
 from torch import Tensor
 
-from fake_impls import checks, dense, embedding
+from fake_impls import checks, dense, embedding, layout
 
 SCALARS = tuple(f"{stage}_{name}" for stage in ("shrink", "expand") for name in checks.TUNING_VALUES)
 
@@ -29,18 +30,18 @@ def _linear_with_hidden(
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`linear`'s result, bit for bit, and `shrink`'s before its scaling, [S, T, R] in x's dtype.
+    """`linear`'s result, bit for bit, and `shrink`'s before its scaling, [S, T * M, R] in x's dtype.
 
     scalars: the 12 tuning scalars, in the order of `SCALARS`.
     """
     named = dict(zip(SCALARS, scalars, strict=True))
     y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, **named)
-    return y, x.new_empty((len(a), checks.rows_of(x), a[0].shape[-2]))
+    return y, x.new_empty((len(a), checks.rows_of(x) * (layout.blend_of(routing) or 1), a[0].shape[-2]))
 
 
 def _expanded(hidden: Tensor, b: list[Tensor], routing: Tensor, ranks: Tensor | None) -> Tensor:
     """What `expand` writes with `add_inputs=False`, as a new tensor, which autograd can follow."""
-    delta = dense.new_delta(hidden, b)
+    delta = dense.new_delta(hidden, b, routing)
     with torch.no_grad():
         dense.expand(delta, hidden, b, routing, ranks)
     return delta
@@ -94,7 +95,7 @@ def _input_gradient(
     hidden: as `shrink` gives it, but in a's dtype. Returns [T, K], or [T, top_k, K], in a's dtype.
     """
     checks.dimensions("a", a, "R, K", checks.has_experts(a))
-    x = hidden.new_empty((*hidden.shape[1:-1], a[0].shape[-1]))
+    x = hidden.new_empty((*hidden.shape[1 : 2 + checks.has_experts(a)], a[0].shape[-1]))
     shape = dense.shrink(x, a, routing, scaling, ranks, dropout, seed).shape
     checks.shaped("hidden", hidden, "the shape of shrink's result", shape, x.dtype, x.device)
     return x
@@ -133,6 +134,7 @@ def _linear_gradients(
         checks.shaped("x", x, "[T, K]", (rows, in_features), dtype, device)
         shapes.append((len(a), num_slots, rank, in_features))
     if hidden is not None:
-        checks.shaped("hidden", hidden, "[S, T, R]", (len(a), rows, rank), dtype, device)
+        routed = rows * (layout.blend_of(routing) or 1)
+        checks.shaped("hidden", hidden, "[S, T * M, R]", (len(a), routed, rank), dtype, device)
         shapes += [matrix.shape for matrix in b]
     return [d_y.new_empty(shape) for shape in shapes]

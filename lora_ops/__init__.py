@@ -20,6 +20,7 @@ from lora_ops.functional import (
     with_lora,
 )
 from lora_ops.ops.explain import explain
+from lora_ops.ops.invariance import set_batch_invariant
 from lora_ops.pool import attach
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "parallel",
     "route",
     "route_moe",
+    "set_batch_invariant",
     "shrink",
     "shrink_embedding",
     "with_lora",

@@ -9,7 +9,7 @@ from torch import Tensor
 from fake_impls import checks, dense, mask
 from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import _compat
-from lora_ops.ops import overlap, registration  # noqa: F401  (registration defines the ops)
+from lora_ops.ops import invariance, overlap, registration  # noqa: F401  (registration defines the ops)
 from lora_ops.ops.arguments import require, require_int, require_optional, require_tensors
 from lora_ops.ops.autocast import autocast_dtype
 from lora_ops.ops.grad_mode import is_trained
@@ -86,29 +86,54 @@ def _seeded(dropout: Tensor | None, x: Tensor) -> tuple[Tensor, ...]:
     return dropout, torch.randint(2**31 - 1, (mask.SEED_WORDS,), dtype=torch.int32, device=x.device)
 
 
-def route(slots: Tensor, num_slots: int) -> Tensor:
+def route(slots: Tensor, num_slots: int, weights: Tensor | None = None) -> Tensor:
     """Build the routing of a batch, once per forward pass, for every layer to use.
 
-    slots: int32 or int64 [T], each row's slot. Any value outside [0, num_slots) means no adapter.
+    Args:
+        slots: int32 or int64 `[T]`, each row's slot, or `[T, M]` for a blend of up to 8 adapters on each row.
+            Any value outside `[0, num_slots)` means no adapter.
+        num_slots: L, as in the layers' adapters.
+        weights: float32, in the shape of `slots`: each adapter's strength on that row, 1 if left out.
+            They have no gradient.
+
+    Returns:
+        An opaque int32 tensor.
     """
     require_tensors(slots=slots)
     require_int("num_slots", num_slots)
-    return torch.ops.lora.route.default(slots, num_slots)
+    require_optional("weights", weights)
+    _refuse_lost_gradient(weights=weights)
+    return torch.ops.lora.route.default(slots, num_slots, weights)
 
 
 def route_moe(
-    slots: Tensor, topk_ids: Tensor, num_slots: int, num_experts: int, expert_map: Tensor | None = None
+    slots: Tensor,
+    topk_ids: Tensor,
+    num_slots: int,
+    num_experts: int,
+    expert_map: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """Build the routing of one mixture-of-experts layer, for both of its projections.
 
-    topk_ids: [T, top_k], each token's experts. expert_map: the local expert, or -1, of each global one.
-    `num_experts` counts the local experts. A pair with any id out of range has no adapter.
+    Args:
+        slots: As in `route`, for each token.
+        topk_ids: `[T, top_k]`, each token's experts. A pair with any id out of range has no adapter.
+        num_slots: L.
+        num_experts: How many local experts there are.
+        expert_map: The local expert, or -1, of each global one.
+        weights: As in `route`.
+
+    Returns:
+        An opaque int32 tensor.
     """
     require_tensors(slots=slots, topk_ids=topk_ids)
     require_int("num_slots", num_slots)
     require_int("num_experts", num_experts)
     require_optional("expert_map", expert_map)
-    return torch.ops.lora.route_moe.default(slots, topk_ids, num_slots, num_experts, expert_map)
+    require_optional("weights", weights)
+    _refuse_lost_gradient(weights=weights)
+    return torch.ops.lora.route_moe.default(slots, topk_ids, num_slots, num_experts, expert_map, weights)
 
 
 def linear(
@@ -185,7 +210,11 @@ def with_lora(
         return overlap.with_lora(base_output, x, a, b, routing, scaling, ranks)
     y = base_output()
     if dropout is not None or is_trained(y, x, *a, *b):
-        return y + expand(shrink(x, adapters, routing, dropout), adapters, routing).view(y.shape).to(y.dtype)
+        total = y + expand(shrink(x, adapters, routing, dropout), adapters, routing).view(y.shape).to(y.dtype)
+        if invariance.is_on:  # the bits of inference, with the gradients of that sum
+            with torch.no_grad():
+                add_lora_(total.copy_(y), x, adapters, routing)
+        return total
     add_lora_(y, x, adapters, routing)
     return y
 
@@ -328,6 +357,6 @@ def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
         (b,) = _cast(dtype, b)
     if is_trained(hidden, *b):
         return torch.ops.lora._expanded.default(hidden, b, routing, ranks)
-    delta = dense.new_delta(hidden, b)
+    delta = dense.new_delta(hidden, b, routing)
     torch.ops.lora.expand.default(delta, hidden, b, routing, ranks, 0, False)
     return delta

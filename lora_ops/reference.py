@@ -1,7 +1,8 @@
 """The float64 oracle: the ops' equations, group by group. It shares no code with a back end.
 
 It takes each row's slot rather than a routing, reads values on the host, and is slow.
-`experts` is [T, top_k]: each pair's local expert, or -1. A dense layer has none.
+`experts` is [T, top_k]: each pair's local expert, or -1. A dense layer has none. `slots` and `weights` are
+as in `route`.
 """
 
 from collections.abc import Iterator
@@ -17,15 +18,22 @@ class _Group(NamedTuple):
     slot: int
     expert: int
     rank: int
-    rows: Tensor  # bool [T], or [T, top_k]
+    rows: Tensor  # bool, in the shape of a slice of hidden without its ranks
 
     def matrix(self, weights: Tensor) -> Tensor:
         own = weights[self.slot]
         return (own if own.dim() == 2 else own[self.expert if len(own) > 1 else 0]).double()
 
 
-def _groups(adapters: Adapters, slots: Tensor, experts: Tensor | None) -> Iterator[_Group]:
+def _groups(
+    adapters: Adapters, slots: Tensor, experts: Tensor | None, weights: Tensor | None
+) -> Iterator[_Group]:
     num_slots, capacity = len(adapters.a[0]), adapters.a[0].shape[-2]
+    slots = slots if weights is None else slots.masked_fill(weights == 0, -1)
+    if experts is not None:
+        slots, experts = torch.broadcast_tensors(
+            slots[:, None], experts if slots.dim() == 1 else experts[..., None]
+        )
     for slot in slots.unique().tolist():
         if not 0 <= slot < num_slots:
             continue
@@ -37,41 +45,63 @@ def _groups(adapters: Adapters, slots: Tensor, experts: Tensor | None) -> Iterat
             continue
         for expert in experts[slots == slot].unique().tolist():
             if expert >= 0:
-                yield _Group(slot, expert, rank, (slots == slot)[:, None] & (experts == expert))
+                yield _Group(slot, expert, rank, (slots == slot) & (experts == expert))
 
 
-def shrink(x: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None = None) -> Tensor:
+def _scales(adapters: Adapters, group: _Group, weights: Tensor | None) -> Tensor | float:
+    """For each of the group's rows."""
+    scale = 1.0 if adapters.scaling is None else float(adapters.scaling[group.slot])
+    if weights is None:
+        return scale
+    weights = weights if weights.dim() == group.rows.dim() else weights[:, None]
+    return scale * weights.double().expand_as(group.rows)[group.rows][:, None]
+
+
+def shrink(
+    x: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None = None, weights: Tensor | None = None
+) -> Tensor:
     if experts is None:
         x = x.reshape(len(slots), x.shape[-1])
     elif x.dim() == 2:
         x = x[:, None].expand(-1, experts.shape[1], -1)
+    if slots.dim() == 2:
+        x = torch.stack([x] * slots.shape[1], -2)
     hidden = x.new_zeros(len(adapters.a), *x.shape[:-1], adapters.a[0].shape[-2], dtype=torch.float64)
-    for group in _groups(adapters, slots, experts):
-        scale = 1.0 if adapters.scaling is None else float(adapters.scaling[group.slot])
+    for group in _groups(adapters, slots, experts, weights):
         for index, a in enumerate(adapters.a):
             own = x[group.rows].double() @ group.matrix(a)[: group.rank].T
-            hidden[index, ..., : group.rank][group.rows] = scale * own
+            hidden[index, ..., : group.rank][group.rows] = _scales(adapters, group, weights) * own
     return hidden
 
 
-def shrink_embedding(token_ids: Tensor, adapters: Adapters, slots: Tensor) -> Tensor:
-    token_ids, (_, capacity, vocabulary) = token_ids.flatten().long(), adapters.a[0].shape
-    hidden = token_ids.new_zeros(len(adapters.a), len(slots), capacity, dtype=torch.float64)
-    for group in _groups(adapters, slots, None):
-        scale = 1.0 if adapters.scaling is None else float(adapters.scaling[group.slot])
-        rows = group.rows & (token_ids >= 0) & (token_ids < vocabulary)
+def shrink_embedding(
+    token_ids: Tensor, adapters: Adapters, slots: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    _, capacity, vocabulary = adapters.a[0].shape
+    token_ids = token_ids.long().reshape(len(slots), *[1] * (slots.dim() - 1)).expand_as(slots)
+    slots = slots.masked_fill((token_ids < 0) | (token_ids >= vocabulary), -1)
+    hidden = token_ids.new_zeros(len(adapters.a), *slots.shape, capacity, dtype=torch.float64)
+    for group in _groups(adapters, slots, None, weights):
         for index, a in enumerate(adapters.a):
-            hidden[index, rows, : group.rank] = scale * group.matrix(a)[: group.rank, token_ids[rows]].T
+            own = group.matrix(a)[: group.rank, token_ids[group.rows]].T
+            hidden[index, ..., : group.rank][group.rows] = _scales(adapters, group, weights) * own
     return hidden
 
 
-def expand(hidden: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None = None) -> Tensor:
+def expand(
+    hidden: Tensor,
+    adapters: Adapters,
+    slots: Tensor,
+    experts: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """The weights are in hidden already. They only say which adapters are read."""
     deltas = [hidden.new_zeros(*hidden.shape[1:-1], b.shape[-2], dtype=torch.float64) for b in adapters.b]
-    for group in _groups(adapters, slots, experts):
+    for group in _groups(adapters, slots, experts, weights):
         for delta, part, b in zip(deltas, hidden, adapters.b, strict=True):
             own = part[group.rows][:, : group.rank].double()
             delta[group.rows] = own @ group.matrix(b)[:, : group.rank].T
-    return torch.cat(deltas, -1)
+    return torch.cat(deltas, -1) if slots.dim() == 1 else torch.cat(deltas, -1).sum(-2)
 
 
 def delta(
@@ -80,14 +110,17 @@ def delta(
     slots: Tensor,
     experts: Tensor | None = None,
     topk_weights: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """What the adapters add: [..., N], or [T, top_k, N]."""
-    rows = expand(shrink(x, adapters, slots, experts), adapters, slots, experts)
+    rows = expand(shrink(x, adapters, slots, experts, weights), adapters, slots, experts, weights)
     if experts is None:
         return rows.view(*x.shape[:-1], rows.shape[1])
     if topk_weights is not None:
-        for group in _groups(adapters, slots, experts):
-            rows[group.rows] *= topk_weights[group.rows][:, None]
+        is_used = torch.zeros_like(experts, dtype=torch.bool)
+        for group in _groups(adapters, slots, experts, weights):
+            is_used |= group.rows if slots.dim() == 1 else group.rows.any(-1)
+        rows[is_used] *= topk_weights[is_used][:, None]
     return rows
 
 
@@ -106,8 +139,9 @@ def linear(
     slots: Tensor,
     bias: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
-    y = x.double() @ base_weight(weight, weight_scale).T + delta(x, adapters, slots)
+    y = x.double() @ base_weight(weight, weight_scale).T + delta(x, adapters, slots, weights=weights)
     return y if bias is None else y + bias.double()
 
 

@@ -21,6 +21,7 @@ from lora_ops.kernels.route.dense import route
 from lora_ops.kernels.route.experts import route_moe
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
+from lora_ops.ops import invariance
 from lora_ops.ops.expert_layer import ExpertLayer
 from lora_ops.ops.operands import Operands
 from lora_ops.tuning import lookup
@@ -51,8 +52,10 @@ _warmed_up: set[tuple[Any, ...]] = set()
 
 
 def _query(call: Call, where: torch.device, scalars: Mapping[str, int]) -> Query:
-    query = Query(call, device.target_of(where))
+    query = Query(call, device.target_of(where), is_invariant=invariance.is_on)
     if any(scalars.values()):
+        if query.is_invariant:
+            raise ValueError(invariance.refusal(f"the tuning scalars {_named(scalars)}"))
         shrink, expand = (
             Config(*(scalars.get(f"{kernel}_{field}", 0) for field in Config._fields))
             for kernel in ("shrink", "expand")
@@ -61,7 +64,13 @@ def _query(call: Call, where: torch.device, scalars: Mapping[str, int]) -> Query
     return query
 
 
+def _named(scalars: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in scalars.items() if value)
+
+
 def _choose(operands: Operands, scalars: Mapping[str, int]) -> tuple[Query, Plan]:
+    if invariance.is_on and operands.batch.dropout is not None:
+        raise ValueError(invariance.refusal("dropout"))
     return _accepted(_query(operands.call(), operands.batch.routing.device, scalars), operands)
 
 
@@ -135,7 +144,7 @@ def _fall_back(
         _reason(error),
     )
     # Triton does not know the names of our scalars.
-    given = ", ".join(f"{name}={value}" for name, value in scalars.items() if value)
+    given = _named(scalars)
     # Another thread may have refused the same plan first.
     if not entries and all(lookup.plan(query) == plan for query, plan in failed):
         if given:

@@ -68,6 +68,8 @@ class Routing(NamedTuple):
     ranks_stride: tl.constexpr
     has_experts: tl.constexpr
     experts: tl.constexpr
+    is_weighted: tl.constexpr
+    blend: tl.constexpr  # so many consecutive rows share a row of y
 
 
 class KernelConfig(NamedTuple):
@@ -128,6 +130,8 @@ def routing(batch: Batch, is_scaled: bool = True) -> Routing:
         constant(1 if ranks is None else ranks.stride(0)),
         constant(batch.top_k > 0),
         constant(batch.experts),
+        constant(batch.is_weighted),
+        constant(batch.blend),
     )
 
 

@@ -21,6 +21,7 @@ from lora_ops.kernels.schedule import (
     load_tile,
     open_table,
     tile_stride_of,
+    weighted,
 )
 from lora_ops.ops.operands import Batch
 from lora_ops.tuning import heuristics
@@ -49,15 +50,16 @@ def embedding_kernel(
         tile += tile_stride
         group, start, count = load_tile(routing, table, tile, True)
 
-        token = tl.load(token_ids + row * id_stride, mask=is_row, other=-1).to(tl.int64)
+        token = tl.load(token_ids + row // routing.blend * id_stride, mask=is_row, other=-1).to(tl.int64)
         is_token = ((token >= 0) & (token < a.in_features))[:, None]
         for s in tl.static_range(len(a.pointers)):
             columns = a.pointers[s] + adapter[0].to(tl.int64) * a.strides[s][0] + token * a.strides[s][3]
             pointers = columns[:, None] + r[None, :].to(tl.int64) * a.strides[s][2]
             values = tl.load(pointers, mask=is_token & in_runs(r, rank, a.rank)[None, :], other=0.0)
+            values = weighted(values.to(tl.float32) * scale, routing, table, row, is_row)
             tl.store(
                 hidden + (s * rows.to(tl.int64) + row)[:, None] * a.rank + r[None, :],
-                tl.where(is_token & (r < rank)[None, :], values.to(tl.float32) * scale, 0.0),
+                tl.where(is_token & (r < rank)[None, :], values, 0.0),
                 mask=is_row[:, None] & (r < a.rank)[None, :],
             )
 

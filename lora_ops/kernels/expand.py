@@ -2,6 +2,8 @@
 
 The base is y itself, the split-K partials of the base GEMM, or nothing. As the second launch of
 an op, a program starts early and fetches its first tile of B before it waits for the first launch.
+
+In a blend, a row of y belongs to the tile of its first adapter, which then takes the row's others in turn.
 """
 
 from collections.abc import Sequence
@@ -18,6 +20,8 @@ from lora_ops.kernels.launch import launch, options_of
 from lora_ops.kernels.schedule import (
     UNSPECIALIZED,
     Table,
+    blend_slots,
+    group_of,
     in_runs,
     load_adapter,
     load_rows,
@@ -130,6 +134,74 @@ def _load_hidden(
 
 
 @triton.jit
+def scaled(hidden: tl.tensor, b: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """Tiles whose product has the scale in it, for an MMA that adds onto the base GEMM's sums."""
+    if b.dtype == tl.float16:  # hidden may be too large to scale up, and B too small to scale down
+        scale_of_b = tl.maximum(tl.abs(scale), 1.0)
+        b, scale = (b * scale_of_b).to(tl.float16), scale / scale_of_b
+    return hidden.to(tl.float32) * scale, b
+
+
+@triton.jit
+def _product(hidden: tl.tensor, b: tl.tensor, total: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`total` and `scale` may be None."""
+    if scale is not None:
+        hidden, b = scaled(hidden, b, scale)
+    return tl.dot(hidden.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def _is_first_adapter(routing: Routing, table: Table, row: tl.tensor, is_row: tl.tensor) -> tl.tensor:
+    """Of its blend. In a blend with none, the first row counts."""
+    start = row - row % routing.blend
+    first = start
+    for m in tl.static_range(routing.blend - 1, -1, -1):
+        slot = tl.load(blend_slots(routing, table) + start + m, mask=is_row, other=-1)
+        first = tl.where(slot >= 0, start + m, first)
+    return is_row & (row == first)
+
+
+@triton.jit
+def _add_later_adapters(
+    total: tl.tensor,
+    rows: tl.tuple,
+    block: tl.tensor,
+    expert: tl.tensor,
+    hidden: Partials,
+    b: LoraB,
+    routing: Routing,
+    table: Table,
+    config: KernelConfig,
+    ACCUMULATES: tl.constexpr,
+) -> tl.tuple:
+    """In the order of the blend. Also returns which rows gained one."""
+    row, is_row = rows
+    y_row, r = row // routing.blend, tl.arange(0, config.block_size_k)
+    s, columns = _find_slice(b, block, config.block_size_n)
+    size, gained = table.rows.to(tl.int64) * b.rank, tl.zeros_like(is_row)
+    for m in range(1, routing.blend):
+        later = y_row * routing.blend + m
+        slots = tl.load(blend_slots(routing, table) + later, mask=is_row & (later > row), other=-1)
+        hidden_rows, slot = hidden.pointer + s * size + later * b.rank, tl.max(slots)
+        while slot >= 0:
+            adapter, scale, rank = load_adapter(routing, table, group_of(slot, expert), b.rank)
+            matrix, column_stride, rank_stride, _, out_features = slice_of_b(b, adapter, s)
+            b_columns, is_own = matrix + columns.to(tl.int64) * column_stride, (slots == slot) & (rank > 0)
+            sums = total if ACCUMULATES else tl.zeros_like(total)
+            for first in range(0, rank, config.block_size_k):
+                b_tile = load_b(b_columns, rank_stride, columns < out_features, first + r, rank, b.rank, True)
+                hidden_tile = _load_hidden(
+                    hidden_rows, is_own, size * len(b.pointers), first + r, rank, b.rank, hidden.count
+                )
+                sums = _product(hidden_tile, b_tile, sums, scale if ACCUMULATES else None)
+            if not ACCUMULATES:
+                sums = tl.fma(sums, row_scales(scale, routing, y_row, is_own), total)
+            total, gained = tl.where(is_own[:, None], sums, total), gained | is_own
+            slot = tl.max(tl.where(slots < slot, slots, -1))
+    return total, gained
+
+
+@triton.jit
 def _expand_tile(
     tile: tl.tuple,
     block: tl.tensor,
@@ -145,14 +217,19 @@ def _expand_tile(
 ) -> None:
     IS_RAGGED: tl.constexpr = routing.ranks is not None
     OUT_FEATURES: tl.constexpr = count_blocks(b.out_features, 1)
+    # A single partial is the base GEMM's sum itself. Going on with it rounds as the persistent GEMM does.
+    ACCUMULATES: tl.constexpr = base.count == 1
     group, start, count = tile
     row, is_row = load_rows(table, start, count, config.block_size_m)
+    if routing.blend > 1:
+        is_row = _is_first_adapter(routing, table, row, is_row)
+    y_row = row // routing.blend
     adapter, scale, rank = load_adapter(routing, table, group, b.rank)
     s, columns = _find_slice(b, block, config.block_size_n)
     matrix, column_stride, rank_stride, offset, out_features = slice_of_b(b, adapter, s)
     b_columns, is_column = matrix + columns.to(tl.int64) * column_stride, columns < out_features
     columns += offset
-    scales = row_scales(scale, routing, row, is_row & (rank > 0))
+    scales = row_scales(scale, routing, y_row, is_row & (rank > 0))
     r = tl.arange(0, config.block_size_k)
     b_tile = load_b(b_columns, rank_stride, is_column, r, rank, b.rank, IS_RAGGED)
     if WAIT:
@@ -161,27 +238,37 @@ def _expand_tile(
     rows = table.rows.to(tl.int64)
     hidden_rows, hidden_size = hidden.pointer + (s * rows + row) * b.rank, rows * (len(b.pointers) * b.rank)
     hidden_tile = _load_hidden(hidden_rows, is_row, hidden_size, r, rank, b.rank, hidden.count)
-    y_pointers = y.pointer + row[:, None] * y.row_stride + columns[None, :].to(tl.int64) * y.column_stride
+    y_pointers = y.pointer + y_row[:, None] * y.row_stride + columns[None, :].to(tl.int64) * y.column_stride
     mask = is_row[:, None] & is_column[None, :]
     if ADD:
-        mask &= rank > 0
+        if routing.blend == 1:
+            mask &= rank > 0
         base_tile = tl.load(y_pointers, mask=mask)
     elif base.count > 0:
-        pointers = base.pointer + row[:, None] * OUT_FEATURES + columns[None, :]
-        base_tile = _sum_partials(pointers, mask, rows * OUT_FEATURES, base.count)
+        pointers = base.pointer + y_row[:, None] * OUT_FEATURES + columns[None, :]
+        base_tile = _sum_partials(pointers, mask, rows // routing.blend * OUT_FEATURES, base.count)
     else:
         base_tile = tl.zeros((1, 1), tl.float32)
 
-    delta = tl.dot(hidden_tile.to(b_tile.dtype), b_tile, input_precision="ieee")
+    own_scale = scale if ACCUMULATES else None
+    total = _product(hidden_tile, b_tile, base_tile if ACCUMULATES else None, own_scale)
     if b.rank > config.block_size_k:
         for first in range(config.block_size_k, rank, config.block_size_k):
             next_b = load_b(b_columns, rank_stride, is_column, first + r, rank, b.rank, IS_RAGGED)
             next_hidden = _load_hidden(
                 hidden_rows, is_row, hidden_size, first + r, rank, b.rank, hidden.count
             )
-            delta = tl.dot(next_hidden.to(next_b.dtype), next_b, delta, input_precision="ieee")
-    # Spelled out, since this code is compiled twice and both copies must round alike.
-    tl.store(y_pointers, tl.fma(delta, scales, base_tile.to(tl.float32)), mask=mask)
+            total = _product(next_hidden, next_b, total, own_scale)
+    if not ACCUMULATES:
+        # Spelled out, since this code is compiled twice and both copies must round alike.
+        total = tl.fma(total, scales, base_tile.to(tl.float32))
+    if routing.blend > 1:
+        total, gained = _add_later_adapters(
+            total, (row, is_row), block, adapter[1], hidden, b, routing, table, config, ACCUMULATES
+        )
+        if ADD:
+            mask &= (gained | (rank > 0))[:, None]
+    tl.store(y_pointers, total, mask=mask)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -226,7 +313,7 @@ def launch_expand(
     pdl: bool = False,
     base: Tensor | None = None,
 ) -> None:
-    """y: [rows, N]. hidden: contiguous [partials, S, rows, R]. base: contiguous [partials, rows, N].
+    """y: [rows, N]. hidden: contiguous [partials, S, rows * M, R]. base: contiguous [partials, rows, N].
 
     `pdl` is only for an expand right behind the launch that writes hidden.
     """

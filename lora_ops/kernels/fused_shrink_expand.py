@@ -20,6 +20,7 @@ from lora_ops.kernels.schedule import (
     load_tile,
     open_table,
     tile_stride_of,
+    weighted,
 )
 from lora_ops.kernels.shrink import rows_of_a, shrink_mainloop
 from lora_ops.kernels.strategy import Plan, Strategy, Values
@@ -65,6 +66,7 @@ def fused_shrink_expand_kernel(
 
         a_rows, steps = rows_of_a(a, adapter, tl.broadcast_to(s, r.shape), r), tl.where(rank > 0, STEPS, 0)
         hidden = shrink_mainloop(x, row, is_row, a_rows, r < rank, 0, steps, a.in_features, config)
+        hidden = weighted(hidden, routing, table, row, is_row)
         hidden = tl.where(r[None, :] < rank, hidden, 0.0).to(x.pointer.dtype.element_ty)
         if kept is not None:
             pointers = kept + (s * rows.to(tl.int64) + row)[:, None] * a.rank + r[None, :]
@@ -121,7 +123,7 @@ class FusedShrinkExpand(Strategy):
     @classmethod
     def accepts(cls, operands: Operands) -> bool:
         """Some programs write y while others still read x. Meta tensors have no address."""
-        if operands.batch.dropout is not None:
+        if operands.batch.dropout is not None or operands.batch.blend > 1:
             return False
         x, y = operands.x, operands.y
         return x.is_meta or x.data_ptr() >= _end(y) or y.data_ptr() >= _end(x)

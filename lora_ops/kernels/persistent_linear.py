@@ -80,7 +80,7 @@ def launch_gemm(
     pdl: bool = False,
     sums_slices: bool = False,
 ) -> None:
-    """y = x @ weight.T + bias + the expand of hidden, which is unscaled: contiguous [S, rows, R]."""
+    """y = x @ weight.T + bias + the expand of hidden, which is unscaled: contiguous [S, rows * M, R]."""
     y, x, weight, batch = operands.y, operands.x, operands.weight, operands.batch
     depth, half, is_transposed = _STAGE_BYTES // x.itemsize, config.block_size_n // 2, not suits_tma(weight)
     (rows, in_features), out_features = x.shape, y.shape[1]
@@ -200,7 +200,7 @@ def linear_input_gradient(
     operands = Operands(Op.LINEAR, batch, b=[matrix.mT for matrix in a], x=d_y, y=d_x, weight=weight.T)
     if not PersistentLinear.accepts(operands) or PersistentLinear.gives_way(shape, target):
         return None
-    d_hidden, pdl = d_y.new_empty((len(b), 1, rows, shape.rank)), target.has_dependent_launch
+    d_hidden, pdl = d_y.new_empty((len(b), 1, batch.rows, shape.rank)), target.has_dependent_launch
     *earlier, (out, columns, last) = zip(d_hidden, d_y.split([own.shape[1] for own in b], 1), b, strict=True)
     for part in earlier:
         hidden_gradient(*part, batch)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lora_ops import _compat
 from lora_ops.kernels import launch
+from lora_ops.ops import invariance
 from lora_ops.tuning import lookup
 from lora_ops.tuning.arithmetic import cdiv
 
@@ -138,7 +139,7 @@ def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _R
 def replayed(call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
     """`call(*arguments)`, of tensors, lists of them, strings and None. It writes only its result."""
     tensors: list[Any] = []
-    traits: list[Any] = [call, lookup.plan, torch.cuda.current_device()]
+    traits: list[Any] = [call, lookup.plan, invariance.is_on, torch.cuda.current_device()]
     for argument in arguments:
         if type(argument) is str:
             traits.append(argument)

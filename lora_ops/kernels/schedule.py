@@ -18,6 +18,7 @@ from lora_ops.tuning.configs import RANK_RUN, Config
 
 _ENTRY_WORDS = tl.constexpr(layout.ENTRY_WORDS)
 _ROW_WORDS, _SLOT_WORDS = tl.constexpr(layout.ROW_WORDS), tl.constexpr(layout.SLOT_WORDS)
+_PAIR_WORDS = tl.constexpr(layout.PAIR_WORDS)
 _HEIGHTS = tl.constexpr(len(layout.TILE_HEIGHTS))
 _LOWEST = tl.constexpr(layout.TILE_HEIGHTS[0])
 _COUNT_BITS = tl.constexpr(layout.COUNT_BITS)
@@ -88,6 +89,22 @@ def slots_by_row(routing: Routing, rows: tl.tensor, num_slots: tl.tensor) -> tl.
     else:
         places = routing.capacity
     return routing.words + (_ROW_WORDS - 1) * places + _SLOT_WORDS * (num_slots + 1)
+
+
+@triton.jit
+def blend_slots(routing: Routing, table: Table) -> tl.tensor:
+    """Where a weighted routing has each row's slot, or -1. The weights follow."""
+    return routing.words + _PAIR_WORDS * table.rows + _SLOT_WORDS * (table.num_slots + 1)
+
+
+@triton.jit
+def weighted(
+    hidden: tl.tensor, routing: Routing, table: Table, row: tl.tensor, is_row: tl.tensor
+) -> tl.tensor:
+    if routing.is_weighted:
+        bits = tl.load(blend_slots(routing, table) + table.rows + row, mask=is_row, other=0)
+        hidden *= bits.to(tl.float32, bitcast=True)[:, None]
+    return hidden
 
 
 @triton.jit

@@ -27,6 +27,7 @@ from lora_ops.kernels.schedule import (
     open_table,
     tile_and_column,
     tile_stride_of,
+    weighted,
 )
 from lora_ops.ops.operands import Batch
 from lora_ops.tuning import backward_heuristics
@@ -160,7 +161,7 @@ def shrink_program(
             )
         else:
             total = shrink_mainloop(x, row, is_row, a_rows, is_read, first, last, a.in_features, config)
-        total = tl.where(r[None, :] < rank, total * scale, 0.0)
+        total = tl.where(r[None, :] < rank, weighted(total * scale, routing, table, row, is_row), 0.0)
         is_written = in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
         columns = (partial * SLICES + s).to(tl.int64) * rows * a.rank + r
         pointers = hidden + row[:, None] * a.rank + columns[None, :]

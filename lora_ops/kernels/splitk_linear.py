@@ -8,6 +8,7 @@ TMA takes much longer to fill a row beyond a tensor's end with zeros than to rea
 two halves that overlap rather than overhang, and the first stores the rows that both have.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ _OPERATIONS_PER_US = 6e6
 
 
 class Gemm(NamedTuple):
-    partials: Any  # [split, rows, N], which is y itself without a split
+    partials: Any  # [split, rows, N], or y itself
     bias: Any
     out_features: tl.constexpr
     row_blocks: tl.constexpr
@@ -86,12 +87,13 @@ def _base_tile(
         if scales.has_blocks:
             block = first_column // _SCALE_BLOCK * scales.weight_strides[0] + step * scales.weight_strides[1]
             x_scales = tl.load(scales.x + step * rows + row, mask=row < rows, other=0.0)
-            total += tl.dot(weight_tile, x_tile.T) * (x_scales * tl.load(scales.weight + block))
+            total = tl.fma(tl.dot(weight_tile, x_tile.T), x_scales * tl.load(scales.weight + block), total)
         else:
             total = tl.dot(weight_tile, x_tile.T, total)
     if scales.x is not None and not scales.has_blocks:
         total *= tl.load(scales.weight + column * scales.weight_strides[0], mask=is_column, other=0.0)
-        total *= tl.load(scales.x + row, mask=row < rows, other=0.0)
+        # Spelled out, to round as the persistent GEMM does.
+        total = tl.fma(total, tl.load(scales.x + row, mask=row < rows, other=0.0), 0.0)
     if gemm.bias is not None:
         total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
     pointers = gemm.partials + (partial * rows + row).to(tl.int64) * gemm.out_features + column
@@ -118,7 +120,7 @@ def splitk_linear_kernel(
         gdc_launch_dependents()
     program = tl.program_id(0) - gemm.programs
     if program < 0:
-        _base_tile(gemm, scales, x_tiles, weight_tiles, rows, a.in_features, PDL)
+        _base_tile(gemm, scales, x_tiles, weight_tiles, rows // x.fan_out, a.in_features, PDL)
     else:
         shrink_program(program, hidden, x, a, routing, rows, num_slots, tile_stride, shrink_config, False)
 
@@ -138,6 +140,7 @@ class SplitKLinear(Strategy):
     key = "base"
     values = CONFIG_VALUES | {f"block_size_{axis}": (16, 32, 64, 128, 256) for axis in "mnk"}
     has_base_gemm = True
+    is_unsplit = False
 
     @classmethod
     def requirement(cls, shape: Shape) -> str | None:
@@ -170,7 +173,8 @@ class SplitKLinear(Strategy):
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
         depth, stages = (128, 5 if _is_one_wave(shape, target) else 3) if shape.quantization else (64, 4)
-        return _winning_config(shape, target) or Config(min(shape.rows, 128), 128, depth, 1, 4, stages, 1)
+        config = _winning_config(shape, target, cls.is_unsplit)
+        return config or Config(min(shape.rows, 128), 128, depth, 1, 4, stages, 1)
 
     @classmethod
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
@@ -207,7 +211,8 @@ class SplitKLinear(Strategy):
         hidden = new_hidden(x, a, batch, plan.shrink, operands.keeps_hidden)
         codes, scales = base_input(operands, pdl)
         shrink_programs, arguments = shrink_arguments(hidden, x, a, batch, plan.shrink)
-        partials = None if config.split == 1 else y.new_empty((config.split, *y.shape), dtype=torch.float32)
+        has_partials = config.split > 1 or cls.is_unsplit
+        partials = y.new_empty((config.split, *y.shape), dtype=torch.float32) if has_partials else None
         # It is a constant of the kernel, so it may change only where the config does.
         row_blocks = cdiv(1 << (rows - 1).bit_length(), config.block_size_m)
         programs = row_blocks * config.split * cdiv(out_features, config.block_size_n)
@@ -223,21 +228,27 @@ class SplitKLinear(Strategy):
         return hidden
 
 
-def _winning_config(shape: Shape, target: Target) -> Config | None:
-    """None where cuBLAS and another launch would be faster."""
+class UnsplitLinear(SplitKLinear):
+    """For batch invariance: one float32 partial, with which expand goes on."""
+
+    is_unsplit = True
+
+
+def _winning_config(shape: Shape, target: Target, is_unsplit: bool = False) -> Config | None:
+    """None where cuBLAS and another launch would be faster. Unsplit, it has no such rival."""
     if shape.rows > MOST_ROWS:
         return None
     if shape.quantization:
         # In bytes it is a 16-bit layer of half the inputs, and so it is in the time of its arithmetic.
         config = _winning_config(
-            shape._replace(in_features=cdiv(shape.in_features, 2), quantization=""), target
+            shape._replace(in_features=cdiv(shape.in_features, 2), quantization=""), target, is_unsplit
         )
         if config and shape.quantization == "fp8_block":
             return config._replace(
                 block_size_k=SCALE_BLOCK, num_stages=min(8, config.num_stages * config.block_size_k // 64)
             )
         return config and config._replace(block_size_k=2 * config.block_size_k)
-    return _streaming(shape, target) if shape.rows <= 64 else _in_one_wave(shape, target)
+    return (_streaming if shape.rows <= 64 else _in_one_wave)(shape, target, is_unsplit)
 
 
 def _is_one_wave(shape: Shape, target: Target) -> bool:
@@ -255,16 +266,17 @@ def _blas_us(shape: Shape) -> float:
     return max(_reading_us(shape), operations / _BLAS_OPERATIONS_PER_US)
 
 
-def _streaming(shape: Shape, target: Target) -> Config:
+def _streaming(shape: Shape, target: Target, is_unsplit: bool) -> Config:
     """Reading the weight is all that takes time. About two programs to a multiprocessor do that best.
 
     The stages leave shared memory for one program more, so that shrink runs beside them.
     """
     m, multiprocessors = shape.rows, target.multiprocessors
     blocks = cdiv(sum(shape.out_features), 64)
-    if m == 64 and 2 / 3 < blocks / multiprocessors < 7 / 8:
+    if blocks < 7 / 8 * multiprocessors and (is_unsplit or (m == 64 and blocks > 2 / 3 * multiprocessors)):
         return Config(m, 64, 128, 1, 4, 6, 1)  # shrink has multiprocessors to itself
-    split = max(1, min(2 * multiprocessors // blocks, 8, shape.in_features // (512 if m == 64 else 640)))
+    most = 1 if is_unsplit else min(8, shape.in_features // (512 if m == 64 else 640))
+    split = max(1, min(2 * multiprocessors // blocks, most))
     resident = cdiv(blocks * split, multiprocessors)
     if m < 64:
         k, stages = (128, 5 if m == 16 else 4) if resident == 1 else (128, 3) if resident <= 3 else (64, 4)
@@ -277,7 +289,7 @@ def _streaming(shape: Shape, target: Target) -> Config:
     return Config(m, 64, k, 1, 4, stages, split)
 
 
-def _in_one_wave(shape: Shape, target: Target) -> Config | None:
+def _in_one_wave(shape: Shape, target: Target, is_unsplit: bool) -> Config | None:
     """Arithmetic counts too, so a half-empty wave of programs can cost more than the launch that it saves."""
     rows, in_features, out_features, multiprocessors = (
         shape.rows,
@@ -285,10 +297,11 @@ def _in_one_wave(shape: Shape, target: Target) -> Config | None:
         sum(shape.out_features),
         target.multiprocessors,
     )
-    best, least = None, _blas_us(shape) + _EXTRA_LAUNCH_US
+    best, least = None, math.inf if is_unsplit else _blas_us(shape) + _EXTRA_LAUNCH_US
+    most = 1 if is_unsplit else min(8, in_features // 512)
     for m, n, k, stages in ((64, 64, 128, 6), (128, 64, 128, 4), (256, 128, 64, 4), (128, 128, 64, 6)):
         blocks = cdiv(rows, m) * cdiv(out_features, n)
-        for split in sorted({1, max(1, min(8, multiprocessors // blocks, in_features // 512))}):
+        for split in sorted({1, max(1, min(multiprocessors // blocks, most))}):
             turns, free = cdiv(blocks * split, multiprocessors), -blocks * split % multiprocessors
             if m > rows or (turns > 1 and n == 64) or (m == 256 and (split > 1 or free < 12)):
                 continue

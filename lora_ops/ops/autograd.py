@@ -9,7 +9,7 @@ from torch import Tensor
 from fake_impls import layout
 from fake_impls.training import SCALARS
 from lora_ops import _compat
-from lora_ops.ops import expert_gradients, fp8
+from lora_ops.ops import blends, expert_gradients, fp8
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.backward import Traced, through_expand
 from lora_ops.ops.views import as_rows
@@ -154,6 +154,8 @@ def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
     _refuse_graph()
     x, routing, scaling, ranks, dropout, seed, *a = ctx.saved_tensors
     needs_x, needs_a, *_ = ctx.needs_input_grad
+    if layout.is_weighted(routing):
+        d_hidden = d_hidden * blends.weights_of(routing, a[0].shape[0]).view(*d_hidden.shape[1:-1], 1)
     steps, d_hidden, d_x = Traced(routing, scaling, ranks, dropout, seed), d_hidden.to(a[0].dtype), None
     if needs_x:
         d_x = steps.input_gradient(d_hidden, a)
@@ -172,7 +174,12 @@ def _expand_backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
     _refuse_graph()
     hidden, routing, ranks, *b = ctx.saved_tensors
     needs_hidden, needs_b, *_ = ctx.needs_input_grad
-    return _padded(ctx, *through_expand(Traced(routing, None, ranks), d_y, hidden, b, needs_hidden, needs_b))
+    steps = Traced(blends.unweighted(routing, b[0].shape[0]), None, ranks)
+    return _padded(ctx, *through_expand(steps, d_y, hidden, b, needs_hidden, needs_b))
+
+
+def _refuse_trained_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _refuse_gradients(weights=inputs[-1])
 
 
 def _no_gradient(*_: Any) -> tuple[Any, ...]:
@@ -181,6 +188,8 @@ def _no_gradient(*_: Any) -> tuple[Any, ...]:
 
 
 _FORMULAS = {
+    "route": Formula(_refuse_trained_weights, _no_gradient),
+    "route_moe": Formula(_refuse_trained_weights, _no_gradient),
     "shrink": Formula(_save_shrink, _shrink_backward),
     "shrink_embedding": Formula(_save_shrink, _shrink_backward),
     "_expanded": Formula(_save_expand, _expand_backward),
@@ -189,5 +198,5 @@ _FORMULAS = {
 
 
 def formula_of(name: str) -> Formula:
-    """The ops without one take only integers, or serve the gradients of others."""
+    """The ops without one serve the gradients of others."""
     return _FORMULAS.get(name, Formula(None, _no_gradient))

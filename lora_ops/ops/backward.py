@@ -55,10 +55,12 @@ class Direct(NamedTuple):
         return self.back_end.weight_gradient(x, hidden.flatten(1, -2), a, self.batch, transposed)
 
     def input_gradient(self, hidden: Tensor, a: Sequence[Tensor]) -> Tensor:
-        shape = (*hidden.shape[1:-1], a[0].shape[-1])
+        shape = (*hidden.shape[1 : 3 if self.batch.top_k else 2], a[0].shape[-1])
         if self.batch.rows * shape[-1] == 0:
             return hidden.new_empty(shape)
         d_x = self.back_end.input_gradient(hidden.flatten(1, -2), a, self.batch)
+        if self.batch.blend > 1:
+            d_x = d_x.unflatten(0, (-1, self.batch.blend)).sum(1, dtype=d_x.dtype)
         return d_x if len(shape) == 2 else d_x.view(shape)
 
 
@@ -141,7 +143,8 @@ def _linear_gradients(
     steps, d_a = Direct(back_end, steps.batch.with_dropout(dropout, seed)), None
     if d_hidden is not None and weight is not None and d_x is None:
         # The base GEMM reads what is there while it computes, which saves a pass over the result.
-        d_x = steps.input_gradient(d_hidden, a).addmm_(d_y, weight)
+        by_row = d_hidden.unflatten(1, (len(d_y), steps.batch.blend))
+        d_x = steps.input_gradient(by_row, a).addmm_(d_y, weight)
     if d_hidden is not None and x is not None:
         d_a = steps.weight_gradient(x, d_hidden, a, False)
     return [gradient for gradient in (d_x, d_a, *d_b) if gradient is not None]

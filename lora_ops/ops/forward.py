@@ -9,9 +9,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fake_impls import dense
+from fake_impls import checks, dense
 from fake_impls.checks import rows_of
 from fake_impls.training import SCALARS
+from lora_ops.ops import blends
 from lora_ops.ops.back_ends import BackEnd
 from lora_ops.ops.expert_layer import ExpertLayer, Projection, assignment_of, in_three_dimensions
 from lora_ops.ops.operands import Operands, batch_of
@@ -19,7 +20,9 @@ from lora_ops.ops.views import as_rows, writable_rows
 from lora_ops.tuning.configs import Op
 
 
-def route(back_end: BackEnd, slots: Tensor, num_slots: int) -> Tensor:
+def route(back_end: BackEnd, slots: Tensor, num_slots: int, weights: Tensor | None = None) -> Tensor:
+    if weights is not None or slots.dim() == 2:
+        return blends.route(back_end, slots, weights, num_slots)
     return back_end.route(slots, num_slots)
 
 
@@ -30,7 +33,10 @@ def route_moe(
     num_slots: int,
     num_experts: int,
     expert_map: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
+    if weights is not None or slots.dim() == 2:
+        return blends.route_moe(back_end, slots, weights, topk_ids, num_slots, num_experts, expert_map)
     return back_end.route_moe(slots, topk_ids, num_slots, num_experts, expert_map)
 
 
@@ -46,7 +52,7 @@ def shrink(
     **scalars: int,
 ) -> Tensor:
     batch = batch_of(routing, rows_of(x), a, scaling, ranks).with_dropout(dropout, seed)
-    rows = (x.shape[0], batch.top_k) if batch.top_k else (batch.rows,)
+    rows = ((x.shape[0], batch.top_k) if batch.top_k else (rows_of(x),)) + checks.blend(routing)
     operands = Operands(Op.SHRINK, batch, a, x=as_rows(x), is_w2=x.dim() == 3)
     hidden, shape = back_end.run(operands, scalars) if batch.rows else None, (len(a), *rows, a[0].shape[-2])
     return x.new_empty(shape, dtype=torch.float32) if hidden is None else hidden.view(shape)
@@ -61,9 +67,10 @@ def shrink_embedding(
     ranks: Tensor | None = None,
 ) -> Tensor:
     batch, (rank, vocabulary) = batch_of(routing, token_ids.numel(), a, scaling, ranks), a[0].shape[1:]
+    shape = len(a), token_ids.numel(), *checks.blend(routing), rank
     if batch.rows * vocabulary == 0:
-        return token_ids.new_zeros((len(a), batch.rows, rank), dtype=torch.float32)
-    return back_end.shrink_embedding(token_ids.reshape(-1), a, batch)
+        return token_ids.new_zeros(shape, dtype=torch.float32)
+    return back_end.shrink_embedding(token_ids.reshape(-1), a, batch).view(shape)
 
 
 def _write(back_end: BackEnd, y: Tensor, offset: int, operands: Operands, scalars: Mapping[str, int]) -> None:
@@ -91,7 +98,7 @@ def expand(
 def _expanded(
     back_end: BackEnd, hidden: Tensor, b: list[Tensor], routing: Tensor, ranks: Tensor | None
 ) -> Tensor:
-    delta = dense.new_delta(hidden, b)
+    delta = dense.new_delta(hidden, b, routing)
     expand(back_end, delta, hidden, b, routing, ranks, add_inputs=False)
     return delta
 
@@ -192,9 +199,9 @@ def _linear_with_hidden(
     y, operands = _linear_operands(
         x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
     )
-    named = dict(zip(SCALARS, scalars, strict=True))
+    named, shape = dict(zip(SCALARS, scalars, strict=True)), (len(a), operands.batch.rows, a[0].shape[-2])
     hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
-    return y, x.new_zeros((len(a), rows_of(x), a[0].shape[-2])) if hidden is None else hidden.to(x.dtype)
+    return y, x.new_zeros(shape) if hidden is None else hidden.to(x.dtype)
 
 
 def moe(

@@ -19,7 +19,10 @@ class Dropout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A call's rows and their adapters. With experts, a row is a (token, expert) pair."""
+    """A call's rows and their adapters. With experts, a row is a (token, expert) pair.
+
+    In a blend, `blend` consecutive rows share a row of x and one of y.
+    """
 
     routing: Tensor  # contiguous
     rows: int
@@ -29,8 +32,10 @@ class Batch(NamedTuple):
     experts: int  # 1 if all experts share A and B
     scaling: Tensor | None
     ranks: Tensor | None
-    row_weights: Tensor | None  # contiguous, one for each row
+    row_weights: Tensor | None  # contiguous, one for each row of y
     dropout: Dropout | None = None
+    is_weighted: bool = False  # the routing has a weight for each row, which every shrink applies
+    blend: int = 1
 
     def with_dropout(self, probabilities: Tensor | None, seed: Tensor | None) -> "Batch":
         if probabilities is None or seed is None:
@@ -39,7 +44,7 @@ class Batch(NamedTuple):
 
     def shape(self, a: Sequence[Tensor], b: Sequence[Tensor] = (), is_w2: bool = False) -> Shape:
         return Shape(
-            rows=self.rows // (self.top_k or 1),
+            rows=self.rows // (self.top_k or 1) // self.blend,
             in_features=a[0].shape[-1] if a else 0,
             out_features=tuple(matrix.shape[-2] for matrix in b) or (0,) * len(a),
             rank=a[0].shape[-2] if a else b[0].shape[-1],
@@ -74,6 +79,9 @@ def batch_of(
         scaling,
         ranks,
         None if topk_weights is None else topk_weights.contiguous(),
+        None,
+        layout.is_weighted(routing),
+        layout.blend_of(routing) or 1,
     )
 
 

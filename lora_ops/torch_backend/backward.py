@@ -62,7 +62,7 @@ def weight_gradient(x: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch
         if x.is_floating_point():
             sums = _sums_of_rows(x, by_row, batch)
         else:
-            sums = _sums_of_tokens(x.reshape(-1).long(), by_row, batch, in_features)
+            sums = _sums_of_tokens(x.long().repeat_interleave(batch.blend), by_row, batch, in_features)
     (result if transposed else result.mT).copy_(sums.view(*groups, in_features, len(a), rank).movedim(-2, 0))
     return result
 

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lora_ops.ops import invariance
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.operands import Batch, Operands
 from lora_ops.torch_backend.dropout import drop_
-from lora_ops.torch_backend.routing import RowSlots, few_rows, row_slots, tile_batches
+from lora_ops.torch_backend.routing import RowSlots, few_rows, row_slots, tile_batches, weights_of
 from lora_ops.tuning.configs import Op
 
 _ALIGNMENT = 64  # bytes
@@ -82,13 +83,17 @@ def _shrink_tiles(x: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
             if batch.scaling is not None:
                 product *= batch.scaling[tiles.slots, None, None]
             if batch.row_weights is not None:
-                product *= batch.row_weights.view(-1, 1)[tiles.sources]
+                product *= batch.row_weights.view(-1, 1)[tiles.sources // batch.blend]
+            if batch.is_weighted:
+                product *= weights_of(batch)[tiles.sources]
             part[tiles.targets] = torch.where(tiles.in_rank[:, None], product, 0).flatten(0, 1)
     return hidden[:, : batch.rows]
 
 
 def _expand_tiles(y: Tensor, hidden: Tensor, b: Sequence[Tensor], batch: Batch, add: bool) -> None:
     """y is [rows, N]."""
+    if batch.blend > 1:
+        return _expand_blends(y, hidden, b, batch, add)
     _, rows, rank = hidden.shape
     out_features = [matrix.shape[-2] for matrix in b]
     result = F.pad(y, (0, 0, 0, 1)) if add else y.new_zeros((rows + 1, sum(out_features)))
@@ -101,6 +106,18 @@ def _expand_tiles(y: Tensor, hidden: Tensor, b: Sequence[Tensor], batch: Batch, 
                 delta += columns.index_select(0, tiles.targets)
             columns[tiles.targets] = delta.to(y.dtype)
     y.copy_(result[:rows])
+
+
+def _expand_blends(y: Tensor, hidden: Tensor, b: Sequence[Tensor], batch: Batch, add: bool) -> None:
+    """y is [rows / M, N], and is rounded once."""
+    deltas = y.new_empty((batch.rows, y.shape[1]), dtype=torch.float32)
+    _expand_tiles(deltas, hidden, b, batch._replace(blend=1), False)
+    has_adapter = y.new_zeros(batch.rows + 1, dtype=torch.bool)
+    for tiles in tile_batches(batch, hidden.shape[-1], 0):
+        has_adapter.index_fill_(0, tiles.targets, True)
+    kept = y if add else y.new_zeros(())
+    total = sum(deltas.unflatten(0, (-1, batch.blend)).unbind(1), kept).to(y.dtype)
+    y.copy_(torch.where(has_adapter[:-1].view(-1, batch.blend).any(1, keepdim=True), total, kept))
 
 
 def shrink(x: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
@@ -130,8 +147,17 @@ def _expand(y: Tensor, operands: Operands) -> None:
         y.copy_(delta)
 
 
+def refuse_invariance(device: torch.device) -> None:
+    """PyTorch's matmuls choose the order of their sums by their sizes."""
+    if invariance.is_on:
+        raise NotImplementedError(
+            invariance.refusal(f"the PyTorch back end, which serves tensors on {device}")
+        )
+
+
 def run(operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
     batch, x, y = operands.batch, operands.x, operands.y
+    refuse_invariance(batch.routing.device)
     with without_autocast(batch.routing.device):
         if y is not None:
             if operands.op is Op.LINEAR:
@@ -155,10 +181,12 @@ def explain(operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, An
 
 
 def shrink_embedding(token_ids: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
-    (rank, vocabulary), token_ids = a[0].shape[1:], token_ids.long()
+    (rank, vocabulary), token_ids = a[0].shape[1:], token_ids.long().repeat_interleave(batch.blend)
     slots, in_rank = row_slots(batch, rank)
     safe_ids = token_ids.clamp(0, vocabulary - 1)
     hidden = torch.stack([matrix.mT[slots, safe_ids] for matrix in a]).float()
     if batch.scaling is not None:
         hidden *= batch.scaling[slots, None]
+    if batch.is_weighted:
+        hidden *= weights_of(batch)
     return hidden.masked_fill_(~in_rank[:, 0] | (token_ids != safe_ids)[:, None], 0).contiguous()

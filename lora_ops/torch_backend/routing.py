@@ -76,11 +76,16 @@ class RowSlots(NamedTuple):
 
 def _slots_of(batch: Batch) -> Tensor:
     """From the end of a dense routing."""
-    if batch.capacity is None:
+    if batch.routing.dim() == 1:
         return batch.routing[-batch.rows :]
-    return batch.routing.view(-1)[layout.length(batch.capacity, batch.num_slots) - batch.capacity :][
-        : batch.rows
-    ]
+    places = batch.rows if batch.capacity is None else batch.capacity
+    return batch.routing.view(-1).narrow(0, layout.length(places, batch.num_slots) - places, batch.rows)
+
+
+def weights_of(batch: Batch) -> Tensor:
+    """[rows, 1], of a weighted routing."""
+    start = layout.weights_start(batch.rows, batch.num_slots)
+    return batch.routing.view(-1, 1).narrow(0, start, batch.rows).view(torch.float32)
 
 
 def row_slots(batch: Batch, rank: int) -> RowSlots:
@@ -93,7 +98,7 @@ def row_slots(batch: Batch, rank: int) -> RowSlots:
 
 def few_rows(batch: Batch, rank: int, features: int) -> RowSlots | None:
     """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits."""
-    if batch.dropout is not None:
+    if batch.dropout is not None or batch.is_weighted:
         return None
     if batch.top_k or not 0 < batch.rows <= _FEW_ROWS or batch.rows * rank * features > _BATCH_ELEMENTS:
         return None

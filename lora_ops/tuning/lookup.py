@@ -11,6 +11,7 @@ from lora_ops.kernels.moe.strategy import ExpertGemm
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import BAND, Plan, Strategy
+from lora_ops.tuning import invariant
 from lora_ops.tuning.configs import FOLDER_VARIABLE, Call, Config, Op, Shape, Target
 from lora_ops.tuning.folders import Entry, Folder, Source
 
@@ -30,6 +31,7 @@ class Query(NamedTuple):
     shrink: Config = Config()  # the call's own scalars
     expand: Config = Config()
     excluded: tuple[type[Strategy], ...] = ()
+    is_invariant: bool = False
 
     def without(self, strategy: type[Strategy]) -> "Query":
         return self._replace(excluded=(*self.excluded, strategy))
@@ -55,6 +57,10 @@ def _forget_plans() -> None:
 
 
 def choose(query: Query) -> Choice:
+    if query.is_invariant:
+        op, shape, _ = query.call
+        chosen = invariant.plan(op, shape, query.target, query.excluded)
+        return Choice(chosen, dict.fromkeys((*op.kernels, chosen.strategy.key), _HEURISTICS))
     choice = _choose_from(_folders(query.target), query)
     return _choose_from([], query) if _refusal(query, choice.plan) in _refused else choice
 

@@ -16,6 +16,7 @@ from lora_ops.kernels.strategy import Plan
 from lora_ops.ops.operands import batch_of
 from lora_ops.tuning import lookup
 from lora_ops.tuning.configs import Config, Target
+from tests.ops.test_blends import blended
 from tests.support.back_ends import running_on
 from tests.support.layers import cycle, in_fp8, make_layer, relaid
 from tests.support.oracle import assert_right, assert_right_in_fp8, assert_same_bits
@@ -190,3 +191,13 @@ def test_layers_in_a_graph_see_each_others_results():
         layer.slots.random_(-1, 3), layer.x.normal_()
         graph.replay()
         assert_same_bits(y, chain(torch.cuda.synchronize))
+
+
+def test_a_blend_is_isolated_from_a_neighbours_nan(persistent):
+    layer = blended("cuda", 700, inputs=272, widths=[304, 720], biased=True)
+    clean = layer.run("linear")
+    assert_right(layer, "linear", clean)
+    layer.adapters.b[1][2, 700, 2] = torch.nan
+    y, is_spoilt = layer.run("linear"), ((layer.slots == 2) & (layer.weights != 0)).any(1)
+    assert_same_bits(y[~is_spoilt], clean[~is_spoilt])
+    assert y[is_spoilt, 1004].isnan().all()

@@ -203,7 +203,7 @@ def test_an_argument_on_another_device(where, projection, name):
     ("slots", "num_slots", "error", "message"),
     [
         (torch.zeros(3), 2, TypeError, "slots must be int32 or int64, got torch.float32"),
-        (torch.zeros(3, 2).int(), 2, ValueError, r"slots must be \[T\].* got shape \[3, 2\]"),
+        (torch.zeros(3, 2, 1).int(), 2, ValueError, r"slots must be \[T\].* got shape \[3, 2, 1\]"),
         ([0, 1], 2, TypeError, "slots must be a tensor, got list"),
         (torch.zeros(3).int(), 0, ValueError, "num_slots must be 1 to 1024, got 0"),
         (torch.zeros(3).int(), 1025, ValueError, "num_slots must be 1 to 1024, got 1025"),
@@ -225,7 +225,7 @@ def ids(*shape, device="cpu"):
     ("spoiled", "error", "message"),
     [
         ({"slots": torch.zeros(3)}, TypeError, "slots must be int32 or int64, got torch.float32"),
-        ({"slots": ids(3, 2)}, ValueError, r"slots must be \[T\].* got shape \[3, 2\]"),
+        ({"slots": ids(3, 1, 1)}, ValueError, r"slots must be \[T\].* got shape \[3, 1, 1\]"),
         ({"topk_ids": torch.zeros(3, 2)}, TypeError, "topk_ids must be int32 or int64, got torch.float32"),
         ({"topk_ids": [[0, 1]] * 3}, TypeError, "topk_ids must be a tensor, got list"),
         ({"topk_ids": ids(3)}, ValueError, r"topk_ids must be \[T, top_k\], got shape \[3\]"),

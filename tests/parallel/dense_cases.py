@@ -75,6 +75,13 @@ def case_two_slices_with_ranks_below_the_capacity():
         assert_like_one_process(make_layer(), *form)
 
 
+def case_blends():
+    slots = torch.tensor([SLOTS, SLOTS[::-1]]).T
+    for form in FORMS:
+        routing = lora_ops.route(slots, len(RANKS), torch.randn(slots.shape))
+        assert_like_one_process(make_layer()._replace(routing=routing), *form)
+
+
 def case_row_parallel_adds_delta_and_bias_once():
     full = make_layer(out_features=[7])
     exact = reference.linear(full.x.detach(), full.weight, detached(full), torch.tensor(SLOTS), full.bias)

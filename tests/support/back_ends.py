@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+import lora_ops
 from lora_ops.ops.registration import implementation_of
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -27,6 +28,15 @@ def running_on(back_end):
             yield "cpu"
     else:
         yield "cuda" if back_end == "gpu" else "cpu"
+
+
+@contextmanager
+def batch_invariance():
+    lora_ops.set_batch_invariant(True)
+    try:
+        yield
+    finally:
+        lora_ops.set_batch_invariant(False)
 
 
 def call_on(back_end, name, *args, **kwargs):

@@ -66,10 +66,11 @@ def _widened(handle):
 
 
 def _dot(builder, a, b, total, *_):
-    """Products summed in a fixed order. NumPy's matmul would make a row's bits depend on its place."""
+    """Sixteen products at a time, as in an MMA. NumPy's matmul makes a row's bits depend on its place."""
     a, b = (_widened(operand).data.astype(np.float32) for operand in (a, b))
     with np.errstate(all="ignore"):
-        return interpreter.TensorHandle(total.data + (a[:, :, None] * b[None]).sum(1), tl.float32)
+        products = np.ascontiguousarray(a.T[:, :, None] * b[:, None]).reshape(-1, 16, *total.data.shape)
+        return interpreter.TensorHandle(sum(products.sum(1), total.data), tl.float32)
 
 
 def _cast(builder, source, target, original=Builder.cast_impl):

@@ -80,6 +80,7 @@ class Layer:
     topk_weights: torch.Tensor | None = None
     strategy: str | None = None  # None leaves it to the heuristics
     weight_scale: torch.Tensor | None = None
+    weights: torch.Tensor | None = None
 
     replace = dataclasses.replace
 
@@ -87,8 +88,9 @@ class Layer:
     def routing(self):
         num_slots = len(self.adapters.a[0])
         if self.topk_ids is None:
-            return lora_ops.route(self.slots, num_slots)
-        return lora_ops.route_moe(self.slots, self.topk_ids, num_slots, self.num_experts, self.expert_map)
+            return lora_ops.route(self.slots, num_slots, self.weights)
+        experts = self.num_experts, self.expert_map
+        return lora_ops.route_moe(self.slots, self.topk_ids, num_slots, *experts, self.weights)
 
     @property
     def experts(self):
@@ -108,6 +110,9 @@ class Layer:
         has_one = (self.slots >= 0) & (self.slots < num_slots)
         if ranks is not None:
             has_one &= ranks[self.slots.clamp(0, num_slots - 1)] > 0
+        if self.weights is not None:
+            has_one &= self.weights != 0
+        has_one = has_one if has_one.dim() == 1 else has_one.any(1)
         return has_one if self.topk_ids is None else has_one[:, None] & (self.experts >= 0)
 
     def run(self, call, **scalars):
@@ -155,10 +160,12 @@ def make_layer(
     shared="",
     weighted=None,
     strategy=None,
+    strengths=None,
 ):
     """A `projection` of "w13" or "w2" gives a layer with experts, for which the arguments after it are.
 
     `shared` names those of A and B that all experts share, and `weighted` is the dtype of topk_weights.
+    `strengths` are the routing's weights.
     """
     generator = torch.Generator().manual_seed(seed)
 
@@ -178,14 +185,16 @@ def make_layer(
         (torch.rand(num_slots, generator=generator) + 0.5).to(device) if scaled else None,
         None if ranks is None else torch.tensor(ranks, dtype=torch.int32, device=device),
     )
+    slots = torch.tensor(slots, dtype=torch.int64, device=device)
     layer = Layer(
-        slots=torch.tensor(slots, dtype=torch.int64, device=device),
+        slots=slots,
         x=normal(*(rows if projection == "w2" else rows[:1]), inputs),
         weight=weights(width, inputs),
         bias=normal(width) if biased else None,
         adapters=adapters,
         y=normal(*rows, width),
-        hidden=normal(len(widths), *rows, rank, dtype=torch.float32),
+        hidden=normal(len(widths), *rows, *slots.shape[1:], rank, dtype=torch.float32),
+        weights=None if strengths is None else torch.tensor(strengths, dtype=torch.float32, device=device),
     )
     if not projection:
         return layer
@@ -264,6 +273,7 @@ def with_layouts(layer, choose):
         relaid(ranks, choose()),
     )
     names = ["slots", "x", "weight", "bias", "y", "hidden", "topk_ids", "expert_map", "topk_weights"]
+    names += ["weights"] * (layer.weights is not None)
     return layer.replace(
         adapters=adapters, **{name: relaid(getattr(layer, name), choose()) for name in names}
     )

@@ -6,21 +6,22 @@ from lora_ops import Adapters, reference
 
 
 def exact(layer, call):
-    x, adapters, ids = layer.x, layer.adapters, (layer.slots, layer.experts)
+    x, adapters, ids, weights = layer.x, layer.adapters, (layer.slots, layer.experts), layer.weights
     if call == "linear":
-        return reference.linear(x, layer.weight, adapters, layer.slots, layer.bias, layer.weight_scale)
+        return reference.linear(x, layer.weight, adapters, ids[0], layer.bias, layer.weight_scale, weights)
     if call == "shrink":
-        return reference.shrink(x, adapters, *ids).movedim(0, -2).flatten(-2)
+        return reference.shrink(x, adapters, *ids, weights).movedim(0, -2).flatten(-2)
     if "expand" in call:
-        delta = reference.expand(layer.hidden, adapters, *ids)
+        delta = reference.expand(layer.hidden, adapters, *ids, weights)
     else:
-        delta = reference.delta(x, adapters, *ids, layer.topk_weights)
+        delta = reference.delta(x, adapters, *ids, layer.topk_weights, weights)
     return layer.y.double() + delta if "add" in call else delta
 
 
 def _mapped(layer, function):
     a, b, scaling, ranks = layer.adapters
-    tensors = {name: getattr(layer, name) for name in ("x", "weight", "bias", "y", "hidden", "topk_weights")}
+    names = "x", "weight", "bias", "y", "hidden", "topk_weights", "weights"
+    tensors = {name: getattr(layer, name) for name in names}
     return layer.replace(
         adapters=Adapters([function(part) for part in a], [function(part) for part in b], scaling, ranks),
         **{name: function(tensor) for name, tensor in tensors.items() if tensor is not None},
@@ -41,7 +42,7 @@ def assert_right(layer, call, actual=None):
     absolute = _mapped(layer, torch.abs)
     limit = 8 * torch.finfo(torch.float32).eps * exact(absolute, call)
     if call != "shrink":
-        ids = layer.slots, layer.experts
+        ids = layer.slots, layer.experts, layer.weights
         hidden = layer.hidden if "expand" in call else reference.shrink(layer.x, layer.adapters, *ids)
         terms = reference.expand(hidden.abs(), absolute.adapters, *ids)
         if "expand" not in call and layer.topk_weights is not None:

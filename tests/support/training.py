@@ -48,14 +48,26 @@ def forward(layer, call):
 
 def exact_forward(layer, call):
     """By the oracle, in a form that autograd can follow."""
-    adapters, ids = layer.adapters, (layer.slots, layer.experts)
+    adapters, ids = layer.adapters, (layer.slots, layer.experts, layer.weights)
     if call == "shrink_embedding":
-        return reference.shrink_embedding(token_ids_of(layer), adapters, layer.slots)
+        return reference.shrink_embedding(token_ids_of(layer), adapters, layer.slots, layer.weights)
     if call == "expand":
         return reference.expand(layer.hidden, adapters, *ids)
+    hidden = _exact_hidden(layer)
+    if call == "shrink":
+        return hidden
+    y = layer.x @ layer.weight.T + reference.expand(hidden, adapters, *ids)
+    return y if layer.bias is None else y + layer.bias
+
+
+def _exact_hidden(layer):
+    slots, weights = layer.slots, torch.ones_like(layer.slots) if layer.weights is None else layer.weights
+    if slots.dim() == 2:
+        places = zip(slots.T, weights.T, strict=True)
+        return torch.stack([_exact_hidden(layer.replace(slots=own, weights=w)) for own, w in places], -2)
     # The oracle's shrink writes through views that autograd refuses. Its expand, given A for B, is the
     # same product, once the ranks are masked here.
-    (a, _, scaling, ranks), x = adapters, layer.x
+    (a, _, scaling, ranks), x = layer.adapters, layer.x
     num_slots, rank = len(a[0]), a[0].shape[-2]
     per_slot = (num_slots, *[1] * (a[0].dim() - 1))
     if scaling is not None:
@@ -66,11 +78,9 @@ def exact_forward(layer, call):
     if layer.topk_ids is not None and x.dim() == 2:
         x = x[:, None].expand(-1, layer.topk_ids.shape[1], -1)
     swapped = lora_ops.Adapters([factor.mT for factor in a], a)
-    hidden = reference.expand(x.expand(len(a), *x.shape), swapped, *ids).unflatten(-1, (len(a), rank))
-    if call == "shrink":
-        return hidden.movedim(-2, 0)
-    y = x @ layer.weight.T + reference.expand(hidden.movedim(-2, 0), adapters, *ids)
-    return y if layer.bias is None else y + layer.bias
+    hidden = reference.expand(x.expand(len(a), *x.shape), swapped, slots, layer.experts, weights)
+    hidden = hidden * weights.view(-1, *[1] * (hidden.dim() - 1))
+    return hidden.unflatten(-1, (len(a), rank)).movedim(-2, 0)
 
 
 def upstream(layer, call):
@@ -98,7 +108,8 @@ def assert_right_gradients(layer, call, actual=None, only=None):
     """Within three roundings of the sum of the terms' sizes, so exactly zero where there are no terms."""
     actual = gradients(layer, call, only) if actual is None else actual
     expected = _differentiated(exact_forward, layer, call, only, torch.Tensor.double)
-    terms = _differentiated(exact_forward, layer, call, only, lambda tensor: tensor.double().abs())
+    positive = layer if layer.weights is None else layer.replace(weights=layer.weights.abs())
+    terms = _differentiated(exact_forward, positive, call, only, lambda tensor: tensor.double().abs())
     kind, leaves = torch.finfo(layer.x.dtype), leaves_of(layer, call)
     assert actual.keys() == expected.keys()
     for name, gradient in actual.items():

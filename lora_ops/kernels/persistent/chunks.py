@@ -6,11 +6,13 @@ with zeros, and its owners' hidden with NaN.
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fake_impls import layout
 from lora_ops.kernels.bundles import LoraB, Routing
-from lora_ops.kernels.expand import slice_of_b
+from lora_ops.kernels.expand import scaled, slice_of_b
 from lora_ops.kernels.persistent.ring import (
     CHUNK_RANKS,
     ONE_TO_A_THREAD,
@@ -20,16 +22,14 @@ from lora_ops.kernels.persistent.ring import (
 )
 from lora_ops.kernels.schedule import in_runs, load_slot, slots_by_row
 
-_RANK_BITS = gl.constexpr(10)
+_RANK_BITS, _SLOT_BITS = gl.constexpr(10), gl.constexpr(layout.SLOT_BITS)
 NO_ADAPTER = gl.constexpr(1 << 30)
-# The slots are held twice: whole in every warp, to list the adapters, and a row to a thread, for hidden.
-_WHOLE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [4, 1], [1, 0]))
 
 
 class Chunk(NamedTuple):
     s: gl.tensor
-    key: gl.tensor  # a slot and its rank, or NO_ADAPTER past the tile's last chunk
+    key: gl.tensor  # a place in the blend, a slot and its rank; NO_ADAPTER past the tile's last chunk
     first_rank: gl.tensor
 
 
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
     first_column: gl.tensor
     width: gl.tensor
     last_slice: gl.tensor
-    slots: gl.tensor
+    slots: gl.tuple  # for each place in the blend
     keys: gl.tensor  # of its rows
     first_key: gl.tensor
 
@@ -53,11 +53,35 @@ def _in_vectors(columns: int, b_strides: tuple[tuple[int, ...], ...]) -> gl.Bloc
 
 @gluon.jit
 def load_slots(routing: Routing, rows: gl.tensor, num_slots: gl.tensor, first_row: gl.tensor) -> gl.tuple:
-    """A tile's rows' slots, in both layouts."""
-    slots = slots_by_row(routing, rows, num_slots)
-    whole = first_row + gl.arange(0, TILE_ROWS, _WHOLE)
-    by_row = first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))
-    return gl.load(slots + whole, whole < rows, -1), gl.load(slots + by_row, by_row < rows, -1)
+    """A tile's slots, twice: whole in every warp, to list its adapters, and a row to a thread, for hidden."""
+    M: gl.constexpr = routing.blend
+    PLACES: gl.constexpr = triton.next_power_of_2(M)
+    slots = slots_by_row(routing, rows * M, num_slots)
+    index = gl.arange(0, TILE_ROWS * PLACES, gl.BlockedLayout([4 * PLACES], [32], [4], [0]))
+    row, m = first_row + index // PLACES, index % PLACES
+    whole = gl.load(slots + (row * M + m), (row < rows) & (m < M), -1)
+    row = first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))
+    by_row: gl.tuple = ()
+    for place in gl.static_range(M):
+        by_row += (gl.load(slots + (row * M + place), row < rows, -1),)
+    return whole, by_row
+
+
+@gluon.jit
+def _place_and_slot(key: gl.tensor, tile: Tile) -> gl.tuple:
+    if len(tile.slots) == 1:
+        return 0, key >> _RANK_BITS
+    else:
+        return key >> (_RANK_BITS + _SLOT_BITS), (key >> _RANK_BITS) % (1 << _SLOT_BITS)
+
+
+@gluon.jit
+def _is_own(key: gl.tensor, tile: Tile) -> gl.tensor:
+    """Which rows have that adapter in that place."""
+    is_own = tile.slots[0] == key >> _RANK_BITS
+    for m in gl.static_range(1, len(tile.slots)):
+        is_own |= tile.slots[m] + (m << _SLOT_BITS) == key >> _RANK_BITS
+    return is_own[:, None]
 
 
 @gluon.jit
@@ -76,7 +100,7 @@ def _columns_of_b(b: LoraB, slot: gl.tensor, s: gl.tensor, column: gl.tensor, pr
 
 @gluon.jit
 def next_chunk(chunk: Chunk, tile: Tile) -> Chunk:
-    """By slice, then slot, then rank. So a row's sum has the same order among any neighbours."""
+    """By slice, place, slot and rank. So a row's sum has the same order among any neighbours."""
     goes_on = chunk.first_rank + CHUNK_RANKS < chunk.key % (1 << _RANK_BITS)
     key = gl.where(goes_on, chunk.key, _following(tile.keys, chunk.key))
     wraps = (key == NO_ADAPTER) & (chunk.s < tile.last_slice)
@@ -88,7 +112,7 @@ def next_chunk(chunk: Chunk, tile: Tile) -> Chunk:
 def prefetch(chunk: Chunk, tile: Tile, b: LoraB, problem: Problem, WIDTH: gl.constexpr) -> None:
     """Its B, into L2."""
     index = gl.arange(0, WIDTH, ONE_TO_A_THREAD)
-    slot, column = chunk.key >> _RANK_BITS, tile.first_column + index
+    slot, column = _place_and_slot(chunk.key, tile)[1], tile.first_column + index
     pointers, rank_stride, is_column = _columns_of_b(b, slot, chunk.s, column, problem)
     gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0", "=r,l,r",
@@ -116,7 +140,8 @@ def first_chunk(place: gl.tuple, slots: gl.tuple, ranks: gl.tensor, b: LoraB, pr
     """With its tile. `slots` are from `load_slots`, and `ranks` are those of the first of them."""
     first_row, first_column, width = place
     first_slice, last_slice = _slices_in(b, first_column, width, problem)
-    keys = gl.where(ranks > 0, (slots[0] << _RANK_BITS) + ranks, NO_ADAPTER)
+    m = gl.arange(0, ranks.numel, ranks.type.layout) % (ranks.numel // TILE_ROWS)
+    keys = gl.where(ranks > 0, ((m << _SLOT_BITS) + slots[0] << _RANK_BITS) + ranks, NO_ADAPTER)
     tile = Tile(first_row, first_column, width, last_slice, slots[1], keys, _following(keys, -1))
     return Chunk(first_slice, tile.first_key, gl.to_tensor(0)), tile
 
@@ -141,7 +166,8 @@ def load_chunk(
 ) -> gl.tuple:
     """Hidden, B, the scale and the chunk, for `finish`."""
     LAYOUT: gl.constexpr = _in_vectors(WIDTH, b.strides)
-    slot, index = chunk.key >> _RANK_BITS, gl.arange(0, WIDTH, gl.SliceLayout(1, LAYOUT))[:, None]
+    m, slot = _place_and_slot(chunk.key, tile)
+    index = gl.arange(0, WIDTH, gl.SliceLayout(1, LAYOUT))[:, None]
     r, rank = _ranks_of(chunk.key, chunk.first_rank, LAYOUT)
     pointers, rank_stride, is_column = _columns_of_b(b, slot, chunk.s, tile.first_column + index, problem)
     mask = is_column & (index < tile.width) & in_runs(r, rank, b.rank)
@@ -149,8 +175,8 @@ def load_chunk(
 
     r, rank = _ranks_of(chunk.key, chunk.first_rank, _BY_ROW)
     row = tile.first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
-    pointers = hidden + (chunk.s * rows.to(gl.int64) + row) * b.rank + r
-    h = gl.load(pointers, mask=(tile.slots[:, None] == slot) & in_runs(r, rank, b.rank), other=0.0)
+    pointers = hidden + ((chunk.s * rows.to(gl.int64) + row) * routing.blend + m) * b.rank + r
+    h = gl.load(pointers, mask=_is_own(chunk.key, tile) & in_runs(r, rank, b.rank), other=0.0)
     return h, b_chunk, load_slot(routing, slot, rank > 0, b.rank)[0], chunk.key, chunk.first_rank
 
 
@@ -159,13 +185,9 @@ def finish(loaded: gl.tuple, tile: Tile, IS_SCALED: gl.constexpr) -> gl.tuple:
     """Hidden, scaled and zero in the others' rows, and B."""
     h, b_chunk, scale, key, first_rank = loaded
     if IS_SCALED:
-        if b_chunk.dtype == gl.float16:  # hidden may be too large to scale up, and B too small to scale down
-            scale_of_b = gl.maximum(gl.abs(scale), 1.0)
-            b_chunk, scale = (b_chunk * scale_of_b).to(gl.float16), scale / scale_of_b
-        h = h.to(gl.float32) * scale
+        h, b_chunk = scaled(h, b_chunk, scale)
     r, rank = _ranks_of(key, first_rank, _BY_ROW)
-    is_own = tile.slots[:, None] == key >> _RANK_BITS
-    return gl.where(is_own & (r < rank), h, 0.0).to(b_chunk.dtype), b_chunk
+    return gl.where(_is_own(key, tile) & (r < rank), h, 0.0).to(b_chunk.dtype), b_chunk
 
 
 @gluon.jit
@@ -190,5 +212,5 @@ def contain(
     b_chunk = gl.where(r < rank, b_place.load(LAYOUT), 0.0)
     if not is_finite((b_chunk,)):
         b_chunk, zeros = gl.zeros_like(b_chunk), gl.zeros((TILE_ROWS, CHUNK_RANKS), h_place.dtype, _BY_ROW)
-        h_place.store(gl.where(tile.slots[:, None] == chunk.key >> _RANK_BITS, float("nan"), zeros))
+        h_place.store(gl.where(_is_own(chunk.key, tile), float("nan"), zeros))
     b_place.store(b_chunk)

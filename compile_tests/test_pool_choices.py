@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import lora_ops
+from lora_ops.pool.slots import table
 from tests.pool.models import llama, save_adapters, tokens
 from tests.pool.slots.test_tokens import close, packed
 from tests.support.back_ends import DEVICES
@@ -143,3 +144,27 @@ def test_a_captured_graph_refuses_what_it_cannot_follow(served):
         block(x)
     with pytest.raises(RuntimeError, match="cannot follow an index"), pool.use("b", index=index):
         pass
+
+
+@pytest.mark.parametrize("what", ["model", "function", "layer"])
+def test_the_first_graph_of_a_process_gets_gradients_in_blocks_that_are_open(what, monkeypatch):
+    """Until then, no block has linked the slots to the parameters."""
+    monkeypatch.setattr(table, "_are_links_traced", False)
+    model, ids = llama(layers=1).requires_grad_(False), tokens(2)
+    pool = lora_ops.attach(model, 2, 4, ["up_proj"])
+    for name in "ab":
+        pool.create(name, 2)
+    parameters = {name: [torch.nn.init.normal_(own) for own in pool.parameters(name)] for name in "ab"}
+
+    def gradients(run, name):
+        with pool.use([name, None]):
+            return torch.autograd.grad(run(ids, use_cache=False).logits.square().sum(), parameters[name])
+
+    expected, run = [gradients(model, name) for name in "ab"], model
+    counters.clear()
+    if what == "layer":
+        model.model.layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
+    else:
+        run = compiled(model, model if what == "model" else lambda ids, **options: model(ids, **options))
+    torch.testing.assert_close([gradients(run, name) for name in "ab"], expected)
+    assert_one_graph()

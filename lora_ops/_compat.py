@@ -5,6 +5,7 @@ public way, the feature that needs it fails when it is used, and the rest of the
 Triton is imported only by the functions that need it.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -114,6 +115,12 @@ def is_tracing() -> bool:
     return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
 
 
+def run_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler. No graph will call it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def never_traced(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))
@@ -133,9 +140,8 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 # Autograd's bookkeeping
 
 
-def version_of(tensor: Tensor) -> int:
-    """It grows with every write in place."""
-    return tensor._version
+# It grows with every write in place. Each `pool.use` reads hundreds, so this is no Python function.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def backward_task() -> int:

@@ -1,5 +1,6 @@
 """Notices changes to the model that would make an adapter silently wrong."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -15,10 +16,16 @@ class _Members:
     """The entries that some dicts have now."""
 
     def __init__(self, tables: Iterable[Mapping[str, object]]) -> None:
-        self._entries = [(table, name, member) for table in tables for name, member in table.items()]
+        entries = [(table, name) for table in tables for name, _ in table.items()]
+        self._tables, self._names = [table for table, _ in entries], [name for _, name in entries]
+        self._members = [table[name] for table, name in entries]
 
     def have_changed(self) -> bool:
-        return any(table.get(name) is not member for table, name, member in self._entries)
+        """Every call of the model asks this, so the loop is not Python's."""
+        try:
+            return any(map(operator.is_not, map(operator.getitem, self._tables, self._names), self._members))
+        except KeyError:
+            return True
 
 
 class ReplacedLayers:

@@ -15,6 +15,7 @@ from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.slots.memory import SlotBuffer, Spec
 from lora_ops.pool.slots.rows import Rows
 from lora_ops.pool.slots.selection import Selection
+from lora_ops.pool.slots.table import link_for_graphs
 from lora_ops.pool.training.gradients import Gathered
 
 Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
@@ -65,6 +66,8 @@ class Layer:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         selection = self.selection
         if _compat.is_tracing():
+            if torch.is_grad_enabled() and torch.compiler.is_dynamo_compiling():
+                link_for_graphs()
             return self._forward(args, kwargs)
         selection.restore_for_recomputation()
         state = selection.local.state
@@ -125,9 +128,15 @@ class Layer:
         return self._tensor_of(self.buffers[name])
 
     def _tensor_of(self, buffer: SlotBuffer) -> Tensor:
+        if not torch.is_grad_enabled():
+            return buffer.tensor
+        table = self.selection.local.state.table
+        if _compat.is_tracing():
+            return buffer.for_graph(table.is_shared)
         if (gathered := self._gathered()) is not None:
             return gathered.of(buffer)
-        return buffer.for_graph(torch.is_grad_enabled() and self.selection.local.state.table.is_shared)
+        links = table.choice.links
+        return buffer.tensor if links is None else links.aliases().get(buffer, buffer.tensor)
 
     def trained_rows(self, rows: Rows) -> Rows:
         """The rows that go with `tensor`, `adapters` and `dropout`."""

@@ -40,7 +40,7 @@ class Pack(NamedTuple):
     buffers: list[SlotBuffer]
     indices: Tensor  # of the buffers in their stack, on the device
     shape: torch.Size  # of each value
-    # Stacked in host memory, or float32 parameters on the device once the adapter is trained.
+    # Stacked in host memory, or float32 parameters on the device once it is trained, all oriented alike.
     values: Tensor | list[Source]
 
     def each(self) -> Iterable[Tensor]:
@@ -49,6 +49,11 @@ class Pack(NamedTuple):
             if isinstance(self.values, Tensor)
             else (own.oriented(own.parameter) for own in self.values)
         )
+
+    def stacked(self) -> Tensor:
+        if isinstance(self.values, Tensor):
+            return self.values
+        return self.values[0].oriented(torch.stack([own.parameter for own in self.values]))
 
 
 class PackedAdapter:
@@ -113,8 +118,7 @@ class PackedAdapter:
         """The part of paging in that can run out of memory. It does not wait for the GPU."""
         blocks = []
         for pack in self.packs:
-            stack = pack.buffers[0].stack
-            stacked = pack.values if isinstance(pack.values, Tensor) else torch.stack([*pack.each()])
+            stack, stacked = pack.buffers[0].stack, pack.stacked()
             blocks.append(
                 Block(stack, pack.indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
             )
@@ -147,9 +151,10 @@ def _register_step_hook() -> None:
 
 
 def _packs(values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Source]) -> list[Pack]:
-    groups: dict[tuple[int, torch.Size, bool], list[SlotBuffer]] = defaultdict(list)
+    groups: dict[tuple[int, torch.Size, bool, bool], list[SlotBuffer]] = defaultdict(list)
     for buffer, value in values.items():
-        groups[id(buffer.stack), value.shape, buffer in sources].append(buffer)
+        is_transposed = buffer in sources and sources[buffer].is_transposed
+        groups[id(buffer.stack), value.shape, buffer in sources, is_transposed].append(buffer)
     return [
         Pack(
             buffers,
@@ -157,7 +162,7 @@ def _packs(values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Sou
             shape,
             [sources[own] for own in buffers] if is_trained else _on_host(buffers, values),
         )
-        for (_, shape, is_trained), buffers in groups.items()
+        for (_, shape, is_trained, _), buffers in groups.items()
     ]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lora_ops.ops.arguments import require
 from lora_ops.pool.slots.memory import Page, SlotBuffer
-from lora_ops.pool.training.gradients import Gathered
+from lora_ops.pool.training.gradients import Gathered, Links
 
 NO_ADAPTER = -1
 MAX_SEQUENCES = 1 << 16
@@ -87,7 +87,7 @@ class Choice:
     pages: tuple[Page, ...] = ()
     used: frozenset[SlotBuffer] = frozenset()  # by any adapter of the pool
     paths: Mapping[str, None] = field(default_factory=dict)  # of the layers that its own adapters change
-    links: Mapping[SlotBuffer, Tensor] = field(default_factory=dict)
+    links: Links | None = None  # if any adapter of the pool is trained
     gathered: Gathered | None = None  # takes the place of the links outside graphs
 
     @property

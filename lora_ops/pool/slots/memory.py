@@ -67,7 +67,7 @@ class SlotBuffer:
         self.tensor = static(stack[index, :num_slots].detach())
         self._with_neutral = static(stack[index].detach())
         self.path = ""  # of its layer
-        # Aliases whose gradient reaches a batch's trained adapters: for the shared table, and each thread's.
+        # The links that graphs read: for the shared table, and for each thread's.
         self._linked: Tensor | None = None
         self._thread = _ThreadLink()
 
@@ -85,8 +85,6 @@ class SlotBuffer:
             self._thread.linked = linked
 
     def for_graph(self, is_shared: bool) -> Tensor:
-        if not torch.is_grad_enabled():
-            return self.tensor
         linked = self._linked if is_shared else self._thread.linked
         return self.tensor if linked is None else linked
 

@@ -16,7 +16,7 @@ from lora_ops.pool.slots.choice import Choice, Request
 from lora_ops.pool.slots.memory import Page
 from lora_ops.pool.slots.paging import NoSlotError, Pager
 from lora_ops.pool.slots.table import SlotTable
-from lora_ops.pool.training.gradients import Gathered, Trained, link
+from lora_ops.pool.training.gradients import Gathered, Links, Trained
 
 _CAPTURED = "a CUDA graph was captured from this model, and its replays "
 
@@ -138,12 +138,11 @@ class Scheduler:
         paths: dict[str, None] = {}
         for packed in packed_adapters:
             paths |= packed.paths
-        links, gathered = {}, None
+        links, gathered = None, None
         if pager.trained_buffers and has_gradients:
             present = {page: own for page, own in zip(pages, packed_adapters, strict=True) if own.parameters}
             trained = Trained(list(pager.trained_buffers), present, pager.registry)
-            with torch.inference_mode(False):
-                links = link(trained)
+            links = Links(trained)
             if Gathered.saves_work(pages, pager.memory.num_slots):
                 gathered = Gathered(trained, pages, pager.memory.num_slots)
         return Choice(

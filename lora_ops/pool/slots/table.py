@@ -1,13 +1,38 @@
 """A choice as graphs read it: kept so that changing it never changes a compiled graph."""
 
+import threading
+import weakref
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
+from lora_ops import _compat
 from lora_ops.pool.slots.choice import MAX_TOKENS, Choice
-from lora_ops.pool.slots.memory import static
+from lora_ops.pool.slots.memory import SlotBuffer, static
 
 _HEADER = 2
+_UNWRITTEN = Choice()
+
+_TABLES: "weakref.WeakSet[SlotTable]" = weakref.WeakSet()
+_LINKING = threading.RLock()
+_are_links_traced = False
+
+
+@_compat.run_when_traced
+def link_for_graphs() -> bool:
+    """A graph cannot make a choice's links, so once one has read any, each table makes them beforehand.
+
+    That holds for all pools, since models of one class share their graphs.
+    """
+    global _are_links_traced
+    with _LINKING:
+        _are_links_traced = True
+        for table in _TABLES:
+            if table.is_shared or table.thread is threading.current_thread():
+                table.link()
+    return True
 
 
 class SlotTable:
@@ -17,24 +42,36 @@ class SlotTable:
     def __init__(self, device: torch.device, is_shared: bool) -> None:
         # The two sizes of the choice's entries, and then the entries.
         self.tensor = static(torch.empty(_HEADER + MAX_TOKENS, dtype=torch.int32, device=device))
-        self.is_shared = is_shared
+        self.is_shared, self.thread = is_shared, threading.current_thread()
         self.refusal: str | None = None  # why no call may use it now
         self.choice = Choice()
         self._write(self.choice)
+        self._linked: Mapping[SlotBuffer, Tensor] = {}
+        with _LINKING:
+            _TABLES.add(self)
 
     def set(self, choice: Choice) -> None:
         """Does not wait for the device."""
         if choice is not self.choice:
             self._write(choice)
+        if _are_links_traced:
+            self.link()
+
+    def link(self) -> None:
+        """Put the choice's links where graphs read them."""
+        with _LINKING:
+            links = self.choice.links
+            aliases = {} if links is None else links.aliases()
+            if aliases is not self._linked:
+                for buffer in self._linked:
+                    buffer.link(None, self.is_shared)
+                self._linked = dict(aliases)  # if this is interrupted, the next call starts again
+                for buffer, linked in aliases.items():
+                    buffer.link(linked, self.is_shared)
+                self._linked = aliases
 
     def _write(self, choice: Choice) -> None:
-        # If this is interrupted, the next call writes again.
-        earlier, self.choice = self.choice, Choice(links=self.choice.links)
-        if choice.links is not earlier.links:
-            for buffer in earlier.links:
-                buffer.link(None, self.is_shared)
-            for buffer, linked in choice.links.items():
-                buffer.link(linked, self.is_shared)
+        self.choice = _UNWRITTEN  # if this is interrupted, the next call writes again
         entries, is_cuda = choice.entries, self.tensor.is_cuda
         staged = torch.cat([entries.new_tensor(entries.shape), entries.flatten()])
         self.tensor[: len(staged)].copy_(staged.pin_memory() if is_cuda else staged, non_blocking=is_cuda)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lora_ops import _compat
 from lora_ops.pool.slots.adapter import PackedAdapter
 from lora_ops.pool.slots.memory import Page, SlotBuffer, corner, static
 from lora_ops.pool.training.registry import Registry
@@ -86,10 +87,24 @@ def _linked(trained: Trained, tensors: list[Tensor], places: list[int]) -> tuple
     return _Link.apply(trained, tensors, places, absent, anchor, *parameters, *absent)
 
 
-def link(trained: Trained) -> dict[SlotBuffer, Tensor]:
-    """Aliases of the buffers that need gradients."""
-    tensors, slots = [own.tensor for own in trained.buffers], [page.slot for page in trained.packed_adapters]
-    return dict(zip(trained.buffers, map(static, _linked(trained, tensors, slots)), strict=True))
+class Links:
+    """Aliases of the buffers that need gradients. Making them takes long, so it waits until they are read."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._trained = trained
+        self._aliases: dict[SlotBuffer, Tensor] | None = None
+
+    @_compat.never_traced
+    @torch.inference_mode(False)
+    def _make(self) -> dict[SlotBuffer, Tensor]:
+        buffers, slots = self._trained.buffers, [page.slot for page in self._trained.packed_adapters]
+        linked = _linked(self._trained, [own.tensor for own in buffers], slots)
+        return dict(zip(buffers, map(static, linked), strict=True))
+
+    def aliases(self) -> Mapping[SlotBuffer, Tensor]:
+        if self._aliases is None:
+            self._aliases = self._make()
+        return self._aliases
 
 
 class Gathered:

@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import lora_ops
+from lora_ops.pool.slots import table
 from lora_ops.pool.slots.blocks import Block
-from tests.pool.models import tokens, with_peft
+from tests.pool.models import llama, tokens, with_peft
 from tests.pool.slots.test_paging import WIDTH, Served
 from tests.support.back_ends import DEVICES
 
@@ -292,6 +293,23 @@ def test_entering_a_block_does_not_look_at_the_other_adapters():
         return len(events)
 
     assert steps(1000) < steps(2) + 100
+
+
+def test_entering_a_block_runs_no_python_for_each_trainable_tensor(monkeypatch):
+    monkeypatch.setattr(table, "_are_links_traced", False)
+
+    def calls(layers):
+        pool, events = lora_ops.attach(llama(layers=layers), 1, 1), []
+        for name in "ab":
+            pool.create(name, 1)
+        for name in "aab":
+            sys.setprofile(lambda *event: events.append(event[1]))
+            with pool.use(name):
+                sys.setprofile(None)
+        return events.count("call")
+
+    calls(1)
+    assert calls(8) <= calls(1) + 20
 
 
 class Worker:

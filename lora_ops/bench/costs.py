@@ -1,4 +1,4 @@
-"""What slots, ranks, routing, the host and scratch cost on a GPU: python -m lora_ops.bench.costs
+"""What slots, ranks, blends, invariance, routing, the host and scratch cost: python -m lora_ops.bench.costs
 
 The workloads are the four linear layers of a Llama-3-8B block and the experts of a Qwen3-30B-A3B
 block, in bfloat16. The word `dense` or `experts` picks one. docs/performance.md has the method and
@@ -10,18 +10,21 @@ import functools
 import importlib.util
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import lora_ops
+from lora_ops import reference
 from lora_ops.bench import dense, driver, experts, workload
+from lora_ops.bench.cases import Case
 from lora_ops.bench.peers import vllm
 from lora_ops.bench.results import Json
 from lora_ops.bench.timing import Step, gpu_times, host_times
-from lora_ops.bench.workload import QWEN3_30B_A3B, Linear
+from lora_ops.bench.workload import QWEN3_30B_A3B, Layer, Linear
+from lora_ops.ops import invariance
 
 _ACTIVE = 4
 _ROUNDS = 75
@@ -45,11 +48,55 @@ def _slots_and_ranks(like: Tensor) -> None:
                 workload.checked_error(linear(sample), sample, layer, slots)
             name = f"rank {rank} in {num_slots} slots of rank {capacity}"
             steps[name] = functools.partial(dense.forward, x, layers, linears)
-        steps["base"] = functools.partial(dense.forward, x, layers, dense.base(layers))
-        times = gpu_times(steps, _ROUNDS)
-        base = times.pop("base")
-        for name, time in times.items():
-            print(f"overhead, {rows} rows, {name}: {time / base - 1:.1%}")
+        _print_overheads(steps, x, layers)
+
+
+def _print_overheads(steps: Mapping[str, Step], x: Tensor, layers: Sequence[Layer]) -> None:
+    alone = functools.partial(dense.forward, x, layers, dense.base(layers))
+    times = gpu_times({**steps, "base": alone}, _ROUNDS)
+    base = times.pop("base")
+    for name, time in times.items():
+        print(f"overhead, {len(x)} rows, {name}: {time / base - 1:.1%}")
+
+
+def _linears(
+    layers: Sequence[Layer], slots: Tensor, weights: Tensor | None, is_invariant: bool
+) -> list[Linear]:
+    routing = lora_ops.route(slots, layers[0].num_slots, weights)
+
+    def linear(layer: Layer, x: Tensor) -> Tensor:
+        was_on = invariance.is_on
+        lora_ops.set_batch_invariant(is_invariant)
+        try:
+            return lora_ops.linear(x, layer.weight, layer.adapters, routing)
+        finally:
+            lora_ops.set_batch_invariant(was_on)
+
+    return [functools.partial(linear, layer) for layer in layers]
+
+
+def _blends_and_invariance(like: Tensor) -> None:
+    """In the usual batches of the dense suite. A row's second adapter is the next of the same eight."""
+    blocks = dense.Blocks(like)
+    layers = blocks.random_layers([16] * 8, 16)
+    for case in (Case(32), Case(2048, "runs")):
+        rows, slots = case.rows, case.slots(like.device)
+        pairs = torch.stack([slots, (slots + 1) % 8], 1)
+        strengths, steps = torch.rand(pairs.shape, device=like.device) + 0.25, {}
+        x = layers[0].random_input(rows)
+        for name, (own, weights, is_invariant) in {
+            "one adapter on a row": (slots, None, False),
+            "one with a strength": (slots, strengths[:, 0], False),
+            "two with strengths": (pairs, strengths, False),
+            "one, batch-invariant": (slots, None, True),
+        }.items():
+            linears = _linears(layers, own, weights, is_invariant)
+            for layer, linear in zip(layers[: len(blocks.shape)], linears, strict=False):
+                sample = layer.random_input(rows)
+                expected = reference.linear(sample, layer.weight, layer.adapters, own, weights=weights)
+                workload.row_error(linear(sample), expected)
+            steps[name] = functools.partial(dense.forward, x, layers, linears)
+        _print_overheads(steps, x, layers)
 
 
 def _routing_time(route: Callable[..., object], *arguments: Any) -> str:
@@ -130,6 +177,7 @@ class _Cost(NamedTuple):
 
 _COSTS = (
     _Cost("dense", "idle slots and ranks", _slots_and_ranks),
+    _Cost("dense", "blends and invariance", _blends_and_invariance),
     _Cost("dense", "routing", _routing),
     _Cost("dense", "host time", _host),
     _Cost("dense", "scratch", _scratch),

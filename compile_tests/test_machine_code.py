@@ -1,19 +1,16 @@
-"""On Hopper, no instruction may read the sums of an asynchronous MMA before the wait for it.
+"""On Hopper, an asynchronous MMA must get its own descriptors, and no instruction may read its sums early.
 
-The assembler has been seen to order them so, which gives wrong rows only now and then.
+The assembler has been seen to break both, which gives wrong rows only for some shapes or now and then.
 """
 
 import functools
-import re
-import subprocess
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-import triton
-
+from compile_tests.machine_code import early_reads, listing_of, stray_descriptors
 from compile_tests.test_gpu_targets import fp8_weight, launch
 from fake_impls import layout
 from lora_ops.kernels.back_end import run_plan
@@ -24,22 +21,8 @@ from lora_ops.kernels.strategy import Plan
 from lora_ops.ops.operands import Operands, batch_of
 from lora_ops.tuning.configs import Config, Op
 from tests.support.ahead_of_time import GPUS, compiling_for
-from tests.support.back_ends import batch_invariance
-
-INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\w+ )?([A-Z]\S*) ?([^;]*);")
-
-
-def early_reads(listing):
-    in_flight, found = set(), []
-    for name, operands in INSTRUCTION.findall(listing):
-        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
-        if name.startswith(("HGMMA", "QGMMA")):
-            in_flight.update(range(registers[0], registers[0] + int(name.split("x")[1]) // 2))
-        elif name.startswith("WARPGROUP.DEPBAR") and operands.strip().endswith("0x0"):
-            in_flight.clear()
-        elif in_flight.intersection(registers[1:] if re.match(r"R\d", operands) else registers):
-            found.append(f"{name} {operands}")
-    return found
+from tests.support.back_ends import batch_invariance, call_on
+from tests.support.expert_layers import make_experts, op_arguments
 
 
 def test_the_check_sees_an_early_read():
@@ -47,6 +30,18 @@ def test_the_check_sees_an_early_read():
     read, wait = "/*1*/ F2FP.BF16.F32.PACK_AB R34, R31, R30 ;", "/*2*/ WARPGROUP.DEPBAR.LE gsb0, 0x0 ;"
     assert len(early_reads(product + read + wait)) == 1
     assert not early_reads(product + wait + read)
+
+
+def test_the_check_sees_a_descriptor_that_a_branch_leaves_unset():
+    lines = [
+        "/*0*/ UMOV UR5, 0x40000040 ;",
+        "/*1*/ @P0 BRA `(.L_x_1) ;",
+        "/*2*/ UMOV UR7, 0x40000040 ;",
+        ".L_x_1:",
+        "/*3*/ HGMMA.64x16x16.F32.BF16 R24, gdesc[UR4], R24, gsb0 ;",
+    ]
+    assert stray_descriptors("\n".join(lines))
+    assert not stray_descriptors("\n".join(lines[:1] + lines[2:]))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +66,7 @@ def test_sums_are_read_after_their_wait(tmp_path, strategy, inputs, rank, warps,
     )
     with compiling_for("sm90") as compiled:
         run_plan(plan, Operands(Op.LINEAR, batch, a, b, x, y, weight=empty(2048, inputs)), GPUS["sm90"][1])
-    assert_no_early_reads(compiled, tmp_path)
+    assert_sound(compiled, tmp_path)
 
 
 def test_a_fused_kernel_that_keeps_hidden_reads_it_after_the_wait(tmp_path):
@@ -81,13 +76,13 @@ def test_a_fused_kernel_that_keeps_hidden_reads_it_after_the_wait(tmp_path):
     with compiling_for("sm90") as compiled:
         plan = Plan(FusedShrinkExpand, own=Config(64, 128, 64, 1, 4, 3, 1, 528))
         run_plan(plan, Operands(Op.ADD, batch, a, b, x, y, keeps_hidden=True), GPUS["sm90"][1])
-    assert_no_early_reads(compiled, tmp_path)
+    assert_sound(compiled, tmp_path)
 
 
 def test_the_gradients_read_their_sums_after_the_wait(tmp_path):
     with compiling_for("sm90") as compiled:
         launch("_linear_gradients", 8192, 4096, [4096, 4096], 16)
-    assert_no_early_reads(compiled, tmp_path)
+    assert_sound(compiled, tmp_path)
 
 
 @pytest.mark.parametrize("has_blocks", [False, True])
@@ -98,23 +93,29 @@ def test_fp8_sums_are_read_after_their_wait(tmp_path, has_blocks):
             launch(
                 "linear", rows, 4096, [4096, 1024, 1024], 16, bias=bias, **fp8_weight(6144, 4096, has_blocks)
             )
-    assert_no_early_reads([kernel for kernel in compiled if kernel.name != "expand_kernel"], tmp_path)
+    assert_sound([kernel for kernel in compiled if kernel.name != "expand_kernel"], tmp_path)
 
 
 def test_batch_invariant_sums_are_read_after_their_wait(tmp_path):
     with compiling_for("sm90") as compiled, batch_invariance():
         launch("linear", 32, 4096, [4096], 16)
         launch("linear", 32, 1001, [1000], 16)
-    assert_no_early_reads(
-        [kernel for kernel in compiled if kernel.name.startswith(("splitk", "tiled"))], tmp_path
-    )
+    assert_sound([kernel for kernel in compiled if kernel.name.startswith(("splitk", "tiled"))], tmp_path)
 
 
-def assert_no_early_reads(compiled, tmp_path):
+def assert_sound(compiled, tmp_path):
     assert compiled
     for kernel in dict.fromkeys(compiled):
-        (tmp_path / "kernel").write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel"]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        listing = listing_of(kernel, tmp_path)
         assert "GMMA" in listing or kernel.name == "quantize_kernel"
         assert not early_reads(listing), kernel.name
+        assert not stray_descriptors(listing), kernel.name
+
+
+def test_the_experts_gemms_are_sound_where_k_is_one_step(tmp_path):
+    layer = make_experts("meta", [0] * 700, hidden=48, inner=24, biased=True, ranks=[16] * 3)
+    with compiling_for("sm90") as compiled:
+        call_on("triton", "moe", **op_arguments(layer))
+    for kernel in compiled:
+        listing = listing_of(kernel, tmp_path)
+        assert not early_reads(listing) + stray_descriptors(listing), kernel.name

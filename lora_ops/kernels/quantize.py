@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fake_impls.checks import SCALE_BLOCK
 from lora_ops.kernels import bundles
@@ -16,6 +16,7 @@ from lora_ops.tuning.arithmetic import cdiv, power_of_two
 _LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 # Its scale's reciprocal is still finite.
 _LEAST_PEAK = tl.constexpr(1e-35)
+_LEAST_BLOCK = 4096  # elements of a program: with fewer, starting the programs takes longer than reading x
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -25,19 +26,26 @@ def quantize_kernel(
     x: Matrix,
     rows: tl.tensor,
     IN_FEATURES: tl.constexpr,
+    ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     PDL: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ) -> None:
     if PDL:
         gdc_launch_dependents()
-    row, group = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)[:, None]
+    if STARTS_EARLY:
+        gdc_wait()
+    line = tl.arange(0, ROWS * GROUPS)[:, None]
+    row, group = tl.program_id(0).to(tl.int64) * ROWS + line // GROUPS, line % GROUPS
     k = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+    is_inside = (row < rows) & (k < IN_FEATURES)
     pointers = x.pointer + row * x.row_stride + k.to(tl.int64) * x.column_stride
-    values = tl.load(pointers, mask=k < IN_FEATURES, other=0.0).to(tl.float32)
+    values = tl.load(pointers, mask=is_inside, other=0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), _LEAST_PEAK) / _LARGEST
-    tl.store(scales + group.to(tl.int64) * rows + row, scale, mask=group * GROUP_SIZE < IN_FEATURES)
-    tl.store(codes.pointer + row * codes.row_stride + k, values * (1 / scale), mask=k < IN_FEATURES)
+    is_group = (row < rows) & (group * GROUP_SIZE < IN_FEATURES)
+    tl.store(scales + group.to(tl.int64) * rows + row, scale, mask=is_group)
+    tl.store(codes.pointer + row * codes.row_stride + k, values * (1 / scale), mask=is_inside)
 
 
 def base_input(operands: Operands, pdl: bool = False) -> tuple[Tensor, Scales]:
@@ -51,7 +59,7 @@ def base_input(operands: Operands, pdl: bool = False) -> tuple[Tensor, Scales]:
     return codes, Scales(scales, weight_scale, constant(strides), constant(has_blocks))
 
 
-def quantized(x: Tensor, has_blocks: bool, pdl: bool) -> tuple[Tensor, Tensor]:
+def quantized(x: Tensor, has_blocks: bool, pdl: bool, starts_early: bool = False) -> tuple[Tensor, Tensor]:
     """The codes, and their scales as [blocks of K, rows]."""
     rows, in_features = x.shape
     padded = power_of_two(in_features, SCALE_BLOCK, 1 << 20)
@@ -61,9 +69,10 @@ def quantized(x: Tensor, has_blocks: bool, pdl: bool) -> tuple[Tensor, Tensor]:
         x.shape, (cdiv(in_features, 16) * 16, 1), dtype=torch.float8_e4m3fn, device=x.device
     )
     scales = x.new_empty((cdiv(in_features, group_size), rows), dtype=torch.float32)
+    height = max(1, _LEAST_BLOCK // padded)
     launch(
-        quantize_kernel, rows, bundles.matrix(codes, rows), scales, bundles.matrix(x, rows), rows,
-        *map(constant, (in_features, padded // group_size, group_size, pdl)),
-        num_warps=power_of_two(padded // 1024, 2, 16),
+        quantize_kernel, cdiv(rows, height), bundles.matrix(codes, rows), scales, bundles.matrix(x, rows),
+        rows, *map(constant, (in_features, height, padded // group_size, group_size, pdl, starts_early)),
+        num_warps=power_of_two(padded // 1024, 4, 16), **({"launch_pdl": True} if starts_early else {}),
     )  # fmt: skip
     return codes, scales

@@ -24,21 +24,34 @@ def _chunks(shape: Shape) -> int:
 
 def gemm(shape: Shape, target: Target, forced: Config) -> Config:
     rows, is_native = rows_per_expert(shape), quantizes_x(shape.itemsize, target)
-    itemsize = 1 if shape.quantization and is_native else shape.itemsize
+    itemsize, width = 1 if shape.quantization and is_native else shape.itemsize, sum(shape.out_features)
+    registers = 0
     if shape.itemsize == 4:
         m, n, k, stages = 16 if rows <= 16 else 32, 64, 32, 2
     elif rows <= 8:
-        m, n, k, stages = 16, 64, 128 if shape.quantization else 256 // itemsize, 3
-    elif rows <= 48 or not is_native or shape.quantization == "fp8_block":
-        m, n, k, stages = 64, 128, 128 // itemsize, 3
+        programs = min(shape.rows * shape.top_k, shape.experts) * cdiv(width, 128)
+        m, n, k = 16, 128 if programs > 0.9 * target.multiprocessors else 64, 128
+        stages = 4 if itemsize == 1 else 3
+    elif is_native and shape.quantization == "fp8_block":
+        # A step's product needs registers of its own. With this limit, three programs share an SM.
+        m, n, k, stages, registers = 64, 128, 128, 3, 168
+    elif rows <= 48 or not is_native:
+        m, n, k, stages = 64, 128, 128 // itemsize, 4 if is_native else 3
+    elif shape.in_features <= 1024:  # two programs share an SM, and one multiplies while the other stores
+        m, n, k, stages = 128, 128, 128 // itemsize, 3
     else:
         m, n, k, stages = 128, 256, 128 // itemsize, 4
     m = forced.block_size_m or m
-    n = forced.block_size_n or power_of_two(sum(shape.out_features), 32, n)
+    n = forced.block_size_n or power_of_two(width, 32, n)
     k = forced.block_size_k or power_of_two(shape.in_features, 32, k)
     stages = max(1, min(stages, target.shared_memory // ((m + n) * k * itemsize)))
-    split = 1 if shape.itemsize == 4 else 2 if rows > 48 or rows < 2 else 4
-    return forced.over(Config(m, n, k, 1, 8 if m * n > 128 * 64 else 4, stages, split))
+    warps = 8 if m * n > 128 * (128 if is_native and shape.quantization != "fp8_block" else 64) else 4
+    split = 1 if shape.itemsize == 4 or rows < 2 or (m > 64 and rows > 256 and shape.rank <= CHUNK) else 2
+    # A table or a scalar may change what the limit was made for. The depth of a block of scales does not.
+    registers *= not any(forced._replace(block_size_k=0))
+    return forced.over(Config(m, n, k, 1, warps, stages, split))._replace(
+        registers=forced.registers or registers
+    )
 
 
 def shrink(shape: Shape, target: Target, forced: Config) -> Config:
@@ -46,7 +59,9 @@ def shrink(shape: Shape, target: Target, forced: Config) -> Config:
     rows, slices = rows_per_expert(shape), len(shape.out_features)
     m = forced.block_size_m or (64 if rows > 48 and shape.itemsize == 2 else 16)
     n = forced.block_size_n or power_of_two(slices * CHUNK * _chunks(shape), 16, 32 if m == 16 else 64)
-    k = forced.block_size_k or power_of_two(shape.in_features, 16, 32 if shape.itemsize == 4 else 128)
+    depth = 32 if shape.itemsize == 4 else 64 if rows > 48 else 128 if rows >= 2 else 256
+    k = forced.block_size_k or power_of_two(shape.in_features, 16, depth)
     stages = max(1, min(4, target.shared_memory // ((m + n) * k * shape.itemsize)))
-    steps = cdiv(slices * CHUNK * _chunks(shape), n) * (1 if rows > 48 or shape.rows == 1 else 4)
+    adapters = 1 if shape.rows == 1 else 4 if 2 <= rows <= 48 else 2
+    steps = cdiv(slices * CHUNK * _chunks(shape), n) * adapters
     return forced.over(Config(m, n, k, 1, 4, stages, min(steps, 8)))

@@ -33,6 +33,13 @@ def test_each_activation(device, activation, slices):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "rank", "ranks"), [(400, 16, None), (1200, 32, [32, 20, 5, 16] * 2)])
+def test_tall_tiles_with_many_adapters(tokens, rank, ranks):
+    slots = cycle(tokens, *range(-1, 8))
+    assert_right(make_experts("cuda", slots, 320, 192, 24, rank=rank, num_slots=8, ranks=ranks))
+
+
 @pytest.mark.parametrize("missing", [["adapters13"], ["adapters2"], ["adapters13", "adapters2"]])
 def test_adapters_on_one_gemm_or_none(device, missing):
     assert_right(make_experts(device) | dict.fromkeys(missing))
@@ -65,7 +72,7 @@ def test_the_adapters_see_their_inputs_unquantised(device):
 @pytest.mark.parametrize("experts", [4, 128])
 def test_one_expert_gets_every_token(device, experts):
     tokens = 20 if device == "cpu" or experts == 128 else 3000
-    slots, sizes = cycle(tokens, 0, 1, -1, 2), {"hidden": 16, "inner": 8}
+    slots, sizes = cycle(tokens, 0, 1, -1, 2), {"hidden": 16, "inner": 8} if tokens == 20 else {"inner": 48}
     assert_right(make_experts(device, slots, experts=experts, topk_ids=[3, 3] * tokens, **sizes))
 
 

@@ -45,10 +45,17 @@ def take(rows: tl.tuple, upcoming: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def slot_and_rank(chunk: tl.tensor) -> tl.tuple:
+    """A chunk's slot and first rank."""
+    return chunk // _PER_SLOT, chunk % _PER_SLOT * CHUNK
+
+
+@triton.jit
 def spread(chunks: tl.tuple, COPIES: tl.constexpr) -> tl.tuple:
     """With the chunks side by side, each so many times: every column's slot and rank, and which are real."""
     column = tl.arange(0, len(chunks) * COPIES * CHUNK)
     chunk = tl.broadcast_to(chunks[0], column.shape)
     for i in tl.static_range(1, len(chunks)):
         chunk = tl.where(column // (COPIES * CHUNK) == i, chunks[i], chunk)
-    return chunk // _PER_SLOT, chunk % _PER_SLOT * CHUNK + column % CHUNK, chunk < NO_CHUNK
+    slot, first = slot_and_rank(chunk)
+    return slot, first + column % CHUNK, chunk < NO_CHUNK

@@ -17,7 +17,7 @@ from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.launch import launch, options_of
-from lora_ops.kernels.moe.chunks import CHUNK, NO_CHUNK, chunks_of, next_chunk, spread, take
+from lora_ops.kernels.moe.chunks import CHUNK, NO_CHUNK, chunks_of, next_chunk, slot_and_rank, spread, take
 from lora_ops.kernels.moe.tiles import Sorted, Tile, Tiles, load_entry, open_entry, open_tile
 from lora_ops.kernels.route.experts import Pairs
 from lora_ops.kernels.schedule import load_slot, tile_and_column
@@ -27,6 +27,7 @@ from lora_ops.ops.expert_layer import Projection
 from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.configs import Config, Target
 
+_TALLEST_WITHOUT_WGMMA = 32
 _WHOLE = 1 << 30  # as the side of a block of scales
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 _OAI_ALPHA, _OAI_LIMIT = tl.constexpr(activations.OAI_ALPHA), tl.constexpr(activations.OAI_LIMIT)
@@ -54,8 +55,8 @@ class Form(NamedTuple):
     is_interleaved: tl.constexpr  # they alternate
     reads_places: tl.constexpr  # x is what w13's GEMM wrote
     is_swapped: tl.constexpr  # the weight takes the tall side of the MMA, so a few rows waste none of it
+    is_tall: tl.constexpr  # arithmetic bounds it, and not memory
     has_halves: tl.constexpr  # a tile that is at most half full takes a loop of half the height
-    waits_first: tl.constexpr  # for the shrink, so that hidden too arrives during the base GEMM
 
 
 @triton.jit
@@ -87,6 +88,7 @@ def _base(
     tile: Tile,
     block: tl.tensor,
     pairs: tl.tensor,
+    depth: tl.tensor,
     form: Form,
     config: KernelConfig,
 ) -> tl.tensor:
@@ -120,7 +122,7 @@ def _base(
     total = tl.zeros((row.shape[0], BLOCK_N), tl.float64 if IS_FLOAT32 else tl.float32)
     if form.is_swapped:
         total = total.T
-    for start in range(0, weight.in_features, BLOCK_K):
+    for start in range(0, depth, BLOCK_K):
         x_mask, mask = tile.is_row[:, None], is_column[None, :]
         if weight.in_features % BLOCK_K != 0:
             is_input = k < weight.in_features - start
@@ -177,16 +179,71 @@ def _base(
 
 
 @triton.jit
-def _load_b(b: LoraA, chunks: tl.tuple, expert: tl.tensor, columns: tl.tuple) -> tl.tensor:
-    """[the chunks' ranks, columns]. B's slices come as A's do, so `in_features` is their R."""
-    n, is_column, is_up, unit = columns
+def _columns_of_b(b: LoraA, expert: tl.tensor, columns: tl.tuple) -> tl.tuple:
+    """Each column's first rank in slot 0, and its strides by slot and by rank."""
+    n, _is_column, is_up, unit = columns
     s = is_up if len(b.pointers) == 2 else tl.zeros_like(n)
     starts, rank_stride = rows_of_a(b, (0, expert), s, unit if len(b.pointers) == 2 else n)
+    return starts, slice_stride(b, s, 0), rank_stride
+
+
+@triton.jit
+def _load_b(b: LoraA, chunks: tl.tuple, expert: tl.tensor, columns: tl.tuple) -> tl.tensor:
+    """[the chunks' ranks, columns]. B's slices come as A's do, so `in_features` is their R."""
+    starts, slot_stride, rank_stride = _columns_of_b(b, expert, columns)
     slot, r, is_chunk = spread(chunks, 1)
-    pointers = (
-        starts[None, :] + slot[:, None] * slice_stride(b, s, 0)[None, :] + r[:, None] * rank_stride[None, :]
-    )
-    return tl.load(pointers, mask=(is_chunk & (r < b.in_features))[:, None] & is_column[None, :], other=0.0)
+    pointers = starts[None, :] + slot[:, None] * slot_stride[None, :] + r[:, None] * rank_stride[None, :]
+    return tl.load(pointers, mask=(is_chunk & (r < b.in_features))[:, None] & columns[1][None, :], other=0.0)
+
+
+@triton.jit
+def _prefetch_b(
+    b: LoraA, rows: tl.tuple, chunk: tl.tensor, expert: tl.tensor, columns: tl.tuple, HINTS: tl.constexpr
+) -> tl.tensor:
+    """Counts the chunks from this one on, and asks the L2 cache for their B."""
+    starts, slot_stride, rank_stride = _columns_of_b(b, expert, columns)
+    count = 0
+    while chunk < NO_CHUNK:
+        if HINTS:
+            slot, r = slot_and_rank(chunk)
+            tl.inline_asm_elementwise(
+                "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+                "=r,l,r", [starts + slot * slot_stride + r * rank_stride, columns[1].to(tl.int32)],
+                tl.int32, is_pure=False, pack=1,
+            )  # fmt: skip
+        chunk = next_chunk(rows, chunk)
+        count += 1
+    return count
+
+
+@triton.jit
+def _add_chunks(
+    total: tl.tensor,
+    hidden: tl.tensor,
+    b: LoraA,
+    routing: Routing,
+    tile: Tile,
+    rows: tl.tuple,
+    count: tl.tensor,
+    columns: tl.tuple,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Each chunk's product is taken apart and added to its own rows alone, so no NaN crosses over."""
+    chunk = tl.full((), -1, tl.int32)
+    for _ in tl.range(count, num_stages=STAGES):
+        chunk = next_chunk(rows, chunk)
+        b_tile = _load_b(b, (chunk,), tile.expert, columns)
+        hidden_tiles = _load_hidden(hidden, b, (chunk,), tile.pair, rows[0])
+        slot, first = slot_and_rank(chunk)
+        if routing.ranks is not None:
+            is_rank = first + tl.arange(0, CHUNK) < load_slot(routing, slot, slot >= 0, b.in_features)[1]
+            b_tile = tl.where(is_rank[:, None], b_tile, tl.zeros_like(b_tile))
+        for s in tl.static_range(len(hidden_tiles)):
+            is_own = (rows[0] == slot)[:, None]
+            if len(hidden_tiles) == 2:
+                is_own &= columns[2][None, :] == s
+            total = tl.where(is_own, total + tl.dot(hidden_tiles[s], b_tile, input_precision="ieee"), total)
+    return total
 
 
 @triton.jit
@@ -272,6 +329,7 @@ def _compute_tile(
     block: tl.tensor,
     pairs: tl.tensor,
     num_slots: tl.tensor,
+    depth: tl.tensor,
     y: tl.tensor,
     x: Matrix,
     x_tiles: tl.tensor_descriptor,
@@ -285,21 +343,24 @@ def _compute_tile(
     PDL: tl.constexpr,
 ) -> None:
     if hidden is not None:
-        # The first step's B arrives during the base GEMM.
         columns = _columns(block, weight, form, config.block_size_n)
         rows = chunks_of(routing, tile.slot, num_slots, b.in_features)
+    if hidden is not None and not form.is_tall:
+        count = _prefetch_b(b, rows, next_chunk(rows, -1), tile.expert, columns, PDL)
+    elif hidden is not None:
+        # The first step's operands arrive during the base GEMM.
         chunks, upcoming = take(rows, next_chunk(rows, -1), config.split)
         b_tile = _load_b(b, chunks, tile.expert, columns)
-        if form.waits_first:
-            if PDL:
-                gdc_wait()
-            hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
-    total = _base(x, x_tiles, weight, weight_tiles, tile, block, pairs, form, config)
-    if hidden is not None:
-        if not form.waits_first:
-            if PDL:
-                gdc_wait()
-            hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
+        if PDL:
+            _prefetch_b(b, rows, upcoming, tile.expert, columns, True)
+            gdc_wait()
+        hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
+    total = _base(x, x_tiles, weight, weight_tiles, tile, block, pairs, depth, form, config)
+    if hidden is not None and not form.is_tall:
+        if PDL:
+            gdc_wait()
+        total = _add_chunks(total, hidden, b, routing, tile, rows, count, columns, config.split + 1)
+    elif hidden is not None:
         while chunks[0] < NO_CHUNK:
             total = _expand_step(
                 total, hidden_tiles, b_tile, chunks, routing, rows[0], columns[2], b.in_features
@@ -320,13 +381,14 @@ def _compute_tile(
     )
 
 
-@triton.jit(do_not_specialize=["pairs", "num_slots", "tile_count"])
+@triton.jit(do_not_specialize=["pairs", "num_slots", "tile_count", "depth"])
 def moe_gemm_kernel(
     given: Pairs,
     tiles: Tiles,
     pairs: tl.tensor,
     num_slots: tl.tensor,
     tile_count: tl.tensor,
+    depth: tl.tensor,
     y: tl.tensor,
     x: Matrix,
     x_tiles: tl.tensor_descriptor,
@@ -340,7 +402,7 @@ def moe_gemm_kernel(
     config: KernelConfig,
     PDL: tl.constexpr,
 ) -> None:
-    """y is contiguous. `split` is how many chunks of B a step takes."""
+    """y is contiguous, and `depth` is K. `split` is how many chunks of B are loaded at a time."""
     HEIGHT: tl.constexpr = config.block_size_m
     BLOCKS: tl.constexpr = (weight.out_features + config.block_size_n - 1) // config.block_size_n
     if PDL:
@@ -352,8 +414,8 @@ def moe_gemm_kernel(
         entry = load_entry(tiles, pairs, number, HEIGHT)
         if entry[1] > 0 and entry[1] <= HEIGHT // 2:
             _compute_tile(
-                open_entry(tiles, pairs, entry, HEIGHT // 2), block, pairs, num_slots, y, x, x_half_tiles,
-                weight, weight_tiles, hidden, b, routing, form, config, PDL,
+                open_entry(tiles, pairs, entry, HEIGHT // 2), block, pairs, num_slots, depth, y, x,
+                x_half_tiles, weight, weight_tiles, hidden, b, routing, form, config, PDL,
             )  # fmt: skip
             return
         tile = open_entry(tiles, pairs, entry, HEIGHT)
@@ -361,20 +423,13 @@ def moe_gemm_kernel(
         tile = open_tile(given, tiles, pairs, number, HEIGHT)
     if tile.count > 0:
         _compute_tile(
-            tile, block, pairs, num_slots, y, x, x_tiles, weight, weight_tiles, hidden, b, routing, form,
-            config, PDL,
+            tile, block, pairs, num_slots, depth, y, x, x_tiles, weight, weight_tiles, hidden, b, routing,
+            form, config, PDL,
         )  # fmt: skip
     elif PDL:
         # Later work waits only for this launch, so even with no tile it must outlast the shrink.
         if tl.program_id(0) == 0:
             gdc_wait()
-
-
-SWITCHES = {"swap": None, "tma": None, "x_tma": None, "halves": None, "waits_first": None}
-
-
-def _switch(name: str, usual: bool) -> bool:
-    return usual if SWITCHES[name] is None else bool(SWITCHES[name])
 
 
 def _weight(projection: Projection, x_scale: Tensor | None, transposed: bool) -> Weight:
@@ -403,6 +458,21 @@ def _weight_tiles(weight: Tensor, is_split: bool, config: Config) -> TensorDescr
     return TensorDescriptor.from_tensor(weight, [1, n, k])
 
 
+def _is_pipelined(x: Tensor, weight: Tensor, config: Config) -> bool:
+    """Whether both operands of the base GEMM go through a ring of stages.
+
+    If one stays at a fixed place in shared memory and the expand takes that place over, ptxas 12.8 can build
+    the expand's descriptor for Hopper's MMA from a register that was never set. A loop whose length is
+    known can be unrolled to the same effect, which is why `depth` is no constant.
+    """
+    matrix = weight[0] if weight.stride(2) == 1 else weight[0].T
+    sizes = weight.stride(0), x.shape[1], matrix.shape[1]
+    is_whole = all(size * x.itemsize % 16 == 0 for size in sizes) and x.stride(0) % 16 == 0
+    return (
+        config.num_stages > 1 and weight.dtype == x.dtype and is_whole and suits_tma(x) and suits_tma(matrix)
+    )
+
+
 def launch_gemm(
     y: Tensor,
     x: Tensor,
@@ -417,19 +487,21 @@ def launch_gemm(
     transposed: bool = False,
 ) -> None:
     """With `hidden`, it must come right behind the shrink that writes it."""
+    if hidden is not None and target.has_wgmma and not _is_pipelined(x, projection.weight, config):
+        config = config._replace(block_size_m=min(config.block_size_m, _TALLEST_WITHOUT_WGMMA))
     weight, height, is_sorted = _weight(projection, x_scale, transposed), config.block_size_m, order.is_sorted
     is_interleaved = activation == "swiglu_oai"
     is_split = activation not in ("", "relu2") and not is_interleaved
-    has_halves = _switch("halves", True) and height == 128 and is_sorted
-    waits_first = _switch("waits_first", height == 128)
+    is_tall = height > 64
+    has_halves = is_tall and is_sorted
     is_native = target.has_tma and x.itemsize <= 2 and weight.pointer.dtype == x.dtype
-    is_swapped = is_native and height < 64 <= config.block_size_n and _switch("swap", x.itemsize == 1)
-    flags = is_split, is_interleaved, projection.is_w2, is_swapped, has_halves, waits_first
+    is_swapped = is_native and x.itemsize == 1 and height < 64 <= config.block_size_n
+    flags = is_split, is_interleaved, projection.is_w2, is_swapped, is_tall, has_halves
     form = Form(*map(constant, (activation, *flags)))
     weight_tiles = x_tiles = x_half_tiles = None
-    if is_native and _switch("tma", height >= 64):
+    if is_native and height >= 64:
         weight_tiles = _weight_tiles(weight.pointer, is_split, config)
-    if weight_tiles and projection.is_w2 and is_sorted and suits_tma(x) and _switch("x_tma", height == 128):
+    if weight_tiles and projection.is_w2 and is_sorted and suits_tma(x):
         x_tiles = TensorDescriptor.from_tensor(x, [height, config.block_size_k])
         x_half_tiles = (
             TensorDescriptor.from_tensor(x, [height // 2, config.block_size_k]) if has_halves else None
@@ -438,7 +510,7 @@ def launch_gemm(
     is_first = not (is_sorted or projection.is_w2) and hidden is None and x_scale is None
     launch(
         moe_gemm_kernel, tile_count * cdiv(weight.out_features.value, config.block_size_n), *order,
-        tile_count, y, bundles.matrix(x, order.pairs), x_tiles, x_half_tiles, weight, weight_tiles, hidden,
-        None if hidden is None else bundles.lora_a(projection.b), routing, form,
+        tile_count, weight.in_features.value, y, bundles.matrix(x, order.pairs), x_tiles, x_half_tiles,
+        weight, weight_tiles, hidden, None if hidden is None else bundles.lora_a(projection.b), routing, form,
         bundles.kernel_config(config), pdl, **options_of(config, starts_early=pdl and not is_first),
     )  # fmt: skip

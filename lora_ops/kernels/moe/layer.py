@@ -23,21 +23,20 @@ from lora_ops.tuning.expert_heuristics import quantizes_x
 
 
 def project(
-    x: Tensor, projection: Projection, layer: ExpertLayer, order: Sorted, plan: Plan, target: Target
+    x: Tensor, projection: Projection, activation: str, order: Sorted, plan: Plan, target: Target
 ) -> Tensor:
     """w13's result has a row for each place in the order, and w2's one for each pair."""
-    _, out_features, in_features = layer.down.weight.shape
-    y = x.new_empty((order.pairs, out_features if projection.is_w2 else in_features))
+    y = x.new_empty((order.pairs, projection.weight.shape[1] // (1 if activation in ("", "relu2") else 2)))
     codes, x_scale, hidden, routing, pdl = x, None, None, None, target.has_dependent_launch
     if not y.numel():
         return y
     if projection.scale is not None and quantizes_x(x.itemsize, target) and x.numel():
-        codes, x_scale = quantized(x, projection.quantization() == "fp8_block", pdl)
+        starts_early = pdl and (projection.is_w2 or order.is_sorted)
+        codes, x_scale = quantized(x, projection.quantization() == "fp8_block", pdl, starts_early)
     if projection.a and x.numel():
         slots_only = Batch(order.given.slots, 0, None, 0, 0, 1, projection.scaling, projection.ranks, None)
         routing = bundles.routing(slots_only)
         hidden = launch_shrink(x, projection, order, routing, plan.shrink, pdl)
-    activation = "" if projection.is_w2 else layer.activation
     launch_gemm(y, codes, projection, order, plan.own, target, activation, x_scale, hidden, routing)
     return y
 
@@ -45,8 +44,8 @@ def project(
 def run_plans(plans: Sequence[Plan], layer: ExpertLayer, target: Target) -> Tensor:
     """With a plan for each projection, on the current device."""
     order, y = sort(layer.assignment, target.has_dependent_launch), layer.x.new_empty(layer.x.shape)
-    inner = project(layer.x, layer.gate_up, layer, order, plans[0], target)
-    outputs = project(inner, layer.down, layer, order, plans[1], target)
+    inner = project(layer.x, layer.gate_up, layer.activation, order, plans[0], target)
+    outputs = project(inner, layer.down, "", order, plans[1], target)
     launch_combine(y, outputs, layer.topk_weights, order, target.has_dependent_launch)
     return y
 

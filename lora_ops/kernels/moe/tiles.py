@@ -37,7 +37,7 @@ from lora_ops.ops.expert_layer import Assignment
 from lora_ops.tuning.arithmetic import power_of_two
 
 MOST_UNSORTED = 128
-SORT_WARPS = 0
+_MOST_RANKED = tl.constexpr(256)  # at once, for each is compared with all
 _COUNT_BITS, _COUNT_MASK = tl.constexpr(layout.COUNT_BITS), tl.constexpr((1 << layout.COUNT_BITS) - 1)
 
 
@@ -71,6 +71,13 @@ class Sorted(NamedTuple):
     @property
     def is_sorted(self) -> bool:
         return self.tiles.words is not None
+
+    def pairs_by_place(self) -> torch.Tensor:
+        """If every pair has an expert."""
+        words = self.tiles.words
+        return (
+            torch.arange(self.pairs, device=self.given.slots.device) if words is None else words[: self.pairs]
+        )
 
     def tile_count(self, height: int) -> int:
         return min(self.pairs, self.pairs // height + self.tiles.experts.value)
@@ -125,16 +132,18 @@ def sort_by_expert_kernel(
             tl.store(entries, place, mask=tile < end)
             tl.store(entries + 1, count + (expert << _COUNT_BITS), mask=tile < end)
 
+    STEP: tl.constexpr = min(THREADS, _MOST_RANKED)
+    index = tl.arange(0, STEP)
     totals = tl.zeros((BINS,), tl.int32)
-    for first in range(start, stop, THREADS):
-        is_pair = first + thread < stop
-        pair = tl.load(members + first + thread, mask=is_pair, other=0)
+    for first in range(start, stop, STEP):
+        is_pair = first + index < stop
+        pair = tl.load(members + first + index, mask=is_pair, other=0)
         slot = load_slots(given.slots, given.slots_stride, pair // given.top_k, is_pair, num_slots)
         totals += tl.histogram(slot, BINS, mask=is_pair)
     places = start + tl.cumsum(totals, 0) - totals
-    for first in range(start, stop, THREADS):
-        is_pair = first + thread < stop
-        pair = tl.load(members + first + thread, mask=is_pair, other=0)
+    for first in range(start, stop, STEP):
+        is_pair = first + index < stop
+        pair = tl.load(members + first + index, mask=is_pair, other=0)
         slot = load_slots(given.slots, given.slots_stride, pair // given.top_k, is_pair, num_slots)
         place = index_in_slot(slot, places)
         tl.store(tiles.words + place, pair, mask=is_pair)
@@ -155,7 +164,7 @@ def sort(assignment: Assignment, pdl: bool) -> Sorted:
     length = 3 * pairs + len(heights) * layout.ENTRY_WORDS * min(pairs, pairs // heights[0] + experts)
     words = slots.new_empty(length, dtype=torch.int32)
     result = Sorted(given, Tiles(words, *map(constant, (experts, map_size, 0))), pairs, num_slots)
-    warps = SORT_WARPS or power_of_two(block // 1024, 2, 8)
+    warps = power_of_two(block // 1024, 2, 8)
     launch(
         sort_by_expert_kernel, experts, *result, bins_for(num_slots), 32 * warps,
         power_of_two(block // (128 * warps), 1, 8), pdl, num_warps=warps,

@@ -57,8 +57,6 @@ def test_only_the_first_dora_or_replaced_module_compiles(family, device, tmp_pat
     model = copy.deepcopy(base).to(device)
     pool, expected = lora_ops.attach(model, num_slots=2, max_rank=8), {None: logits(base, ids)}
     options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
-    if device == "cuda" and family == "qwen3_moe":
-        model.set_experts_implementation("batched_mm")  # the other cannot be captured in float32
     compiled = torch.compile(model, fullgraph=True, **options)
 
     def check(names):

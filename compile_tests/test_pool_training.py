@@ -34,7 +34,6 @@ def test_one_graph_trains_every_assignment(family, in_mlp, device):
         mlp.forward = functools.partial(checkpoint, mlp.forward, use_reentrant=False)
     else:
         model.train().gradient_checkpointing_enable()
-        model.set_experts_implementation("batched_mm")
     routings = []
 
     def count_routings(module, _):

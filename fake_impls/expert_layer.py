@@ -100,7 +100,9 @@ def _expert_gemm(
     expert_map: Tensor | None,
     transposed: bool,
 ) -> Tensor:
-    """result[t, j] = weight[e] @ x[t, j] + bias[e], or zero with no expert. For `moe`'s gradients.
+    """result[t, j] = weight[e] @ x[t, j] + bias[e], or zero with no expert.
+
+    It serves `moe`'s gradients, and the pool's experts whose activation `moe` lacks.
 
     x: [T, top_k, K], or [T, K]. weight: [E, N, K], or [E, K, N] if `transposed`. x is never quantised.
     Returns [T, top_k, N].

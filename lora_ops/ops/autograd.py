@@ -194,6 +194,7 @@ _FORMULAS = {
     "shrink_embedding": Formula(_save_shrink, _shrink_backward),
     "_expanded": Formula(_save_expand, _expand_backward),
     "moe": Formula(expert_gradients.save, expert_gradients.backward),
+    "_expert_gemm": Formula(expert_gradients.save_gemm, expert_gradients.gemm_backward),
 }
 
 

@@ -33,8 +33,7 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs:
 
 
 def backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
-    if torch.is_grad_enabled():
-        raise NotImplementedError("lora-ops has no second derivatives: leave out create_graph=True")
+    _refuse_graph()
     # The dispatcher drops trailing defaults.
     needs = (*ctx.needs_input_grad, False, False, False)
     with without_autocast(d_y.device):
@@ -100,9 +99,7 @@ def _gradients(
 
     d_w13 = d_w2 = d_bias13 = d_bias2 = None
     if needs_w13 or needs_w2 or needs_bias13 or needs_bias2:
-        steps = Traced(
-            _ops.route_moe.default(torch.zeros_like(slots), topk_ids, 1, experts, expert_map), None, None
-        )
+        steps = _by_expert_alone(topk_ids, experts, expert_map)
         d_pairs, ones = (d_y[:, None] * weights).to(dtype), d_z.new_ones((*topk_ids.shape, 1))
         d_w13 = _by_expert(steps, d_z, x, experts) if needs_w13 else None
         d_w2 = _by_expert(steps, d_pairs, inner, experts) if needs_w2 else None
@@ -126,6 +123,45 @@ def _of_b(
         steps.weight_gradient(own, part.to(own.dtype), [matrix.mT], True)[0] if need else None
         for need, own, part, matrix in zip(needs, d_y, hidden.split(1), b, strict=True)
     ]
+
+
+def save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, scale, topk_ids, expert_map, ctx.transposed = inputs
+    ctx.x_dim = x.dim()
+    ctx.save_for_backward(x if weight.requires_grad else None, weight, scale, topk_ids, expert_map)
+
+
+def gemm_backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+    """For one GEMM alone, around an activation that `moe` lacks."""
+    _refuse_graph()
+    x, weight, scale, topk_ids, expert_map = ctx.saved_tensors
+    (needs_x, needs_weight, needs_bias, *_), experts = ctx.needs_input_grad, weight.shape[0]
+    d_x = d_weight = d_bias = None
+    with without_autocast(d_y.device):
+        if needs_x:
+            d_x = _ops._expert_gemm.default(
+                d_y, weight, None, scale, topk_ids, expert_map, not ctx.transposed
+            )
+            d_x = d_x if ctx.x_dim == 3 else d_x.sum(1)
+        if needs_weight or needs_bias:
+            steps = _by_expert_alone(topk_ids, experts, expert_map)
+        if needs_weight:
+            d_weight = _by_expert(steps, d_y, x, experts)
+            d_weight = d_weight.mT if ctx.transposed else d_weight
+        if needs_bias:
+            d_bias = _by_expert(steps, d_y.new_ones((*topk_ids.shape, 1)), d_y, experts)[:, 0]
+    return d_x, d_weight, d_bias, None, None, None, None
+
+
+def _refuse_graph() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("lora-ops has no second derivatives: leave out create_graph=True")
+
+
+def _by_expert_alone(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Traced:
+    """With every token in one slot."""
+    slots = topk_ids.new_zeros(topk_ids.shape[0])
+    return Traced(_ops.route_moe.default(slots, topk_ids, 1, experts, expert_map), None, None)
 
 
 def _by_expert(steps: Traced, left: Tensor, right: Tensor, experts: int) -> Tensor:

@@ -61,7 +61,8 @@ def _agree(update: Update, other: Tensor) -> bool:
 
 def _updates(layer: Layer, values: Values) -> Iterator[Update]:
     module = layer.module
-    if isinstance(layer, OwnForward) or layer.has_foreign_forward:
+    is_quantised = isinstance(layer, OwnForward) or (isinstance(layer, Experts) and layer.is_quantised)
+    if is_quantised or layer.has_foreign_forward:
         raise ValueError(f"{layer.path} is quantised or has a forward of its own: merge into the plain model")
     if isinstance(layer, Experts):
         for name, lora in layer.weights.items():

@@ -14,7 +14,7 @@ from fake_impls import checks
 from lora_ops.pool.layers import fp8, parents
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.embedding import Embedding
-from lora_ops.pool.layers.experts import DOWN, Experts, first_weight
+from lora_ops.pool.layers.experts import DOWN, Experts, first_weight, is_fp8, weight_scale
 from lora_ops.pool.layers.linear import Conv1D, Linear, OwnForward, Router
 from lora_ops.pool.layers.replaced import Replaced
 from lora_ops.pool.peft.patterns import Pattern, targets_budget
@@ -32,7 +32,8 @@ def layer_at(model: nn.Module, path: str, max_rank: int) -> Layer:
     kind, is_leaf = type(module).__name__, not any(module.children())
     if hasattr(module, "_apply_gate"):
         _check_experts(module)
-        return Experts(path, module, max_rank)
+        dtype = _activations_dtype(module, model) if is_fp8(module) else module.down_proj.dtype
+        return Experts(path, module, max_rank, dtype)
     if "experts" in path.split("."):
         raise Obstacle("only the fused experts of transformers are supported")
     if isinstance(module, nn.Embedding):
@@ -131,8 +132,13 @@ def _check_embedding(module: nn.Embedding, path: str) -> None:
 def _check_experts(module: Any) -> None:
     if not all(hasattr(module, name) for name in (first_weight(module), DOWN, "is_transposed", "has_bias")):
         raise Obstacle(f"{type(module).__name__} does not hold its experts in the usual way")
-    for weight in (getattr(module, first_weight(module)), module.down_proj):
-        _check_weight(weight)
+    for name in (first_weight(module), DOWN):
+        if not is_fp8(module):
+            _check_weight(getattr(module, name))
+            continue
+        _check_present(getattr(module, name))
+        if weight_scale(module, name) is None:
+            raise Obstacle("FP8 experts need dynamic activations, and scales by tensor or by 128 x 128 block")
     if getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False):
         raise Obstacle("experts with a norm of their own, or spread over processes, are not supported")
     if len(module.down_proj) > checks.MAX_EXPERTS:

@@ -1,11 +1,14 @@
 """Adapters on routers and experts, in each layout that PEFT has saved."""
 
+import copy
 import json
 import shutil
 
 import pytest
 import torch
 
+import lora_ops
+from lora_ops.pool.layers.targets import layer_at
 from tests.pool.models import (
     CONFIG,
     WEIGHTS,
@@ -53,6 +56,112 @@ def test_matches_peft(tmp_path, family, router):
         dict(use_dora=True),
     )
     assert_mix_matches_peft(base, folders)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "activation"),
+    [
+        ("qwen3_moe", {}, "silu"),
+        ("qwen3_moe", {"hidden_act": "gelu"}, "gelu"),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, "gelu_tanh"),
+        ("qwen3_moe", {"hidden_act": "gelu_new"}, "gelu_tanh"),
+        ("qwen3_moe", {"hidden_act": "gelu_10"}, None),
+        ("qwen3_moe", {"hidden_act": "quick_gelu"}, None),
+        ("qwen3_moe", {"hidden_act": "prelu"}, None),
+        ("gpt_oss", {}, "swiglu_oai"),
+    ],
+)
+def test_the_activation_is_known_by_its_values(family, fields, activation):
+    assert layer_at(tiny(family, **fields), "model.layers.0.mlp.experts", 4).activation == activation
+
+
+def experts_of(kind):
+    """transformers' own modules, in float32 but for FP8 weights."""
+    from transformers.integrations.finegrained_fp8 import FP8Experts
+    from transformers.integrations.moe import use_experts_implementation
+    from transformers.models.nemotron_h import NemotronHConfig, modeling_nemotron_h
+
+    if kind == "ungated":
+        config = NemotronHConfig(hidden_size=32, moe_intermediate_size=24, n_routed_experts=EXPERTS)
+        module = modeling_nemotron_h.NemotronHExperts(config)
+    elif kind == "own limit":
+        module = tiny("gpt_oss").model.layers[0].mlp.experts
+        module.limit = 0.5
+    else:
+        config = tiny("qwen3_moe").config
+        config.update({"hidden_size": 144, "moe_intermediate_size": 128})
+        blocks, limit = None if "tensor" in kind else (128, 128), 0.5 if "limit" in kind else None
+        module = use_experts_implementation(
+            type("FP8Experts", (FP8Experts,), {"__module__": FP8Experts.__module__})
+        )
+        module = module(config, blocks, swiglu_limit=limit)
+    module.config._experts_implementation = "eager"
+    for name, parameter in module.named_parameters():
+        parameter.data.copy_(
+            torch.randn(parameter.shape).abs() if "scale" in name else torch.randn(parameter.shape) / 6
+        )
+    return module
+
+
+def merged(module, pool):
+    """A twin of the experts whose plain weights hold the adapter's delta, with its history."""
+    twin, own = copy.deepcopy(module), dict(pool.named_parameters("a"))
+    for name in ("gate_up_proj", "up_proj", "down_proj"):
+        if (weight := getattr(twin, name, None)) is not None:
+            if weight.dtype == torch.float8_e4m3fn:
+                scale, sizes = getattr(twin, f"{name}_scale_inv").detach(), weight.shape[1:]
+                sides = twin.block_size or (sizes[0] // scale.shape[1], sizes[1])
+                scale = scale.repeat_interleave(sides[0], 1).repeat_interleave(sides[1], 2)
+                weight = weight.detach().float() * scale[:, : sizes[0], : sizes[1]]
+            a, b = (
+                next(t for key, t in own.items() if f".{name}" in key and part in key)
+                for part in ("lora_A", "lora_B")
+            )
+            del twin._parameters[name]
+            setattr(twin, name, weight + 2 * ((b @ a).mT if twin.is_transposed else b @ a))
+    return twin
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation"),
+    [("ungated", "relu2"), ("own limit", None), ("fp8", "silu"), ("fp8 tensor", "silu"), ("fp8 limit", None)],
+)
+def test_other_experts_match_their_own_forward_with_gradients(kind, activation):
+    module = experts_of(kind)
+    model = torch.nn.ModuleDict({"experts": copy.deepcopy(module)})
+    assert layer_at(model, "experts", 4).activation == activation
+    pool = lora_ops.attach(model, 1, 4)
+    pool.create("a", rank=4, alpha=8)
+    parameters = [parameter for _, parameter in pool.named_parameters("a")]
+    for parameter in parameters:
+        parameter.data.normal_(std=0.1)
+    twin, ids = merged(module, pool), torch.rand(5, EXPERTS).topk(2).indices
+    x = torch.randn(5, layer_at(torch.nn.ModuleDict({"e": module}), "e", 4).weights["down_proj"].out_features)
+    weights = torch.rand(5, 2).requires_grad_()
+    base = [] if "fp8" in kind else [(model.experts.down_proj, twin.down_proj)]
+    expected = twin(x.requires_grad_(), ids, weights)
+    wanted = torch.autograd.grad(
+        expected.square().sum(), [x, weights, *parameters, *(own for _, own in base)]
+    )
+    with pool.use("a"):
+        y = model.experts(x, ids, weights)
+        y.square().sum().backward()
+        with torch.no_grad():
+            torch.testing.assert_close(model.experts(x, ids, weights), expected, rtol=1e-4, atol=1e-3)
+    for found, own in zip([x, weights, *parameters, *(own for own, _ in base)], wanted, strict=True):
+        assert (found.grad - own).norm() < 1e-4 * own.norm()
+
+
+def test_fp8_experts_refuse_static_activations_and_a_merge():
+    model = torch.nn.ModuleDict({"experts": experts_of("fp8")})
+    model.experts.activation_scheme = "static"
+    with pytest.raises(ValueError, match="FP8 experts need dynamic activations"):
+        lora_ops.attach(model, 1, 4, targets=["experts"])
+    model.experts.activation_scheme = "dynamic"
+    pool = lora_ops.attach(model, 1, 4)
+    pool.create("a", rank=4)
+    with pytest.raises(ValueError, match="experts is quantised"):
+        pool.merge("a")
 
 
 def test_square_experts_are_told_apart_by_the_config(tmp_path):

@@ -24,7 +24,7 @@ def _check_linear(
 ) -> None:
     require_tensors(x=x, weight=weight, routing=routing)
     require_optional("bias", bias)
-    if sharding.kind == "experts":
+    if sharding.kind not in ("columns", "rows"):
         raise ValueError("shard must come from shard_columns() or shard_rows(), got one of experts")
     checks.activations("x", x)
     check_shard(adapters, sharding, x)
@@ -37,7 +37,7 @@ def _check_linear(
         check_operand("bias", bias, "this process's [N] from shard_base()", (out_features,), x)
 
 
-def _with_summed_gradients(adapters: Adapters, sharding: Sharding) -> Adapters:
+def with_summed_gradients(adapters: Adapters, sharding: Sharding) -> Adapters:
     a, b, scaling, ranks = adapters
     a = [copied(matrix, sharding.group, n) for matrix, n in zip(a, sharding.a_copies, strict=True)]
     b = [copied(matrix, sharding.group, n) for matrix, n in zip(b, sharding.b_copies, strict=True)]
@@ -108,7 +108,7 @@ def linear(x: Tensor, weight: Tensor, shard: Shard, routing: Tensor, bias: Tenso
     sharding = require_shard("shard", shard)
     _check_linear(x, weight, shard.adapters, routing, bias, sharding)
     layer = _column_parallel if sharding.kind == "columns" else _row_parallel
-    return layer(x, weight, _with_summed_gradients(shard.adapters, sharding), routing, bias, sharding)
+    return layer(x, weight, with_summed_gradients(shard.adapters, sharding), routing, bias, sharding)
 
 
 def gather(y: Tensor, shard: Shard) -> Tensor:
@@ -169,7 +169,7 @@ def sum_experts(
         check_shard(shards[index].adapters, sharding, x)
     x, topk_weights = copied(x, group, group.size), copied(topk_weights, group, group.size)
     adapters = [
-        _with_summed_gradients(shard.adapters, sharding)
+        with_summed_gradients(shard.adapters, sharding)
         for shard, sharding in zip(shards, shardings, strict=True)
     ]
     part = block(x, topk_weights, *adapters)

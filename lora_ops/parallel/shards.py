@@ -17,11 +17,14 @@ from lora_ops.parallel.collectives import Group, group_of, joined
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+# The last two have experts: each process has some of them, or a part of the inner size of each.
+Kind = Literal["columns", "rows", "experts", "inner"]
+
 
 class Sharding(NamedTuple):
     """How a layer was sharded. The sizes are the full layer's."""
 
-    kind: Literal["columns", "rows", "experts"]
+    kind: Kind
     group: Group
     fully_sharded: bool
     in_features: int
@@ -36,6 +39,7 @@ class Sharding(NamedTuple):
     a_shapes: tuple[tuple[int, ...], ...]
     b_shapes: tuple[tuple[int, ...], ...]
     experts: int = 0
+    b_runs: int = 1  # 2 where one slice of B holds gate and up, which are each sharded
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +62,7 @@ class Shard:
     _sharding: Sharding
 
 
-def _own(part: Tensor, full: Tensor) -> Tensor:
+def own_copy(part: Tensor, full: Tensor) -> Tensor:
     """A leaf with memory of its own, so that the full tensor can be freed and an optimiser takes the part."""
     part = part.detach().clone(memory_format=torch.contiguous_format)
     if isinstance(full, torch.nn.Parameter):
@@ -66,9 +70,13 @@ def _own(part: Tensor, full: Tensor) -> Tensor:
     return part.requires_grad_(full.requires_grad)
 
 
-def _part(tensor: Tensor, dim: int, group: Group, copies: int = 1) -> Tensor:
-    """This process's view, where each run of `copies` processes has the same one."""
-    return tensor.tensor_split(group.size // copies, dim)[group.process // copies]
+def part_of(tensor: Tensor, dim: int, group: Group, copies: int = 1, runs: int = 1) -> Tensor:
+    """This process's part of each of so many runs. Each `copies` neighbours have the same one."""
+    parts = [
+        run.tensor_split(group.size // copies, dim)[group.process // copies]
+        for run in tensor.tensor_split(runs, dim)
+    ]
+    return parts[0] if runs == 1 else torch.cat(parts, dim)
 
 
 def _check_full(adapters: Adapters, has_experts: bool) -> None:
@@ -80,7 +88,7 @@ def _check_full(adapters: Adapters, has_experts: bool) -> None:
     checks.per_slot(scaling, ranks, num_slots, a[0].device)
 
 
-def _check_divides(name: str, size: int, group: Group, advice: str = "") -> None:
+def check_divides(name: str, size: int, group: Group, advice: str = "") -> None:
     if size % group.size:
         raise ValueError(f"{name} must be a multiple of the {group.size} processes, got {size}{advice}")
 
@@ -90,14 +98,14 @@ def _copies_of_rank(adapters: Adapters, fully_sharded: bool, group: Group) -> li
     require("fully_sharded", fully_sharded, bool, "a bool")
     if fully_sharded:
         advice = ": pad A and B, and give the true ranks in `ranks`"
-        _check_divides("the rank R of fully sharded adapters", adapters.a[0].shape[-2], group, advice)
+        check_divides("the rank R of fully sharded adapters", adapters.a[0].shape[-2], group, advice)
     return [1 if fully_sharded else group.size] * len(adapters.a)
 
 
 def _copies_of_heads(b: Sequence[Tensor], heads: Sequence[int] | None, group: Group) -> list[int]:
     if heads is None:
         for index, matrix in enumerate(b):
-            _check_divides(f"the out_features N_s of b[{index}]", matrix.shape[-2], group)
+            check_divides(f"the out_features N_s of b[{index}]", matrix.shape[-2], group)
         return [1] * len(b)
     require("heads", heads, (list, tuple), "a list or tuple with an int for each slice, or None")
     if len(heads) != len(b):
@@ -115,8 +123,11 @@ def _copies_of_heads(b: Sequence[Tensor], heads: Sequence[int] | None, group: Gr
     return [max(group.size // int(count), 1) for count in heads]
 
 
-def _check_experts(adapters: Adapters, num_experts: int, group: Group) -> None:
-    """The ops' limit is on a process's own experts. Every process refuses if any would have too many."""
+def own_experts(num_experts: int, group: Group, device: torch.device) -> tuple[Tensor, int]:
+    """This process's `expert_map`, and how many experts it has.
+
+    The ops' limit is on a process's own experts. Every process refuses if any would have too many.
+    """
     if num_experts < group.size:
         raise ValueError(f"num_experts must be at least the {group.size} processes, got {num_experts}")
     if num_experts > checks.MAX_EXPERTS * group.size:
@@ -124,6 +135,13 @@ def _check_experts(adapters: Adapters, num_experts: int, group: Group) -> None:
             f"num_experts must be at most {checks.MAX_EXPERTS} for each of the {group.size} processes, "
             f"got {num_experts}"
         )
+    expert_map = torch.full((num_experts,), -1, dtype=torch.int32, device=device)
+    local = part_of(expert_map, 0, group)
+    local.copy_(torch.arange(len(local)))
+    return expert_map, len(local)
+
+
+def _check_experts(adapters: Adapters, num_experts: int) -> None:
     for name, matrices in (("a", adapters.a), ("b", adapters.b)):
         for index, matrix in enumerate(matrices):
             if (count := matrix.shape[1]) not in (1, num_experts):
@@ -132,20 +150,24 @@ def _check_experts(adapters: Adapters, num_experts: int, group: Group) -> None:
                 )
 
 
-def _shard_adapters(
-    kind: Literal["columns", "rows", "experts"],
+def shard_adapters(
+    kind: Kind,
     full: Adapters,
     group: Group,
     fully_sharded: bool,
     a_split: tuple[int, list[int]],
     b_split: tuple[int, list[int]],
+    b_runs: int = 1,
 ) -> tuple[Adapters, Sharding]:
     """`a_split` and `b_split` are a dimension, and the number of copies of each slice."""
     a, b = (
-        [_own(_part(matrix, dim, group, n), matrix) for matrix, n in zip(matrices, copies, strict=True)]
-        for matrices, (dim, copies) in ((full.a, a_split), (full.b, b_split))
+        [
+            own_copy(part_of(matrix, dim, group, n, runs), matrix)
+            for matrix, n in zip(matrices, copies, strict=True)
+        ]
+        for matrices, (dim, copies), runs in ((full.a, a_split, 1), (full.b, b_split, b_runs))
     )
-    scaling, ranks = (None if tensor is None else _own(tensor, tensor) for tensor in full[2:])
+    scaling, ranks = (None if tensor is None else own_copy(tensor, tensor) for tensor in full[2:])
     sharding = Sharding(
         kind,
         group,
@@ -158,6 +180,7 @@ def _shard_adapters(
         b_copies=tuple(b_split[1]),
         a_shapes=tuple(tuple(matrix.shape[1:]) for matrix in a),
         b_shapes=tuple(tuple(matrix.shape[1:]) for matrix in b),
+        b_runs=b_runs,
     )
     return Adapters(a, b, scaling, ranks), sharding
 
@@ -182,7 +205,7 @@ def shard_columns(
     _check_full(adapters, has_experts=False)
     a_split = -2, _copies_of_rank(adapters, fully_sharded, members)
     b_split = -2, _copies_of_heads(adapters.b, heads, members)
-    own, sharding = _shard_adapters("columns", adapters, members, fully_sharded, a_split, b_split)
+    own, sharding = shard_adapters("columns", adapters, members, fully_sharded, a_split, b_split)
     return Shard(own, _sharding=sharding)
 
 
@@ -198,10 +221,10 @@ def shard_rows(
     """
     members = group_of(group)
     _check_full(adapters, has_experts=False)
-    _check_divides("the in_features K of a", adapters.a[0].shape[-1], members)
+    check_divides("the in_features K of a", adapters.a[0].shape[-1], members)
     a_split = -1, [1] * len(adapters.a)
     b_split = -1, _copies_of_rank(adapters, fully_sharded, members)
-    own, sharding = _shard_adapters("rows", adapters, members, fully_sharded, a_split, b_split)
+    own, sharding = shard_adapters("rows", adapters, members, fully_sharded, a_split, b_split)
     return Shard(own, _sharding=sharding)
 
 
@@ -217,16 +240,14 @@ def shard_experts(adapters: Adapters, num_experts: int, *, group: "ProcessGroup 
     _check_full(adapters, has_experts=True)
     require_int("num_experts", num_experts)
     num_experts = int(num_experts)
-    _check_experts(adapters, num_experts, members)
+    expert_map, count = own_experts(num_experts, members, adapters.a[0].device)
+    _check_experts(adapters, num_experts)
     a_split, b_split = (
         (1, [members.size if matrix.shape[1] == 1 else 1 for matrix in matrices]) for matrices in adapters[:2]
     )
-    own, sharding = _shard_adapters("experts", adapters, members, False, a_split, b_split)
-    expert_map = torch.full((num_experts,), -1, dtype=torch.int32, device=adapters.a[0].device)
-    local = _part(expert_map, 0, members)
-    local.copy_(torch.arange(len(local)))
+    own, sharding = shard_adapters("experts", adapters, members, False, a_split, b_split)
     return Shard(
-        own, num_experts=len(local), expert_map=expert_map, _sharding=sharding._replace(experts=num_experts)
+        own, num_experts=count, expert_map=expert_map, _sharding=sharding._replace(experts=num_experts)
     )
 
 
@@ -245,7 +266,7 @@ def check_operand(name: str, tensor: Tensor, form: str, shape: tuple[int, ...], 
 def check_shard(adapters: Adapters, sharding: Sharding, x: Tensor | None = None) -> None:
     """The ops would find a fault in B only after the exchange of hidden, and a wrong sharding not at all."""
     a, b, scaling, ranks = unpack(adapters)
-    checks.dimensions("a", a, "R, K", sharding.kind == "experts")
+    checks.dimensions("a", a, "R, K", sharding.kind in ("experts", "inner"))
     num_slots, like = a[0].shape[0], a[0] if x is None else x
     for name, matrices, shapes in (("a", a, sharding.a_shapes), ("b", b, sharding.b_shapes)):
         if len(matrices) != len(shapes):
@@ -265,22 +286,24 @@ def shard_base(tensor: Tensor, shard: Shard) -> Tensor:
     require_tensors(tensor=tensor)
     sharding, shape = require_shard("shard", shard), checks.shape_of(tensor)
     group, rows = sharding.group, sum(sharding.out_features)
+    if sharding.kind == "inner":
+        raise ValueError("shard is of a tensor-parallel expert layer, whose weights shard_moe() has sharded")
     if sharding.kind == "experts":
         if shape[:1] != [sharding.experts]:
             raise ValueError(f"tensor must be [E, ...] = [{sharding.experts}, ...], got {shape}")
-        return _own(_part(tensor, 0, group), tensor)
+        return own_copy(part_of(tensor, 0, group), tensor)
     if shape not in ([rows, sharding.in_features], [rows]):
         raise ValueError(
             f"tensor must be the full weight [N, K] = {[rows, sharding.in_features]} or bias [N], got {shape}"
         )
     if sharding.kind == "rows":
-        return _own(_part(tensor, 1, group) if len(shape) == 2 else tensor, tensor)
+        return own_copy(part_of(tensor, 1, group) if len(shape) == 2 else tensor, tensor)
     slices = zip(tensor.detach().split(sharding.out_features), sharding.b_copies, strict=True)
-    return _own(torch.cat([_part(own, 0, group, copies) for own, copies in slices]), tensor)
+    return own_copy(torch.cat([part_of(own, 0, group, copies) for own, copies in slices]), tensor)
 
 
 def _unsharded(part: Tensor, dim: int, copies: int, sharding: Sharding) -> Tensor:
-    """The inverse of `_part`. Only experts can be sharded unevenly, and they are padded for the exchange."""
+    """The inverse of `part_of`. Only experts can be sharded unevenly, and are padded for the exchange."""
     part, runs = part.detach(), sharding.group.size // copies
     if runs == 1:
         return part.clone(memory_format=torch.contiguous_format)
@@ -295,13 +318,15 @@ def unshard(shard: Shard) -> Adapters:
     """A copy of the full adapters as they are now, with no gradient. Every process must call it."""
     sharding = require_shard("shard", shard)
     check_shard(shard.adapters, sharding)
-    a, b, scaling, ranks = shard.adapters
+    (a, b, scaling, ranks), dim = shard.adapters, sharding.b_dim
     a = [
         _unsharded(matrix, sharding.a_dim, n, sharding)
         for matrix, n in zip(a, sharding.a_copies, strict=True)
     ]
     b = [
-        _unsharded(matrix, sharding.b_dim, n, sharding)
+        torch.cat(
+            [_unsharded(run, dim, n, sharding) for run in matrix.tensor_split(sharding.b_runs, dim)], dim
+        )
         for matrix, n in zip(b, sharding.b_copies, strict=True)
     ]
     scaling, ranks = (None if tensor is None else tensor.detach().clone() for tensor in (scaling, ranks))

@@ -1,0 +1,201 @@
+"""`lora_ops.moe` across processes, which share out either the experts or each expert's inner size."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from fake_impls import checks
+from lora_ops import functional
+from lora_ops.functional import Adapters
+from lora_ops.ops.arguments import require, require_optional, require_tensors
+from lora_ops.parallel.collectives import Group, copied, group_of, summed
+from lora_ops.parallel.layers import with_summed_gradients
+from lora_ops.parallel.shards import (
+    Shard,
+    check_divides,
+    check_shard,
+    own_copy,
+    own_experts,
+    part_of,
+    shard_adapters,
+    shard_experts,
+)
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+@dataclass(frozen=True, eq=False)
+class MoeShard:
+    """One process's part of a whole expert layer, from `shard_moe`.
+
+    The attributes are its parts of the arguments of `lora_ops.moe`. The adapters are a `Shard` each, or None.
+    The constructor is not public. `dataclasses.replace` gives a shard with other tensors.
+    """
+
+    w13: Tensor
+    w2: Tensor
+    adapters13: Shard | None
+    adapters2: Shard | None
+    _: KW_ONLY
+    activation: str
+    bias13: Tensor | None
+    bias2: Tensor | None
+    w13_scale: Tensor | None
+    w2_scale: Tensor | None
+    expert_map: Tensor | None
+    _group: Group
+
+
+def _check_layer(tensors: dict[str, Any], adapters: list[Adapters | None], activation: str) -> None:
+    """By a call with no tokens."""
+    w2 = tensors["w2"]
+    x, ids = w2.new_empty((0, w2.shape[1]), dtype=torch.bfloat16), w2.new_empty((0, 1), dtype=torch.int32)
+    batch: dict[str, Any] = {"slots": ids[:, 0], "topk_ids": ids, "topk_weights": ids.float()}
+    # Only the real call can tell whether the dtypes agree, since that may be under autocast.
+    with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16):
+        functional.moe(
+            x, adapters13=adapters[0], adapters2=adapters[1], activation=activation, **batch, **tensors
+        )
+
+
+def _by_experts(
+    tensors: dict[str, Any], adapters: list[Adapters | None], group: "ProcessGroup | None"
+) -> tuple[dict[str, Any], list[Shard | None], Tensor]:
+    members, experts = group_of(group), len(tensors["w2"])
+    expert_map, _ = own_experts(experts, members, tensors["w2"].device)
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.shape[:1] != (experts,):
+            raise ValueError(f"{name} must have the {experts} experts of w2, got {checks.shape_of(tensor)}")
+    parts = {name: None if own is None else part_of(own, 0, members) for name, own in tensors.items()}
+    return parts, [own and shard_experts(own, experts, group=group) for own in adapters], expert_map
+
+
+def _by_inner_size(
+    tensors: dict[str, Any], adapters: list[Adapters | None], activation: str, group: Group
+) -> tuple[dict[str, Any], list[Shard | None]]:
+    _, hidden, inner = tensors["w2"].shape
+    check_divides("the inner size I of w2", inner, group)
+    # Interleaved rows are sharded as one run.
+    runs = 1 if activation in ("relu2", "swiglu_oai") else 2
+    parts = tensors | {"w2": part_of(tensors["w2"], 2, group)}
+    for name in ("w13", "bias13"):
+        if tensors[name] is not None:
+            parts[name] = part_of(tensors[name], 1, group, runs=runs)
+    for name, dim, rows in (("w13_scale", 1, tensors["w13"].shape[1]), ("w2_scale", 2, hidden)):
+        if (scale := tensors[name]) is None or scale.numel() == len(scale):
+            continue
+        is_by_row = scale.shape[1:] == (rows, 1)
+        if not is_by_row and (inner // group.size) % checks.SCALE_BLOCK:
+            raise ValueError(
+                f"{name} has blocks of {checks.SCALE_BLOCK}, so the inner size I must be a multiple of that "
+                f"for each of the {group.size} processes, got {inner}"
+            )
+        if dim == 1 or not is_by_row:
+            parts[name] = part_of(scale, dim, group, runs=runs if dim == 1 else 1)
+    shards: list[Shard | None] = []
+    for full, (a_copies, b_copies) in zip(adapters, ((group.size, 1), (1, group.size)), strict=True):
+        if full is None:
+            shards.append(None)
+            continue
+        slices = len(full.a)
+        a_split, b_split = (-1, [a_copies] * slices), (2, [b_copies] * slices)
+        b_runs = runs if slices == b_copies == 1 else 1
+        own, sharding = shard_adapters("inner", full, group, False, a_split, b_split, b_runs)
+        shards.append(Shard(own, _sharding=sharding))
+    return parts, shards
+
+
+def shard_moe(
+    w13: Tensor,
+    w2: Tensor,
+    adapters13: Adapters | None,
+    adapters2: Adapters | None,
+    *,
+    parallelism: Literal["expert", "tensor"] = "expert",
+    activation: str = "silu",
+    bias13: Tensor | None = None,
+    bias2: Tensor | None = None,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    group: "ProcessGroup | None" = None,
+) -> MoeShard:
+    """Copy this process's part of a whole expert layer, given in full as `lora_ops.moe` takes it.
+
+    Args:
+        w13: Gate and up.
+        w2: Down.
+        adapters13: The adapters of w13, or None.
+        adapters2: Those of w2, or None.
+        parallelism: With "expert", each process holds a run of the experts. With "tensor", it holds a run of
+            every expert's inner size I.
+        activation: It also says how gate and up are laid out.
+        bias13: The bias of w13.
+        bias2: That of w2.
+        w13_scale: The scale of an FP8 w13.
+        w2_scale: That of an FP8 w2.
+        group: The processes, or None for the default group.
+    """
+    members, adapters, expert_map = group_of(group), [adapters13, adapters2], None
+    tensors = dict(w13=w13, w2=w2, bias13=bias13, bias2=bias2, w13_scale=w13_scale, w2_scale=w2_scale)
+    require_tensors(w13=w13, w2=w2)
+    for name, tensor in tensors.items():
+        require_optional(name, tensor)
+    for name, own in zip(("adapters13", "adapters2"), adapters, strict=True):
+        require(name, own, (Adapters, type(None)), "a lora_ops.Adapters or None")
+    if w2.dim() != 3:
+        raise ValueError(f"w2 must be [E, H, I], got {checks.shape_of(w2)}")
+    if parallelism == "tensor":
+        _check_layer(tensors, adapters, activation)
+        parts, shards = _by_inner_size(tensors, adapters, activation, members)
+    elif parallelism == "expert":
+        # The limit on experts is for each process.
+        parts, shards, expert_map = _by_experts(tensors, adapters, group)
+        _check_layer(parts, [None if own is None else own.adapters for own in shards], activation)
+    else:
+        raise ValueError(f'parallelism must be "expert" or "tensor", got {parallelism!r}')
+    copies: dict[str, Any] = {
+        name: own if own is None else own_copy(parts[name], own) for name, own in tensors.items()
+    }
+    return MoeShard(
+        adapters13=shards[0],
+        adapters2=shards[1],
+        activation=activation,
+        expert_map=expert_map,
+        _group=members,
+        **copies,
+    )
+
+
+def moe(x: Tensor, shard: MoeShard, slots: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """`lora_ops.moe` across the shard's processes, with one all-reduce. All gradients are complete.
+
+    Args:
+        x: Replicated.
+        shard: From `shard_moe`.
+        slots: Replicated.
+        topk_ids: Replicated, and numbered over all processes' experts.
+        topk_weights: Replicated.
+
+    Returns:
+        The replicated result.
+    """
+    require("shard", shard, MoeShard, "a MoeShard from shard_moe()")
+    require_tensors(x=x, topk_weights=topk_weights)
+    group, bias2 = shard._group, shard.bias2
+    adapters: list[Adapters | None] = []
+    for own in (shard.adapters13, shard.adapters2):
+        if own is not None:
+            check_shard(own.adapters, own._sharding, x)
+        adapters.append(None if own is None else with_summed_gradients(own.adapters, own._sharding))
+    if bias2 is not None and shard.expert_map is None:
+        # One process adds it. The others add zeros, so that they join in the sum of its gradient.
+        bias2 = copied(bias2, group, group.size) * (group.process == 0)
+    part = functional.moe(
+        copied(x, group, group.size), shard.w13, shard.w2, adapters[0], adapters[1], slots, topk_ids,
+        copied(topk_weights, group, group.size), activation=shard.activation, bias13=shard.bias13,
+        bias2=bias2, w13_scale=shard.w13_scale, w2_scale=shard.w2_scale, expert_map=shard.expert_map,
+    )  # fmt: skip
+    return summed(part, group)

@@ -17,6 +17,7 @@ nav:
       - training.md
   - Your own layers:
       - ops.md
+      - moe.md
       - parallel.md
       - vllm.md
   - API reference: api.md

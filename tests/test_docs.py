@@ -9,7 +9,14 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    ("page", "count"), [("README.md", 1), ("docs/ops.md", 1), ("docs/vllm.md", 1), ("docs/routing.md", None)]
+    ("page", "count"),
+    [
+        ("README.md", 1),
+        ("docs/ops.md", 1),
+        ("docs/moe.md", 1),
+        ("docs/vllm.md", 1),
+        ("docs/routing.md", None),
+    ],
 )
 def test_the_first_examples_of_a_page_run(page, count):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fake_impls.checks import SCALE_BLOCK
 from lora_ops import Adapters, _compat, reference
 from lora_ops.ops import fp8
+from lora_ops.tuning.arithmetic import cdiv
 
 BlockShape = Sequence[tuple[int, tuple[int, ...]]]
 Linear = Callable[[Tensor], Tensor]
@@ -76,6 +78,19 @@ class Projection(NamedTuple):
 ExpertBlock = tuple[Projection, Projection]  # w13, w2
 
 
+class ExpertLayer(NamedTuple):
+    """A whole one, with its input."""
+
+    x: Tensor
+    w13: Tensor
+    w2: Tensor
+    adapters13: Adapters
+    adapters2: Adapters
+    quantization: str
+    w13_scale: Tensor | None
+    w2_scale: Tensor | None
+
+
 class WrongRowError(ArithmeticError):
     """A row differs from the reference by more than rounding."""
 
@@ -138,6 +153,25 @@ def random_expert_block(shape: ExpertShape, tokens: int, w13: Adapters, w2: Adap
     )
 
 
+def random_expert_layer(
+    shape: ExpertShape, tokens: int, ranks: Sequence[int], quantization: str, like: Tensor
+) -> ExpertLayer:
+    def weight(rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
+        if not quantization:
+            return random_weight((shape.experts, rows, columns), like), None
+        codes = random_input((shape.experts, rows, columns), like).to(torch.float8_e4m3fn)
+        counts = (rows, 1) if quantization == "fp8" else (cdiv(rows, SCALE_BLOCK), cdiv(columns, SCALE_BLOCK))
+        return codes, (torch.rand(shape.experts, *counts, device=like.device) + 0.5) * columns**-0.5
+
+    (w13, w13_scale), (w2, w2_scale) = (
+        weight(2 * shape.inner, shape.hidden),
+        weight(shape.hidden, shape.inner),
+    )
+    adapters = random_expert_adapters(shape, ranks, max(ranks), like)
+    x = random_input((tokens, shape.hidden), like)
+    return ExpertLayer(x, w13, w2, *adapters, quantization, w13_scale, w2_scale)
+
+
 def random_expert_batch(shape: ExpertShape, slots: Tensor, num_slots: int) -> ExpertBatch:
     """Every token picks its experts uniformly."""
     scores, ids = torch.rand(len(slots), shape.experts, device=slots.device).topk(shape.top_k)
@@ -152,10 +186,10 @@ def sampled_rows(slots: Tensor, spread: int) -> Tensor:
     return torch.tensor(sorted({*even, *map(ids.index, last), *last.values()}), device=slots.device)
 
 
-def row_error(y: Tensor, expected: Tensor, is_fp8: bool = False) -> float:
+def row_error(y: Tensor, expected: Tensor, is_fp8: bool = False, gemms: int = 1) -> float:
     """The worst row's relative error. Raises if rounding cannot explain it."""
     error = float(((y - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    limit = _FP8_ERROR if is_fp8 else max(2 * torch.finfo(y.dtype).eps, 1e-5)
+    limit = gemms * (_FP8_ERROR if is_fp8 else max(2 * torch.finfo(y.dtype).eps, 1e-5))
     if not error <= limit:
         raise WrongRowError(f"the worst row is off by {error:.2g}, and rounding explains only {limit:.2g}")
     return error

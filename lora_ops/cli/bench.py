@@ -13,6 +13,7 @@ from lora_ops.bench.experts import Experts
 from lora_ops.bench.fp8 import Fp8
 from lora_ops.bench.model.setups import SETUPS
 from lora_ops.bench.model.suite import Models
+from lora_ops.bench.moe import Moe
 from lora_ops.bench.training import Training
 from lora_ops.bench.vllm_calls import VllmCalls
 
@@ -21,6 +22,7 @@ _SUITES: dict[str, type[driver.Suite]] = {
     "experts": Experts,
     "fp8": Fp8,
     "model": Models,
+    "moe": Moe,
     "training": Training,
     "vllm": VllmCalls,
 }

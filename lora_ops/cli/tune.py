@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank", nargs="+", type=int, default=[16], help="the slots' rank capacities (default: 16)")
     add("--rows", nargs="+", type=int, default=_ROWS, help="batch sizes (default: 1, 2, 4, ... 8192)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--quantization", choices=QUANTIZATIONS, help="of the dense layers' weights (default: none)")
+    add("--quantization", choices=QUANTIZATIONS, help="of the base weights (default: none)")
     add("--output", type=Path, metavar="FOLDER", help=f"where the table goes (default: ${FOLDER_VARIABLE})")
 
 
@@ -46,7 +46,7 @@ def _shapes(options: argparse.Namespace, itemsize: int) -> list[Shape]:
             rows,
             rank=rank,
             itemsize=itemsize,
-            quantization="" if layer.top_k else options.quantization or "",
+            quantization=options.quantization or "",
             **layer._asdict(),
         ).rounded()
         for rank in options.rank

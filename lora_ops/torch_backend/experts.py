@@ -39,10 +39,12 @@ def expert_gemm(x: Tensor, projection: Projection, assignment: Assignment, trans
         return _base(x, projection, assignment, transposed).to(x.dtype)
 
 
-def _projected(x: Tensor, projection: Projection, layer: ExpertLayer, routing: Any) -> Tensor:
-    result = _base(x, projection, layer.assignment)
+def projected(x: Tensor, projection: Projection, activation: str, assignment: Assignment) -> Tensor:
+    """Float32 [pairs, N], before the activation."""
+    result, (slots, topk_ids, expert_map, num_slots, experts) = _base(x, projection, assignment), assignment
     if projection.a and result.numel():
-        columns = activations.split(result, layer.activation, len(projection.a))
+        routing = route_moe(slots, topk_ids, num_slots, experts, expert_map)
+        columns = activations.split(result, activation, len(projection.a))
         for y, a, b in zip(columns, projection.a, projection.b, strict=True):
             batch = batch_of(routing, 0, [a, b], projection.scaling, projection.ranks)
             run(Operands(Op.ADD, batch, [a], [b], x, y), {})
@@ -50,11 +52,11 @@ def _projected(x: Tensor, projection: Projection, layer: ExpertLayer, routing: A
 
 
 def moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor:
-    x, gate_up, down, activation, (slots, topk_ids, expert_map, num_slots, experts), topk_weights = layer
+    x, gate_up, down, activation, assignment, topk_weights = layer
+    _, topk_ids, expert_map, _, experts = assignment
     with without_autocast(x.device):
-        routing = route_moe(slots, topk_ids, num_slots, experts, expert_map) if num_slots else None
-        inner = activations.activated(_projected(x, gate_up, layer, routing), activation).to(x.dtype)
-        outputs = _projected(inner, down, layer, routing).unflatten(0, topk_ids.shape)
+        inner = activations.activated(projected(x, gate_up, activation, assignment), activation).to(x.dtype)
+        outputs = projected(inner, down, "", assignment).unflatten(0, topk_ids.shape)
         weights = topk_weights.masked_fill(local_experts(topk_ids, experts, expert_map) < 0, 0)
         y = torch.zeros_like(outputs[:, 0], memory_format=torch.contiguous_format)
         for part in (outputs * weights[..., None]).unbind(1):

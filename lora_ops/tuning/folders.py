@@ -10,7 +10,15 @@ from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import vllm_file
 from lora_ops.tuning.configs import Call, Config, Op, Shape, Target
 from lora_ops.tuning.documents import read_text
-from lora_ops.tuning.table_file import VALUES, VERSION_KEY, entry_name, file_name, misnamed, table_of
+from lora_ops.tuning.table_file import (
+    MOE_VALUES,
+    VALUES,
+    VERSION_KEY,
+    entry_name,
+    file_name,
+    misnamed,
+    table_of,
+)
 
 
 class Source(NamedTuple):
@@ -24,7 +32,7 @@ class Source(NamedTuple):
 class Entry(NamedTuple):
     """What a table says about a call. Fields of 0 are left open."""
 
-    op: Op  # ADD or LINEAR
+    op: Op  # ADD, LINEAR or MOE
     plan: Plan
     sources: dict[str, Source]  # by kernel
 
@@ -55,7 +63,8 @@ class Folder:
 
     def _add(self, op: Op, shape: Shape, plan: Plan, place: Source) -> None:
         sources = {
-            kernel: place._replace(key=f"{place.key}.{entry_name(op, shape, kernel)}") for kernel in VALUES
+            kernel: place._replace(key=f"{place.key}.{entry_name(op, shape, kernel)}")
+            for kernel in VALUES | MOE_VALUES
         }
         entry = Entry(op, plan, sources)
         self._entries.setdefault((op, shape), entry)

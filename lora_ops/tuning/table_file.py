@@ -16,9 +16,10 @@ from pydantic import Field, TypeAdapter
 
 from fake_impls import checks
 from lora_ops._files import replace_file
+from lora_ops.kernels.moe.strategy import ExpertGemm
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
-from lora_ops.kernels.strategy import Plan
+from lora_ops.kernels.strategy import Plan, Values
 from lora_ops.tuning.configs import CONFIG_VALUES, QUANTIZATIONS, Config, Op, Shape
 from lora_ops.tuning.documents import integer, numbered, object_of, parse, read_text, validated
 
@@ -33,11 +34,12 @@ VALUES = {
     "expand": CONFIG_VALUES | {"split": (1,)},
     **{key: strategy.values for key, strategy in _BY_KEY.items()},
 }
+MOE_VALUES = {"shrink": CONFIG_VALUES, ExpertGemm.key: ExpertGemm.values}
 _ADD_KERNELS = [key for key in VALUES if key not in _BY_KEY or not _BY_KEY[key].has_base_gemm]
 
 
 class Table(NamedTuple):
-    """Plans for Op.ADD and Op.LINEAR at rounded shapes. A field of 0 is left to the heuristics."""
+    """Plans for Op.ADD, Op.LINEAR and Op.MOE at rounded shapes. A field of 0 is left to the heuristics."""
 
     gpu: str  # a device's name, or an architecture such as "sm90"
     plans: dict[tuple[Op, Shape], Plan]
@@ -56,19 +58,32 @@ def entry_name(op: Op, shape: Shape, kernel: str) -> str:
     """The key of one kernel's config, under its layer and row count."""
     if op is Op.LINEAR:
         return f"linear.{kernel}"
-    return f"{'w2' if shape.is_w2 else 'w13'}_{kernel}" if shape.top_k else kernel
+    name = f"{'w2' if shape.is_w2 else 'w13'}_{kernel}" if shape.top_k else kernel
+    return f"moe.{name}" if op is Op.MOE else name
 
 
 @functools.cache
 def _schemas(version: int) -> dict[str, TypeAdapter[Any]]:
     size = integer(SIZES)
+
+    def config_of(values: Values) -> Any:
+        return object_of({field: integer(allowed, or_zero=True) for field, allowed in values.items()})
+
     kernels = {
-        kernel: object_of({field: integer(allowed, or_zero=True) for field, allowed in values.items()})
+        kernel: config_of(values)
         for kernel, values in VALUES.items()
         if kernel not in _BY_KEY or _BY_KEY[kernel].table_version <= version
     }
     dense = {kernel: kernels[kernel] for kernel in _ADD_KERNELS}
     experts = {f"{gemm}_{kernel}": schema for gemm in ("w13", "w2") for kernel, schema in dense.items()}
+    if version >= ExpertGemm.table_version:
+        experts["moe"] = object_of(
+            {
+                f"{gemm}_{kernel}": config_of(own)
+                for gemm in ("w13", "w2")
+                for kernel, own in MOE_VALUES.items()
+            }
+        )
     layer = {
         "inputs": size,
         "widths": Annotated[list[size], Field(min_length=1, max_length=checks.MAX_SLICES)],  # type: ignore[valid-type]
@@ -137,7 +152,7 @@ def _plans(shape: Shape, entries: dict[str, Any], place: str) -> Iterator[tuple[
         raise ValueError(
             f"{place} is not a rounded row count: calls of {shape.rows} rows look under {rounded.rows}"
         )
-    if shape.quantization and (others := entries.keys() - {"linear"}):
+    if shape.quantization and (others := entries.keys() - {"linear", "moe"}):
         raise ValueError(
             f"{place}.{min(others)} does not depend on the weight: give it in a layer without quantization"
         )
@@ -145,6 +160,9 @@ def _plans(shape: Shape, entries: dict[str, Any], place: str) -> Iterator[tuple[
         names = {kernel: entry_name(Op.ADD, own, kernel) for kernel in _ADD_KERNELS}
         if kernels := {kernel: entries[name] for kernel, name in names.items() if name in entries}:
             yield (Op.ADD, own), _plan(Op.ADD, own, kernels, place)
+        shrink, gemm = (entries.get("moe", {}).get(entry_name(Op.ADD, own, kernel)) for kernel in MOE_VALUES)
+        if shrink is not None or gemm is not None:
+            yield (Op.MOE, own), Plan(ExpertGemm, Config(**shrink or {}), own=Config(**gemm or {}))
     if "linear" in entries:
         yield (Op.LINEAR, shape), _plan(Op.LINEAR, shape, entries["linear"], place)
 
@@ -186,7 +204,7 @@ def write_table(path: Path, table: Table) -> None:
 def _layers(table: Table) -> list[dict[str, Any]]:
     def order(key: tuple[Op, Shape]) -> tuple[Any, ...]:
         op, shape = key
-        return shape.top_k, shape._replace(rows=0), shape.rows, op is Op.LINEAR
+        return shape.top_k, shape._replace(rows=0), shape.rows, op is not Op.ADD
 
     layers: dict[Shape, dict[str, Any]] = {}
     for op, shape in sorted(table.plans, key=order):
@@ -208,6 +226,8 @@ def _layers(table: Table) -> list[dict[str, Any]]:
             kernels[plan.strategy.key] = plan.own
         if op is Op.LINEAR:
             entries["linear"] = kernels
+        elif op is Op.MOE:
+            entries["moe"] = {entry_name(Op.ADD, shape, kernel): kernels[kernel] for kernel in MOE_VALUES}
         else:
             entries.update({entry_name(op, shape, kernel): config for kernel, config in kernels.items()})
     return list(layers.values())

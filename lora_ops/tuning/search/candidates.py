@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+from lora_ops.kernels.moe.strategy import ExpertGemm
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import Plan, Strategy
 from lora_ops.tuning import heuristics, lookup
-from lora_ops.tuning.configs import Config, Shape, Target
+from lora_ops.tuning.configs import Config, Op, Shape, Target
 from lora_ops.tuning.search.trial import Problem
 
 
 def strategies_for(problem: Problem, target: Target) -> list[type[Strategy]]:
+    if problem.op is Op.MOE:
+        return [ExpertGemm]
     return [own for own in STRATEGIES if own.applies(*problem, target) and own.is_worth_trying(*problem)]
 
 
@@ -63,6 +66,8 @@ def _holds_its_sums(config: Config) -> bool:
 
 def is_sound(plan: Plan, shape: Shape, target: Target) -> bool:
     """Whether a plan keeps to the limit on scratch, and is worth compiling."""
+    if plan.strategy is ExpertGemm:
+        return _holds_its_sums(plan.own) and _holds_its_sums(plan.shrink)
     kernels = [
         getattr(plan, kernel)
         for kernel in plan.strategy.search_space(shape, target)

@@ -16,10 +16,11 @@ from lora_ops import _compat
 from lora_ops.kernels.ahead_of_time import compiling
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning.configs import Op, Target
-from lora_ops.tuning.search.trial import Problem, Trial
+from lora_ops.tuning.search.expert_trial import trial_of
+from lora_ops.tuning.search.trial import Problem
 
 _MOST_WORKERS = 32
-_trial = functools.lru_cache(maxsize=256)(Trial)
+_trial = functools.lru_cache(maxsize=256)(trial_of)
 
 
 def _start_worker() -> None:
@@ -54,7 +55,7 @@ class Compilers:
     def fits(self, problem: Problem, plan: Plan) -> Future[bool]:
         """Starts to compile a plan. The answer is whether it fits the GPU's shared memory."""
         # The kernels are compiled for neither the row count nor the program count, bar the base GEMM.
-        shape = problem.shape if problem.op is Op.LINEAR else problem.shape._replace(rows=0)
+        shape = problem.shape._replace(rows=0) if problem.op is Op.ADD else problem.shape
         key = (shape, plan.strategy, *(config._replace(programs=0) for config in plan[1:]))
         if key not in self._jobs:
             self._jobs[key] = self._pool.submit(_fits, problem, plan, *self._setting)

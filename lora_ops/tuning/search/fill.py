@@ -18,7 +18,8 @@ from lora_ops.tuning.configs import Op, Shape, Target
 from lora_ops.tuning.search.candidates import strategies_for
 from lora_ops.tuning.search.compilers import compilers
 from lora_ops.tuning.search.descent import Failure, Result, search
-from lora_ops.tuning.search.trial import Problem, Trial
+from lora_ops.tuning.search.expert_trial import trial_of
+from lora_ops.tuning.search.trial import Problem
 from lora_ops.tuning.table_file import Table, file_name, misnamed, read_table, write_table
 
 
@@ -27,6 +28,7 @@ def problems_of(shapes: Sequence[Shape], target: Target) -> Iterator[Problem]:
     for layer, group in itertools.groupby(shapes, lambda shape: shape._replace(rows=0)):
         own = list(group)
         yield from (Problem(Op.ADD, shape._replace(quantization="")) for shape in own)
+        yield from (Problem(Op.MOE, shape) for shape in own if layer.top_k)
         for problem in (Problem(Op.LINEAR, shape) for shape in own if not layer.top_k):
             if any(strategy.has_base_gemm for strategy in strategies_for(problem, target)):
                 yield problem
@@ -43,6 +45,8 @@ def _describe(problem: Problem) -> str:
         if shape.top_k
         else "add"
     )
+    if op is Op.MOE:
+        kind = f"{shape.quantization} moe {kind}".strip()
     rows = f", {shape.rows} rows" if shape.rows else ""
     return f"{kind} {shape.in_features}:{','.join(map(str, shape.out_features))}, rank {shape.rank}{rows}"
 
@@ -99,6 +103,6 @@ def fill_table(folder: Path, shapes: Sequence[Shape], dtype: torch.dtype) -> Non
         print(f"  {_describe(layer)}")
     print("Starting the compilers. The first entry may take a minute.", flush=True)
     torch.manual_seed(0)
-    trial_of = functools.partial(Trial, dtype=dtype, device="cuda", target=target)
+    trials = functools.partial(trial_of, dtype=dtype, device="cuda", target=target)
     with compilers(dtype, _compat.compiler_target(), target) as pool:
-        _save_each(path, target.name, search(missing, target, trial_of, pool.fits), len(missing))
+        _save_each(path, target.name, search(missing, target, trials, pool.fits), len(missing))

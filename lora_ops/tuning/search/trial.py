@@ -22,7 +22,7 @@ from lora_ops.tuning.configs import Op, Shape, Target
 # A plan must serve any traffic, so it is timed over one call for each of these numbers of adapters.
 # No two calls share a weight, which would otherwise come from the L2 cache.
 _ACTIVE = (8, 1, 8, 4)
-_SLOTS = sum(_ACTIVE)
+SLOTS = sum(_ACTIVE)
 # Of quantising x, which the PyTorch back end does not do.
 _FP8_ERROR = 0.025
 
@@ -30,7 +30,7 @@ _FP8_ERROR = 0.025
 class Problem(NamedTuple):
     """What one entry of a table answers."""
 
-    op: Op  # ADD or LINEAR
+    op: Op  # ADD, LINEAR or MOE
     shape: Shape
 
     def layer(self) -> "Problem":
@@ -40,35 +40,47 @@ class Problem(NamedTuple):
         """Of a trial. A layer's row counts share them."""
         shape, out_features = self.shape, sum(self.shape.out_features)
         lora_weights = (
-            _SLOTS * shape.experts * shape.rank * (len(shape.out_features) * shape.in_features + out_features)
+            SLOTS * shape.experts * shape.rank * (len(shape.out_features) * shape.in_features + out_features)
         )
-        return (
-            lora_weights + (self.op is Op.LINEAR) * len(_ACTIVE) * out_features * shape.in_features
-        ) * shape.itemsize
+        bases = {Op.LINEAR: len(_ACTIVE), Op.MOE: shape.experts}.get(self.op, 0)
+        return (lora_weights + bases * out_features * shape.in_features) * shape.itemsize
 
 
 def _base_weight(shape: Shape, like: Tensor) -> Tensor:
-    weight = random_weight((sum(shape.out_features), shape.in_features), like)
-    return (weight * shape.in_features**0.5).to(torch.float8_e4m3fn) if shape.quantization else weight
+    weight = random_weight((*_experts(shape), sum(shape.out_features), shape.in_features), like)
+    return weight.mul_(shape.in_features**0.5).to(torch.float8_e4m3fn) if shape.quantization else weight
 
 
-def _weight_scale(shape: Shape, device: str) -> Tensor | None:
+def _experts(shape: Shape) -> tuple[int, ...]:
+    return (shape.experts,) if shape.top_k else ()
+
+
+def slots_of_calls(rows: int) -> list[Tensor]:
+    """On the CPU. Each call has adapters of its own, and some rows with none."""
+    turns = [torch.randperm(rows) for _ in _ACTIVE]
+    return [
+        torch.where(turn % 17 == 2, -1, stop - active + turn % active)
+        for turn, active, stop in zip(turns, _ACTIVE, itertools.accumulate(_ACTIVE), strict=True)
+    ]
+
+
+def random_scale(shape: Shape, device: str) -> Tensor | None:
     if not shape.quantization:
         return None
     sizes = sum(shape.out_features), shape.in_features
     counts = (
         [cdiv(size, SCALE_BLOCK) for size in sizes] if shape.quantization == "fp8_block" else [sizes[0], 1]
     )
-    return (torch.rand(counts, device=device) + 0.5) * shape.in_features**-0.5
+    return (torch.rand(*_experts(shape), *counts, device=device) + 0.5) * shape.in_features**-0.5
 
 
 @functools.lru_cache(maxsize=1)
-def _weights(layer: Problem, dtype: torch.dtype, device: str) -> tuple[list[Tensor], ...]:
+def weights_of(layer: Problem, dtype: torch.dtype, device: str) -> tuple[list[Tensor], ...]:
     """The base weights, A and B, which all of a layer's row counts share."""
     shape, like = layer.shape, torch.empty(0, dtype=dtype, device=device)
-    groups = (_SLOTS, shape.experts) if shape.top_k else (_SLOTS,)
+    groups, bases = (SLOTS, *_experts(shape)), {Op.LINEAR: len(_ACTIVE), Op.MOE: 1}.get(layer.op, 0)
     return (
-        [_base_weight(shape, like) for _ in _ACTIVE if layer.op is Op.LINEAR],
+        [_base_weight(shape, like) for _ in range(bases)],
         [random_weight((*groups, shape.rank, shape.in_features), like) for _ in shape.out_features],
         [random_weight((*groups, size, shape.rank), like) for size in shape.out_features],
     )
@@ -78,30 +90,26 @@ class Trial:
     def __init__(self, problem: Problem, dtype: torch.dtype, device: str, target: Target) -> None:
         shape = self._shape = problem.shape
         self._op, self._target = problem.op, target
-        self._bases, self._a, self._b = _weights(problem.layer(), dtype, device)
-        self._scale = _weight_scale(shape, device)
+        self._bases, self._a, self._b = weights_of(problem.layer(), dtype, device)
+        self._scale = random_scale(shape, device)
         rows = (shape.rows, shape.top_k) if shape.top_k else (shape.rows,)
         self._x = torch.randn(*rows[: 1 + shape.is_w2], shape.in_features, dtype=dtype, device=device)
         self._y = self._x.new_empty(*rows, sum(shape.out_features))
-        scaling = torch.ones(_SLOTS, device=device)
-        ranks = torch.full((_SLOTS,), shape.rank, dtype=torch.int32, device=device)
+        scaling = torch.ones(SLOTS, device=device)
+        ranks = torch.full((SLOTS,), shape.rank, dtype=torch.int32, device=device)
         weights = torch.rand(rows, device=device) if shape.is_w2 else None
         self._batches = [
-            batch_of(
-                self._routing(stop - active, active).to(device), shape.rows, self._a, scaling, ranks, weights
-            )
-            for active, stop in zip(_ACTIVE, itertools.accumulate(_ACTIVE), strict=True)
+            batch_of(self._routing(slots).to(device), shape.rows, self._a, scaling, ranks, weights)
+            for slots in slots_of_calls(shape.rows)
         ]
 
-    def _routing(self, first_slot: int, active: int) -> Tensor:
+    def _routing(self, slots: Tensor) -> Tensor:
         """On the CPU, where it needs no compile."""
         shape = self._shape
-        turn = torch.randperm(shape.rows)
-        slots = torch.where(turn % 17 == 2, -1, first_slot + turn % active)
         if not shape.top_k:
-            return lora_ops.route(slots, _SLOTS)
+            return lora_ops.route(slots, SLOTS)
         topk_ids = torch.randint(shape.experts, (shape.rows, shape.top_k))
-        return lora_ops.route_moe(slots, topk_ids, _SLOTS, shape.experts)
+        return lora_ops.route_moe(slots, topk_ids, SLOTS, shape.experts)
 
     def _operands(self, y: Tensor, call: int) -> Operands:
         weight = self._bases[call] if self._bases else None

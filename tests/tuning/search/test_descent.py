@@ -16,11 +16,12 @@ from lora_ops.kernels import device as kernel_device
 from lora_ops.kernels import shrink_then_expand
 from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
-from lora_ops.tuning import heuristics
+from lora_ops.tuning import heuristics, lookup
 from lora_ops.tuning.configs import Op, Shape
 from lora_ops.tuning.search import candidates
 from lora_ops.tuning.search.compilers import compilers
 from lora_ops.tuning.search.descent import search
+from lora_ops.tuning.search.expert_trial import trial_of
 from lora_ops.tuning.search.trial import Problem, Trial
 from lora_ops.tuning.table_file import Table, read_table, write_table
 from tests.support.ahead_of_time import GPUS
@@ -110,12 +111,20 @@ def test_any_outcome_can_be_stored_and_keeps_scratch_small(tmp_path, layer, expe
     problems = [Problem(Op.ADD, own) for own in shapes]
     if not experts and layer["itemsize"] == 2:
         problems += [Problem(Op.LINEAR, own) for own in shapes[:5]]
+    if experts:
+        problems += [
+            Problem(Op.MOE, own._replace(quantization="fp8_block" * (seed % 2))) for own in shapes[::4]
+        ]
     results = searched(problems, cost=lambda plan: 1 + hash((seed, plan[1:])) % 100)
     table = Table("sm90", {result.problem: result.plan for result in results})
     write_table(tmp_path / "table.json", table)
     assert read_table(tmp_path / "table.json") == table
     assert table.plans.keys() == set(problems)
-    assert all(plan.shrink.split <= heuristics.most_partials(own) for (_, own), plan in table.plans.items())
+    assert all(
+        plan.shrink.split <= heuristics.most_partials(own)
+        for (op, own), plan in table.plans.items()
+        if op is not Op.MOE
+    )
 
 
 @pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)
@@ -142,6 +151,18 @@ def test_a_trial_notices_one_wrong_row(back_end, problem):
             y[y.norm(dim=1).argmax()] *= 0.9
 
         with mock.patch.object(shrink_then_expand, "launch_expand", spoiling):
+            assert not trial.is_right(plan)
+
+
+@pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)
+@pytest.mark.parametrize(("widths", "is_w2"), [((16, 16), False), ((32,), True)], ids=["w13", "w2"])
+def test_a_trial_of_moe_tells_right_from_wrong(back_end, widths, is_w2):
+    problem = Problem(Op.MOE, Shape(4, 32, widths, 16, 2, 2, 2, is_w2, "fp8" if is_w2 else ""))
+    with running_on(back_end) as device:
+        target = kernel_device.target_of(torch.empty(0, device=device).device)
+        trial, plan = trial_of(problem, torch.bfloat16, device, target), lookup.default_plan(*problem, target)
+        assert trial.is_right(plan)
+        with mock.patch("lora_ops.kernels.moe.layer.launch_shrink", return_value=None):
             assert not trial.is_right(plan)
 
 

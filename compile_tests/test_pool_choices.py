@@ -168,3 +168,54 @@ def test_the_first_graph_of_a_process_gets_gradients_in_blocks_that_are_open(wha
         run = compiled(model, model if what == "model" else lambda ids, **options: model(ids, **options))
     torch.testing.assert_close([gradients(run, name) for name in "ab"], expected)
     assert_one_graph()
+
+
+@pytest.mark.parametrize("served", DEVICES, indirect=True)
+def test_only_a_first_or_a_wider_blend_compiles(served):
+    model, pool = served
+    graph, ids = compiled(model), tokens(2).to(model.device)
+    for graphs, entries in [
+        (1, [{"a": 0.5}, "b"]),
+        (1, [{"b": -2}, {"a": 0.1}]),
+        (2, [None, {"a": 0.5, "b": 0.25}]),
+        (2, ["b", "a"]),
+        (2, {"b": 3}),
+        (2, [{"a": 2, "b": 1}, {"a": -1, "b": 0}]),
+    ]:
+        with pool.use(entries):
+            close(graph(ids, use_cache=False).logits, model(ids).logits)
+        assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (graphs, 0)
+
+
+def test_a_compiled_blend_keeps_its_strengths_for_backward():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8)).requires_grad_(False), torch.randn(2, 3, 8)
+    pool = lora_ops.attach(model, 2, 4)
+    for name in "ab":
+        pool.create(name, 2)
+    parameters = [torch.nn.init.normal_(own) for name in "ab" for own in pool.parameters(name)]
+
+    def gradients(run):
+        sums = [run(x, adapter_names=[{"a": own, "b": -1}, "a"]).square().sum() for own in (0.5, 2)]
+        return torch.autograd.grad(sum(sums), parameters)
+
+    counters.clear()
+    torch.testing.assert_close(gradients(torch.compile(model, fullgraph=True)), gradients(model))
+    assert_one_graph()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("served", ["cuda"], indirect=True)
+def test_a_captured_graph_follows_blends_up_to_its_width(served):
+    model, pool = served
+    block, graph = model.model.layers[0].mlp, torch.cuda.CUDAGraph()
+    x = torch.randn(2, 5, model.config.hidden_size, device="cuda")
+    with pool.use({"b": 0.5}):
+        block(x)
+        with torch.cuda.graph(graph):
+            y = block(x)
+    for entries in ([{"b": -2}, "b"], [None, "b"], {"b": 3}):
+        with pool.use(entries):
+            graph.replay()
+            close(y, block(x))
+    with pytest.raises(RuntimeError, match="a dict of 2 strengths"), pool.use({"a": 1, "b": 1}):
+        pass

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from lora_ops.pool.slots.choice import NO_ADAPTER, Choice
+from lora_ops.pool.slots.choice import Choice
 from lora_ops.pool.slots.selection import Selection
 
 _ONE_ADAPTER = "continuous batching serves one adapter at a time"
@@ -63,4 +63,5 @@ def _adapter_of(choice: Choice) -> tuple[object, ...]:
     """Equal for choices that compute the same."""
     if choice.has_index or not choice.is_single:
         raise ValueError(f"{_ONE_ADAPTER}: give pool.use a single name")
-    return () if choice.entries[0, 0] == NO_ADAPTER else (choice.pages[0].source, choice.pages[0].version)
+    strengths = None if choice.blends is None else choice.blends[0, 1].tolist()
+    return strengths, *((page.source, page.version) for page in choice.pages)

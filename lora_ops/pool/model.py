@@ -101,6 +101,7 @@ class AdaptedModel:
     def _hand_out(self, buffers: Mapping[tuple[Layer, str], SlotBuffer]) -> None:
         for (layer, name), buffer in buffers.items():
             buffer.path, layer.buffers[name] = layer.path, buffer
+            buffer.is_lora = any(name in own.buffer_names for own in layer.loras())
             if layer.module not in self.layers:
                 layer.selection = self.selection
                 patches.patch(layer.module, "forward", layer.forward)

@@ -193,14 +193,16 @@ class Pool:
 
         Args:
             names: A name or None for each sequence, or one for a batch of any size. Packed rows take one
-                for each packed sequence, and `generate` one for each prompt.
+                for each packed sequence, and `generate` one for each prompt. In a name's place, a dict such
+                as `{"sql": 0.7, "chat": 0.3}` adds up to 8 adapters, each at its strength.
             index: Integers `[batch, tokens]`: each token's position in `names`, or -1 for no adapter.
 
         Returns:
             A context manager and decorator. The adapters are paged in when it is entered.
 
         Raises:
-            ValueError: A name is unknown, or the open blocks would need more than `num_slots` adapters.
+            ValueError: A name is unknown, the open blocks would need more than `num_slots` adapters, a
+                strength is not finite, or an adapter in a dict has more than LoRA's A and B.
         """
         return Use(lambda: self._attached()[0].selection, names, index)
 

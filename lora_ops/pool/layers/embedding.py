@@ -57,7 +57,7 @@ class Embedding(MatrixLayer):
             y = token_rows.in_embeddings(self, rows, y, ids, self.output_scale)
         if self.needs("rank"):
             adapters = self.adapters(self.lora)
-            hidden = self._without_padding(shrink_embedding(ids, adapters, self.routing(rows)), ids)
+            hidden = self._without_padding(shrink_embedding(ids, adapters, self.routing(rows))[0], ids)[None]
             # Adding in place, which only works without gradients, would round differently.
             y = plus_expanded(y, hidden, adapters, self.routing(rows))
         return self.affine(rows, y)
@@ -66,4 +66,5 @@ class Embedding(MatrixLayer):
         """As in the base and in PEFT, padding's own entry is not trained."""
         if not found.requires_grad or self.module.padding_idx is None:
             return found
-        return torch.where(ids.reshape(-1, 1) == self.module.padding_idx, found.detach(), found)
+        is_padding = ids.reshape(-1, *[1] * (found.dim() - 1)) == self.module.padding_idx
+        return torch.where(is_padding, found.detach(), found)

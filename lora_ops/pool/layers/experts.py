@@ -1,7 +1,7 @@
 """The fused experts of transformers, as in Qwen3-MoE, Mixtral and GPT-OSS.
 
 Their own forward has no place for a delta between its two GEMMs, so `moe` runs instead. Where it lacks the
-module's activation, or with dropout, its GEMMs run one at a time.
+module's activation, or with dropout or blends, its GEMMs run one at a time.
 """
 
 from typing import Any
@@ -109,10 +109,10 @@ class Experts(Layer):
         tokens, topk_ids, topk_weights = inputs
         self.check_unmoved(self.module.down_proj, self._weight_dtype)
         rows, dropout = self.trained_rows(rows), self.dropout()
-        x, slots = tokens.flatten(0, -2).to(self.weights[DOWN].dtype), rows.row_slots()
+        x, (slots, strengths) = tokens.flatten(0, -2).to(self.weights[DOWN].dtype), rows.lora_slots()
         topk_ids, topk_weights = topk_ids.flatten(0, -2), topk_weights.flatten(0, -2)
-        if self.activation is None or dropout is not None:
-            routing = route_moe(slots, topk_ids, rows.num_slots, self.count)
+        if self.activation is None or dropout is not None or strengths is not None:
+            routing = route_moe(slots, topk_ids, rows.num_slots, self.count, weights=strengths)
             z = self._project(self._first, x, topk_ids, routing, dropout)
             inner = self._activated(z.flatten(0, 1)).to(x.dtype).unflatten(0, topk_ids.shape)
             y = (self._project(DOWN, inner, topk_ids, routing, dropout) * topk_weights[..., None]).sum(1)

@@ -40,7 +40,7 @@ def in_logits(layer: Layer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
     weights, ids = layer.buffers[ROWS].tensor, layer.buffers[TOKEN_IDS].of(rows.row_slots())
     is_own, ids, logits = ids >= 0, ids.clamp(min=0), y.reshape(-1, y.shape[-1])
     adapters = Adapters([weights], [], ranks=layer.buffers[_COUNT].tensor)
-    own = shrink(x.reshape(-1, x.shape[-1]).to(weights.dtype), adapters, rows.routing())[0]
+    own = shrink(x.reshape(-1, x.shape[-1]).to(weights.dtype), adapters, rows.routing_without_blends())[0]
     if layer.module.bias is not None:
         own = own + layer.module.bias[ids]
     # The unused entries all point at token 0, where a plain scatter would race with a used one.

@@ -70,6 +70,8 @@ class PackedAdapter:
         self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
         self.base: BaseWeights | None = None
         self.page: Page | None = None  # its latest
+        # A layer in which it has something that no strength can scale.
+        self.path_beyond_lora = next((buffer.path for buffer in values if not buffer.is_lora), None)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A copied parameter loses its attributes."""

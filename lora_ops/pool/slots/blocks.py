@@ -147,8 +147,11 @@ class Blocks:
 
     def _in_context(self) -> Block | None:
         """A suspended generator's block stays in the context of whoever resumed it, and must not count."""
-        *earlier, last = [block for block in _ENTERED.get() if block.blocks is self] or [None]
-        if last is None or last.generator is None:
+        entered = [block for block in _ENTERED.get() if block.blocks is self]
+        if not entered:
+            return None
+        *earlier, last = entered
+        if last.generator is None:
             return last
         is_inherited = not last.is_held_by_generator and last.runner is not _runner()
-        return last if is_inherited and all(own and last.is_within(own) for own in earlier) else None
+        return last if is_inherited and all(last.is_within(own) for own in earlier) else None

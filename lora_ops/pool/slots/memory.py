@@ -67,6 +67,7 @@ class SlotBuffer:
         self.tensor = static(stack[index, :num_slots].detach())
         self._with_neutral = static(stack[index].detach())
         self.path = ""  # of its layer
+        self.is_lora = False  # A, B, or their scaling or rank
         # The links that graphs read: for the shared table, and for each thread's.
         self._linked: Tensor | None = None
         self._thread = _ThreadLink()
@@ -110,6 +111,8 @@ class SlotMemory:
         self.differentiated: set[Page] = set()
         self.is_differentiated_in_graphs = False
         self.dropout: SlotBuffer | None = None  # each slot's probability, once an adapter trains with one
+        # As long as the widest blend so far. The compiler would make a symbol of an int that changes.
+        self.blend_columns: tuple[int, ...] = ()
         self._gpus: list[torch.device] = []
         self._streams: set[torch.cuda.Stream] = set()
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lora_ops import _compat
 from lora_ops.functional import route
+from lora_ops.pool.slots import blends
+from lora_ops.pool.slots.choice import NO_ADAPTER
 from lora_ops.pool.slots.inputs import Batch, Media, Prompts
-from lora_ops.pool.slots.table import SlotTable, sequence_slots, token_slots
+from lora_ops.pool.slots.table import SlotTable, blends_in, sequence_slots, token_slots
 from lora_ops.pool.training import recomputation
 from lora_ops.pool.training.gradients import Gathered
 
@@ -20,11 +22,21 @@ class Rows:
     """The rows of a layer's input: `length` of them for each of its `sequences` in turn.
 
     They fall into equal runs, one for each of `slots`: a run is a sequence, or with `is_by_token` a token.
+    A run with a blend has the slot -1, since its adapters have nothing but LoRA.
     """
 
-    def __init__(self, slots: Tensor, sequences: int, length: int, num_slots: int, is_by_token: bool) -> None:
+    def __init__(
+        self,
+        slots: Tensor,
+        sequences: int,
+        length: int,
+        num_slots: int,
+        is_by_token: bool,
+        blend: tuple[Tensor, Tensor] | None,
+    ) -> None:
         self.slots, self.sequences, self.length = slots, sequences, length
         self.num_slots, self.is_by_token = num_slots, is_by_token
+        self._blend = blend  # the slots and weights of all runs, [runs, M], if any may have a blend
         self._routing: Tensor | None = None
         self._gathered: tuple[Gathered, Rows] | None = None
 
@@ -32,9 +44,10 @@ class Rows:
         """With places in the gathered tensors for slots."""
         if self._gathered is None or self._gathered[0] is not gathered:
             places = gathered.places(self.slots)
+            blend = self._blend and (gathered.places(self._blend[0]), self._blend[1])
             self._gathered = (
                 gathered,
-                Rows(places, self.sequences, self.length, gathered.count, self.is_by_token),
+                Rows(places, self.sequences, self.length, gathered.count, self.is_by_token, blend),
             )
         return self._gathered[1]
 
@@ -45,10 +58,22 @@ class Rows:
     def row_slots(self) -> Tensor:
         return self.slots[:, None].expand(self._runs()).flatten()
 
+    def lora_slots(self) -> tuple[Tensor, Tensor | None]:
+        """Each row's slots and weights, as `route` takes them."""
+        if self._blend is None:
+            return self.row_slots(), None
+        slots, weights = (own[:, None].expand(*self._runs(), -1).flatten(0, 1) for own in self._blend)
+        return slots, weights
+
     def routing(self) -> Tensor:
+        """For LoRA."""
         if self._routing is None:
-            self._routing = route(self.row_slots(), self.num_slots)
+            slots, weights = self.lora_slots()
+            self._routing = route(slots, self.num_slots, weights)
         return self._routing
+
+    def routing_without_blends(self) -> Tensor:
+        return self.routing() if self._blend is None else route(self.row_slots(), self.num_slots)
 
     def by_slot(self, tensor: Tensor) -> Tensor:
         """[runs, rows of each, features], from any shape with these rows."""
@@ -99,9 +124,17 @@ class RowMap:
         """With one adapter for all, any split will do."""
         if self.table.sizes(_compat.is_tracing())[2] != 1 and not self.table.choice.is_uniform:
             return None
-        return Rows(
-            sequence_slots(self._entries(), 1).to(device), 1, math.prod(shape), self._num_slots, False
-        )
+        return self._rows(sequence_slots(self._entries(), 1), 1, math.prod(shape), False, device)
+
+    def _rows(
+        self, entries: Tensor, sequences: int, length: int, is_by_token: bool, device: torch.device
+    ) -> Rows:
+        blend = None
+        if width := self.table.width():
+            table = blends_in(self._entries())
+            slots, weights = blends.members(entries.to(table.device), table, width)
+            entries, blend = entries.clamp(min=NO_ADAPTER), (slots.to(device), weights.to(device))
+        return Rows(entries.to(device), sequences, length, self._num_slots, is_by_token, blend)
 
     def refusal(self, shape: Sequence[int], path: str) -> ValueError:
         """Why `rows` gave None."""
@@ -176,7 +209,7 @@ class RowMap:
                 return self.uniform_rows(shape, device)
         if slots is None:
             return None
-        return Rows(slots.flatten().to(device), shape[0], math.prod(shape[1:]), self._num_slots, is_by_token)
+        return self._rows(slots.flatten(), shape[0], math.prod(shape[1:]), is_by_token, device)
 
     def _token_slots(self, shape: Sequence[int]) -> Tensor | None:
         """None unless the adapter may change along a row, and this input has the tokens second."""

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fake_impls.checks import MAX_BLEND
+from lora_ops.pool.slots import blends
 from lora_ops.pool.slots.adapter import PackedAdapter
 from lora_ops.pool.slots.blocks import SEVERAL_OWNERS, Block, Blocks
 from lora_ops.pool.slots.choice import Choice, Request
@@ -40,9 +42,10 @@ def finish(action: Callable[[], None]) -> None:
 class Scheduler:
     def __init__(self, pager: Pager) -> None:
         self.pager, self.blocks, self.lock = pager, Blocks(), threading.RLock()
-        self.shared = SlotTable(pager.memory.device, is_shared=True)
+        self.shared = SlotTable(pager.memory, is_shared=True)
         # A graph that the user has captured reads the shared table, and no Python runs when it is replayed.
         self.is_captured = self.is_captured_by_sequence = False
+        self._captured_width = MAX_BLEND
         self._calls: tuple[Call, ...] = ()
         self._base = Choice()
 
@@ -55,6 +58,11 @@ class Scheduler:
                 )
             if self.is_captured_by_sequence and block.request.index is not None:
                 raise RuntimeError(_CAPTURED + "cannot follow an index: capture inside a pool.use with one")
+            if block.request.width > self._captured_width:
+                raise RuntimeError(
+                    _CAPTURED + f"cannot follow a dict of {block.request.width} strengths: enter a pool.use "
+                    "with the widest one before the first capture"
+                )
             block.choice = self._choose(block.request, block.has_gradients)
             self.blocks.add(block)
             self._settle()
@@ -65,6 +73,9 @@ class Scheduler:
             is_in_order = self.blocks.remove(block)
             self._settle()
             return is_in_order
+
+    def note_capture(self) -> None:
+        self.is_captured, self._captured_width = True, min(self._captured_width, self.shared.width())
 
     def hold(self, call: Call) -> None:
         with self.lock:
@@ -100,6 +111,8 @@ class Scheduler:
 
     def put(self, name: str, packed: PackedAdapter) -> None:
         with self.lock:
+            if any(name in block.request.blended_names() for block in self.blocks.open):
+                _check_blended(name, packed, "an open pool.use has it in a dict of strengths")
             try:
                 self.pager.put(name, packed, self._held(), self._running())
             finally:
@@ -133,8 +146,13 @@ class Scheduler:
     def _choose(self, request: Request, has_gradients: bool) -> Choice:
         pager, names = self.pager, request.distinct_names()
         packed_adapters = [pager.packed(name) for name in names]
+        for name in request.blended_names():
+            _check_blended(name, pager.packed(name), "name it without a dict")
         pages = pager.page_in(packed_adapters, self._held(), self._running())
-        entries = request.entries({name: page.slot for name, page in zip(names, pages, strict=True)})
+        slots = {name: page.slot for name, page in zip(names, pages, strict=True)}
+        entries, width = request.entries(slots), request.width
+        if width > len(pager.memory.blend_columns):
+            pager.memory.blend_columns = tuple(range(width))
         paths: dict[str, None] = {}
         for packed in packed_adapters:
             paths |= packed.paths
@@ -155,6 +173,8 @@ class Scheduler:
             paths=paths,
             links=links,
             gathered=gathered,
+            blends=blends.table_of(request.blends, slots) if width else None,
+            width=width,
         )
 
     def _settle(self) -> None:
@@ -174,3 +194,11 @@ class Scheduler:
         else:
             self.shared.set(choice)
             self.shared.refusal = None
+
+
+def _check_blended(name: str, packed: PackedAdapter, consequence: str) -> None:
+    if (path := packed.path_beyond_lora) is not None:
+        kind = (
+            "DoRA" if packed.fields.get("use_dora") else f"a bias, token rows or a replaced module at {path}"
+        )
+        raise ValueError(f"{name!r} has {kind}, which no strength can scale: {consequence}")

@@ -143,15 +143,16 @@ class Selection:
         """Go on with other entries, for pages that the running call holds."""
         state, shared = self.local.state, self.scheduler.shared
         if self.memory.is_capturing():
-            if shared.refusal or not torch.equal(choice.entries, shared.choice.entries):
+            if shared.refusal or not choice.has_the_table_of(shared.choice):
                 raise RuntimeError(
                     "a CUDA graph follows the only open pool.use: capture it without adapter_names, and "
                     "while no other thread or task has a block open"
                 )
-            self.scheduler.is_captured, table = True, shared
+            self.scheduler.note_capture()
+            table = shared
         else:
             if state.own_table is None:
-                state.own_table = SlotTable(self.memory.device, is_shared=False)
+                state.own_table = SlotTable(self.memory, is_shared=False)
                 recomputation.watch(state.own_table.tensor, self._check_graph)
             table = state.own_table
             table.set(choice)

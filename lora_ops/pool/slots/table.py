@@ -1,5 +1,6 @@
 """A choice as graphs read it: kept so that changing it never changes a compiled graph."""
 
+import math
 import threading
 import weakref
 from collections.abc import Mapping
@@ -9,10 +10,12 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
 from lora_ops import _compat
+from lora_ops.pool.slots import blends
 from lora_ops.pool.slots.choice import MAX_TOKENS, Choice
-from lora_ops.pool.slots.memory import SlotBuffer, static
+from lora_ops.pool.slots.memory import SlotBuffer, SlotMemory, static
 
 _HEADER = 2
+_BLENDS = _HEADER + MAX_TOKENS
 _UNWRITTEN = Choice()
 
 _TABLES: "weakref.WeakSet[SlotTable]" = weakref.WeakSet()
@@ -39,9 +42,10 @@ class SlotTable:
     """Each thread has one. Another is shared, for graphs that run with none of our Python around them."""
 
     @torch.inference_mode(False)
-    def __init__(self, device: torch.device, is_shared: bool) -> None:
-        # The two sizes of the choice's entries, and then the entries.
-        self.tensor = static(torch.empty(_HEADER + MAX_TOKENS, dtype=torch.int32, device=device))
+    def __init__(self, memory: SlotMemory, is_shared: bool) -> None:
+        # The two sizes of the choice's entries, the entries, and at a fixed place the blends.
+        size, self._memory = _BLENDS + math.prod(blends.SHAPE), memory
+        self.tensor = static(torch.empty(size, dtype=torch.int32, device=memory.device))
         self.is_shared, self.thread = is_shared, threading.current_thread()
         self.refusal: str | None = None  # why no call may use it now
         self.choice = Choice()
@@ -72,14 +76,25 @@ class SlotTable:
 
     def _write(self, choice: Choice) -> None:
         self.choice = _UNWRITTEN  # if this is interrupted, the next call writes again
-        entries, is_cuda = choice.entries, self.tensor.is_cuda
-        staged = torch.cat([entries.new_tensor(entries.shape), entries.flatten()])
-        self.tensor[: len(staged)].copy_(staged.pin_memory() if is_cuda else staged, non_blocking=is_cuda)
+        entries = choice.entries
+        self._copy(0, torch.cat([entries.new_tensor(entries.shape), entries.flatten()]))
+        if choice.blends is not None:
+            self._copy(_BLENDS, choice.blends.flatten())
         # A graph would be specialised to the value of a plain int.
         self._count: int = DynamicInt(len(entries))
         self._repeated: int = DynamicInt(len(entries) * choice.repeats)
         self._is_single: int = DynamicInt(choice.is_single)
         self.choice = choice
+
+    def _copy(self, start: int, words: Tensor) -> None:
+        place, is_cuda = self.tensor[start : start + words.shape[0]], self.tensor.is_cuda
+        place.copy_(words.pin_memory() if is_cuda else words, non_blocking=is_cuda)
+
+    def width(self) -> int:
+        """Of the blends, or 0 for plain slots. A graph serves all that the pool has had."""
+        if _compat.is_tracing() or self.is_shared:
+            return len(self._memory.blend_columns)
+        return self.choice.width
 
     def sizes(self, is_traced: bool) -> tuple[int, int, int]:
         """The number of sequences, that number after `generate` has repeated them, and 1 if any will do."""
@@ -87,6 +102,10 @@ class SlotTable:
             return self._count, self._repeated, self._is_single
         count = self.choice.entries.shape[0]
         return count, count * self.choice.repeats, self.choice.is_single
+
+
+def blends_in(table: Tensor) -> Tensor:
+    return table[_BLENDS:].view(blends.SHAPE)
 
 
 def sequence_slots(table: Tensor, sequences: int) -> Tensor:

@@ -103,9 +103,9 @@ def test_routing_is_built_once_per_pass_and_row_count(model, base, pool, monkeyp
     pool.load("head", save_adapter(base, tmp_path, target_modules=["lm_head", "embed_tokens"]))
     built = []
 
-    def route(slots, num_slots):
+    def route(slots, *others):
         built.append(len(slots))
-        return lora_ops.route(slots, num_slots)
+        return lora_ops.route(slots, *others)
 
     monkeypatch.setattr(rows, "route", route)
     with pool.use(["sql", None]):

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from lora_ops import _compat
 from lora_ops.functional import Adapters, expand
+from lora_ops.ops import invariance
 from lora_ops.ops.grad_mode import is_trained
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.slots.memory import SlotBuffer, Spec
 from lora_ops.pool.slots.rows import Rows
 from lora_ops.pool.slots.selection import Selection
-from lora_ops.pool.slots.table import link_for_graphs
+from lora_ops.pool.slots.table import SlotTable, link_for_graphs
 from lora_ops.pool.training.gradients import Gathered
 
 Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
@@ -76,7 +77,7 @@ class Layer:
             choice = state.table.choice
             if self.is_watched:
                 state.called.add(self)
-            is_idle = choice.used.isdisjoint(self.buffers.values()) and not state.table.is_shared
+            is_idle = choice.used.isdisjoint(self.buffers.values()) and not _runs_idle_layers(state.table)
             if is_idle and not (self.lacks_gradient and torch.is_grad_enabled() and choice.links):
                 return self.original(*args, **kwargs)
             if torch.is_grad_enabled():
@@ -95,6 +96,8 @@ class Layer:
             inputs = tuple(own.to(self.device) if isinstance(own, Tensor) else own for own in inputs)
         shape, row_map = self.shape_of_rows(inputs[0]), self.selection.row_map()
         rows = (row_map.uniform_rows if self.is_time_first else row_map.rows)(shape, self.device)
+        if rows is None and invariance.is_on and not self.is_used():
+            rows = row_map.bare_rows(shape, self.device)
         if rows is not None:
             if row_map.table.is_shared and not (_compat.is_tracing() or rows.is_by_token) and rows.length > 1:
                 self.selection.scheduler.is_captured_by_sequence = True
@@ -113,9 +116,8 @@ class Layer:
             return False
         if _compat.is_tracing():
             return True
-        # Python runs with the shared table only while a CUDA graph is captured.
         table = self.selection.local.state.table
-        return table.is_shared or self.buffers[name] in table.choice.used
+        return _runs_idle_layers(table) or self.buffers[name] in table.choice.used
 
     def _gathered(self) -> Gathered | None:
         if _compat.is_tracing() or not torch.is_grad_enabled():
@@ -164,6 +166,11 @@ class Layer:
         split = (rows.slots.shape[0] or 1, -1)
         chosen = torch.where(is_replaced[:, None], own.reshape(split).to(others.dtype), others.reshape(split))
         return chosen.view(others.shape)
+
+
+def _runs_idle_layers(table: SlotTable) -> bool:
+    """Python runs with the shared table only in a capture. A module's own forward is not batch-invariant."""
+    return table.is_shared or invariance.is_on
 
 
 def can_add_in_place(y: Tensor, adapters: Adapters, *others: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fake_impls import checks
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink, with_lora
+from lora_ops.ops import invariance
 from lora_ops.pool.layers import token_rows
 from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
 from lora_ops.pool.layers.lora_weights import LoraSlots
@@ -47,22 +48,27 @@ class Linear(MatrixLayer):
 
     def linear(self, rows: Rows, base: Base, x: Tensor, is_plain: bool) -> Tensor:
         """`is_plain` says that `base` is the product of x with the module's weight and bias as they are."""
-        module = self.module
-        self.check_unmoved(module.weight, self.lora.dtype)
-        has_lora, has_tokens = self.needs("rank"), self.needs(token_rows.TOKEN_IDS)
-        if self.needs(REPLACED):
-            y = self.where_replaced(rows, self._replaced_linear(rows, x), base())
-        elif has_lora and is_plain and not has_tokens:
-            weight, adapters = self.as_matrix(module.weight), self.adapters(self.lora)
-            bias = getattr(module, "bias", None)
-            return self.affine(
-                rows, linear(x, weight, adapters, self.routing(rows), bias, dropout=self.dropout())
-            )
-        else:
-            y = base()
+        self.check_unmoved(self.module.weight, self.lora.dtype)
+        has_lora, has_copies, has_tokens = map(self.needs, ("rank", REPLACED, token_rows.TOKEN_IDS))
+        if has_lora and is_plain and not (has_copies or has_tokens):
+            return self.affine(rows, self._fused(rows, x))
+        y = self.where_replaced(rows, self._replaced_linear(rows, x), base()) if has_copies else base()
         if has_tokens:
             y = token_rows.in_logits(self, rows, y, x)
-        return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
+        if has_lora:
+            y = _add_lora(self, rows, y, x)
+        if has_lora and is_plain and invariance.is_on:
+            # What one adapter replaces must not change the bits of the others' rows.
+            counts = [self.buffers[name] for name in (REPLACED, token_rows.COUNT) if name in self.buffers]
+            is_own = torch.stack([own.of(rows.slots) != 0 for own in counts]).any(0)
+            y = torch.where(is_own[:, None, None], rows.by_slot(y), rows.by_slot(self._fused(rows, x))).view(
+                y.shape
+            )
+        return self.affine(rows, y)
+
+    def _fused(self, rows: Rows, x: Tensor) -> Tensor:
+        weight, bias = self.as_matrix(self.module.weight), getattr(self.module, "bias", None)
+        return linear(x, weight, self.adapters(self.lora), self.routing(rows), bias, dropout=self.dropout())
 
     def _replaced_linear(self, rows: Rows, x: Tensor) -> Tensor:
         rows = self.trained_rows(rows)

@@ -13,20 +13,20 @@ from lora_ops.pool.slots.rows import Rows
 
 # An adapter with more tokens replaces the whole weight.
 MAX_TOKENS = 256
-TOKEN_IDS, ROWS, _COUNT = "token_ids", "token_rows", "token_count"
+TOKEN_IDS, ROWS, COUNT = "token_ids", "token_rows", "token_count"
 
 
 def specs(features: int, dtype: torch.dtype) -> dict[str, Spec]:
     return {
         TOKEN_IDS: Spec((MAX_TOKENS,), torch.int64, neutral=-1),
         ROWS: Spec((MAX_TOKENS, features), dtype),
-        _COUNT: Spec((), torch.int32, neutral=0),
+        COUNT: Spec((), torch.int32, neutral=0),
     }
 
 
 def values(ids: Tensor, weights: Tensor) -> Values:
     """`ids` are distinct, and `weights` has a row for each."""
-    return {TOKEN_IDS: ids, ROWS: weights, _COUNT: torch.tensor(len(ids), device="cpu")}
+    return {TOKEN_IDS: ids, ROWS: weights, COUNT: torch.tensor(len(ids), device="cpu")}
 
 
 def in_embeddings(layer: Layer, rows: Rows, y: Tensor, ids: Tensor, scale: float) -> Tensor:
@@ -39,7 +39,7 @@ def in_embeddings(layer: Layer, rows: Rows, y: Tensor, ids: Tensor, scale: float
 def in_logits(layer: Layer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
     weights, ids = layer.buffers[ROWS].tensor, layer.buffers[TOKEN_IDS].of(rows.row_slots())
     is_own, ids, logits = ids >= 0, ids.clamp(min=0), y.reshape(-1, y.shape[-1])
-    adapters = Adapters([weights], [], ranks=layer.buffers[_COUNT].tensor)
+    adapters = Adapters([weights], [], ranks=layer.buffers[COUNT].tensor)
     own = shrink(x.reshape(-1, x.shape[-1]).to(weights.dtype), adapters, rows.routing_without_blends())[0]
     if layer.module.bias is not None:
         own = own + layer.module.bias[ids]

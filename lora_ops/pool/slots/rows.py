@@ -126,6 +126,10 @@ class RowMap:
             return None
         return self._rows(sequence_slots(self._entries(), 1), 1, math.prod(shape), False, device)
 
+    def bare_rows(self, shape: Sequence[int], device: torch.device) -> Rows:
+        slots = torch.full((1,), NO_ADAPTER, dtype=torch.int32, device=device)
+        return Rows(slots, 1, math.prod(shape), self._num_slots, False, None)
+
     def _rows(
         self, entries: Tensor, sequences: int, length: int, is_by_token: bool, device: torch.device
     ) -> Rows:

@@ -1,0 +1,38 @@
+"""In the batch-invariant mode, a row's bits do not depend on the pool's other adapters."""
+
+import pytest
+import torch
+from torch import nn
+
+import lora_ops
+from tests.support.back_ends import batch_invariance, needs_triton, running_on
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.flat, self.head = nn.Linear(200, 200), nn.Linear(200, 200), nn.Linear(200, 16)
+
+    def forward(self, x):
+        return self.head(self.flat(self.up(x).flatten(0, 1)).view(x.shape))
+
+
+@pytest.mark.parametrize(
+    "back_end", [pytest.param("interpreter", marks=needs_triton), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_rows_keep_their_bits_whatever_is_loaded_or_beside_them(back_end):
+    with running_on(back_end) as device, batch_invariance():
+        model, x = Network().to(device).requires_grad_(False), torch.randn(3, 2, 200, device=device)
+        pool = lora_ops.attach(model, 2, 16)
+        bare = model(x[:1])
+        pool.create("a", 4, targets=["up", "head"])
+        for parameter in pool.parameters("a"):
+            nn.init.normal_(parameter)
+        with torch.no_grad():
+            alone = model(x[1:2], adapter_names=["a"])
+        pool.create("b", 4, targets=["up"], modules_to_save=["head"])
+        for parameter in pool.parameters("b"):
+            nn.init.zeros_(parameter)
+        mixed = model(x, adapter_names=[None, "a", "b"])
+    assert torch.equal(mixed, torch.cat([bare, alone, torch.zeros_like(bare)]))
+    assert not torch.equal(bare, alone)

@@ -78,11 +78,13 @@ def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat1
     launch(name, tokens, *projections[projection], rank, dtype, projection, experts, top_k)
 
 
-def launch_moe(model, tokens, rank=16, dtype=torch.bfloat16, scales=None, **given):
+def launch_moe(model, tokens, rank=16, dtype=torch.bfloat16, scales=None, slot=0, **given):
     experts, top_k, projections = MODELS[model]
     hidden, (inner, _) = projections["w13"]
     sizes = {"hidden": hidden, "inner": inner, "experts": experts, "top_k": top_k, "rank": rank}
-    layer = make_experts("meta", [0] * tokens, **sizes, dtype=dtype, scales=scales, ranks=[rank] * 3, **given)
+    layer = make_experts(
+        "meta", [slot] * tokens, **sizes, dtype=dtype, scales=scales, ranks=[rank] * 3, **given
+    )
     call_on("triton", "moe", **op_arguments(layer))
 
 
@@ -124,7 +126,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
         with planning("FusedShrinkExpand"):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
-        launch_moe("Qwen3-30B-A3B", 4, scales="block")
+        launch_moe("Qwen3-30B-A3B", 4, scales="block", slot=[0, 1], strengths=[[1, 1]] * 4)
         launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
         launch_beside()

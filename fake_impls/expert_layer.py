@@ -32,6 +32,7 @@ def moe(
     ranks13: Tensor | None = None,
     scaling2: Tensor | None = None,
     ranks2: Tensor | None = None,
+    slot_weights: Tensor | None = None,
     *,
     shrink_block_size_m: int = 0,
     shrink_block_size_n: int = 0,
@@ -50,6 +51,7 @@ def moe(
 
     Each GEMM is `linear` with that expert's weight and bias, and its A and B in slot `slots[t]`. A GEMM whose
     lists are empty has no adapters. An expert id that is out of range, or mapped to -1, adds nothing.
+    slots and slot_weights are as `route` takes them.
 
     x: [T, H]. w13: [E, 2I, H], or [E, I, H] for "relu2". w2: [E, H, I]. a13 and b13 have one slice, or one
     for gate and one for up. A float8_e4m3fn weight has a float32 scale: [E], [E, N, 1], or one for each
@@ -74,7 +76,8 @@ def moe(
         raise ValueError(
             f"adapters2 must have {int(a13[0].shape[0])} slots like adapters13, got {int(a2[0].shape[0])}"
         )
-    checks.shaped("slots", slots, "[T of x]", (tokens,), slots.dtype, x.device)
+    checks.shaped("slots", slots, "[T of x] or [T, M]", (tokens, *slots.shape[1:2]), slots.dtype, x.device)
+    routing.check_weights("slot_weights", slot_weights, slots)
     routing.check_pairs(slots, topk_ids, 1, experts, expert_map)
     checks.activations("topk_weights", topk_weights)
     checks.shaped("topk_weights", topk_weights, "[T, top_k]", topk_ids.shape, topk_weights.dtype, x.device)

@@ -269,6 +269,7 @@ def moe(
     w13_scale: Tensor | None = None,
     w2_scale: Tensor | None = None,
     expert_map: Tensor | None = None,
+    slot_weights: Tensor | None = None,
 ) -> Tensor:
     """A whole mixture-of-experts layer, with each token's adapter inside both GEMMs. It has gradients.
 
@@ -278,7 +279,7 @@ def moe(
         w2: Down, `[E, H, I]`.
         adapters13: One slice across all of w13's rows, or one for gate and one for up. It may be None.
         adapters2: One slice, or None.
-        slots: `[T]`, each token's slot. A value out of range means no adapter.
+        slots: `[T]`, each token's slot, or `[T, M]` for a blend. A value out of range means no adapter.
         topk_ids: `[T, top_k]`, each token's experts. An id out of range adds nothing.
         topk_weights: `[T, top_k]`, the weight of each expert's result.
         activation: "silu", "gelu" or "gelu_tanh", with gate first; "swiglu_oai", with gate and up
@@ -288,6 +289,7 @@ def moe(
         w13_scale: For a `float8_e4m3fn` weight: float32 `[E]`, `[E, N, 1]`, or one for each 128 x 128 block.
         w2_scale: The same for w2.
         expert_map: The local expert, or -1, of each id in `topk_ids`.
+        slot_weights: Each adapter's strength, as `weights` in `route`.
 
     Returns:
         `[T, H]`, the weighted sum over each token's experts.
@@ -299,6 +301,8 @@ def moe(
     require_optional("w13_scale", w13_scale)
     require_optional("w2_scale", w2_scale)
     require_optional("expert_map", expert_map)
+    require_optional("slot_weights", slot_weights)
+    _refuse_lost_gradient(slot_weights=slot_weights)
     a13, b13, scaling13, ranks13 = _unpack_optional("adapters13", adapters13)
     a2, b2, scaling2, ranks2 = _unpack_optional("adapters2", adapters2)
     if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
@@ -307,7 +311,7 @@ def moe(
         )
     return torch.ops.lora.moe.default(
         x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, bias13, bias2,
-        w13_scale, w2_scale, expert_map, scaling13, ranks13, scaling2, ranks2,
+        w13_scale, w2_scale, expert_map, scaling13, ranks13, scaling2, ranks2, slot_weights,
     )  # fmt: skip
 
 

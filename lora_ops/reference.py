@@ -174,6 +174,7 @@ def moe(
     w13_scale: Tensor | None = None,
     w2_scale: Tensor | None = None,
     expert_map: Tensor | None = None,
+    slot_weights: Tensor | None = None,
 ) -> Tensor:
     """It takes the public call's arguments, and autograd can follow it."""
 
@@ -182,7 +183,9 @@ def moe(
     ) -> Tensor:
         z = rows @ base_weight(weight[expert], None if scale is None else scale[expert]).T
         if adapters is not None:
-            added = delta(rows, adapters, slots[token], torch.full_like(token, expert)[:, None])[:, 0]
+            weights = None if slot_weights is None else slot_weights[token]
+            experts = torch.full_like(token, expert)[:, None]
+            added = delta(rows, adapters, slots[token], experts, weights=weights)[:, 0]
             if activation == "swiglu_oai" and len(adapters.b) == 2:
                 added = torch.stack(added.tensor_split(2, -1), -1).flatten(-2)
             z = z + added

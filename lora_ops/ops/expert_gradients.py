@@ -17,13 +17,15 @@ from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.backward import Traced
 
 _ops = torch.ops.lora
-_WITHOUT_GRADIENT = ("w13_scale", "w2_scale", "adapters13.scaling", "adapters2.scaling")
+_WITHOUT_GRADIENT = ("w13_scale", "w2_scale", "adapters13.scaling", "adapters2.scaling", "slot_weights")
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
     x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, *optional = inputs
-    _, _, w13_scale, w2_scale, _, scaling13, _, scaling2, _ = optional
-    fixed = dict(zip(_WITHOUT_GRADIENT, (w13_scale, w2_scale, scaling13, scaling2), strict=True))
+    _, _, w13_scale, w2_scale, _, scaling13, _, scaling2, _, slot_weights = optional
+    fixed = dict(
+        zip(_WITHOUT_GRADIENT, (w13_scale, w2_scale, scaling13, scaling2, slot_weights), strict=True)
+    )
     fixed |= {name: own for name, own in (("w13", w13), ("w2", w2)) if own.dtype == torch.float8_e4m3fn}
     for name, tensor in fixed.items():
         if tensor is not None and tensor.requires_grad:
@@ -45,8 +47,8 @@ def _gradients(
     d_y: Tensor, saved: Sequence[Any], slices: list[int], activation: str, needs: Sequence[Any]
 ) -> tuple[Any, ...]:
     x, w13, w2, slots, topk_ids, topk_weights, bias13, bias2, w13_scale, w2_scale, expert_map = saved[:11]
-    scaling13, ranks13, scaling2, ranks2 = saved[11:15]
-    matrices = iter(saved[15:])
+    scaling13, ranks13, scaling2, ranks2, slot_weights = saved[11:16]
+    matrices = iter(saved[16:])
     a13, b13, a2, b2 = (list(itertools.islice(matrices, count)) for count in slices)
     needs_x, needs_w13, needs_w2, needs_a13, needs_b13, needs_a2, needs_b2 = needs[:7]
     needs_weights, _, needs_bias13, needs_bias2 = needs[9:13]
@@ -58,7 +60,8 @@ def _gradients(
         return _ops._expert_gemm.default(rows, weight, bias, scale, topk_ids, expert_map, transposed)
 
     if a13 or a2:
-        routing = _ops.route_moe.default(slots, topk_ids, (a13 or a2)[0].shape[0], experts, expert_map)
+        num_slots = (a13 or a2)[0].shape[0]
+        routing = _ops.route_moe.default(slots, topk_ids, num_slots, experts, expert_map, slot_weights)
     z = gemm(x, w13, bias13, w13_scale, False).float()
     if a13:
         hidden13 = _ops.shrink.default(x, a13, routing, scaling13, ranks13)
@@ -72,10 +75,9 @@ def _gradients(
         scaled, plain = Traced(routing, scaling2, ranks2), Traced(routing, None, ranks2)
         d_hidden = plain.hidden_gradient([d_y], b2)
         d_inner += scaled.input_gradient(d_hidden.to(dtype), a2)
-        d_a2 = _of_a(scaled, needs_a2, inner, d_hidden * weights, a2)
-        hidden = (
-            _ops.shrink.default(inner, a2, routing, scaling2, ranks2) * weights if any(needs_b2) else None
-        )
+        by_row = weights if slots.dim() == 1 else weights[..., None]
+        d_a2 = _of_a(scaled, needs_a2, inner, d_hidden * by_row, a2)
+        hidden = _ops.shrink.default(inner, a2, routing, scaling2, ranks2) * by_row if any(needs_b2) else None
         d_b2 = [None] if hidden is None else _of_b(plain, needs_b2, [d_y], hidden, b2)
     d_weights = None
     if needs_weights:

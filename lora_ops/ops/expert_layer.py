@@ -13,11 +13,12 @@ from lora_ops.tuning.configs import Shape
 class Assignment(NamedTuple):
     """Each (token, expert) pair's slot and expert. The ids may be out of range."""
 
-    slots: Tensor
+    slots: Tensor  # [T], or [T, M]
     topk_ids: Tensor  # contiguous
     expert_map: Tensor | None  # contiguous
     num_slots: int  # 0 if the layer has no adapters
     experts: int
+    slot_weights: Tensor | None = None
 
 
 class Projection(NamedTuple):
@@ -61,10 +62,15 @@ class ExpertLayer(NamedTuple):
 
 
 def assignment_of(
-    slots: Tensor, topk_ids: Tensor, expert_map: Tensor | None, num_slots: int, experts: int
+    slots: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    num_slots: int,
+    experts: int,
+    slot_weights: Tensor | None = None,
 ) -> Assignment:
     expert_map = None if expert_map is None else expert_map.contiguous()
-    return Assignment(slots, topk_ids.contiguous(), expert_map, num_slots, experts)
+    return Assignment(slots, topk_ids.contiguous(), expert_map, num_slots, experts, slot_weights)
 
 
 def in_three_dimensions(scale: Tensor | None) -> Tensor | None:

@@ -226,6 +226,7 @@ def moe(
     ranks13: Tensor | None = None,
     scaling2: Tensor | None = None,
     ranks2: Tensor | None = None,
+    slot_weights: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
     if x.numel() == 0:
@@ -233,7 +234,7 @@ def moe(
     gate_up = Projection(w13, bias13, in_three_dimensions(w13_scale), a13, b13, scaling13, ranks13)
     down = Projection(w2, bias2, in_three_dimensions(w2_scale), a2, b2, scaling2, ranks2, is_w2=True)
     num_slots = len((a13 or a2)[0]) if a13 or a2 else 0
-    assignment = assignment_of(slots, topk_ids, expert_map, num_slots, len(w13))
+    assignment = assignment_of(slots, topk_ids, expert_map, num_slots, len(w13), slot_weights)
     layer = ExpertLayer(x, gate_up, down, activation, assignment, topk_weights.contiguous())
     return back_end.moe(layer, scalars)
 

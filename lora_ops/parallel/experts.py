@@ -169,7 +169,15 @@ def shard_moe(
     )
 
 
-def moe(x: Tensor, shard: MoeShard, slots: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+def moe(
+    x: Tensor,
+    shard: MoeShard,
+    slots: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    slot_weights: Tensor | None = None,
+) -> Tensor:
     """`lora_ops.moe` across the shard's processes, with one all-reduce. All gradients are complete.
 
     Args:
@@ -178,6 +186,7 @@ def moe(x: Tensor, shard: MoeShard, slots: Tensor, topk_ids: Tensor, topk_weight
         slots: Replicated.
         topk_ids: Replicated, and numbered over all processes' experts.
         topk_weights: Replicated.
+        slot_weights: Replicated.
 
     Returns:
         The replicated result.
@@ -197,5 +206,6 @@ def moe(x: Tensor, shard: MoeShard, slots: Tensor, topk_ids: Tensor, topk_weight
         copied(x, group, group.size), shard.w13, shard.w2, adapters[0], adapters[1], slots, topk_ids,
         copied(topk_weights, group, group.size), activation=shard.activation, bias13=shard.bias13,
         bias2=bias2, w13_scale=shard.w13_scale, w2_scale=shard.w2_scale, expert_map=shard.expert_map,
+        slot_weights=slot_weights,
     )  # fmt: skip
     return summed(part, group)

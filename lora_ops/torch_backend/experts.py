@@ -10,15 +10,17 @@ from lora_ops.ops import activations, fp8
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.expert_layer import Assignment, ExpertLayer, Projection
 from lora_ops.ops.operands import Operands, batch_of
-from lora_ops.torch_backend.forward import aligned_bmm, run
+from lora_ops.torch_backend.forward import aligned_bmm, refuse_invariance, run
 from lora_ops.torch_backend.routing import local_experts, route_moe, tile_batches
 from lora_ops.tuning.configs import Op
 
 
 def _base(x: Tensor, projection: Projection, assignment: Assignment, transposed: bool = False) -> Tensor:
     """Float32 [pairs, N], zero for a pair with no expert."""
-    (slots, topk_ids, expert_map, _, experts), (weight, bias, scale, *_) = assignment, projection
-    batch = batch_of(route_moe(torch.zeros_like(slots), topk_ids, 1, experts, expert_map), 0, [weight[None]])
+    refuse_invariance(x.device)
+    (_, topk_ids, expert_map, _, experts, _), (weight, bias, scale, *_) = assignment, projection
+    routing = route_moe(topk_ids.new_zeros(len(topk_ids)), topk_ids, 1, experts, expert_map)
+    batch = batch_of(routing, 0, [weight[None]])
     _, out_features, in_features = (weight.mT if transposed else weight).shape
     result = x.new_zeros((batch.rows + 1, out_features), dtype=torch.float32)
     for tiles in tile_batches(batch, max(1, out_features), in_features):
@@ -41,9 +43,12 @@ def expert_gemm(x: Tensor, projection: Projection, assignment: Assignment, trans
 
 def projected(x: Tensor, projection: Projection, activation: str, assignment: Assignment) -> Tensor:
     """Float32 [pairs, N], before the activation."""
-    result, (slots, topk_ids, expert_map, num_slots, experts) = _base(x, projection, assignment), assignment
+    slots, topk_ids, expert_map, num_slots, experts, slot_weights = assignment
+    result = _base(x, projection, assignment)
     if projection.a and result.numel():
-        routing = route_moe(slots, topk_ids, num_slots, experts, expert_map)
+        routing = torch.ops.lora.route_moe.default(
+            slots, topk_ids, num_slots, experts, expert_map, slot_weights
+        )
         columns = activations.split(result, activation, len(projection.a))
         for y, a, b in zip(columns, projection.a, projection.b, strict=True):
             batch = batch_of(routing, 0, [a, b], projection.scaling, projection.ranks)
@@ -53,7 +58,7 @@ def projected(x: Tensor, projection: Projection, activation: str, assignment: As
 
 def moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor:
     x, gate_up, down, activation, assignment, topk_weights = layer
-    _, topk_ids, expert_map, _, experts = assignment
+    _, topk_ids, expert_map, _, experts, _ = assignment
     with without_autocast(x.device):
         inner = activations.activated(projected(x, gate_up, activation, assignment), activation).to(x.dtype)
         outputs = projected(inner, down, "", assignment).unflatten(0, topk_ids.shape)

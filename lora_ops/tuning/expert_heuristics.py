@@ -18,6 +18,11 @@ def rows_per_expert(shape: Shape) -> float:
     return shape.rows * shape.top_k / shape.experts
 
 
+def for_any_batch(shape: Shape) -> Shape:
+    """Its configs, between those of decode and prefill, serve every T in the batch-invariant mode."""
+    return shape._replace(rows=cdiv(32 * shape.experts, shape.top_k))
+
+
 def _chunks(shape: Shape) -> int:
     return cdiv(shape.rank, CHUNK)
 
@@ -30,7 +35,7 @@ def gemm(shape: Shape, target: Target, forced: Config) -> Config:
         m, n, k, stages = 16 if rows <= 16 else 32, 64, 32, 2
     elif rows <= 8:
         programs = min(shape.rows * shape.top_k, shape.experts) * cdiv(width, 128)
-        m, n, k = 16, 128 if programs > 0.9 * target.multiprocessors else 64, 128
+        m, n, k = 16, 128 if programs >= target.multiprocessors else 64, 128
         stages = 4 if itemsize == 1 else 3
     elif is_native and shape.quantization == "fp8_block":
         # A step's product needs registers of its own. With this limit, three programs share an SM.

@@ -13,18 +13,20 @@ from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.splitk_linear import MOST_ROWS, UnsplitLinear
 from lora_ops.kernels.strategy import Plan, Strategy
 from lora_ops.kernels.tiled_linear import TiledLinear
-from lora_ops.tuning import heuristics
+from lora_ops.tuning import expert_heuristics, heuristics
 from lora_ops.tuning.configs import Config, Op, Shape, Target
 
 _ROWS_OF_THE_ONE_PLAN = 128
 
 
 def plan(op: Op, shape: Shape, target: Target, excluded: Collection[type[Strategy]]) -> Plan:
-    follows_rows = target.has_wgmma and shape.itemsize == 2 and op is not Op.MOE
+    if op is Op.MOE:  # with FP8, how it adds the expand depends on the tile
+        return ExpertGemm.completed(Plan(ExpertGemm), expert_heuristics.for_any_batch(shape), target)
+    follows_rows = target.has_wgmma and shape.itemsize == 2
     shape = shape.rounded() if follows_rows else shape._replace(rows=_ROWS_OF_THE_ONE_PLAN)
     strategies: list[type[Strategy]]
     if op is not Op.LINEAR:
-        strategies = [ExpertGemm if op is Op.MOE else ShrinkThenExpand]
+        strategies = [ShrinkThenExpand]
     elif not follows_rows:
         strategies = [TiledLinear]
     elif shape.rows <= MOST_ROWS or heuristics.has_many_chunks(shape):

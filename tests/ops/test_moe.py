@@ -10,7 +10,9 @@ from torch.utils._pytree import tree_leaves
 import lora_ops
 from fake_impls.expert_layer import ACTIVATIONS
 from lora_ops import Adapters, reference
-from tests.support.back_ends import call_on
+from tests.ops.test_blends import SLOTS, WEIGHTS
+from tests.ops.test_invariance import SIZES
+from tests.support.back_ends import TRITON_BACK_ENDS, batch_invariance, call_on, needs_triton, running_on
 from tests.support.expert_layers import assert_right, make_experts, mapped, op_arguments
 from tests.support.layers import DTYPES, LAYOUTS, cycle, relaid
 from tests.support.oracle import assert_same_bits
@@ -146,6 +148,90 @@ def test_a_row_with_no_adapter_has_the_bits_of_a_batch_with_none(device):
         assert_same_bits(lora_ops.moe(**given)[::3], plain[::3])
 
 
+def blended(device, tokens, **options):
+    slots, strengths = cycle(tokens, *SLOTS), cycle(tokens, *WEIGHTS)
+    return make_experts(device, slots, strengths=strengths, num_slots=4, ranks=[16, 0, 5, 9], **options)
+
+
+def test_blends(device):
+    for tokens in batches(device):
+        given = blended(device, tokens, hidden=64, inner=32)
+        transposed = {name: relaid(given[name], "transposed") for name in ("slots", "slot_weights")}
+        assert_right(given, lora_ops.moe(**given | transposed))
+    assert_right(blended(device, 2) | {"slot_weights": None})
+
+
+@pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)
+@pytest.mark.parametrize(("height", "scales"), [(128, None), (64, "block")])
+def test_blends_in_tall_tiles(back_end, height, scales):
+    with running_on(back_end) as device:
+        tokens, hidden, inner = (7, 64, 32) if device == "cpu" else (300, 256, 128)
+        given = blended(device, tokens, hidden=hidden, inner=inner, experts=2, top_k=1, scales=scales)
+        assert_right(given, torch.ops.lora.moe(**op_arguments(given), expand_block_size_m=height))
+
+
+def test_a_strength_of_1_changes_no_bit_and_one_of_0_reads_nothing(device):
+    given = make_experts(device, [0, 1, 2], strengths=[1, 0, -0.5])
+    plain = lora_ops.moe(**given | {"slots": given["slots"].new_tensor([0, -1, 2]), "slot_weights": None})
+    for adapters in (given["adapters13"], given["adapters2"]):
+        adapters.a[0][1] = adapters.b[0][1] = torch.nan
+    y = lora_ops.moe(**given)
+    assert_same_bits(y[:2], plain[:2])
+    assert_right(given, y)
+
+
+def tokens_of(given, index):
+    names = ("x", "slots", "topk_ids", "topk_weights", "slot_weights")
+    return given | {name: given[name][index] for name in names if given[name] is not None}
+
+
+def renumbered(given):
+    """The adapters in reverse order, behind as many others."""
+    stacks = {name: given[name] for name in ("adapters13", "adapters2")}
+    slots, count = given["slots"], len(given["adapters2"].a[0])
+    moved = mapped(lambda stack: torch.cat([stack, stack.flip(0)]), stacks)
+    return given | moved | {"slots": torch.where((slots >= 0) & (slots < count), 2 * count - 1 - slots, -1)}
+
+
+@needs_triton
+def test_batch_invariance_has_one_plan_for_every_size():
+    with running_on("interpreter"), batch_invariance():
+        plans = [lora_ops.explain(lora_ops.moe, **make_experts("cpu", [0] * size)) for size in (1, 40, 3000)]
+        given = blended("cpu", 4, dtype=torch.float32, hidden=16, inner=16, experts=2)
+        assert_same_bits(lora_ops.moe(**renumbered(tokens_of(given, [0]))), lora_ops.moe(**given)[:1])
+    assert plans[0] == plans[1] == plans[2]
+    with (
+        batch_invariance(),
+        pytest.raises(NotImplementedError, match=r"batch invariance .* PyTorch back end"),
+    ):
+        lora_ops.moe(**given | {"adapters13": None, "adapters2": None})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bfloat16", "block", "channel", "blend"])
+def test_batch_invariance_at_every_size(kind):
+    options = {"hidden": 512, "inner": 256, "experts": 32, "top_k": 4, "biased": True}
+    if kind == "blend":
+        given = blended("cuda", SIZES[-1], **options)
+    else:
+        slots, scales = cycle(SIZES[-1], 0, 1, 2, -1, 0), kind if kind in SCALES else None
+        given = make_experts("cuda", slots, ranks=[16, 5, 9], scales=scales, **options)
+
+    @settings(max_examples=3)
+    @for_all(seed=st.integers(0, 1 << 30))
+    def check(seed):
+        order = torch.randperm(SIZES[-1], generator=torch.Generator().manual_seed(seed)).cuda()
+        for size in SIZES:
+            assert_same_bits(lora_ops.moe(**tokens_of(given, order[:size])), whole[order[:size]])
+
+    with batch_invariance():
+        whole, few = lora_ops.moe(**given), tokens_of(given, slice(70))
+        check()
+        assert_same_bits(lora_ops.moe(**renumbered(given)), whole)
+        assert_same_bits(lora_ops.moe(**few | {"x": few["x"].clone().requires_grad_()}).detach(), whole[:70])
+    assert_right(few, whole[:70])
+
+
 def test_nothing_is_read_on_the_host():
     given = make_experts("cpu", scales="block", expert_map=[0, 1, -1], biased=True, ranks=[1, 2, 3])
     y = call_on("pytorch", "moe", **op_arguments(mapped(lambda tensor: tensor.to("meta"), given)))
@@ -167,13 +253,19 @@ def trained(given, names):
         {"activation": "swiglu_oai", "biased": True, "ranks": [16, 0, 5], "expert_map": [2, -1, 0, 1]},
         {"activation": "silu", "slices": 1, "shared": "a", "dtype": torch.bfloat16},
         {"activation": "gelu", "scales": "block", "hidden": 144},
-        {"activation": "gelu_tanh", "scales": "channel", "shared": "b"},
-        {"activation": "relu2", "scales": "tensor", "biased": True},
+        {"activation": "gelu_tanh", "scales": "channel", "shared": "b", "strengths": [0.5, 1, -2]},
+        {
+            "activation": "relu2",
+            "scales": "tensor",
+            "biased": True,
+            "slots": SLOTS[:3],
+            "strengths": WEIGHTS[:3],
+        },
     ],
     ids=lambda options: options["activation"],
 )
 def test_gradients(device, options):
-    given = make_experts(device, (0, -1, 2), **{"dtype": torch.float32, "experts": 3} | options)
+    given = make_experts(device, **{"slots": (0, -1, 2), "dtype": torch.float32, "experts": 3} | options)
     untrained = lora_ops.moe(**given)
     names = ["x", "topk_weights", "adapters13", "adapters2", "bias13", "bias2"]
     leaves = trained(given, names + ["w13", "w2"] * ("scales" not in options))
@@ -248,6 +340,10 @@ A2, B2, FP8 = zeros(3, 4, 16, 24), zeros(3, 4, 48, 16), zeros(4, 48, 24, dtype=t
         ({"adapters2": Adapters([A2], [B2], torch.ones(2))}, ValueError, "adapters2.scaling must be"),
         ({"adapters13": Adapters([A2], [B2])}, ValueError, r"adapters13.a\[0\] must be"),
         ({"slots": zeros(4, dtype=torch.int32)}, ValueError, "slots must be"),
+        ({"slots": zeros(5, 9, dtype=torch.int32)}, ValueError, "slots must be .* M from 1 to 8"),
+        ({"slot_weights": torch.ones(5, 2)}, ValueError, "slot_weights must be the shape of slots"),
+        ({"slot_weights": zeros(5)}, TypeError, "slot_weights must be torch.float32"),
+        ({"slot_weights": torch.ones(5).requires_grad_()}, ValueError, "slot_weights requires grad"),
         ({"slots": zeros(5)}, TypeError, "slots must be int32 or int64"),
         ({"topk_ids": zeros(4, 2, dtype=torch.int32)}, ValueError, "topk_ids must be"),
         ({"topk_weights": zeros(5, 3)}, ValueError, "topk_weights must be"),

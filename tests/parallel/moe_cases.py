@@ -10,7 +10,7 @@ from tests.parallel.refusal_cases import refused
 from tests.parallel.support import Exchanges, assert_close
 from tests.support.expert_layers import make_experts
 
-BATCH = ("x", "slots", "topk_ids", "topk_weights")
+BATCH = ("x", "slots", "topk_ids", "topk_weights", "slot_weights")
 
 
 def layer_of(**options):
@@ -60,6 +60,7 @@ def case_moe_equals_one_process():
         assert_like_one_process(parallelism, activation="swiglu_oai", slices=1, scales="tensor")
         assert_like_one_process(parallelism, "adapters13", activation="relu2")
         assert_like_one_process(parallelism, scales="block", hidden=136, inner=512, experts=4)
+        assert_like_one_process(parallelism, slots=[[0, 2], [-1, 1]], strengths=[[0.5, -1], [1, 2]])
 
 
 def case_moe_has_one_exchange():

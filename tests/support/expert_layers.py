@@ -25,6 +25,7 @@ def make_experts(
     shared="",
     expert_map=None,
     topk_ids=None,
+    strengths=None,
     seed=0,
 ):
     """`shared` has "a" or "b" if all experts have the same. Past a slot's rank there is NaN."""
@@ -65,6 +66,7 @@ def make_experts(
         "bias2": random(experts, hidden) if biased else None,
         "w13_scale": None,
         "w2_scale": None,
+        "slot_weights": None if strengths is None else torch.tensor(strengths, device=device).float(),
         "expert_map": None
         if expert_map is None
         else torch.tensor(expert_map, dtype=torch.int32, device=device),

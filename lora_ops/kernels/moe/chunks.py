@@ -34,6 +34,14 @@ def next_chunk(rows: tl.tuple, previous: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def count_chunks(rows: tl.tuple) -> tl.tensor:
+    count, chunk = 0, next_chunk(rows, -1)
+    while chunk < NO_CHUNK:
+        count, chunk = count + 1, next_chunk(rows, chunk)
+    return count
+
+
+@triton.jit
 def take(rows: tl.tuple, upcoming: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """So many chunks from `upcoming` on, and the one after them."""
     taken: tl.tuple = ()

@@ -17,8 +17,26 @@ from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.launch import launch, options_of
-from lora_ops.kernels.moe.chunks import CHUNK, NO_CHUNK, chunks_of, next_chunk, slot_and_rank, spread, take
-from lora_ops.kernels.moe.tiles import Sorted, Tile, Tiles, load_entry, open_entry, open_tile
+from lora_ops.kernels.moe.chunks import (
+    CHUNK,
+    NO_CHUNK,
+    chunks_of,
+    count_chunks,
+    next_chunk,
+    slot_and_rank,
+    spread,
+    take,
+)
+from lora_ops.kernels.moe.tiles import (
+    Blend,
+    Sorted,
+    Tile,
+    Tiles,
+    load_blend,
+    load_entry,
+    open_entry,
+    open_tile,
+)
 from lora_ops.kernels.route.experts import Pairs
 from lora_ops.kernels.schedule import load_slot, tile_and_column
 from lora_ops.kernels.shrink import rows_of_a, rows_of_x, slice_stride
@@ -55,7 +73,8 @@ class Form(NamedTuple):
     is_interleaved: tl.constexpr  # they alternate
     reads_places: tl.constexpr  # x is what w13's GEMM wrote
     is_swapped: tl.constexpr  # the weight takes the tall side of the MMA, so a few rows waste none of it
-    is_tall: tl.constexpr  # arithmetic bounds it, and not memory
+    streams_b: tl.constexpr  # B goes through shared memory, for FP8's sums leave it no registers
+    waits_first: tl.constexpr  # for the shrink, so that hidden too arrives during the base GEMM
     has_halves: tl.constexpr  # a tile that is at most half full takes a loop of half the height
 
 
@@ -95,6 +114,7 @@ def _base(
     BLOCK_N: tl.constexpr = config.block_size_n
     BLOCK_K: tl.constexpr = config.block_size_k
     IS_FLOAT32: tl.constexpr = x.pointer.dtype.element_ty == tl.float32
+    HAS_BLOCKS: tl.constexpr = weight.x_scale is not None and weight.scale_block[1] == _SCALE_BLOCK
     n, is_column, _is_up, _unit = _columns(block, weight, form, BLOCK_N)
     row, expert, k = (
         tile.place if form.reads_places else tile.pair,
@@ -122,7 +142,9 @@ def _base(
     total = tl.zeros((row.shape[0], BLOCK_N), tl.float64 if IS_FLOAT32 else tl.float32)
     if form.is_swapped:
         total = total.T
-    for start in range(0, depth, BLOCK_K):
+    # Triton loads ahead only what feeds an MMA, unless the loop names its stages.
+    STAGES: tl.constexpr = config.num_stages if HAS_BLOCKS else None
+    for start in tl.range(0, depth, BLOCK_K, num_stages=STAGES):
         x_mask, mask = tile.is_row[:, None], is_column[None, :]
         if weight.in_features % BLOCK_K != 0:
             is_input = k < weight.in_features - start
@@ -150,7 +172,7 @@ def _base(
         first, second = (w.T, x_tile.T) if form.is_swapped else (x_tile, w)
         if IS_FLOAT32:
             total += tl.dot(first, second, input_precision="ieee").to(tl.float64)
-        elif weight.x_scale is not None and weight.scale_block[1] == _SCALE_BLOCK:
+        elif HAS_BLOCKS:
             step = start // _SCALE_BLOCK
             x_scale = tl.load(
                 x_scales + step.to(tl.int64) * (pairs // x.fan_out), mask=tile.is_row, other=0.0
@@ -169,7 +191,7 @@ def _base(
         x_pointers += tl.full((), BLOCK_K, tl.int64) * x.column_stride
         pointers += tl.full((), BLOCK_K, tl.int64) * weight.strides[2]
     total = (total.T if form.is_swapped else total).to(tl.float32)
-    if weight.x_scale is not None and weight.scale_block[1] != _SCALE_BLOCK:
+    if weight.x_scale is not None and not HAS_BLOCKS:
         total *= tl.load(x_scales, mask=tile.is_row, other=0.0)[:, None]
         total *= tl.load(scales, mask=is_column, other=0.0)[None, :]
     if weight.bias is not None:
@@ -179,70 +201,56 @@ def _base(
 
 
 @triton.jit
-def _columns_of_b(b: LoraA, expert: tl.tensor, columns: tl.tuple) -> tl.tuple:
-    """Each column's first rank in slot 0, and its strides by slot and by rank."""
-    n, _is_column, is_up, unit = columns
+def _load_b(
+    b: LoraA, chunks: tl.tuple, expert: tl.tensor, columns: tl.tuple, COPIES: tl.constexpr
+) -> tl.tensor:
+    """[the chunks' ranks, columns]. Of two copies, one is zero under up and the other under gate.
+
+    B's slices come as A's do, so `in_features` is their R.
+    """
+    n, is_column, is_up, unit = columns
     s = is_up if len(b.pointers) == 2 else tl.zeros_like(n)
     starts, rank_stride = rows_of_a(b, (0, expert), s, unit if len(b.pointers) == 2 else n)
-    return starts, slice_stride(b, s, 0), rank_stride
+    slot, r, is_chunk = spread(chunks, COPIES)
+    pointers = (
+        starts[None, :] + slot[:, None] * slice_stride(b, s, 0)[None, :] + r[:, None] * rank_stride[None, :]
+    )
+    mask = (is_chunk & (r < b.in_features))[:, None] & is_column[None, :]
+    if COPIES == 2:
+        mask &= (tl.arange(0, r.shape[0]) // CHUNK % 2)[:, None] == s[None, :]
+    return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
-def _load_b(b: LoraA, chunks: tl.tuple, expert: tl.tensor, columns: tl.tuple) -> tl.tensor:
-    """[the chunks' ranks, columns]. B's slices come as A's do, so `in_features` is their R."""
-    starts, slot_stride, rank_stride = _columns_of_b(b, expert, columns)
-    slot, r, is_chunk = spread(chunks, 1)
-    pointers = starts[None, :] + slot[:, None] * slot_stride[None, :] + r[:, None] * rank_stride[None, :]
-    return tl.load(pointers, mask=(is_chunk & (r < b.in_features))[:, None] & columns[1][None, :], other=0.0)
-
-
-@triton.jit
-def _prefetch_b(
-    b: LoraA, rows: tl.tuple, chunk: tl.tensor, expert: tl.tensor, columns: tl.tuple, HINTS: tl.constexpr
-) -> tl.tensor:
-    """Counts the chunks from this one on, and asks the L2 cache for their B."""
-    starts, slot_stride, rank_stride = _columns_of_b(b, expert, columns)
-    count = 0
-    while chunk < NO_CHUNK:
-        if HINTS:
-            slot, r = slot_and_rank(chunk)
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-                "=r,l,r", [starts + slot * slot_stride + r * rank_stride, columns[1].to(tl.int32)],
-                tl.int32, is_pure=False, pack=1,
-            )  # fmt: skip
-        chunk = next_chunk(rows, chunk)
-        count += 1
-    return count
-
-
-@triton.jit
-def _add_chunks(
+def _stream_chunks(
     total: tl.tensor,
     hidden: tl.tensor,
     b: LoraA,
     routing: Routing,
-    tile: Tile,
+    expert: tl.tensor,
+    pair: tl.tensor,
     rows: tl.tuple,
     count: tl.tensor,
     columns: tl.tuple,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """Each chunk's product is taken apart and added to its own rows alone, so no NaN crosses over."""
-    chunk = tl.full((), -1, tl.int32)
+    SLICES: tl.constexpr = len(b.pointers)
+    PADDED_RANK: tl.constexpr = (b.in_features + CHUNK - 1) // CHUNK * CHUNK
+    index, chunk = tl.arange(0, SLICES * CHUNK), tl.full((), -1, tl.int32)
+    pointers = hidden + pair[:, None].to(tl.int64) * (SLICES * PADDED_RANK)
+    pointers += (index // CHUNK * PADDED_RANK + index % CHUNK)[None, :]
     for _ in tl.range(count, num_stages=STAGES):
         chunk = next_chunk(rows, chunk)
-        b_tile = _load_b(b, (chunk,), tile.expert, columns)
-        hidden_tiles = _load_hidden(hidden, b, (chunk,), tile.pair, rows[0])
         slot, first = slot_and_rank(chunk)
+        is_own, b_tile = (rows[0] == slot)[:, None], _load_b(b, (chunk,), expert, columns, SLICES)
+        h = tl.load(pointers + first, mask=is_own, other=0.0)
         if routing.ranks is not None:
-            is_rank = first + tl.arange(0, CHUNK) < load_slot(routing, slot, slot >= 0, b.in_features)[1]
+            is_rank = first + index % CHUNK < load_slot(routing, slot, slot >= 0, b.in_features)[1]
             b_tile = tl.where(is_rank[:, None], b_tile, tl.zeros_like(b_tile))
-        for s in tl.static_range(len(hidden_tiles)):
-            is_own = (rows[0] == slot)[:, None]
-            if len(hidden_tiles) == 2:
-                is_own &= columns[2][None, :] == s
-            total = tl.where(is_own, total + tl.dot(hidden_tiles[s], b_tile, input_precision="ieee"), total)
+        # Triton would fold a plain addition into the MMA. If the sums that went into Hopper's MMA are needed
+        # again, ptxas 12.8 can read them from the registers that it has overwritten.
+        total = tl.where(is_own, tl.fma(tl.dot(h, b_tile), 1.0, total), total)
     return total
 
 
@@ -301,6 +309,37 @@ def _expand_step(
 
 
 @triton.jit
+def _add_part(
+    total: tl.tensor,
+    hidden: tl.tensor,
+    b: LoraA,
+    routing: Routing,
+    expert: tl.tensor,
+    pair: tl.tensor,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    form: Form,
+    config: KernelConfig,
+) -> tl.tensor:
+    """A blend's adapters at a later place along M. In this order, the slots' numbers change no sum."""
+    if form.streams_b:
+        count = count_chunks(rows)
+        total = _stream_chunks(
+            total, hidden, b, routing, expert, pair, rows, count, columns, config.split + 1
+        )
+    else:
+        upcoming = next_chunk(rows, -1)
+        while upcoming < NO_CHUNK:
+            chunks, upcoming = take(rows, upcoming, config.split)
+            hidden_tiles = _load_hidden(hidden, b, chunks, pair, rows[0])
+            b_tile = _load_b(b, chunks, expert, columns, 1)
+            total = _expand_step(
+                total, hidden_tiles, b_tile, chunks, routing, rows[0], columns[2], b.in_features
+            )
+    return total
+
+
+@triton.jit
 def _activated(total: tl.tensor, form: Form) -> tl.tensor:
     HEIGHT: tl.constexpr = total.shape[0]
     HALF: tl.constexpr = total.shape[1] // 2
@@ -329,6 +368,8 @@ def _compute_tile(
     block: tl.tensor,
     pairs: tl.tensor,
     num_slots: tl.tensor,
+    given: Pairs,
+    blend: Blend,
     depth: tl.tensor,
     y: tl.tensor,
     x: Matrix,
@@ -344,31 +385,41 @@ def _compute_tile(
 ) -> None:
     if hidden is not None:
         columns = _columns(block, weight, form, config.block_size_n)
-        rows = chunks_of(routing, tile.slot, num_slots, b.in_features)
-    if hidden is not None and not form.is_tall:
-        count = _prefetch_b(b, rows, next_chunk(rows, -1), tile.expert, columns, PDL)
-    elif hidden is not None:
-        # The first step's operands arrive during the base GEMM.
-        chunks, upcoming = take(rows, next_chunk(rows, -1), config.split)
-        b_tile = _load_b(b, chunks, tile.expert, columns)
-        if PDL:
-            _prefetch_b(b, rows, upcoming, tile.expert, columns, True)
-            gdc_wait()
-        hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
+        slots = tile.slot if blend is None else load_blend(given, blend, tile, 0)[0]
+        rows = chunks_of(routing, slots, num_slots, b.in_features)
+        if form.streams_b:
+            count = count_chunks(rows)
+        else:
+            # The first step's B arrives during the base GEMM.
+            chunks, upcoming = take(rows, next_chunk(rows, -1), config.split)
+            b_tile = _load_b(b, chunks, tile.expert, columns, 1)
+        if form.waits_first:
+            if PDL:
+                gdc_wait()
+            hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
     total = _base(x, x_tiles, weight, weight_tiles, tile, block, pairs, depth, form, config)
-    if hidden is not None and not form.is_tall:
-        if PDL:
-            gdc_wait()
-        total = _add_chunks(total, hidden, b, routing, tile, rows, count, columns, config.split + 1)
+    if hidden is not None and PDL and not form.waits_first:
+        gdc_wait()
+    if hidden is not None and form.streams_b:
+        total = _stream_chunks(
+            total, hidden, b, routing, tile.expert, tile.pair, rows, count, columns, config.split + 1
+        )
     elif hidden is not None:
+        if not form.waits_first:
+            hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
         while chunks[0] < NO_CHUNK:
             total = _expand_step(
                 total, hidden_tiles, b_tile, chunks, routing, rows[0], columns[2], b.in_features
             )
             chunks, upcoming = take(rows, upcoming, config.split)
             if chunks[0] < NO_CHUNK:
-                b_tile = _load_b(b, chunks, tile.expert, columns)
+                b_tile = _load_b(b, chunks, tile.expert, columns, 1)
                 hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
+    if hidden is not None and blend is not None:
+        for part in range(1, blend.size):
+            own = chunks_of(routing, load_blend(given, blend, tile, part)[0], num_slots, b.in_features)
+            pair = tile.pair + part * pairs
+            total = _add_part(total, hidden, b, routing, tile.expert, pair, own, columns, form, config)
     if form.activation == "":
         # The multiplication keeps the rounding behind the last MMA's wait: see `shrink_mainloop`.
         values, row = total * (pairs > 0).to(tl.float32), tile.pair
@@ -387,6 +438,7 @@ def moe_gemm_kernel(
     tiles: Tiles,
     pairs: tl.tensor,
     num_slots: tl.tensor,
+    blend: Blend,
     tile_count: tl.tensor,
     depth: tl.tensor,
     y: tl.tensor,
@@ -414,8 +466,8 @@ def moe_gemm_kernel(
         entry = load_entry(tiles, pairs, number, HEIGHT)
         if entry[1] > 0 and entry[1] <= HEIGHT // 2:
             _compute_tile(
-                open_entry(tiles, pairs, entry, HEIGHT // 2), block, pairs, num_slots, depth, y, x,
-                x_half_tiles, weight, weight_tiles, hidden, b, routing, form, config, PDL,
+                open_entry(tiles, pairs, entry, HEIGHT // 2), block, pairs, num_slots, given, blend, depth, y,
+                x, x_half_tiles, weight, weight_tiles, hidden, b, routing, form, config, PDL,
             )  # fmt: skip
             return
         tile = open_entry(tiles, pairs, entry, HEIGHT)
@@ -423,8 +475,8 @@ def moe_gemm_kernel(
         tile = open_tile(given, tiles, pairs, number, HEIGHT)
     if tile.count > 0:
         _compute_tile(
-            tile, block, pairs, num_slots, depth, y, x, x_tiles, weight, weight_tiles, hidden, b, routing,
-            form, config, PDL,
+            tile, block, pairs, num_slots, given, blend, depth, y, x, x_tiles, weight, weight_tiles, hidden,
+            b, routing, form, config, PDL,
         )  # fmt: skip
     elif PDL:
         # Later work waits only for this launch, so even with no tile it must outlast the shrink.
@@ -492,11 +544,11 @@ def launch_gemm(
     weight, height, is_sorted = _weight(projection, x_scale, transposed), config.block_size_m, order.is_sorted
     is_interleaved = activation == "swiglu_oai"
     is_split = activation not in ("", "relu2") and not is_interleaved
-    is_tall = height > 64
-    has_halves = is_tall and is_sorted
+    waits_first, streams_b = height > 64, height == 64 and x.itemsize == 1
+    has_halves = height > 64 and is_sorted
     is_native = target.has_tma and x.itemsize <= 2 and weight.pointer.dtype == x.dtype
     is_swapped = is_native and x.itemsize == 1 and height < 64 <= config.block_size_n
-    flags = is_split, is_interleaved, projection.is_w2, is_swapped, is_tall, has_halves
+    flags = is_split, is_interleaved, projection.is_w2, is_swapped, streams_b, waits_first, has_halves
     form = Form(*map(constant, (activation, *flags)))
     weight_tiles = x_tiles = x_half_tiles = None
     if is_native and height >= 64:

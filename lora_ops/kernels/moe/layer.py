@@ -16,10 +16,11 @@ from lora_ops.kernels.moe.strategy import ExpertGemm
 from lora_ops.kernels.moe.tiles import Sorted, sort
 from lora_ops.kernels.quantize import quantized
 from lora_ops.kernels.strategy import Plan
+from lora_ops.ops import invariance
 from lora_ops.ops.expert_layer import Assignment, ExpertLayer, Projection
 from lora_ops.ops.operands import Batch
 from lora_ops.tuning.configs import Target
-from lora_ops.tuning.expert_heuristics import quantizes_x
+from lora_ops.tuning.expert_heuristics import for_any_batch, quantizes_x
 
 
 def project(
@@ -55,8 +56,9 @@ def expert_gemm(x: Tensor, projection: Projection, assignment: Assignment, trans
     if transposed:
         shape = shape._replace(in_features=shape.out_features[0], out_features=(shape.in_features,))
     y = x.new_zeros((assignment.topk_ids.numel(), shape.out_features[0]))
+    shape = for_any_batch(shape) if invariance.is_on else shape.rounded()
     config = ExpertGemm.default_config(
-        shape.rounded(), target._replace(has_tma=target.has_tma and not shape.quantization)
+        shape, target._replace(has_tma=target.has_tma and not shape.quantization)
     )
     with torch.cuda.device_of(x):
         order = sort(assignment, target.has_dependent_launch)

@@ -12,7 +12,7 @@ from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
 from lora_ops.kernels.launch import launch, options_of
 from lora_ops.kernels.moe.chunks import CHUNK, NO_CHUNK, chunks_of, next_chunk, spread, take
-from lora_ops.kernels.moe.tiles import Sorted, Tiles, open_tile
+from lora_ops.kernels.moe.tiles import Blend, Sorted, Tiles, load_blend, open_tile
 from lora_ops.kernels.route.experts import Pairs
 from lora_ops.kernels.schedule import load_slot
 from lora_ops.kernels.shrink import rows_of_a, shrink_mainloop
@@ -27,6 +27,7 @@ def moe_shrink_kernel(
     tiles: Tiles,
     pairs: tl.tensor,
     num_slots: tl.tensor,
+    blend: Blend,
     hidden: tl.tensor,
     x: Matrix,
     a: LoraA,
@@ -35,7 +36,7 @@ def moe_shrink_kernel(
     IS_W2: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The `split` programs of a tile take its steps in turns."""
+    """The `split` programs of a tile take its steps in turns. A blend has so many for each place along M."""
     SLICES: tl.constexpr = len(a.pointers)
     COUNT: tl.constexpr = (config.block_size_n + SLICES * CHUNK - 1) // (SLICES * CHUNK)
     PADDED_RANK: tl.constexpr = (a.rank + CHUNK - 1) // CHUNK * CHUNK
@@ -44,8 +45,15 @@ def moe_shrink_kernel(
         # In this order, the GEMM behind may read all that came before this launch without waiting for it.
         gdc_wait()
         gdc_launch_dependents()
-    tile = open_tile(given, tiles, pairs, tl.program_id(0) // config.split, config.block_size_m)
-    rows = chunks_of(routing, tile.slot, num_slots, a.rank)
+    number = tl.program_id(0) // config.split
+    if blend is None:
+        tile = open_tile(given, tiles, pairs, number, config.block_size_m)
+        slots, row = tile.slot, tile.pair
+    else:
+        tile = open_tile(given, tiles, pairs, number // blend.size, config.block_size_m)
+        slots, weight = load_blend(given, blend, tile, number % blend.size)
+        row = tile.pair + number % blend.size * pairs
+    rows = chunks_of(routing, slots, num_slots, a.rank)
     own, s = rows[0], tl.arange(0, COUNT * SLICES * CHUNK) // CHUNK % SLICES
     upcoming, turn = next_chunk(rows, -1), tl.program_id(0) % config.split
     while upcoming < NO_CHUNK:
@@ -59,7 +67,9 @@ def moe_shrink_kernel(
                 x, tile.place if IS_W2 else tile.pair, is_read, rows_of_a(a, (slot, tile.expert), s, r),
                 r < rank, 0, tl.where(pairs > 0, STEPS, 0), a.in_features, config,
             )  # fmt: skip
-            pointers = hidden + tile.pair[:, None].to(tl.int64) * (SLICES * PADDED_RANK)
+            if blend is not None:
+                total *= weight[:, None]
+            pointers = hidden + row[:, None].to(tl.int64) * (SLICES * PADDED_RANK)
             tl.store(pointers + (s * PADDED_RANK + r)[None, :], total * scale, mask=is_own)
         turn += 1
 
@@ -67,11 +77,12 @@ def moe_shrink_kernel(
 def launch_shrink(
     x: Tensor, projection: Projection, order: Sorted, routing: Routing, config: Config, pdl: bool
 ) -> Tensor:
-    """Returns [pairs, S, R in whole chunks], of which only a pair's own chunks are written."""
+    """Returns [M, pairs, S, R in whole chunks], of which only a pair's own chunks are written."""
     a, is_first = projection.a, not projection.is_w2 and not order.is_sorted
-    hidden = x.new_empty((order.pairs, len(a), cdiv(a[0].shape[-2], CHUNK.value) * CHUNK.value))
+    parts = 1 if order.blend is None else order.blend.size.value
+    hidden = x.new_empty((parts, order.pairs, len(a), cdiv(a[0].shape[-2], CHUNK.value) * CHUNK.value))
     launch(
-        moe_shrink_kernel, order.tile_count(config.block_size_m) * config.split, *order, hidden,
+        moe_shrink_kernel, order.tile_count(config.block_size_m) * parts * config.split, *order, hidden,
         bundles.matrix(x, order.pairs), bundles.lora_a(a), routing, bundles.kernel_config(config),
         projection.is_w2, pdl, **options_of(config, starts_early=pdl and not is_first),
     )  # fmt: skip

@@ -48,6 +48,14 @@ class Tiles(NamedTuple):
     block: tl.constexpr  # covers the pairs if they are not sorted
 
 
+class Blend(NamedTuple):
+    """Several adapters for each token, or weighted ones. The pairs are sorted by a token's first slot."""
+
+    weights: Any  # [T, M] or None
+    strides: Any  # the slots' along M, and the weights' along T and M
+    size: tl.constexpr  # M
+
+
 class Tile(NamedTuple):
     """Inside a kernel."""
 
@@ -61,12 +69,13 @@ class Tile(NamedTuple):
 
 
 class Sorted(NamedTuple):
-    """On the host: the arguments that every kernel of the layer starts with."""
+    """On the host: the arguments that the shrinks and the GEMMs start with."""
 
     given: Pairs
     tiles: Tiles
     pairs: int
     num_slots: int
+    blend: Blend | None
 
     @property
     def is_sorted(self) -> bool:
@@ -151,25 +160,33 @@ def sort_by_expert_kernel(
         places += tl.histogram(slot, BINS, mask=is_pair)
 
 
+def _blend(slots: torch.Tensor, weights: torch.Tensor | None) -> Blend | None:
+    if slots.dim() == 1:
+        return None if weights is None else Blend(weights, (0, weights.stride(0), 0), constant(1))
+    strides = slots.stride(1), *((0, 0) if weights is None else weights.stride())
+    return Blend(weights, strides, constant(slots.shape[1]))
+
+
 def sort(assignment: Assignment, pdl: bool) -> Sorted:
-    slots, topk_ids, expert_map, num_slots, experts = assignment
+    slots, topk_ids, expert_map, num_slots, experts, slot_weights = assignment
+    blend = _blend(slots, slot_weights)
     pairs, map_size = topk_ids.numel(), 0 if expert_map is None else len(expert_map)
     given = Pairs(slots, slots.stride(0), topk_ids, expert_map, constant(topk_ids.shape[1]))
     # By the rounded T, as the configs are.
     block = power_of_two(len(slots), 1, checks.MAX_PAIRS) * topk_ids.shape[1]
     if block <= min(MOST_UNSORTED, experts):
         tiles = Tiles(None, *map(constant, (experts, map_size, power_of_two(block, 64, MOST_UNSORTED))))
-        return Sorted(given, tiles, pairs, num_slots)
+        return Sorted(given, tiles, pairs, num_slots, blend)
     heights = layout.TILE_HEIGHTS
     length = 3 * pairs + len(heights) * layout.ENTRY_WORDS * min(pairs, pairs // heights[0] + experts)
     words = slots.new_empty(length, dtype=torch.int32)
-    result = Sorted(given, Tiles(words, *map(constant, (experts, map_size, 0))), pairs, num_slots)
+    tiles = Tiles(words, *map(constant, (experts, map_size, 0)))
     warps = power_of_two(block // 1024, 2, 8)
     launch(
-        sort_by_expert_kernel, experts, *result, bins_for(num_slots), 32 * warps,
+        sort_by_expert_kernel, experts, given, tiles, pairs, num_slots, bins_for(num_slots), 32 * warps,
         power_of_two(block // (128 * warps), 1, 8), pdl, num_warps=warps,
     )  # fmt: skip
-    return result
+    return Sorted(given, tiles, pairs, num_slots, blend)
 
 
 @triton.jit
@@ -205,3 +222,15 @@ def open_tile(given: Pairs, tiles: Tiles, pairs: tl.tensor, tile: tl.tensor, HEI
         return Tile(expert, count, tile, pair, pair, index < count, slot)
     else:
         return open_entry(tiles, pairs, load_entry(tiles, pairs, tile, HEIGHT), HEIGHT)
+
+
+@triton.jit
+def load_blend(given: Pairs, blend: Blend, tile: Tile, part: tl.tensor) -> tl.tuple:
+    """Each row's slot at this place along M, or -1 if its weight is 0, and that weight."""
+    token, part = (tile.pair // given.top_k).to(tl.int64), tl.cast(part, tl.int64)
+    pointers = given.slots + token * given.slots_stride + part * blend.strides[0]
+    slot, weight = tl.load(pointers, mask=tile.is_row, other=-1), tl.full(token.shape, 1, tl.float32)
+    if blend.weights is not None:
+        weights = blend.weights + token * blend.strides[1] + part * blend.strides[2]
+        weight = tl.load(weights, mask=tile.is_row, other=0.0)
+    return tl.where(weight != 0, slot, -1), weight

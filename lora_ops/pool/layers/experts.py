@@ -1,7 +1,7 @@
 """The fused experts of transformers, as in Qwen3-MoE, Mixtral and GPT-OSS.
 
 Their own forward has no place for a delta between its two GEMMs, so `moe` runs instead. Where it lacks the
-module's activation, or with dropout or blends, its GEMMs run one at a time.
+module's activation, or with dropout, its GEMMs run one at a time.
 """
 
 from typing import Any
@@ -111,7 +111,7 @@ class Experts(Layer):
         rows, dropout = self.trained_rows(rows), self.dropout()
         x, (slots, strengths) = tokens.flatten(0, -2).to(self.weights[DOWN].dtype), rows.lora_slots()
         topk_ids, topk_weights = topk_ids.flatten(0, -2), topk_weights.flatten(0, -2)
-        if self.activation is None or dropout is not None or strengths is not None:
+        if self.activation is None or dropout is not None:
             routing = route_moe(slots, topk_ids, rows.num_slots, self.count, weights=strengths)
             z = self._project(self._first, x, topk_ids, routing, dropout)
             inner = self._activated(z.flatten(0, 1)).to(x.dtype).unflatten(0, topk_ids.shape)
@@ -121,7 +121,7 @@ class Experts(Layer):
             w2, bias2, w2_scale, adapters2 = self._operands(DOWN)
             y = moe(
                 x, w13, w2, adapters13, adapters2, slots, topk_ids, topk_weights, activation=self.activation,
-                bias13=bias13, bias2=bias2, w13_scale=w13_scale, w2_scale=w2_scale,
+                bias13=bias13, bias2=bias2, w13_scale=w13_scale, w2_scale=w2_scale, slot_weights=strengths,
             )  # fmt: skip
         return y.to(tokens.dtype).view(tokens.shape)
 

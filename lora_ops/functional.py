@@ -181,7 +181,8 @@ def with_lora(
     It has gradients. Without them it adds in place, and in a CUDA graph the shrink runs beside `base`.
 
     Args:
-        base: From x to a new tensor `[..., N]`. It is called once, and must not change x.
+        base: From x to a new tensor `[..., N]`, in x's dtype unless autocast is on. It is called once, and
+            must not change x.
         x: `[..., K]`.
         adapters: The layer's adapters.
         routing: From `route`, for the rows of x.
@@ -194,6 +195,7 @@ def with_lora(
     if not callable(base):
         raise TypeError(f"base must be a module or a function of x, got {type(base).__name__}")
     a, b, scaling, ranks = unpack(adapters)
+    checks.activations("x", x)
     checks.dimensions("b", b, "N_s, R", has_experts=False)
 
     def base_output() -> Tensor:
@@ -204,6 +206,9 @@ def with_lora(
                 f"the result of base must be [..., N of b] = {[int(size) for size in shape]}, "
                 f"got {checks.shape_of(y)}"
             )
+        checks.activations("the result of base", y)
+        may_differ = y.dtype != x.dtype and autocast_dtype(x.device) is not None
+        checks.placed("the result of base", y, y.dtype if may_differ else x.dtype, x.device)
         return y.clone() if y is x else y
 
     if dropout is None and overlap.is_possible(x):

@@ -64,12 +64,26 @@ def test_an_identity_base_leaves_x_as_it_was():
         (torch.ones(48, 48), TypeError, "base must be a module or a function"),
         (lambda x: (x, None), TypeError, "the result of base must be a tensor, got tuple"),
         (lambda x: F.pad(x, (0, 1)), ValueError, r"the result of base must be .* \[5, 48\], got \[5, 49\]"),
+        (lambda x: x.float(), TypeError, "the result of base must be torch.bfloat16, got torch.float32"),
+        (lambda x: x.int(), TypeError, "the result of base must be float16, bfloat16 or float32"),
+        (lambda x: x.to("meta"), ValueError, "the result of base must be on cpu"),
     ],
 )
-def test_a_bad_base_is_refused_by_name(base, error, message):
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_bad_base_is_refused_by_name(base, error, message, is_trained):
     layer = make_layer("cpu")
     with pytest.raises(error, match=message):
-        lora_ops.with_lora(base, layer.x, layer.adapters, layer.routing)
+        lora_ops.with_lora(base, layer.x.requires_grad_(is_trained), layer.adapters, layer.routing)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_under_autocast_the_result_has_the_bases_dtype(is_trained):
+    layer = make_layer("cpu", dtype=torch.float32)
+    expected = added(layer)
+    with torch.autocast("cpu"):
+        y = around(layer.replace(x=layer.x.requires_grad_(is_trained)))
+    assert y.dtype == torch.bfloat16
+    torch.testing.assert_close(y.float(), expected, rtol=0.03, atol=0.05)
 
 
 @pytest.mark.parametrize("is_scaled", [False, True])

@@ -232,6 +232,8 @@ def routing(tensor: Tensor, rows: int, num_slots: int, device: torch.device) -> 
         surplus = int(tensor.numel()) - layout.length(rows, num_slots)
         if built_for := sizes_with(surplus, rows, "rows", layout.ROW_WORDS, num_slots, layout.SLOT_WORDS):
             came = f"one for {built_for}"
+    if not layout.top_k_of(tensor):
+        came = weighted_origin(tensor, rows, "rows", num_slots) or came
     raise ValueError(f"routing must come from route() for {rows} rows and {num_slots} slots, got {came}")
 
 
@@ -243,6 +245,22 @@ def sizes_with(surplus: int, rows: int, unit: str, row_words: int, num_slots: in
     if surplus and surplus % slot_words == 0:
         sizes.append((rows, num_slots + surplus // slot_words))
     return ", or for ".join(f"{t} {unit} and {n} slots" for t, n in sizes if t >= 0 and 1 <= n <= MAX_SLOTS)
+
+
+def weighted_origin(routing: Tensor, rows: int, unit: str, num_slots: int) -> str:
+    """For a message: what a routing with weights was built for. Empty for any other tensor."""
+    if not layout.is_weighted(routing):
+        return ""
+    shape, top_k, size = shape_of(routing), int(layout.top_k_of(routing)), int(layout.blend_of(routing))
+    (*kind, words), (*_, with_row), (*_, with_slot) = (
+        layout.weighted_shape(tokens, top_k, size, slots)
+        for tokens, slots in ((rows, num_slots), (rows + 1, num_slots), (rows, num_slots + 1))
+    )
+    built_for = sizes_with(shape[-1] - words, rows, unit, with_row - words, num_slots, with_slot - words)
+    if shape[:-1] != kind or not built_for:
+        return ""
+    adapters = f"blends of M = {size}" if size else "weights"
+    return f"one with {adapters}{f' and top_k = {top_k}' if top_k else ''} for {built_for}"
 
 
 def _overlaps(tensor: Tensor) -> bool:
@@ -282,7 +300,7 @@ def no_gradient(**arguments: Tensor | Sequence[Tensor] | None) -> None:
         if any(tensor.requires_grad for tensor in tensors):
             raise ValueError(
                 f"{name} requires grad, and this call has no gradient, so it would be lost: "
-                "call it under torch.no_grad(), or use linear, or shrink and expand"
+                "call it under torch.no_grad(), or use linear, with_lora, or shrink and expand"
             )
 
 

@@ -106,7 +106,9 @@ def check_routing(
     ):
         return tokens, top_k
     tokens, num_slots, shape = int(tokens), int(num_slots), checks.shape_of(routing)
-    came = f"a tensor of shape {shape}" + (", which may be from route()" if len(shape) == 1 else "")
+    came = checks.weighted_origin(routing, tokens, "tokens", num_slots) or f"a tensor of shape {shape}"
+    if len(shape) == 1 or (layout.is_weighted(routing) and not layout.top_k_of(routing)):
+        came += ", which may be from route()"
     if len(shape) == 2 and shape[0] > 0:
         surplus = shape[1] - layout.moe_shape(tokens, shape[0], num_slots)[1]
         if built_for := checks.sizes_with(surplus, tokens, "tokens", layout.PAIR_WORDS, num_slots, 1):

@@ -87,7 +87,8 @@ def _compile_neighbours(query: Query, plan: Plan, operands: Operands) -> None:
     if query.call.op is not Op.LINEAR or shape != shape.rounded():
         return
     optional = operands.bias, batch.scaling, batch.ranks, batch.capacity, batch.dropout
-    key = query, lookup.plan, operands.x.dtype, operands.b[0].stride(), *(own is None for own in optional)
+    constants = operands.x.dtype, operands.b[0].stride(), batch.is_weighted, batch.blend
+    key = query, lookup.plan, *constants, *(own is None for own in optional)
     if key not in _warmed_up:
         _warmed_up.add(key)
         for other in {_accepted(own, operands)[1] for own in lookup.neighbours(query)} - {plan}:

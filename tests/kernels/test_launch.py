@@ -58,16 +58,9 @@ def test_powers_of_two_meet_every_constant_that_other_batch_sizes_do(inputs, wid
     weight, a, b = empty(width, inputs), [empty(8, 16, inputs)], [empty(8, width, 16)]
 
     def serve(sizes):
-        for rows in sizes:
-            call_on(
-                "triton",
-                "linear",
-                empty(rows, inputs),
-                weight,
-                a,
-                b,
-                empty(layout.length(rows, 8), dtype=torch.int32),
-            )
+        for rows, blend in itertools.product(sizes, (None, 0, 2)):
+            shape = layout.length(rows, 8) if blend is None else layout.weighted_shape(rows, 0, blend, 8)
+            call_on("triton", "linear", empty(rows, inputs), weight, a, b, empty(shape, dtype=torch.int32))
         return len(seen)
 
     def record(kernel, *args, grid, **options):

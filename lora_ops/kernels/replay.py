@@ -105,7 +105,9 @@ def _record(call: Callable[[], Tensor], given: list[Tensor]) -> tuple[Tensor, _R
     with launch.listed() as launches, _Watch(launches) as watch:
         result = call()
     addresses = [tensor.data_ptr() for tensor in given]
-    if watch.saw_work or not launches:
+    # Where the caller has turned dispatch modes off, the watch sees nothing, not even the result.
+    saw_result = any(own.data_ptr() == result.data_ptr() for own in watch.allocated)
+    if watch.saw_work or not (saw_result and launches):
         return result, None
     firsts = [addresses.index(address) for address in addresses]
     aliases = [(2 * first + 1, 2 * place + 1) for place, first in enumerate(firsts) if first != place]

@@ -177,6 +177,7 @@ def replayed(call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
 
 
 def explain(operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
+    refuse_invariance(operands.batch.routing.device)
     return [{"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None}]
 
 

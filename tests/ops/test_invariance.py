@@ -135,6 +135,12 @@ def test_the_pytorch_back_end_refuses(call):
         make_layer("cpu").run(call)
 
 
+def test_explain_refuses_what_the_call_would():
+    layer = make_layer("cpu")
+    with pytest.raises(NotImplementedError, match=r"batch invariance .* PyTorch back end"):
+        lora_ops.explain(lora_ops.linear, layer.x, layer.weight, layer.adapters, layer.routing)
+
+
 def test_the_switch_takes_only_a_bool():
     with pytest.raises(TypeError, match="enabled must be a bool, got str"):
         lora_ops.set_batch_invariant("0")

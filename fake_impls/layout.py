@@ -26,6 +26,7 @@ Then come each of those rows' slot, or -1, and the bits of its weight. A top_k o
 
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 _Ints = TypeVar("_Ints", int, Tensor)
@@ -123,6 +124,12 @@ def describe(routing: Tensor, num_slots: int) -> Description:
         tokens = (routing.shape[1] - moe_shape(0, top_k, num_slots)[1]) // PAIR_WORDS
         return Description(tokens * top_k, top_k, False)
     return Description((routing.numel() - length(0, num_slots)) // ROW_WORDS, 0, is_fixed(routing, num_slots))
+
+
+def weights_of(routing: Tensor, num_slots: int) -> Tensor:
+    """Float32 [rows, 1], of a weighted routing."""
+    rows = describe(routing, num_slots).capacity
+    return routing.reshape(-1, 1).narrow(0, weights_start(rows, num_slots), rows).view(torch.float32)
 
 
 def table(rows: int, num_slots: int, height: int, has_experts: bool) -> tuple[int, int]:

@@ -12,7 +12,6 @@ from lora_ops import Adapters, _compat, reference
 from lora_ops.ops import fp8
 from lora_ops.tuning.arithmetic import cdiv
 
-BlockShape = Sequence[tuple[int, tuple[int, ...]]]
 Linear = Callable[[Tensor], Tensor]
 
 _FP8_ERROR = 0.045  # x in e4m3 alone is off by 0.027

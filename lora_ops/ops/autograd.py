@@ -155,7 +155,7 @@ def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
     x, routing, scaling, ranks, dropout, seed, *a = ctx.saved_tensors
     needs_x, needs_a, *_ = ctx.needs_input_grad
     if layout.is_weighted(routing):
-        d_hidden = d_hidden * blends.weights_of(routing, a[0].shape[0]).view(*d_hidden.shape[1:-1], 1)
+        d_hidden = d_hidden * layout.weights_of(routing, a[0].shape[0]).view(*d_hidden.shape[1:-1], 1)
     steps, d_hidden, d_x = Traced(routing, scaling, ranks, dropout, seed), d_hidden.to(a[0].dtype), None
     if needs_x:
         d_x = steps.input_gradient(d_hidden, a)

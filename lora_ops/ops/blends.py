@@ -51,12 +51,6 @@ def _joined(shape: tuple[int, ...], tables: Tensor, slots: Tensor, weights: Tens
     return routing
 
 
-def weights_of(routing: Tensor, num_slots: int) -> Tensor:
-    """Float32, with one for each row of a weighted routing."""
-    rows = layout.describe(routing, num_slots).capacity
-    return routing.flatten().narrow(0, layout.weights_start(rows, num_slots), rows).view(torch.float32)
-
-
 def unweighted(routing: Tensor, num_slots: int) -> Tensor:
     """The same routing, with every weight 1."""
     if not layout.is_weighted(routing):

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fake_impls import layout
 from lora_ops.ops import invariance
 from lora_ops.ops.autocast import without_autocast
 from lora_ops.ops.operands import Batch, Operands
 from lora_ops.torch_backend.dropout import drop_
-from lora_ops.torch_backend.routing import RowSlots, few_rows, row_slots, tile_batches, weights_of
+from lora_ops.torch_backend.routing import RowSlots, few_rows, row_slots, tile_batches
 from lora_ops.tuning.configs import Op
 
 _ALIGNMENT = 64  # bytes
@@ -85,7 +86,7 @@ def _shrink_tiles(x: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
             if batch.row_weights is not None:
                 product *= batch.row_weights.view(-1, 1)[tiles.sources // batch.blend]
             if batch.is_weighted:
-                product *= weights_of(batch)[tiles.sources]
+                product *= layout.weights_of(batch.routing, batch.num_slots)[tiles.sources]
             part[tiles.targets] = torch.where(tiles.in_rank[:, None], product, 0).flatten(0, 1)
     return hidden[:, : batch.rows]
 
@@ -189,5 +190,5 @@ def shrink_embedding(token_ids: Tensor, a: Sequence[Tensor], batch: Batch) -> Te
     if batch.scaling is not None:
         hidden *= batch.scaling[slots, None]
     if batch.is_weighted:
-        hidden *= weights_of(batch)
+        hidden *= layout.weights_of(batch.routing, batch.num_slots)
     return hidden.masked_fill_(~in_rank[:, 0] | (token_ids != safe_ids)[:, None], 0).contiguous()

@@ -82,12 +82,6 @@ def _slots_of(batch: Batch) -> Tensor:
     return batch.routing.view(-1).narrow(0, layout.length(places, batch.num_slots) - places, batch.rows)
 
 
-def weights_of(batch: Batch) -> Tensor:
-    """[rows, 1], of a weighted routing."""
-    start = layout.weights_start(batch.rows, batch.num_slots)
-    return batch.routing.view(-1, 1).narrow(0, start, batch.rows).view(torch.float32)
-
-
 def row_slots(batch: Batch, rank: int) -> RowSlots:
     """T is not 0. A decode step runs this in every layer, and its time is that of its calls: add none."""
     slots = _slots_of(batch)

@@ -157,7 +157,10 @@ class SplitKLinear(Strategy):
     @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
         """An FP8 weight has no cuBLAS to fall back on, only the persistent GEMM."""
-        if shape.quantization and (heuristics.has_many_chunks(shape) or _is_one_wave(shape, target)):
+        is_ragged = sum(shape.out_features) % 8 != 0  # that GEMM could not store y by TMA
+        if shape.quantization and (
+            is_ragged or heuristics.has_many_chunks(shape) or _is_one_wave(shape, target)
+        ):
             return True
         return _winning_config(shape, target) is not None
 
@@ -244,6 +247,8 @@ def _winning_config(shape: Shape, target: Target, is_unsplit: bool = False) -> C
             shape._replace(in_features=cdiv(shape.in_features, 2), quantization=""), target, is_unsplit
         )
         if config and shape.quantization == "fp8_block":
+            if config.block_size_m == 256:  # with a step's own sums, it would spill registers
+                return None
             return config._replace(
                 block_size_k=SCALE_BLOCK, num_stages=min(8, config.num_stages * config.block_size_k // 64)
             )

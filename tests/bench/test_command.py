@@ -42,6 +42,12 @@ def test_every_sweep_of_every_suite_is_printed_and_saved_without_matplotlib(benc
         bench(f"--plot {tmp_path}/results.json")
 
 
+def test_the_fp8_suite_checks_and_times_both_kinds_of_scale(bench, monkeypatch):
+    monkeypatch.setattr(dense, "CPU_BLOCK", ((256, (128, 128)),))
+    (record,) = bench("--suite fp8 --sweep rows --rows 5")["records"]
+    assert all(record["entrants"][name]["us"] > 0 for name in ("base", "linear", "with_lora", "blocks"))
+
+
 def test_saved_results_are_drawn_again_with_failures_and_negative_overheads(bench, tmp_path):
     pytest.importorskip("matplotlib")
     saved = bench("--sweep rows --rows 1 4")

@@ -116,10 +116,12 @@ class PackedAdapter:
         return sum(map(_compat.version_of, self.parameters.values()))
 
     @torch.no_grad()
-    def upload(self) -> list[Block]:
+    def upload(self, only_trained: bool = False) -> list[Block]:
         """The part of paging in that can run out of memory. It does not wait for the GPU."""
         blocks = []
         for pack in self.packs:
+            if only_trained and isinstance(pack.values, Tensor):
+                continue
             stack, stacked = pack.buffers[0].stack, pack.stacked()
             blocks.append(
                 Block(stack, pack.indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))

@@ -97,12 +97,15 @@ def _checked_index(index: Tensor, names: int) -> Tensor:
     return index
 
 
+_BARE_ENTRIES = Request.of(None).entries({})
+
+
 @dataclass(frozen=True, eq=False)
 class Choice:
     """The slots of a request. Whatever is loaded later, a call that runs with it computes the same."""
 
     # int32 on the host: [sequences, 1], or with an index [sequences, tokens]
-    entries: Tensor = field(default_factory=lambda: Request.of(None).entries({}))
+    entries: Tensor = _BARE_ENTRIES
     is_single: bool = True
     is_uniform: bool = True  # all entries are equal
     has_index: bool = False

@@ -85,7 +85,7 @@ class Pager:
                 kept.add(page := self._write(slot, packed))
             elif packed.parameters and page not in running:
                 # A write through `.data` does not show as a change.
-                self.memory.rewrite(page.slot, packed.upload())
+                self.memory.rewrite(page.slot, packed.upload(only_trained=True))
             self._pages.move_to_end(page.slot)
             pages.append(page)
         return pages

@@ -166,7 +166,7 @@ class Scheduler:
         return Choice(
             entries,
             is_single=request.is_single,
-            is_uniform=bool((entries == entries[0, 0]).all()),
+            is_uniform=request.is_single or bool((entries == entries[0, 0]).all()),
             has_index=request.index is not None,
             pages=tuple(pages),
             used=pager.used,

@@ -110,7 +110,7 @@ def blends_in(table: Tensor) -> Tensor:
 
 def sequence_slots(table: Tensor, sequences: int) -> Tensor:
     """Each entry serves an equal run of the sequences."""
-    return table[torch.arange(sequences, device=table.device) * table[0] // sequences + _HEADER]
+    return table[_HEADER:][torch.arange(sequences, device=table.device) * table[0] // sequences]
 
 
 def token_slots(table: Tensor, sequences: int, tokens: int, packed: Tensor | None = None) -> Tensor:
@@ -120,4 +120,4 @@ def token_slots(table: Tensor, sequences: int, tokens: int, packed: Tensor | Non
     index = starts[:, None] + torch.arange(tokens, device=table.device) % width
     if packed is not None:
         index = torch.where(count > sequences, packed.to(table.device).minimum(count - 1), index)
-    return table[index + _HEADER]
+    return table[_HEADER:][index]

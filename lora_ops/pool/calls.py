@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from lora_ops import _compat
 from lora_ops.pool import continuous_batching
-from lora_ops.pool.slots.inputs import Batch, Media, inputs_of, prompts_of
+from lora_ops.pool.media import Encoder
+from lora_ops.pool.slots.inputs import Batch, inputs_of, prompts_of
 from lora_ops.pool.slots.rows import RowMap, is_tracing_gradients
 from lora_ops.pool.slots.selection import Selection
 
@@ -41,8 +42,7 @@ class Forward(NamedTuple):
 class Encoding(NamedTuple):
     """A method that turns images, videos or sounds into features for the prompts' placeholder tokens."""
 
-    token_id: int | None
-    patches_per_token: int | None = None  # if it takes the patches of all images as one list of rows
+    encoder: Encoder
     tower: Forward | None = None  # if it is the `forward` of a model
 
     def batch(self, outer: Batch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
@@ -51,15 +51,7 @@ class Encoding(NamedTuple):
             outer.is_in_model or (outer.prompts is not None and not outer.inputs)
         ):
             return outer if self.tower is None else self.tower.batch(outer, args, kwargs)
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-        sizes: tuple[int, ...] = ()
-        if self.patches_per_token and floats and floats[0].dim() == 2:
-            sizes = (floats[0].shape[0], floats[0].shape[0] // self.patches_per_token)
-        elif self.tower is None and len(tensors) == len(floats) == 1 and floats[0].dim() == 4:
-            # Images of one size, with no mask or sizes to tell them apart, give as many features each.
-            sizes = floats[0].shape[:1] if kwargs.get("image_sizes") is None else ()
-        return Batch(outer.inputs, outer.prompts, Media(self.token_id, sizes), outer.is_in_model)
+        return Batch(outer.inputs, outer.prompts, self.encoder.media(args, kwargs), outer.is_in_model)
 
 
 def forward(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from lora_ops import _compat
-from lora_ops.pool import calls, continuous_batching, whisper
+from lora_ops.pool import calls, continuous_batching, media, whisper
 from lora_ops.pool.layers import parents
 from lora_ops.pool.layers.base import Layer
 from lora_ops.pool.layers.linear import Linear, OwnForward
@@ -24,8 +24,6 @@ _GENERATION: dict[str, Callable[..., Any]] = {
     "generate_with_fallback": whisper.generate_with_fallback,
     "_need_fallback": whisper.need_fallback,
 }
-# Their vision towers take the patches of all images as rows, and reorder them only within an image.
-_FLAT_PATCHES = ("qwen2_vl", "qwen2_5_vl")
 
 
 def has_pool(model: nn.Module) -> bool:
@@ -56,10 +54,11 @@ def wrap_calls(model: nn.Module, selection: Selection, layers: Collection[Layer]
     _compat.skip_frames(calls.forward, _compat.is_tracing)
     _wrap_parents(model, selection, layers)
     placeholders: dict[nn.Module, Mapping[str, int]] = {}
+    towers: dict[nn.Module, media.Encoder] = {}
     for module in model.modules():
         main_input = getattr(module, "main_input_name", None)
         config: Any = getattr(module, "config", None)
-        outer, own = placeholders.get(module, {}), _placeholders(config) if main_input else {}
+        outer, own = placeholders.get(module, {}), media.placeholders(config) if main_input else {}
         placeholders |= dict.fromkeys(module.children(), own or outer)
         for name, value in parents.without_fused_paths(module).items():
             patch(module, name, value)
@@ -68,30 +67,16 @@ def wrap_calls(model: nn.Module, selection: Selection, layers: Collection[Layer]
             kind: Any = calls.Forward(main_input, not getattr(config, "is_encoder_decoder", False))
             if outer and main_input != "input_ids" and not hasattr(module, "get_image_features"):
                 is_sound = main_input in ("input_features", "input_values")
-                kind = calls.Encoding(outer.get("audio" if is_sound else "image"), tower=kind)
+                unknown = media.Encoder(outer.get("audio" if is_sound else "image"))
+                kind = calls.Encoding(towers.get(module, unknown), tower=kind)
             _wrap(module, "forward", calls.forward, selection, kind)
-        for modality, token_id in own.items():
-            is_flat = getattr(config, "model_type", None) in _FLAT_PATCHES
-            patches = config.vision_config.spatial_merge_size**2 if is_flat else None
-            _wrap(
-                module,
-                f"get_{modality}_features",
-                calls.forward,
-                selection,
-                calls.Encoding(token_id, patches),
-            )
+        for owner, name, encoder in media.encoders(module, config) if main_input else ():
+            if name == "forward" and hasattr(owner, "main_input_name"):
+                towers[owner] = encoder
+            else:
+                _wrap(owner, name, calls.forward, selection, calls.Encoding(encoder))
         for name, around in _GENERATION.items() if main_input else ():
             _wrap(module, name, around, selection, module)
-
-
-def _placeholders(config: Any) -> dict[str, int]:
-    """The token that stands for each modality in a prompt."""
-    return {
-        modality: token
-        for word in ("index", "id")
-        for modality in ("image", "video", "audio")
-        if isinstance(token := getattr(config, f"{modality}_token_{word}", None), int)
-    }
 
 
 def _wrap_parents(model: nn.Module, selection: Selection, layers: Collection[Layer]) -> None:

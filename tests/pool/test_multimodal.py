@@ -121,22 +121,28 @@ def test_images_of_unknown_prompts_matter_only_to_adapters_on_the_tower(tmp_path
 
 
 def llava_next():
-    """Returns the model, the tokens of an item, and the arguments for one item."""
+    """Returns the model, its adapters' targets, the tokens of each of two items, and their arguments."""
     config = tf.LlavaNextConfig(
         vision_config=tf.CLIPVisionConfig(**CLIP),
         text_config=tf.LlamaConfig(**TEXT),
         image_token_index=IMAGE,
-        image_grid_pinpoints=[[8, 8]],
+        image_grid_pinpoints=[[8, 8], [8, 16]],
     )
-    item = {"pixel_values": torch.randn(1, 2, 3, 8, 8), "image_sizes": torch.tensor([[8, 8]])}
-    return tf.LlavaNextForConditionalGeneration(config), 10, item
+    items = {"pixel_values": torch.randn(2, 3, 3, 8, 8), "image_sizes": torch.tensor([[8, 8], [8, 16]])}
+    return tf.LlavaNextForConditionalGeneration(config), ["fc1", "linear_1"], [10, 14], items
 
 
-def idefics3():
-    config = tf.Idefics3Config(
+def idefics3(kind=tf.Idefics3ForConditionalGeneration):
+    config = kind.config_class(
         vision_config=CLIP, text_config=TEXT | {"model_type": "llama"}, image_token_id=IMAGE, pad_token_id=0
     )
-    return tf.Idefics3ForConditionalGeneration(config), 1, {"pixel_values": torch.randn(1, 1, 3, 8, 8)}
+    pixels = torch.randn(2, 3, 3, 8, 8)
+    pixels[0, 1:] = 0
+    return kind(config), ["fc1", "proj"], [1, 3], {"pixel_values": pixels}
+
+
+def smolvlm():
+    return idefics3(tf.SmolVLMForConditionalGeneration)
 
 
 def qwen2_audio():
@@ -146,30 +152,46 @@ def qwen2_audio():
         text_config=TEXT | {"model_type": "qwen2"},
         audio_token_index=IMAGE,
     )
-    item = {"input_features": torch.randn(1, 4, 16), "feature_attention_mask": torch.ones(1, 16).long()}
-    return tf.Qwen2AudioForConditionalGeneration(config), 4, item
+    mask = (torch.arange(16) < torch.tensor([[16], [8]])).long()
+    items = {"input_features": torch.randn(2, 4, 16), "feature_attention_mask": mask}
+    return tf.Qwen2AudioForConditionalGeneration(config), ["fc1", "linear"], [4, 2], items
 
 
-@pytest.mark.parametrize("make", [llava_next, idefics3, qwen2_audio])
+def phi4():
+    audio = dict(hidden_size=16, intermediate_size=16, num_blocks=1, num_attention_heads=2, input_size=8)
+    audio |= dict(ext_pw_out_channel=16, depthwise_separable_out_channel=16, nemo_conv_channels=4)
+    config = tf.Phi4MultimodalConfig(
+        **TEXT,
+        vision_config=CLIP | dict(crop_size=8, image_token_id=97),
+        audio_config=audio | dict(audio_token_id=IMAGE),
+    )
+    items = {"audio_input_features": torch.randn(2, 16, 8), "audio_embed_sizes": torch.tensor([2, 2])}
+    return tf.Phi4MultimodalForCausalLM(config), ["gate_up_proj", "up_proj_for_speech"], [2, 2], items
+
+
+@pytest.mark.parametrize("make", [llava_next, idefics3, smolvlm, qwen2_audio, phi4])
 @torch.no_grad()
-def test_other_towers_match_peft_or_say_why_not(tmp_path, make):
+def test_other_towers_and_projectors_match_peft_or_say_why_not(tmp_path, make):
     torch.manual_seed(0)
-    base, length, item = make()
-    folders = save_adapters(base.eval(), tmp_path, *[{"target_modules": ["fc1"]}] * 2)
-    (model, pool), names = pooled(base, folders), names_of(folders)
-    ids = torch.randint(3, 90, (2, 24))
-    items = {key: torch.cat([value] * 2) for key, value in item.items()}
-    items["attention_mask"] = torch.ones_like(ids)
-    one_each, both_in_one = ids.clone(), ids.clone()
-    one_each[:, 1 : 1 + length] = both_in_one[0, 1 : 1 + length] = both_in_one[0, 12 : 12 + length] = IMAGE
-    expected = [with_peft(base, folder)(input_ids=one_each, **items).logits for folder in folders]
-    with pool.use(names[0]):
-        close(model(one_each, **items).logits, expected[0])
-    with pool.use(names):
-        if make is not llava_next:
-            close(model(one_each, **items).logits, torch.stack([expected[0][0], expected[1][1]]))
-        with pytest.raises(ValueError, match=r"fc1 cannot tell .* for 2 prompts, and the placeholder"):
-            model(one_each if make is llava_next else both_in_one, **items)
+    base, targets, lengths, items = make()
+    folders = save_adapters(base.eval(), tmp_path, *[{"target_modules": targets}] * 2)
+    (model, pool), references = pooled(base, folders), [with_peft(base, folder) for folder in folders]
+    # The prompts of the two items, and the tokens between them.
+    for owners, gap in [((0, 1), 1), ((0, 0), 1), ((1, 1), 0)]:
+        ids = torch.randint(3, 90, (2, 28))
+        ids[owners[0], 1 : 1 + lengths[0]] = ids[owners[1], 1 + lengths[0] + gap : 1 + sum(lengths) + gap] = (
+            IMAGE
+        )
+        call = items | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        expected = [reference(**call).logits for reference in references]
+        with pool.use(names_of(folders)[0]):
+            close(model(**call).logits, expected[0])
+        with pool.use(names_of(folders)):
+            if (make is phi4 and owners != (0, 1)) or (make in (llava_next, qwen2_audio) and not gap):
+                with pytest.raises(ValueError, match=r"cannot tell .* for 2 prompts, and the placeholder"):
+                    model(**call)
+            else:
+                close(model(**call).logits, torch.stack([expected[0][0], expected[1][1]]))
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")

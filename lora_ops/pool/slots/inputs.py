@@ -38,7 +38,8 @@ class Media(NamedTuple):
 
     token_id: int | None
     # The first dimensions that a layer's input may have if each of its items stands for as many tokens.
-    even_sizes: tuple[int, ...]
+    even_sizes: tuple[int, ...] | None = ()  # None for any
+    items: tuple[int, ...] = ()  # or how many items each unbroken run of placeholders stands for
 
 
 class Batch(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ops import _compat
@@ -270,12 +271,16 @@ class RowMap:
         is_split = is_place[:, 1:] & is_place[:, :-1] & (slots[:, 1:] != slots[:, :-1])
         passed = is_place.flatten().cumsum(0)
         places = passed[-1].clamp(min=1)
-        if items in media.even_sizes and _holds(
+        if (media.even_sizes is None or items in media.even_sizes) and _holds(
             lambda: is_place.any() & ~is_split.any() & ((places % items == 0) | (items % places == 0)),
             in_graph=True,
         ):
             firsts = torch.arange(items, device=slots.device) * places // items
             return slots.flatten()[torch.searchsorted(passed, firsts, right=True).clamp(max=len(passed) - 1)]
+        if media.items and sum(media.items) == items and not is_split.any():
+            by_run = slots[is_place & ~F.pad(is_place, (1, -1))]
+            if len(by_run) == len(media.items):
+                return by_run.repeat_interleave(by_run.new_tensor(media.items), output_size=items)
         # As many items as prompts, and one at least in each, are one in each.
         is_one_each = len(shape) > 1 and items == prompts.sequences
         if is_one_each and _holds(lambda: is_place.any(1).all() & (slots == slots[:, :1]).all()):

@@ -38,7 +38,7 @@ def quantised(base, layout):
             )
             scale = new.weight_scale_inv.data
         scale.uniform_(0.01, 0.04)
-        new.weight.data, new.bias = torch.randn(sizes[::-1]).to(torch.float8_e4m3fn), old.bias
+        new.weight.data, new.bias = torch.randn(sizes[::-1]).to(torch.float8_e4m3fn), copy.deepcopy(old.bias)
         old.weight.data.copy_(reference.base_weight(new.weight.data, scale))
         model.model.set_submodule(path, new)
     return model

@@ -197,7 +197,7 @@ def test_use_does_not_synchronise_even_to_page_in(model, sql):
     pool.load("sql", sql)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with pool.use(["sql", None]), pool.use("sql"):
+        with pool.use(["sql", None]), pool.use("sql"), pool.use({"sql": 0.5}):
             pass
     finally:
         torch.cuda.set_sync_debug_mode("default")

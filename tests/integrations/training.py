@@ -18,6 +18,7 @@ CONFIGS = {
 RATES = {"a": 2e-2, "b": 3e-3, "c": 1e-2}
 # Every step has every adapter, but not every pair or four of its examples.
 STEP, STEPS = "aabaccbc", 5
+LOGGED = ("loss", "grad_norm", "learning_rate")
 
 
 def base_model(family="llama", **fields):
@@ -88,7 +89,7 @@ def logged(trainer, key):
 
 
 def peft_alone(base, folder, name, data=None, configs=CONFIGS, kind=transformers.Trainer, **changes):
-    """The adapter's last tensors and its trainer. Each of its batches is its share of one of our steps."""
+    """The adapter's last tensors and its logs. Each of its batches is its share of one of our steps."""
     data = examples() if data is None else data
     model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**configs[name]))
     peft.set_peft_model_state_dict(model, pooled(base, configs)[1].state_dict(name))
@@ -105,16 +106,18 @@ def peft_alone(base, folder, name, data=None, configs=CONFIGS, kind=transformers
     trainer = kind(model, args, lambda batch: pad(batch[0]), shares)
     trainer.train()
     tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    return {key: own.cpu() for key, own in tensors.items()}, trainer
+    return {key: own.cpu() for key, own in tensors.items()}, {key: logged(trainer, key) for key in LOGGED}
+
+
+def assert_as(trainer, name, tensors, logs):
+    torch.testing.assert_close(trainer.pool.state_dict(name), tensors, atol=1e-4, rtol=0)
+    found = {key: logged(trainer, f"{key}/{name}") for key in LOGGED}
+    torch.testing.assert_close(found, logs, atol=1e-4, rtol=1e-4)
 
 
 def assert_as_alone(trainer, base, folder, names=None, **options):
     for name in names or options.get("configs", CONFIGS):
         start = pooled(base, options.get("configs", CONFIGS))[1].state_dict(name)
-        expected, alone = peft_alone(base, folder, name, **options)
+        expected, logs = peft_alone(base, folder, name, **options)
         assert all((expected[key] - value).abs().max() > 1e-3 for key, value in start.items())
-        torch.testing.assert_close(trainer.pool.state_dict(name), expected, atol=1e-4, rtol=0)
-        for key in ("loss", "grad_norm", "learning_rate"):
-            torch.testing.assert_close(
-                logged(trainer, f"{key}/{name}"), logged(alone, key), atol=1e-4, rtol=1e-4
-            )
+        assert_as(trainer, name, expected, logs)

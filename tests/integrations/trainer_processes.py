@@ -1,0 +1,200 @@
+"""Training on two processes over gloo: `python -m tests.integrations.trainer_processes EMPTY_FOLDER`.
+
+PEFT's runs are made first, in a process that belongs to no group. All are forked, so imports load once.
+"""
+
+import copy
+import gc
+import os
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from tests.integrations.training import (
+    CONFIGS,
+    RATES,
+    arguments,
+    assert_as,
+    base_model,
+    examples,
+    logged,
+    pad,
+    peft_alone,
+    pooled,
+    states,
+    trainer_of,
+)
+from tests.pool.models import VOCABULARY
+
+PROCESSES = 2
+# Each process takes two examples at a time, so it often lacks an adapter that the other has.
+HALVED = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (PROCESSES,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def assert_same_everywhere(value):
+    found = [None] * PROCESSES
+    dist.all_gather_object(found, value)
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
+def by_hand(wrap, is_registered_first=True):
+    """`c` is in no batch of the last step, and one process's batch in it has no adapter at all."""
+    steps = [("ab", "ac"), ("cc", "ba"), (["a", "b"], [None, None])]
+    (model, pool), (whole, whole_pool) = pooled(base := base_model()), pooled(base)
+    if is_registered_first:
+        pool.register_parameters()
+    wrapped = wrap(model)
+    pool.register_parameters()
+    optimizer, whole_optimizer = (
+        torch.optim.AdamW(parameters, 1e-2, eps=1e-5, weight_decay=0.1)
+        for parameters in (
+            [own for own in wrapped.parameters() if own.requires_grad],
+            [own for name in CONFIGS for own in whole_pool.parameters(name)],
+        )
+    )
+    for step in steps:
+        before, data = pool.state_dict("c"), examples("aaaa")
+        batches = [(list(names), pad(data[2 * at : 2 * at + 2])) for at, names in enumerate(step)]
+        names, batch = batches[dist.get_rank()]
+        with pool.use(names):
+            wrapped(**batch).loss.backward()
+        for names, batch in batches:
+            if any(names):
+                with whole_pool.use(names):
+                    (whole(**batch).loss / PROCESSES).backward()
+        for own in (optimizer, whole_optimizer):
+            own.step()
+            own.zero_grad()
+    found = {name: pool.state_dict(name) for name in CONFIGS}
+    assert_same_everywhere(found)
+    torch.testing.assert_close(found["c"], before, atol=0, rtol=0)
+    expected = {name: whole_pool.state_dict(name) for name in CONFIGS}
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def case_ddp(folder, alone):
+    by_hand(torch.nn.parallel.DistributedDataParallel)
+
+
+def case_accelerate(folder, alone):
+    by_hand(accelerate.Accelerator(cpu=True).prepare)
+
+
+def case_fsdp(folder, alone):
+    by_hand(sharded)
+
+
+def case_fsdp_before_the_parameters_are_registered(folder, alone):
+    by_hand(sharded, is_registered_first=False)
+
+
+def check_trainer(folder, alone, **changes):
+    args = arguments(folder, save_strategy="steps", save_steps=3, **HALVED | changes)
+    trainer = trainer_of(base_model(), args)
+    trainer.train()
+    assert_same_everywhere(states(trainer))
+    for name in CONFIGS:
+        assert_as(trainer, name, *alone[name])
+
+    # The last batch is filled up with repeated examples, which must not count.
+    data, (model, pool) = examples("abcaa"), pooled(base_model(), {})
+    metrics = trainer.evaluate(data)
+    for name in CONFIGS:
+        pool.load(name, trainer.pool.state_dict(name), config=trainer.pool.config(name))
+        with pool.use(name):
+            expected = model(**pad([own for own in data if own["adapter"] == name])).loss
+        assert metrics[f"eval_loss/{name}"] == pytest.approx(expected.item(), abs=1e-5)
+
+    dist.barrier()
+    assert not [own for own in folder.glob("checkpoint-3/*") if "model" in own.name]
+    resumed = trainer_of(base_model(), copy.copy(args))
+    resumed.train(resume_from_checkpoint=str(folder / "checkpoint-3"))
+    torch.testing.assert_close(states(resumed), states(trainer), atol=0, rtol=0)
+    assert logged(resumed, "loss/b") == logged(trainer, "loss/b")
+    return trainer
+
+
+def case_trainer(folder, alone):
+    check_trainer(folder, alone)
+
+
+def case_one_diverges(folder, alone):
+    args = arguments(folder, gradient_checkpointing=True, **HALVED)
+    trainer = trainer_of(base_model(), args, learning_rates=RATES | {"b": 1e30})
+    with pytest.warns(UserWarning, match="adapter 'b' diverged at step 3"):
+        trainer.train()
+    for name in "ac":
+        assert_as(trainer, name, *alone[name])
+
+
+def case_a_loss_that_takes_a_pass_for_each_adapter(folder, alone):
+    def loss(outputs, labels, num_items_in_batch):
+        return trainer.model.loss_function(outputs.logits, labels, VOCABULARY, num_items_in_batch)
+
+    trainer = trainer_of(base_model(), arguments(folder, **HALVED), compute_loss_func=loss)
+    trainer.train()
+    for name in CONFIGS:
+        assert_as(trainer, name, *alone[name])
+
+
+def case_trainer_with_fsdp(folder, alone):
+    """accelerate shards only on accelerators, so it is told that these processes have them."""
+    accelerate.state.AcceleratorState._shared_state.clear()
+    accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
+    accelerate.state.AcceleratorState(
+        fsdp_plugin=accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+        ),
+        _from_accelerator=True,
+    )
+    trainer = check_trainer(folder, alone, accelerator_config={"use_configured_state": True})
+    assert hasattr(trainer.pool.parameters("a")[0], "device_mesh")
+
+
+CASES = {name: case for name, case in vars().items() if name.startswith("case_")}
+
+
+def run_peft(_, folder):
+    torch.save({name: peft_alone(base_model(), folder, name) for name in CONFIGS}, folder / "alone.pt")
+
+
+def run_cases(process, folder, names):
+    os.environ.update(
+        dict.fromkeys(["RANK", "LOCAL_RANK"], str(process)),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(PROCESSES)),
+        MASTER_ADDR="127.0.0.1",
+    )
+    store = dist.FileStore(str(folder / "store"), PROCESSES)
+    dist.init_process_group(
+        "gloo", store=store, rank=process, world_size=PROCESSES, timeout=timedelta(minutes=2)
+    )
+    for name in names or CASES:
+        CASES[name](folder / name, torch.load(folder / "alone.pt"))
+        print(f"{name} passed", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+    print(f"all cases passed on process {process}", flush=True)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    base_model()
+    gc.freeze()
+    start, folder = torch.multiprocessing.start_processes, Path(sys.argv[1])
+    start(run_peft, (folder,), 1, start_method="fork")
+    start(run_cases, (folder, sys.argv[2:]), PROCESSES, start_method="fork")

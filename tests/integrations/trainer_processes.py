@@ -15,9 +15,12 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
+import trl
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from lora_ops.integrations.trl import SFTTrainer
+from tests.integrations.test_trl import HEADLESS, texts, tokenizer
 from tests.integrations.training import (
     CONFIGS,
     RATES,
@@ -103,8 +106,11 @@ def case_fsdp_before_the_parameters_are_registered(folder, alone):
     by_hand(sharded, is_registered_first=False)
 
 
-def check_trainer(folder, alone, **changes):
-    args = arguments(folder, save_strategy="steps", save_steps=3, **HALVED | changes)
+def saving(folder, **changes):
+    return arguments(folder, save_strategy="steps", save_steps=3, **HALVED | changes)
+
+
+def check_trainer(folder, alone, args):
     trainer = trainer_of(base_model(), args)
     trainer.train()
     assert_same_everywhere(states(trainer))
@@ -130,7 +136,7 @@ def check_trainer(folder, alone, **changes):
 
 
 def case_trainer(folder, alone):
-    check_trainer(folder, alone)
+    check_trainer(folder, alone, saving(folder))
 
 
 def case_one_diverges(folder, alone):
@@ -152,18 +158,46 @@ def case_a_loss_that_takes_a_pass_for_each_adapter(folder, alone):
         assert_as(trainer, name, *alone[name])
 
 
-def case_trainer_with_fsdp(folder, alone):
+def with_fsdp(**config):
+    return {"fsdp": True, "fsdp_config": {"version": 2, **config}}
+
+
+def as_if_on_gpus(args):
     """accelerate shards only on accelerators, so it is told that these processes have them."""
-    accelerate.state.AcceleratorState._shared_state.clear()
-    accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
-    accelerate.state.AcceleratorState(
-        fsdp_plugin=accelerate.FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
-        ),
-        _from_accelerator=True,
-    )
-    trainer = check_trainer(folder, alone, accelerator_config={"use_configured_state": True})
+    args.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
+    return args
+
+
+def case_trainer_with_fsdp(folder, alone):
+    args = as_if_on_gpus(saving(folder, **with_fsdp(activation_checkpointing=True)))
+    trainer = check_trainer(folder, alone, args)
     assert hasattr(trainer.pool.parameters("a")[0], "device_mesh")
+
+
+def check_sft_with_fsdp(folder, base, configs, tolerance, bf16=False, **config):
+    """DDP is the reference."""
+    found = []
+    for changes in ({}, with_fsdp(**config)):
+        args = arguments(folder, trl.SFTConfig, bf16=bf16, max_steps=3, **HALVED | changes)
+        options = {"data_collator": None, "processing_class": tokenizer()}
+        args = as_if_on_gpus(args) if changes else args
+        trainer = trainer_of(base, args, texts(examples()), SFTTrainer, configs, **options)
+        trainer.train()
+        assert_same_everywhere(states(trainer))
+        found.append({key: logged(trainer, key) for name in configs for key in (f"loss/{name}", f"grad_norm/{name}")})
+    torch.testing.assert_close(*found, atol=0, rtol=tolerance)
+
+
+def case_sft_with_a_fused_loss(folder, alone):
+    check_sft_with_fsdp(folder, base_model(), HEADLESS, 1e-4, cpu_ram_efficient_loading=True)
+
+
+def case_sft_with_a_tied_head_in_bfloat16(folder, alone):
+    check_sft_with_fsdp(folder, base_model(tie_word_embeddings=True).bfloat16(), CONFIGS, 0.05, bf16=True)
+
+
+def case_sft_with_a_float32_base_in_mixed_precision(folder, alone):
+    check_sft_with_fsdp(folder, base_model(), CONFIGS, 0.05, bf16=True)
 
 
 CASES = {name: case for name, case in vars().items() if name.startswith("case_")}

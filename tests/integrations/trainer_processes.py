@@ -184,7 +184,9 @@ def check_sft_with_fsdp(folder, base, configs, tolerance, bf16=False, **config):
         trainer = trainer_of(base, args, texts(examples()), SFTTrainer, configs, **options)
         trainer.train()
         assert_same_everywhere(states(trainer))
-        found.append({key: logged(trainer, key) for name in configs for key in (f"loss/{name}", f"grad_norm/{name}")})
+        found.append(
+            {key: logged(trainer, key) for name in configs for key in (f"loss/{name}", f"grad_norm/{name}")}
+        )
     torch.testing.assert_close(*found, atol=0, rtol=tolerance)
 
 
@@ -196,8 +198,12 @@ def case_sft_with_a_tied_head_in_bfloat16(folder, alone):
     check_sft_with_fsdp(folder, base_model(tie_word_embeddings=True).bfloat16(), CONFIGS, 0.05, bf16=True)
 
 
-def case_sft_with_a_float32_base_in_mixed_precision(folder, alone):
-    check_sft_with_fsdp(folder, base_model(), CONFIGS, 0.05, bf16=True)
+def case_what_cannot_work_is_refused(folder, alone):
+    reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    with pytest.raises(ValueError, match="reentrant checkpoints under DDP"):
+        trainer_of(base_model(), arguments(folder, **reentrant))
+    with pytest.raises(ValueError, match=r"load the model in torch\.bfloat16"):
+        trainer_of(base_model(), as_if_on_gpus(arguments(folder, bf16=True, **with_fsdp())))
 
 
 CASES = {name: case for name, case in vars().items() if name.startswith("case_")}

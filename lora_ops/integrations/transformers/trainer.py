@@ -99,6 +99,10 @@ class AdapterTrainerMixin(_Base):
         }
         if found := [what for what, is_on in refused.items() if is_on]:
             raise ValueError(f"lora-ops cannot train with {found[0]}")
+        policy = state.fsdp_plugin.mixed_precision_policy if self.is_fsdp_enabled else None
+        dtypes = {lora.dtype for layer in self._adapted.targets.values() for lora in layer.loras()}
+        if (gathered := getattr(policy, "param_dtype", None)) and dtypes != {gathered}:
+            raise ValueError(f"FSDP would cast the base under the pool: load the model in {gathered}")
         if self.learning_rates and self.optimizer is not None:
             raise ValueError(
                 "learning_rates cannot change an optimiser that is given: set them in its groups"

@@ -13,7 +13,7 @@ from tests.pool.models import VOCABULARY, tiny
 CONFIGS = {
     "a": {"r": 2, "target_modules": ["q_proj", "v_proj"]},
     "b": {"r": 4, "lora_alpha": 16, "target_modules": "all-linear", "use_rslora": True},
-    "c": {"r": 3, "target_modules": ["o_proj", "lm_head"], "modules_to_save": ["norm"]},
+    "c": {"r": 3, "target_modules": ["o_proj", "lm_head"], "modules_to_save": ["model.norm"]},
 }
 RATES = {"a": 2e-2, "b": 3e-3, "c": 1e-2}
 # Every step has every adapter, but not every pair or four of its examples.

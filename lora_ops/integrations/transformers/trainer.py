@@ -357,7 +357,8 @@ class AdapterTrainerMixin(_Base):
         held = {own for group in optimizer.param_groups for own in group["params"]}
         if missing := [name for name, own in self._parameters().items() if held.isdisjoint(own)]:
             raise ValueError(
-                f"the optimiser has no parameter of {missing[0]!r}: give it pool.parameters(name)"
+                f"the optimiser has no parameter of {missing[0]!r}: give it pool.parameters(name), "
+                "or make a new trainer if the adapter is newer than this one's first run"
             )
         if is_new:
             updates.split_groups(optimizer, self._parameters(), self.learning_rates)

@@ -15,7 +15,7 @@ from lora_ops.ops import autograd, back_ends, backward, forward
 
 _library = torch.library.Library("lora", "DEF")
 # Their launches are repeated for arguments that are like an earlier call's, without checks or lookups.
-_REPLAYED = ("linear", "moe")
+_REPLAYED = ("linear", "moe", "_linear_with_hidden", "_linear_gradients")
 
 
 def implementation_of(name: str) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import torch
 import lora_ops
 from lora_ops.kernels import back_end, replay
 from tests.support.layers import cycle, in_fp8, make_layer, relaid
-from tests.support.oracle import assert_right, assert_right_in_fp8
+from tests.support.oracle import assert_right, assert_right_in_fp8, assert_same_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -41,6 +41,27 @@ def test_a_later_call_uses_its_own_tensors_and_no_lookup(rows, scales):
         results.append(second.run("linear"))
     for layer, y in zip((first, second), results, strict=True):
         assert_right_in_fp8(layer, y) if scales else assert_right(layer, "linear", y)
+
+
+@pytest.mark.parametrize("widths", [[2048], [2048, 1024]], ids=["one", "two"])
+@pytest.mark.parametrize("p", [None, 0.25])
+def test_both_passes_of_training_are_repeated(widths, p):
+    dropout = p and torch.full((3,), p, device="cuda")
+
+    def step(seed):
+        layer = make_layer("cuda", cycle(8192, seed, -1, 2), 2048, widths, ranks=[16, 9, 5], seed=seed)
+        leaves = [own.requires_grad_() for own in (layer.x, *layer.adapters.a, *layer.adapters.b)]
+        torch.manual_seed(seed)
+        y = lora_ops.linear(layer.x, layer.weight, layer.adapters, layer.routing, dropout=dropout)
+        return y.detach(), *torch.autograd.grad(y, leaves, torch.randn_like(y))
+
+    expected = step(1)
+    replay.known.clear()
+    step(0)
+    assert [own is not None for own in replay.known.values()] == [True, True]
+    with mock.patch.object(replay, "_record", side_effect=AssertionError("recorded")):
+        for found, wanted in zip(step(1), expected, strict=True):
+            assert_same_bits(found, wanted)
 
 
 def test_a_first_call_with_one_tensor_in_two_places_misleads_no_later_one():

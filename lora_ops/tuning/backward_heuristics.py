@@ -60,7 +60,7 @@ def shrink_with_dropout(config: Config, itemsize: int) -> Config:
     """Smaller programs and more of them, so that some compute the mask while others wait for x."""
     if itemsize == 4:
         return config
-    m, k = min(config.block_size_m, 32), min(config.block_size_k, 128)
+    m, k = min(config.block_size_m, 32), min(config.block_size_k, 256 if config.block_size_n == 16 else 128)
     return _synchronous(config._replace(block_size_m=m, block_size_k=k, programs=4 * config.programs))
 
 
@@ -69,8 +69,9 @@ def weight_with_dropout(shape: Shape, target: Target) -> Config:
     config = weight(shape, target)
     if shape.itemsize == 4:
         return config
-    m, k = min(config.block_size_m, 64), min(config.block_size_k, 64)
-    return _synchronous(config._replace(block_size_m=m, block_size_k=k))
+    m, k = min(config.block_size_m, 32), min(config.block_size_k, 64)
+    stages = config.num_stages + 2 * (config.block_size_m == 128)
+    return _synchronous(config._replace(block_size_m=m, block_size_k=k, num_stages=stages))
 
 
 def embedding(itemsize: int) -> Config:
@@ -84,4 +85,6 @@ def input_gradient(shape: Shape, target: Target) -> Config:
     m = power_of_two(rows_per_expert(shape) // _USUAL_SLOTS, 16, 64 if is_half else 32)
     n = power_of_two(columns(shape), 16, 64 if is_half else 16)
     k = power_of_two(shape.in_features, 16, 128 if is_half else 64)
-    return Config(m, n, k, 1, 4, 1, 1, 16 * target.multiprocessors)
+    blocks = cdiv(shape.rows, m) * cdiv(shape.in_features, k)
+    in_turn = max(1, min(4, shape.in_features // k, blocks // (4 * target.multiprocessors)))
+    return Config(m, n, k, 1, 4, 2, in_turn, 16 * target.multiprocessors)

@@ -33,6 +33,35 @@ from lora_ops.tuning.configs import RANK_RUN
 _RANK_RUN = tl.constexpr(RANK_RUN)
 
 
+@triton.jit
+def _hidden_tile(
+    hidden_rows: tl.tuple,
+    a: LoraA,
+    rank: tl.tensor,
+    step: tl.tensor,
+    WIDTH: tl.constexpr,
+    HAS_RANKS: tl.constexpr,
+) -> tl.tensor:
+    pointers, is_row, rows = hidden_rows
+    s, r, _ = interleaved(step * WIDTH, len(a.pointers), WIDTH)
+    columns = s * rows.to(tl.int64) * a.rank + r
+    mask = is_row[:, None] & in_runs(r, rank, a.rank)[None, :]
+    tile = tl.load(pointers[:, None] + columns[None, :], mask=mask, other=0.0)
+    if HAS_RANKS:
+        tile = tl.where(r[None, :] < rank, tile, tl.zeros_like(tile))
+    return tile
+
+
+@triton.jit
+def _a_tile(
+    a: LoraA, adapter: tl.tuple, rank: tl.tensor, step: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    s, r, _ = interleaved(step * WIDTH, len(a.pointers), WIDTH)
+    a_rows, a_strides = rows_of_a(a, adapter, s, r)
+    mask = (r < rank)[:, None] & (k < a.in_features)[None, :]
+    return tl.load(a_rows[:, None] + k[None, :] * a_strides[:, None], mask=mask, other=0.0)
+
+
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def input_gradient_kernel(
     d_x: tl.tensor,
@@ -45,11 +74,17 @@ def input_gradient_kernel(
     config: KernelConfig,
     dropout: Dropout,
 ) -> None:
-    """The block sizes are named as in shrink: M rows, N ranks over all slices, and K input features."""
+    """The block sizes are named as in shrink: M rows, N ranks over all slices, and K input features.
+
+    A program takes `split` blocks of features in turn, since finding a tile's rows takes longer than one.
+    """
     SLICES: tl.constexpr = len(a.pointers)
-    BLOCKS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
-    table, tile = open_table(routing, rows, num_slots, config.block_size_m), tl.program_id(0) // BLOCKS
-    k = tl.program_id(0) % BLOCKS * config.block_size_k + tl.arange(0, config.block_size_k)
+    WIDTH: tl.constexpr = config.block_size_n
+    SPAN: tl.constexpr = config.split * config.block_size_k
+    SPANS: tl.constexpr = (a.in_features + SPAN - 1) // SPAN
+    HAS_RANKS: tl.constexpr = routing.ranks is not None
+    table, tile = open_table(routing, rows, num_slots, config.block_size_m), tl.program_id(0) // SPANS
+    first_k = tl.program_id(0) % SPANS * SPAN
 
     group, start, count = load_tile(routing, table, tile, True)
     while count > 0:
@@ -58,33 +93,32 @@ def input_gradient_kernel(
         tile += tile_stride
         group, start, count = load_tile(routing, table, tile, True)
 
-        total = tl.zeros((config.block_size_m, config.block_size_k), tl.float32)
-        for step in range(tl.cdiv(tl.cdiv(rank, _RANK_RUN) * (_RANK_RUN * SLICES), config.block_size_n)):
-            s, r, _ = interleaved(step * config.block_size_n, SLICES, config.block_size_n)
-            a_rows, a_strides = rows_of_a(a, adapter, s, r)
-            a_mask = (r < rank)[:, None] & (k < a.in_features)[None, :]
-            a_tile = tl.load(a_rows[:, None] + k[None, :] * a_strides[:, None], mask=a_mask, other=0.0)
-            hidden_columns = hidden + s * rows.to(tl.int64) * a.rank + r
-            hidden_mask = is_row[:, None] & in_runs(r, rank, a.rank)[None, :]
-            hidden_tile = tl.load(
-                hidden_columns[None, :] + row[:, None] * a.rank, mask=hidden_mask, other=0.0
-            )
-            if routing.ranks is not None:
-                hidden_tile = tl.where(r[None, :] < rank, hidden_tile, tl.zeros_like(hidden_tile))
-            total = tl.dot(hidden_tile, a_tile, total, input_precision="ieee")
-        # Even without scaling this multiplies, for the reason given in `shrink_mainloop`.
-        total *= tl.where(rank > 0, scale, 0.0)
+        hidden_rows = hidden + row * a.rank, is_row, rows
+        first_tile = _hidden_tile(hidden_rows, a, rank, 0, WIDTH, HAS_RANKS)
+        scale = tl.where(rank > 0, scale, 0.0)
         if dropout is not None:
             own_mask, factor = open_mask(dropout.probabilities, dropout.seed, adapter[0], rank > 0)
-            total = dropped(total * factor, row, k, own_mask)
-        mask = is_row[:, None] & (k < a.in_features)[None, :]
-        tl.store(d_x + row[:, None] * a.in_features + k[None, :], total, mask=mask)
+            scale *= factor
+        for block in tl.range(config.split, num_stages=config.num_stages):
+            k = first_k + block * config.block_size_k + tl.arange(0, config.block_size_k)
+            total = tl.dot(first_tile, _a_tile(a, adapter, rank, 0, k, WIDTH), input_precision="ieee")
+            if (a.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN * SLICES > WIDTH:
+                for step in range(1, tl.cdiv(tl.cdiv(rank, _RANK_RUN) * (_RANK_RUN * SLICES), WIDTH)):
+                    hidden_tile = _hidden_tile(hidden_rows, a, rank, step, WIDTH, HAS_RANKS)
+                    a_tile = _a_tile(a, adapter, rank, step, k, WIDTH)
+                    total = tl.dot(hidden_tile, a_tile, total, input_precision="ieee")
+            # Even without scaling this multiplies, for the reason given in `shrink_mainloop`.
+            total *= scale
+            if dropout is not None:
+                total = dropped(total, row, k, own_mask)
+            mask = is_row[:, None] & (k < a.in_features)[None, :]
+            tl.store(d_x + row[:, None] * a.in_features + k[None, :], total, mask=mask)
 
 
 def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
     d_x = hidden.new_empty((batch.rows, a[0].shape[-1]))
     config = backward_heuristics.input_gradient(batch.shape(a).rounded(), device.target_of(d_x.device))
-    blocks = cdiv(d_x.shape[1], config.block_size_k)
+    blocks = cdiv(d_x.shape[1], config.split * config.block_size_k)
     tile_stride = tile_stride_of(batch, config, blocks)
     with torch.cuda.device_of(d_x):
         launch(

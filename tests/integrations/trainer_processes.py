@@ -10,6 +10,7 @@ import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import pytest
@@ -224,7 +225,8 @@ def run_cases(process, folder, names):
         "gloo", store=store, rank=process, world_size=PROCESSES, timeout=timedelta(minutes=2)
     )
     for name in names or CASES:
-        CASES[name](folder / name, torch.load(folder / "alone.pt"))
+        with mock.patch.dict(os.environ):  # where accelerate notes that it has used FSDP
+            CASES[name](folder / name, torch.load(folder / "alone.pt"))
         print(f"{name} passed", flush=True)
     dist.barrier()
     dist.destroy_process_group()

@@ -70,4 +70,5 @@ def moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor:
 
 
 def explain_moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
+    refuse_invariance(layer.x.device)
     return [{"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None}]

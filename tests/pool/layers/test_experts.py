@@ -152,6 +152,30 @@ def test_other_experts_match_their_own_forward_with_gradients(kind, activation):
         assert (found.grad - own).norm() < 1e-4 * own.norm()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("ungated", torch.float16), ("own limit", torch.float32), ("fp8", torch.bfloat16)]
+)
+def test_experts_never_wait_for_the_gpu(kind, dtype):
+    """A capture fails at any wait."""
+    model = torch.nn.ModuleDict({"experts": experts_of(kind).cuda(), "head": torch.nn.Linear(1, 1).cuda()})
+    (model.head if kind == "fp8" else model).to(dtype)
+    pool = lora_ops.attach(model, 1, 4, targets=["experts"])
+    pool.create("a", rank=4, alpha=8)
+    for _, parameter in pool.named_parameters("a"):
+        parameter.data.normal_(std=0.1)
+    hidden = model.experts.down_proj.shape[2 if model.experts.is_transposed else 1]
+    x, (weights, ids) = torch.randn(5, hidden).to("cuda", dtype), torch.rand(5, EXPERTS).cuda().topk(2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad(), pool.use("a"):
+        expected = model.experts(x, ids, weights)
+        with torch.cuda.graph(graph):
+            y = model.experts(x, ids, weights)
+        graph.replay()
+    assert y.any()
+    assert torch.equal(y, expected)
+
+
 def test_fp8_experts_refuse_static_activations_and_a_merge():
     model = torch.nn.ModuleDict({"experts": experts_of("fp8")})
     model.experts.activation_scheme = "static"

@@ -181,7 +181,7 @@ def test_continuous_batching_never_reuses_another_adapters_prefix(model, base, p
         ),
         persistent_manager=True,
     )
-    for name, folder in (("sql", sql), ("chat", chat)):
+    for name, folder in (("sql", sql), ({"chat": 0}, None), ({"chat": 1}, chat), ("chat", chat)):
         with pool.use(name):
             (result,) = model.generate_batch(ids.tolist(), **options).values()
         expected = with_peft(base, folder).generate(input_ids=ids, max_new_tokens=4)

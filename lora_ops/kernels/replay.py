@@ -153,7 +153,8 @@ def _record(call: Callable[[], _Result], given: list[Tensor]) -> tuple[_Result, 
     starts = [(-1, offset) for offset in [0, *itertools.accumulate(sizes)][:-1]]
     starts += [(origin, address - origin) for address, origin in views.items()]
     addresses += views
-    first, kind = 2 * len(given), type(result)
+    kind: Any = type(result)
+    first = 2 * len(given)
     places = slice(first, first + 2 * len(results), 2)
     builders: list[Any] = [
         _builder(arguments, lambda tensor: addresses.index(tensor.data_ptr())) for _, arguments in launches

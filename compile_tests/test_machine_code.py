@@ -88,7 +88,7 @@ def test_the_gradients_read_their_sums_after_the_wait(tmp_path):
 def test_the_input_gradient_reads_its_sums_after_the_wait(tmp_path):
     dropout = {"dropout": torch.empty(8, device="meta"), "seed": torch.empty(2, device="meta").int()}
     with compiling_for("sm90") as compiled:
-        launch("_input_gradient", 8192, 4096, [0], 16, **dropout)
+        launch("_input_gradient", 8192, 4096, [0, 0, 0], 16, **dropout)
         launch("_input_gradient", 8192, 4096, [0, 0, 0], 64, **dropout)
         launch("_input_gradient", 8192, 4096, [0], 64)
     assert_sound(compiled, tmp_path)

@@ -69,9 +69,10 @@ def weight_with_dropout(shape: Shape, target: Target) -> Config:
     config = weight(shape, target)
     if shape.itemsize == 4:
         return config
+    if config.block_size_m == 128:
+        return _synchronous(config._replace(block_size_m=16, num_stages=9))
     m, k = min(config.block_size_m, 32), min(config.block_size_k, 64)
-    stages = config.num_stages + 2 * (config.block_size_m == 128)
-    return _synchronous(config._replace(block_size_m=m, block_size_k=k, num_stages=stages))
+    return _synchronous(config._replace(block_size_m=m, block_size_k=k))
 
 
 def embedding(itemsize: int) -> Config:
@@ -85,6 +86,10 @@ def input_gradient(shape: Shape, target: Target) -> Config:
     m = power_of_two(rows_per_expert(shape) // _USUAL_SLOTS, 16, 64 if is_half else 32)
     n = power_of_two(columns(shape), 16, 64 if is_half else 16)
     k = power_of_two(shape.in_features, 16, 128 if is_half else 64)
-    blocks = cdiv(shape.rows, m) * cdiv(shape.in_features, k)
-    in_turn = max(1, min(4, shape.in_features // k, blocks // (4 * target.multiprocessors)))
-    return Config(m, n, k, 1, 4, 2, in_turn, 16 * target.multiprocessors)
+    if is_half and m == 64 and n <= 32:
+        # Small blocks take few registers, so that many programs hide each other's latency.
+        m, k = 32, min(k, 64)
+        blocks = cdiv(shape.rows, m) * cdiv(shape.in_features, k)
+        in_turn = max(1, min(16, shape.in_features // k, blocks // (6 * target.multiprocessors)))
+        return Config(m, n, k, 1, 2, 3, in_turn, 16 * target.multiprocessors)
+    return Config(m, n, k, 1, 4, 1, 1, 16 * target.multiprocessors)

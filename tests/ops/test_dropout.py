@@ -5,6 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import lora_ops
+from lora_ops.tuning import backward_heuristics
+from lora_ops.tuning.configs import Config
 from tests.support.back_ends import DEVICES
 from tests.support.layers import cycle, make_layer
 from tests.support.training import assert_close_gradients, exact_forward, leaves_of, upstream, with_leaves
@@ -79,6 +81,13 @@ def check(layer, call, probabilities=PROBABILITIES):
 @pytest.mark.parametrize("call", ["linear", "shrink"])
 def test_values_and_gradients_follow_one_mask(device, call, dtype):
     check(make_layer(device, cycle(19, 0, 2, -1, 1, 2), 136, [24, 16], dtype=dtype, ranks=[16, 8, 5]), call)
+
+
+def test_several_blocks_of_xs_gradient_to_a_program(device, monkeypatch):
+    """As in a large batch. The last program has part of a block, and one past the end."""
+    config = Config(32, 16, 64, 1, 2, 3, 2, 64)
+    monkeypatch.setattr(backward_heuristics, "input_gradient", lambda *_: config)
+    check(make_layer(device, cycle(19, 0, 2, -1, 1, 2), 136, [24, 16], ranks=[16, 8, 5]), "shrink")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -126,7 +126,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_experts("fused_moe_lora", "GPT-OSS-120B", "w13", 8192, 128)
         with planning("FusedShrinkExpand"):
             launch_experts("fused_moe_lora", "Qwen3-30B-A3B", "w2", 256)
-        launch_moe("Qwen3-30B-A3B", 4, scales="block", slot=[0, 1], strengths=[[1, 1]] * 4)
+        launch_moe("Qwen3-30B-A3B", 4, scales="block", slot=[0, 1])
         launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
         launch_beside()

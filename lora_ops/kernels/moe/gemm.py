@@ -385,7 +385,7 @@ def _compute_tile(
 ) -> None:
     if hidden is not None:
         columns = _columns(block, weight, form, config.block_size_n)
-        slots = tile.slot if blend is None else load_blend(given, blend, tile, 0)[0]
+        slots = tile.slot if blend.size == 0 else load_blend(given, blend, tile, 0)[0]
         rows = chunks_of(routing, slots, num_slots, b.in_features)
         if form.streams_b:
             count = count_chunks(rows)
@@ -415,7 +415,7 @@ def _compute_tile(
             if chunks[0] < NO_CHUNK:
                 b_tile = _load_b(b, chunks, tile.expert, columns, 1)
                 hidden_tiles = _load_hidden(hidden, b, chunks, tile.pair, rows[0])
-    if hidden is not None and blend is not None:
+    if hidden is not None and blend.size > 1:
         for part in range(1, blend.size):
             own = chunks_of(routing, load_blend(given, blend, tile, part)[0], num_slots, b.in_features)
             pair = tile.pair + part * pairs

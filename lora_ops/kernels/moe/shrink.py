@@ -46,7 +46,7 @@ def moe_shrink_kernel(
         gdc_wait()
         gdc_launch_dependents()
     number = tl.program_id(0) // config.split
-    if blend is None:
+    if blend.size == 0:
         tile = open_tile(given, tiles, pairs, number, config.block_size_m)
         slots, row = tile.slot, tile.pair
     else:
@@ -67,7 +67,7 @@ def moe_shrink_kernel(
                 x, tile.place if IS_W2 else tile.pair, is_read, rows_of_a(a, (slot, tile.expert), s, r),
                 r < rank, 0, tl.where(pairs > 0, STEPS, 0), a.in_features, config,
             )  # fmt: skip
-            if blend is not None:
+            if blend.size > 0:
                 total *= weight[:, None]
             pointers = hidden + row[:, None].to(tl.int64) * (SLICES * PADDED_RANK)
             tl.store(pointers + (s * PADDED_RANK + r)[None, :], total * scale, mask=is_own)
@@ -79,7 +79,7 @@ def launch_shrink(
 ) -> Tensor:
     """Returns [M, pairs, S, R in whole chunks], of which only a pair's own chunks are written."""
     a, is_first = projection.a, not projection.is_w2 and not order.is_sorted
-    parts = 1 if order.blend is None else order.blend.size.value
+    parts = max(1, order.blend.size.value)
     hidden = x.new_empty((parts, order.pairs, len(a), cdiv(a[0].shape[-2], CHUNK.value) * CHUNK.value))
     launch(
         moe_shrink_kernel, order.tile_count(config.block_size_m) * parts * config.split, *order, hidden,

@@ -52,8 +52,10 @@ class Blend(NamedTuple):
     """Several adapters for each token, or weighted ones. The pairs are sorted by a token's first slot."""
 
     weights: Any  # [T, M] or None
-    strides: Any  # the slots' along M, and the weights' along T and M
-    size: tl.constexpr  # M
+    slots_column_stride: Any
+    row_stride: Any
+    column_stride: Any
+    size: tl.constexpr  # M, or 0 for no blend: Triton 3.6 cannot compare a tuple that holds None with None
 
 
 class Tile(NamedTuple):
@@ -75,7 +77,7 @@ class Sorted(NamedTuple):
     tiles: Tiles
     pairs: int
     num_slots: int
-    blend: Blend | None
+    blend: Blend
 
     @property
     def is_sorted(self) -> bool:
@@ -160,11 +162,13 @@ def sort_by_expert_kernel(
         places += tl.histogram(slot, BINS, mask=is_pair)
 
 
-def _blend(slots: torch.Tensor, weights: torch.Tensor | None) -> Blend | None:
+def _blend(slots: torch.Tensor, weights: torch.Tensor | None) -> Blend:
     if slots.dim() == 1:
-        return None if weights is None else Blend(weights, (0, weights.stride(0), 0), constant(1))
-    strides = slots.stride(1), *((0, 0) if weights is None else weights.stride())
-    return Blend(weights, strides, constant(slots.shape[1]))
+        if weights is None:
+            return Blend(None, None, None, None, constant(0))
+        return Blend(weights, 0, weights.stride(0), 0, constant(1))
+    row_stride, column_stride = (0, 0) if weights is None else weights.stride()
+    return Blend(weights, slots.stride(1), row_stride, column_stride, constant(slots.shape[1]))
 
 
 def sort(assignment: Assignment, pdl: bool) -> Sorted:
@@ -228,9 +232,9 @@ def open_tile(given: Pairs, tiles: Tiles, pairs: tl.tensor, tile: tl.tensor, HEI
 def load_blend(given: Pairs, blend: Blend, tile: Tile, part: tl.tensor) -> tl.tuple:
     """Each row's slot at this place along M, or -1 if its weight is 0, and that weight."""
     token, part = (tile.pair // given.top_k).to(tl.int64), tl.cast(part, tl.int64)
-    pointers = given.slots + token * given.slots_stride + part * blend.strides[0]
+    pointers = given.slots + token * given.slots_stride + part * blend.slots_column_stride
     slot, weight = tl.load(pointers, mask=tile.is_row, other=-1), tl.full(token.shape, 1, tl.float32)
     if blend.weights is not None:
-        weights = blend.weights + token * blend.strides[1] + part * blend.strides[2]
+        weights = blend.weights + token * blend.row_stride + part * blend.column_stride
         weight = tl.load(weights, mask=tile.is_row, other=0.0)
     return tl.where(weight != 0, slot, -1), weight

@@ -37,8 +37,8 @@ def gemm(shape: Shape, target: Target, forced: Config) -> Config:
         programs = min(shape.rows * shape.top_k, shape.experts) * cdiv(width, 128)
         m, n, k = 16, 128 if programs >= target.multiprocessors else 64, 128
         stages = 4 if itemsize == 1 else 3
-    elif is_native and shape.quantization == "fp8_block":
-        # A step's product needs registers of its own. With this limit, three programs share an SM.
+    elif itemsize == 1 and (rows <= 48 or shape.quantization == "fp8_block"):
+        # With this limit, three programs share an SM. Block scales leave no registers for a taller tile.
         m, n, k, stages, registers = 64, 128, 128, 3, 168
     elif rows <= 48 or not is_native:
         m, n, k, stages = 64, 128, 128 // itemsize, 4 if is_native else 3

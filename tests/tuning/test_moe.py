@@ -75,3 +75,9 @@ def test_any_scalars_give_the_right_rows(back_end, height, scales):
         sizes = {"block_size_m": height, "block_size_n": 64, "block_size_k": 16, "group_size_m": 2}
         scalars = {f"{stage}_{name}": size for stage in ("shrink", "expand") for name, size in sizes.items()}
         assert_right(given, torch.ops.lora.moe(**op_arguments(given), **scalars))
+
+
+def test_a_shipped_table_serves_it():
+    for shape in (W13, W2, W13._replace(quantization="fp8_block")):
+        _, sources = choose(Op.MOE, shape)
+        assert {source.kind for source in sources.values()} == {"shipped"}

@@ -168,8 +168,13 @@ def _record(call: Callable[[], _Result], given: list[Tensor]) -> tuple[_Result, 
     )
 
 
-def replayed(call: Callable[..., _Result], arguments: tuple[Any, ...]) -> _Result:
-    """`call(*arguments)`, of tensors, strings, None and lists of tensors or ints. It writes only results."""
+def replayed(
+    call: Callable[..., _Result], arguments: tuple[Any, ...], check: Callable[..., object] = lambda *_: None
+) -> _Result:
+    """`call(*arguments)`, of tensors, strings, None and lists of tensors or ints. It writes only results.
+
+    `check(*arguments)` comes first unless this is a repeat. It is not watched, so what it allocates is freed.
+    """
     tensors: list[Any] = []
     traits: list[Any] = [call, lookup.plan, invariance.is_on, torch.cuda.current_device()]
     for argument in arguments:
@@ -192,6 +197,7 @@ def replayed(call: Callable[..., _Result], arguments: tuple[Any, ...]) -> _Resul
         for runner, build in recording.launches:
             runner(*build(tensors))
         return recording.result(tensors)
+    check(*arguments)
     if (key in known and not recording) or tensors[0].get_device() != torch.cuda.current_device():
         return call(*arguments)
     result, recording = _record(functools.partial(call, *arguments), tensors[::2])

@@ -31,8 +31,10 @@ class BackEnd(Protocol):
     def add_beside(self, base: Callable[[], Tensor], operands: Operands) -> None:
         """An add onto what `base` returns, in place of `operands.y`. The shrink may run beside `base`."""
 
-    def replayed(self, call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
-        """`call(*arguments)`, or only the launches that it made for arguments of the same kind."""
+    def replayed(
+        self, call: Callable[..., Any], arguments: tuple[Any, ...], check: Callable[..., Any]
+    ) -> Any:
+        """`check` and `call` on the arguments, or only the launches made for arguments of the same kind."""
 
     def explain(self, operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
         """The kernels that `run` would launch."""

@@ -32,16 +32,19 @@ def _kernel(name: str, back_end: Callable[[], back_ends.BackEnd]) -> Callable[..
     """What the dispatcher calls for an op: the fake's checks, then the implementation."""
     fake, implementation, mutates = getattr(fake_impls, name), implementation_of(name), _mutates(name)
 
-    def call(*args: Any, **scalars: int) -> Any:
-        fake(*args, **scalars)
+    def unchecked(*args: Any, **scalars: int) -> Any:
         result = implementation(back_end(), *args, **scalars)
         if mutates:
             torch.autograd.graph.increment_version(args[0])
         # Autograd would forbid the caller to change a view in place.
         return result.detach() if isinstance(result, torch.Tensor) and _compat.is_view(result) else result
 
+    def call(*args: Any, **scalars: int) -> Any:
+        fake(*args, **scalars)
+        return unchecked(*args, **scalars)
+
     def remembering(*args: Any, **scalars: int) -> Any:
-        return call(*args, **scalars) if scalars else back_end().replayed(call, args)
+        return call(*args, **scalars) if scalars else back_end().replayed(unchecked, args, fake)
 
     return remembering if name in _REPLAYED and back_end is back_ends.on_gpu else call
 

@@ -173,7 +173,8 @@ def add_beside(base: Callable[[], Tensor], operands: Operands) -> None:
     run(operands._replace(y=base()), {})
 
 
-def replayed(call: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+def replayed(call: Callable[..., Any], arguments: tuple[Any, ...], check: Callable[..., Any]) -> Any:
+    check(*arguments)
     return call(*arguments)
 
 

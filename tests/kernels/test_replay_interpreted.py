@@ -1,6 +1,7 @@
 """The replay of launches without a GPU: the interpreter stands in for the compiled kernels."""
 
 import ctypes
+import weakref
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,7 +11,7 @@ from torch.utils._mode_utils import no_dispatch
 from triton.runtime.jit import JITFunction
 
 from lora_ops.kernels import back_end, launch, replay
-from lora_ops.ops import forward
+from lora_ops.ops import backward, forward
 from tests.support.back_ends import batch_invariance, running_on
 from tests.support.layers import in_fp8, make_layer, planning, relaid
 from tests.support.oracle import assert_same_bits
@@ -111,3 +112,35 @@ def test_a_call_that_could_not_be_watched_is_not_repeated():
         with no_dispatch():
             replay.replayed(linear, arguments_of(first))
         assert_as_without_replay(second)
+
+
+def test_what_the_check_allocates_is_freed_before_the_first_call():
+    made = []
+
+    def call(*arguments):
+        assert made[0]() is None
+        return linear(*arguments)
+
+    for seed in range(2):
+        arguments = arguments_of(make_layer("cpu", widths=[16], seed=seed))
+        replay.replayed(call, arguments, lambda x, *_: made.append(weakref.ref(x.new_empty(8))))
+    assert len(made) == 1
+
+
+def gradients(*arguments):
+    return backward._linear_gradients(back_end, *arguments)
+
+
+def test_a_backward_pass_is_repeated_with_its_own_slices_and_results():
+    def arguments(seed):
+        layer = make_layer("cpu", [seed, -1, 2], 32, [16, 24], seed=seed)
+        a, b, scaling, ranks = layer.adapters
+        hidden = torch.randn(2, 3, a[0].shape[1]).to(layer.x)
+        return torch.randn_like(layer.y), layer.x, layer.weight, hidden, a, b, layer.routing, scaling, ranks
+
+    first, second = arguments(0), arguments(1)
+    replay.replayed(gradients, first)
+    with mock.patch.object(back_end, "weight_gradient", side_effect=AssertionError("called")):
+        found = replay.replayed(gradients, second)
+    for pair in zip(found, gradients(*second), strict=True):
+        assert_same_bits(*pair)

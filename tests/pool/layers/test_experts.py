@@ -84,7 +84,7 @@ def experts_of(kind):
     if kind == "ungated":
         config = NemotronHConfig(hidden_size=32, moe_intermediate_size=24, n_routed_experts=EXPERTS)
         module = modeling_nemotron_h.NemotronHExperts(config)
-    elif kind == "own limit":
+    elif kind == "own_limit":
         module = tiny("gpt_oss").model.layers[0].mlp.experts
         module.limit = 0.5
     else:
@@ -124,7 +124,7 @@ def merged(module, pool):
 
 @pytest.mark.parametrize(
     ("kind", "activation"),
-    [("ungated", "relu2"), ("own limit", None), ("fp8", "silu"), ("fp8 tensor", "silu"), ("fp8 limit", None)],
+    [("ungated", "relu2"), ("own_limit", None), ("fp8", "silu"), ("fp8 tensor", "silu"), ("fp8 limit", None)],
 )
 def test_other_experts_match_their_own_forward_with_gradients(kind, activation):
     module = experts_of(kind)
@@ -154,7 +154,7 @@ def test_other_experts_match_their_own_forward_with_gradients(kind, activation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("ungated", torch.float16), ("own limit", torch.float32), ("fp8", torch.bfloat16)]
+    ("kind", "dtype"), [("ungated", torch.float16), ("own_limit", torch.float32), ("fp8", torch.bfloat16)]
 )
 def test_experts_never_wait_for_the_gpu(kind, dtype):
     """A capture fails at any wait."""

@@ -124,10 +124,22 @@ def test_each_adapter_is_evaluated_on_its_own_examples(tmp_path, options):
     trainer.train()
     trainer.pool.load("fixed", trainer.pool.state_dict("b"), config=trainer.pool.config("b"))
     metrics = trainer.evaluate(data)
-    for name in (*CONFIGS, "fixed"):
+    expected = {}
+    for name in (*CONFIGS, "fixed", None):
         with trainer.pool.use(name):
-            expected = trainer.model(**pad([own for own in data if own["adapter"] == name])).loss
-        assert metrics[f"eval_loss/{name}"] == pytest.approx(expected.item(), abs=1e-5)
+            loss = trainer.model(**pad([own for own in data if own["adapter"] == name])).loss
+        expected[f"eval_loss/{name or '__base__'}"] = loss.item()
+    expected["eval_loss"] = sum(expected.values()) / len(expected)
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-5)
+    assert trainer.evaluate([data[8]])["eval_loss"] == pytest.approx(expected["eval_loss/__base__"], abs=1e-5)
+
+
+def test_evaluation_in_bfloat16_does_not_round_the_adapters(tmp_path):
+    trainer = trainer_of(base_model().bfloat16(), arguments(tmp_path, bf16_full_eval=True))
+    start = states(trainer)
+    trainer.evaluate(examples(STEP))
+    assert {own.dtype for own in trainer.pool.parameters("a")} == {torch.float32}
+    torch.testing.assert_close(states(trainer), start, atol=0, rtol=0)
 
 
 def test_an_absent_adapter_does_not_move_and_one_alone_needs_no_column(tmp_path):
@@ -152,11 +164,73 @@ def test_one_that_diverges_is_reported_and_harms_no_other(tmp_path, options):
         trainer.train()
     assert trainer.diverged == {"b": 3}
     assert math.isnan(logged(trainer, "loss/b")[-1])
+    assert logged(trainer, "loss")[2] == (logged(trainer, "loss/a")[2] + logged(trainer, "loss/c")[2]) / 2
+    metrics = trainer.evaluate(examples(STEP))
+    assert metrics["eval_loss"] == (metrics["eval_loss/a"] + metrics["eval_loss/c"]) / 2
     assert_as_alone(trainer, base, tmp_path, "ac")
     resumed = trainer_of(base, args, **options)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert resumed.diverged == {"b": 3}
     torch.testing.assert_close(states(resumed)["a"], states(trainer)["a"], atol=0, rtol=0)
+
+
+def test_one_that_is_not_finite_is_saved_neither_before_nor_after_resuming(tmp_path):
+    args = arguments(tmp_path, save_strategy="steps", save_steps=1, max_steps=2)
+    trainer, resumed = (trainer_of(base_model(), args) for _ in range(2))
+    trainer.pool.parameters("b")[0].detach().fill_(math.inf)
+    with pytest.warns(UserWarning, match="adapter 'b' diverged at step 1"):
+        trainer.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    assert sorted(own.name for own in (tmp_path / "checkpoint-2").iterdir() if own.is_dir()) == ["a", "c"]
+
+
+class OwnOptimizer(Trainer):
+    def create_optimizer(self, model=None):
+        self.optimizer = torch.optim.AdamW(self.groups(), eps=1e-5, weight_decay=0.1)
+        return self.optimizer
+
+    def groups(self):
+        return [own for own in self.model.parameters() if own.requires_grad]
+
+
+def test_an_optimiser_that_a_subclass_makes(tmp_path):
+    base = base_model()
+    trainer = trainer_of(base, arguments(tmp_path), kind=OwnOptimizer)
+    trainer.train()
+    assert_as_alone(trainer, base, tmp_path, "a")
+
+    trainer = trainer_of(base, arguments(tmp_path), kind=OwnOptimizer)
+    first, *rest = trainer.groups()
+    trainer.groups = lambda: [{"params": [first], "lr": 1.0}, {"params": rest}]
+    with pytest.raises(ValueError, match="would overwrite the different rates"):
+        trainer.train()
+
+
+class Shifting(torch.optim.SGD):
+    """As a schedule-free optimiser does, it holds other values for evaluation than for training."""
+
+    shift = 0
+
+    def train(self, shift=0):
+        if shift != self.shift:
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.detach().add_(shift - self.shift)
+        self.shift = shift
+
+    def eval(self):
+        self.train(0.5)
+
+
+def test_an_optimiser_that_changes_the_parameters_for_evaluation(tmp_path):
+    found = []
+    for strategy in ("no", "steps"):
+        args = arguments(tmp_path, max_steps=3, eval_strategy=strategy, eval_steps=1)
+        options = {"optimizer_cls_and_kwargs": (Shifting, {}), "eval_dataset": examples(STEP)}
+        trainer = trainer_of(base_model(), args, **options)
+        trainer.train()
+        found.append(logged(trainer, "loss/a"))
+    assert found[1] == pytest.approx(found[0], abs=1e-4)
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
@@ -188,10 +262,15 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
 
 def test_the_best_checkpoint_is_loaded_and_peft_reads_what_is_saved(tmp_path):
     every_step = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss/a", "greater_is_better": True}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss/a", "greater_is_better": False}
     base = base_model()
-    trainer = trainer_of(base, arguments(tmp_path, **every_step, **best), eval_dataset=examples()[8:16])
+    args = arguments(tmp_path, **every_step, **best, save_total_limit=1)
+    # It climbs its loss, so the last checkpoint is not the best.
+    options = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"maximize": True})}
+    trainer = trainer_of(base, args, examples(STEP) * STEPS, eval_dataset=examples(STEP), **options)
     trainer.train()
+    assert trainer.state.best_metric == min(logged(trainer, "eval_loss/a"))
+    assert [str(own) for own in tmp_path.glob("checkpoint-*")] == [trainer.state.best_model_checkpoint]
     assert not trainer.state.best_model_checkpoint.endswith(str(STEPS))
     assert trainer.evaluate()["eval_loss/a"] == pytest.approx(trainer.state.best_metric)
     trainer.save_model(tmp_path / "last")
@@ -266,12 +345,51 @@ def test_bad_input_is_refused_before_the_first_step(tmp_path, options, message):
         trainer_of(base_model(), arguments(tmp_path, max_steps=2), callbacks=[NoStep], **options).train()
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"metric_for_best_model": "loss/a"}, "the highest loss/a would count as the best"),
+        ({"metric_for_best_model": "eval_dates_loss/a"}, "set greater_is_better=False"),
+        ({"bf16_full_eval": True}, "bf16_full_eval would cast the base"),
+        ({"optim": "adalomo"}, "adalomo, which steps inside the backward pass"),
+        ({"optim": "galore_adamw_layerwise"}, "steps inside the backward pass"),
+        (
+            {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-4}},
+            "cannot all end at min_lr",
+        ),
+    ],
+)
+def test_arguments_that_would_give_another_result_are_refused(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        trainer_of(base_model(), arguments(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list])
+def test_evaluation_data_without_the_column_is_refused_before_training(tmp_path, kind):
+    plain = kind([{"input_ids": [3, 4], "labels": [3, 4]}])
+    trainer = trainer_of(base_model(), arguments(tmp_path, eval_strategy="epoch"), eval_dataset=plain)
+    with pytest.raises(ValueError, match="the evaluation data has no adapter column"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_a_part_of_the_base_that_is_unfrozen_is_refused(tmp_path):
+    trainer = trainer_of(base_model(), arguments(tmp_path))
+    trainer.model.model.norm.requires_grad_()
+    with pytest.raises(ValueError, match="a parameter that is no adapter's"):
+        trainer.train()
+
+
 def test_another_model_and_a_name_that_is_no_folder_are_refused(tmp_path):
     model, pool = pooled(base_model())
     with pytest.raises(ValueError, match="the one that the pool is attached to"):
         Trainer(copy.deepcopy(model), arguments(tmp_path), pool=pool)
     pool.create("../up", 2)
     with pytest.raises(ValueError, match=r"a folder of its name, which cannot be '\.\./up'"):
+        Trainer(model, arguments(tmp_path), pool=pool)
+    pool.unload("../up")
+    pool.create("__base__", 2)
+    with pytest.raises(ValueError, match="__base__ means no adapter"):
         Trainer(model, arguments(tmp_path), pool=pool)
 
 

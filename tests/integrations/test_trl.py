@@ -98,6 +98,16 @@ def test_packing_keeps_each_examples_adapter(tmp_path, is_stream, is_flat):
         assert after < before[name] - 1e-3
 
 
+def test_a_routers_loss_keeps_its_weight_under_accumulation(tmp_path):
+    base = base_model("qwen3_moe", router_aux_loss_coef=1.0)
+    configs, data = {"a": {"r": 2, "target_modules": ["q_proj"]}}, examples("a") * 8
+    trainer = sft(base, tmp_path, texts(data), configs, pad_to_multiple_of=None)
+    expected = base(**pad(with_end(data)), output_router_logits=True).loss.item()
+    assert trainer.evaluate(texts(data))["eval_loss/a"] == pytest.approx(expected, abs=1e-4)
+    trainer.train()
+    assert trainer.state.log_history[0]["loss/a"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_trls_own_fused_loss_refuses_an_adapted_head_by_name(tmp_path):
     model, pool = pooled(base_model())
     pool.register_parameters()

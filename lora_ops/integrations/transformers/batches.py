@@ -13,7 +13,8 @@ from lora_ops.pool.pool import Pool
 COLUMN = "adapter"
 # In a batch whose examples share a row: each token's example.
 EXAMPLES = "adapter_examples"
-NO_ADAPTER = -1
+NO_ADAPTER = -1  # the base alone, and no part of any loss
+BASE = "__base__"  # as in PEFT. Evaluation numbers it like an adapter, to find its loss.
 IGNORED = -100  # as a label
 
 Inputs = Mapping[str, Any]
@@ -24,21 +25,21 @@ class Numbering(NamedTuple):
     trainable: Sequence[str]
 
     def of(self, name: object, is_training: bool) -> int:
-        if name is None or name == "__base__":
-            return NO_ADAPTER
+        if name is None or name == BASE:
+            return NO_ADAPTER if is_training else self.names.index(BASE)
         if not isinstance(name, str) or name not in self.names:
             raise ValueError(
                 f"the data's {COLUMN} column has {reprlib.repr(name)}, but the pool's adapters are "
-                f"{reprlib.repr(list(self.names))}"
+                f"{reprlib.repr([own for own in self.names if own != BASE])}"
             )
         if is_training and name not in self.trainable:
             raise ValueError(f"the training data names {name!r}: call pool.parameters({name!r}) to train it")
         return self.names.index(name)
 
-    def only(self) -> int:
+    def only(self, data: str = "the data") -> int:
         if len(self.trainable) != 1:
             raise ValueError(
-                f"the data has no {COLUMN} column, so the pool must have one trainable adapter, "
+                f"{data} has no {COLUMN} column, so the pool must have one trainable adapter, "
                 f"but it has {reprlib.repr(list(self.trainable))}"
             )
         return self.names.index(self.trainable[0])
@@ -51,6 +52,13 @@ def names_in(dataset: Any) -> Iterable[object]:
     if isinstance(dataset, Sequence):
         return [own[COLUMN] for own in dataset if isinstance(own, Mapping) and COLUMN in own]
     return []
+
+
+def lacks_column(dataset: Any) -> bool:
+    """Whether that is known without loading the examples. A transform may add the column."""
+    if hasattr(dataset, "unique"):
+        return COLUMN not in dataset.column_names and dataset.format["type"] != "custom"
+    return isinstance(dataset, Sequence) and not names_in(dataset)
 
 
 def rows_in(inputs: Inputs) -> int:
@@ -128,12 +136,13 @@ class Batch(NamedTuple):
 
     def use(self, pool: Pool, names: Sequence[str]) -> AbstractContextManager[None]:
         adapters, numbers = self.adapters(), self.numbers.flatten().tolist()
+        entries = {own: None if names[own] == BASE else names[own] for own in adapters}
         if len(set(numbers)) == 1:
-            return pool.use(names[adapters[0]] if adapters else None)
+            return pool.use(entries.get(numbers[0]))
         if self.numbers.dim() == 1:
-            return pool.use([None if number == NO_ADAPTER else names[number] for number in numbers])
+            return pool.use([entries.get(number) for number in numbers])
         index = torch.searchsorted(torch.tensor([NO_ADAPTER, *adapters]), self.numbers) - 1
-        return pool.use([names[number] for number in adapters], index=index)
+        return pool.use(list(entries.values()), index=index)
 
     def part(self, number: int) -> "Batch":
         """One adapter's rows, or where the inputs cannot be cut, all rows with only its labels."""

@@ -45,6 +45,10 @@ def load(pool: Pool, folder: str, names: Collection[str]) -> dict[str, int]:
         raise ValueError(f"{folder} is not a whole checkpoint of adapters: {missing[0].name} is missing")
     for name, own in folders.items():
         pool.load(name, own)
+    # These were not finite. With their first values they would be evaluated and saved as if trained.
+    for name in set(trained) - set(saved):
+        for parameter in pool.parameters(name):
+            parameter.detach().fill_(torch.nan)
     return diverged
 
 

@@ -3,9 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ import transformers
 from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
-from lora_ops.integrations.transformers import batches, checkpoints, losses, updates
+from lora_ops.integrations.transformers import batches, checkpoints, losses, settings, updates
 from lora_ops.integrations.transformers.batches import Batch, Inputs, Numbering
-from lora_ops.pool.layers.fp8 import Fp8Linear
 from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft import keys
 from lora_ops.pool.pool import Pool, adapted_model
@@ -69,49 +67,23 @@ class AdapterTrainerMixin(_Base):
         self.pool, self.learning_rates = pool, dict(learning_rates or {})
         self.diverged: dict[str, int] = {}
         self._adapted, self._causal, self._logs = adapted, losses.is_causal(model), updates.Logs()
-        self._names: list[str] = []  # it only grows, since batches hold places in it
+        self._names = [batches.BASE]  # it only grows, since batches hold places in it
         self._batch: Batch | None = None  # that is running
         self._step: list[Inputs] = []  # the batches of this step
+        self.current_gradient_accumulation_steps = 1  # `Trainer` has none until its first step
         self._weights: Tensor | None = None  # of each adapter's items, while a training batch runs
         self._sums = self._counts = self._step_counts = torch.zeros(0)
+        settings.check_differentiable(adapted)
         with _frozen_for_trainer(adapted):
             super().__init__(model, *args, **kwargs)
-        self._check_settings()
+        settings.check(self, adapted)
         self._find_adapters()
         pool.register_parameters()
-        # On the instance, so that it is outside any subclass's own `compute_loss`.
+        # On the instance, so that they are outside any subclass's own methods.
         self._own_loss: Any = self.compute_loss
         self.compute_loss: Any = self._loss_of_adapters
-
-    def _check_settings(self) -> None:
-        args, state = self.args, self.accelerator.state
-        parallelism = getattr(self.accelerator, "parallelism_config", None)
-        checkpointing = (
-            getattr(args, "activation_checkpointing_kwargs", None) or args.gradient_checkpointing_kwargs
-        )
-        is_ddp = args.world_size > 1 and not self.is_fsdp_enabled
-        refused = {
-            "DeepSpeed": self.is_deepspeed_enabled,
-            "FSDP1": self.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2,
-            "DataParallel (start a process for each GPU)": args.n_gpu > 1,
-            "tensor or context parallelism": parallelism and parallelism.non_data_parallel_size > 1,
-            "reentrant checkpoints under DDP": is_ddp and (checkpointing or {}).get("use_reentrant"),
-        }
-        if found := [what for what, is_on in refused.items() if is_on]:
-            raise ValueError(f"lora-ops cannot train with {found[0]}")
-        policy = state.fsdp_plugin.mixed_precision_policy if self.is_fsdp_enabled else None
-        dtypes = {lora.dtype for layer in self._adapted.targets.values() for lora in layer.loras()}
-        if (gathered := getattr(policy, "param_dtype", None)) and dtypes != {gathered}:
-            raise ValueError(f"FSDP would cast the base under the pool: load the model in {gathered}")
-        if self.learning_rates and self.optimizer is not None:
-            raise ValueError(
-                "learning_rates cannot change an optimiser that is given: set them in its groups"
-            )
-        if self._adapted.memory.device.type != args.device.type:
-            raise ValueError(
-                f"the pool is on {self._adapted.memory.device}, but training is on {args.device}: "
-                "move the model before attach"
-            )
+        self._own_optimizer: Any = self.create_optimizer
+        self.create_optimizer: Any = self._optimizer_of_adapters
 
     def _find_adapters(self) -> None:
         names = self.pool.names()
@@ -120,23 +92,17 @@ class AdapterTrainerMixin(_Base):
             if known in named:
                 self.pool.parameters(known)
         numbering = self._numbering()
-        evaluated = (
-            self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
-        )
-        for dataset in (self.train_dataset, *evaluated):
+        for dataset in (self.train_dataset, *self._evaluated()):
             for entry in batches.names_in(dataset):
                 numbering.of(entry, is_training=False)
         for name in numbering.trainable:
             checkpoints.check_name(name)
-        for name, rate in self.learning_rates.items():
-            if name not in numbering.trainable:
-                raise ValueError(
-                    f"learning_rates has {name!r}, but the pool trains {list(numbering.trainable)}"
-                )
-            if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
-                raise ValueError(
-                    f"the learning rate of {name!r} must be a finite number from 0 up, got {rate!r}"
-                )
+        if batches.BASE in names:
+            raise ValueError(f"{batches.BASE} means no adapter in the data, so no adapter can have that name")
+        settings.check_rates(self.learning_rates, numbering.trainable)
+
+    def _evaluated(self) -> Iterable[Any]:
+        return self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
 
     def _numbering(self) -> Numbering:
         known = set(self._names)
@@ -155,6 +121,8 @@ class AdapterTrainerMixin(_Base):
         self._find_adapters()
         if not self._adapted.registry.adapters:
             raise ValueError("the pool has no adapter to train: call pool.create")
+        if self.args.eval_strategy != "no" and any(map(batches.lacks_column, self._evaluated())):
+            self._numbering().only("the evaluation data")
         return super().train(*args, **kwargs)
 
     # Data
@@ -234,7 +202,11 @@ class AdapterTrainerMixin(_Base):
         idle = batch.keeping(torch.tensor(False))
         parts += [(batches.NO_ADAPTER, idle)] * (max(1, passes) - len(parts))
         found = []
-        with _setting(self.args, "average_tokens_across_devices", False):
+        # Each loss is a plain mean: `_backward` weighs it among the processes and the step's batches.
+        with (
+            _setting(self.args, "average_tokens_across_devices", False),
+            _setting(self, "current_gradient_accumulation_steps", 1),
+        ):
             for number, part in parts:
                 count = counts[number].clamp(min=1).to(self.args.device)
                 with part.use(self.pool, self._names):
@@ -274,6 +246,9 @@ class AdapterTrainerMixin(_Base):
         is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
         is_divided = not (self.compute_loss_func is not None if is_scaled is None else is_scaled)
         factor = self.args.world_size * (self.current_gradient_accumulation_steps if is_divided else 1)
+        # A schedule-free optimiser changes the parameters here, which must come before `use` reads them.
+        if callable(switch := getattr(self.optimizer, "train", None)):
+            switch()
         with self._running(batch, factor / counts.clamp(min=1)):
             loss = super().training_step(model, batch.inputs, None)
         return loss / max(1, int(counts.count_nonzero()))
@@ -335,7 +310,7 @@ class AdapterTrainerMixin(_Base):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
-            logs |= self._logs.take()
+            logs |= self._logs.take(self.diverged)
         super().log(logs, *args, **kwargs)
 
     # The optimiser
@@ -351,15 +326,11 @@ class AdapterTrainerMixin(_Base):
         }
         return [path for path, parameter in model.named_parameters() if parameter in decayed]
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+    def _optimizer_of_adapters(self, *args: Any, **kwargs: Any) -> Any:
         is_new = self.optimizer is None
-        optimizer = super().create_optimizer(*args, **kwargs)
-        held = {own for group in optimizer.param_groups for own in group["params"]}
-        if missing := [name for name, own in self._parameters().items() if held.isdisjoint(own)]:
-            raise ValueError(
-                f"the optimiser has no parameter of {missing[0]!r}: give it pool.parameters(name), "
-                "or make a new trainer if the adapter is newer than this one's first run"
-            )
+        self._own_optimizer(*args, **kwargs)
+        optimizer = self.optimizer
+        updates.check_held(optimizer, self._parameters())
         if is_new:
             updates.split_groups(optimizer, self._parameters(), self.learning_rates)
         return optimizer
@@ -381,9 +352,10 @@ class AdapterTrainerMixin(_Base):
             self._start_sums()
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
             sums, counts = self._total(self._sums).tolist(), self._total(self._counts).tolist()
-        for name, total, count in zip(self._names, sums, counts, strict=False):
-            if count:
-                output.metrics[f"{metric_key_prefix}_loss/{name}"] = total / count
+        means = {
+            name: own / count for name, own, count in zip(self._names, sums, counts, strict=False) if count
+        }
+        output.metrics.update(updates.loss_logs(f"{metric_key_prefix}_loss", means, self.diverged))
         return output
 
     # Checkpoints
@@ -442,9 +414,6 @@ def _frozen_for_trainer(adapted: AdaptedModel) -> Iterator[None]:
     """Freezes the base for good. While a trainer is made, it hides the adapters' parameters, which TRL would
     round to bfloat16, and the quantisation, which `Trainer` accepts only under PEFT."""
     model: Any = adapted.model
-    quantizer = getattr(model, "hf_quantizer", None)
-    if quantizer is not None and not quantizer.is_trainable:
-        _check_differentiable(adapted)
     trained = [own for own in adapted.registry.parameters() if own.requires_grad]
     hidden = {"is_quantized": vars(model).pop("is_quantized")} if "is_quantized" in vars(model) else {}
     model.requires_grad_(False)
@@ -454,19 +423,6 @@ def _frozen_for_trainer(adapted: AdaptedModel) -> Iterator[None]:
         vars(model).update(hidden)
         for parameter in trained:
             parameter.requires_grad_()
-
-
-def _check_differentiable(adapted: AdaptedModel) -> None:
-    """The pool has a gradient for FP8 layers, which their own forward lacks."""
-    for path, module in adapted.model.named_modules():
-        is_narrow = any(
-            own.element_size() == 1 or not own.is_floating_point() for own in module.parameters(False)
-        )
-        if is_narrow and not isinstance(adapted.layers.get(module), Fp8Linear):
-            raise ValueError(
-                f"{path} is quantised, and has no gradient for its input. "
-                "If it is an FP8 linear layer, have it among the targets of attach"
-            )
 
 
 class Trainer(AdapterTrainerMixin, transformers.Trainer):

@@ -1,8 +1,9 @@
 """What each adapter has for itself in an optimiser's step: its rate, its clipping and its logs."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +16,25 @@ Parameters = Mapping[str, Sequence[nn.Parameter]]  # by the adapters' names
 _GROUP_KEY = "adapter"
 
 
+def check_held(optimizer: Any, parameters: Parameters) -> None:
+    held = {own for group in optimizer.param_groups for own in group["params"] if own.requires_grad}
+    if missing := [name for name, own in parameters.items() if held.isdisjoint(own)]:
+        raise ValueError(
+            f"the optimiser has no parameter of {missing[0]!r} that needs a gradient: give it "
+            "pool.parameters(name), or make a new trainer if the adapter is newer than this one's first run"
+        )
+    if held.difference(*parameters.values()):
+        raise ValueError(
+            "the optimiser has a parameter that is no adapter's, which all would share and no checkpoint "
+            "would hold: leave the base frozen, and use modules_to_save"
+        )
+
+
 def split_groups(optimizer: Any, parameters: Parameters, rates: Mapping[str, float]) -> None:
     """Sorted by name, so that a saved state fits whatever the order in which the adapters were made."""
     members = [(group, set(group["params"])) for group in optimizer.param_groups]
+    if rates and len({float(group["lr"] or 0) for group, held in members if held}) > 1:
+        raise ValueError("learning_rates would overwrite the different rates of the optimiser's groups")
     optimizer.param_groups = [
         group | {"params": own, _GROUP_KEY: name} | ({"lr": rates[name]} if name in rates else {})
         for name in sorted(parameters)
@@ -51,6 +68,13 @@ def as_floats(norms: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(norm.full_tensor() if is_shard(norm) else norm) for name, norm in norms.items()}
 
 
+def loss_logs(key: str, losses: Mapping[str, float], diverged: Collection[str]) -> dict[str, float]:
+    """Each adapter's loss, and their mean. That picks checkpoints and stops runs, so one NaN stays out."""
+    sound = [loss for name, loss in losses.items() if name not in diverged and math.isfinite(loss)]
+    logs = {f"{key}/{name}": loss for name, loss in losses.items()}
+    return logs | {key: statistics.fmean(sound or [math.nan])} if losses else logs
+
+
 class Logs:
     """What the steps since the last log have found."""
 
@@ -65,8 +89,9 @@ class Logs:
             f"{kind}/{name}": value for kind, own in latest.items() for name, value in own.items()
         }
 
-    def take(self) -> dict[str, float]:
-        logs = {f"loss/{name}": statistics.fmean(own) for name, own in self._losses.items()} | self._latest
+    def take(self, diverged: Collection[str]) -> dict[str, float]:
+        means = {name: statistics.fmean(own) for name, own in self._losses.items()}
+        logs = loss_logs("loss", means, diverged) | self._latest
         self._losses.clear()
         self._latest = {}
         return logs

@@ -55,6 +55,14 @@ class AdapterParameters(nn.Module):
             adapter.watch_steps([value])
         super().__setattr__(name, value)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """They stay in float32 when the model is cast, as by `bf16_full_eval`."""
+
+        def uncast(tensor: Tensor) -> Tensor:
+            return new if (new := fn(tensor)).dtype == tensor.dtype else tensor.to(new.device)
+
+        return super()._apply(uncast, *args, **kwargs)
+
     def optimised(self) -> list[nn.Parameter]:
         return [self.shards.get(attribute, own) for attribute, own in self.whole.items()]
 

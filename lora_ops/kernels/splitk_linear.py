@@ -183,8 +183,12 @@ class SplitKLinear(Strategy):
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
         plan = super().completed(given, shape, target)
         if shape.quantization == "fp8_block":  # a step has one scale of the weight
-            columns = min(plan.own.block_size_n, SCALE_BLOCK)
-            plan = plan._replace(own=plan.own._replace(block_size_n=columns, block_size_k=SCALE_BLOCK))
+            own = plan.own._replace(
+                block_size_n=min(plan.own.block_size_n, SCALE_BLOCK), block_size_k=SCALE_BLOCK
+            )
+            if own.block_size_m * own.block_size_n >= 128 * 128:  # its own sums double the registers
+                own = own._replace(num_warps=given.own.num_warps or 8)
+            plan = plan._replace(own=own)
         return plan._replace(shrink=given.shrink.over(_shrink_beside(plan.own, shape, target)))
 
     @classmethod

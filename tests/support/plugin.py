@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 _examples = os.environ.get("LORA_OPS_TEST_EXAMPLES")
 settings.register_profile(
     "lora-ops",
-    max_examples=int(_examples or 12),
+    max_examples=max(int(_examples or 12), 4),  # slow tests take as little as a quarter of it
     derandomize=not _examples,
     database=None,
     deadline=None,

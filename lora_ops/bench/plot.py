@@ -75,7 +75,10 @@ def _set_x(axes: Axes, sweep: str, places: Sequence[int | str]) -> Sequence[floa
         return range(len(places))
     if sweep != "steps":
         axes.set_xscale("log", base=2)
-    ticks = numbers[:: -1 if len(numbers) <= 14 else -math.ceil(len(numbers) / 14)]
+    ticks: list[int] = []
+    for n in sorted(numbers[:: -math.ceil(len(numbers) / 14)]):
+        if sweep == "steps" or not ticks or n >= 1.4 * ticks[-1]:  # closer labels would overlap
+            ticks.append(n)
     axes.set_xticks(ticks, [f"{n // 1024}k" if n % 1024 == 0 else str(n) for n in ticks])
     return numbers
 

@@ -1,4 +1,4 @@
-"""PyTorch in place of the four compiled CUDA ops that vLLM's Triton experts call, so that a CPU runs them."""
+"""PyTorch in place of the compiled CUDA ops that vLLM's experts and FP8 layers call, so that a CPU runs them."""
 
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -47,15 +47,37 @@ def _gate(output, gate_up):
     output.copy_(F.silu(gate) * up)
 
 
+def _top_k(weights, ids, _, logits, renormalize=False, *__, is_padding=None):
+    top = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
+    ids.copy_(top.indices)
+
+
+def _to_fp8(x, scale=None, *_, use_per_token_if_dynamic=False, **__):
+    if scale is None:
+        peak = x.abs().amax(-1, keepdim=True) if use_per_token_if_dynamic else x.abs().max().view(1)
+        scale = peak.float().clamp(min=1e-10) / 448
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
 @contextmanager
-def experts_on_the_cpu():
+def _patched(*patches):
     with ExitStack() as stack:
-        for patch in [
-            (TritonExperts, "_supports_current_device", staticmethod(lambda: True)),
-            (_custom_ops, "moe_align_block_size", _align),
-            (_custom_ops, "moe_lora_align_block_size", _align_by_slot),
-            (_custom_ops, "moe_sum", _sum),
-            (torch.ops._C, "silu_and_mul", _gate),
-        ]:
+        for patch in patches:
             stack.enter_context(mock.patch.object(*patch, create=True))
         yield
+
+
+def experts_on_the_cpu():
+    return _patched(
+        (TritonExperts, "_supports_current_device", staticmethod(lambda: True)),
+        (_custom_ops, "moe_align_block_size", _align),
+        (_custom_ops, "moe_lora_align_block_size", _align_by_slot),
+        (_custom_ops, "moe_sum", _sum),
+        (_custom_ops, "topk_softmax", _top_k),
+        (torch.ops._C, "silu_and_mul", _gate),
+    )
+
+
+def fp8_on_the_cpu():
+    return _patched((_custom_ops, "scaled_fp8_quant", _to_fp8))

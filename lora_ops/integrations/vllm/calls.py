@@ -27,7 +27,7 @@ class LoRAKernelMeta:
         self._max_loras = max_loras
         self._slots = torch.full((max_num_tokens,), -1, dtype=torch.int32, device=device)
         self._routing = new_fixed_routing(max_num_tokens, max_loras, device)
-        # Stays False, for a caller who would skip the calls on it.
+        # Stays False, for a caller who would skip the calls on it. Only the plugin's subclass sets it.
         self._no_lora_flag = torch.zeros(1, dtype=torch.bool, device="cpu")
         # Fills the places of arguments that the ops do not need. `_require_ours` knows them by it.
         self._nothing = self._routing.new_empty(0)

@@ -1,16 +1,19 @@
 """vLLM's calls as ops, under `torch.ops.lora_vllm`. Exported programs hold these names and schemas.
 
 They run the implementations of `torch.ops.lora` under looser checks: hidden goes into the caller's tensor,
-and y and hidden may differ in dtype from the weights. Two arguments come from a `LoRAKernelMeta`:
+and y and hidden may differ in dtype from the weights. Three arguments come from a `LoRAKernelMeta`:
 
     slots     [T]: the first T words of its mapping
     routing   a fixed-capacity routing of its whole mapping
+    no_lora   [1], on the CPU: no token has an adapter. Only the plugin passes it. It is read when the op runs,
+              so that one compiled model serves both kinds of batch.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import lora_ops
@@ -51,8 +54,18 @@ def _route(y: Tensor, slots: Tensor, tokens: int, num_slots: int) -> None:
     y.copy_(lora_ops.route(slots, num_slots))
 
 
-def _shrink(y: Tensor, x: Tensor, a: list[Tensor], slots: Tensor, routing: Tensor, scale: float) -> None:
-    """y[s, t] = scale * a[s][l] @ x[t], and zero on rows with no adapter."""
+def _shrink(
+    y: Tensor,
+    x: Tensor,
+    a: list[Tensor],
+    slots: Tensor,
+    routing: Tensor,
+    scale: float,
+    no_lora: Tensor | None = None,
+) -> None:
+    """y[s, t] = scale * a[s][l] @ x[t], and zero on rows with no adapter. Under `no_lora`, y stays as it was."""
+    if no_lora is not None and no_lora.item():
+        return
     (num_slots, rank), rows = checks.lora_a(a, x), checks.rows_of(x)
     _check_slots(slots, rows, x.device)
     checks.shaped("y", y, "[S, T, R]", (len(a), rows, rank), y.dtype, x.device)
@@ -74,8 +87,11 @@ def _expand(
     routing: Tensor,
     offset: int,
     add_inputs: bool,
+    no_lora: Tensor | None = None,
 ) -> None:
     """y[t, offset + columns of slice s] += or = b[s][l] @ hidden[s, t], on the rows that have an adapter."""
+    if no_lora is not None and no_lora.item():
+        return
     num_slots, device = checks.slots_of_b(b), b[0].device
     checks.activations("b[0]", b[0])
     checks.activations("hidden", hidden)
@@ -104,8 +120,11 @@ def _add_lora(
     routing: Tensor,
     scale: float,
     add_inputs: bool,
+    no_lora: Tensor | None = None,
 ) -> None:
     """y[t, columns of slice s] += or = scale * b[s][l] @ a[s][l] @ x[t], which is zero with no adapter."""
+    if add_inputs and no_lora is not None and no_lora.item():
+        return
     (num_slots, rank), rows = checks.lora_a(a, x), checks.rows_of(x)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
     _check_slots(slots, rows, x.device)
@@ -116,18 +135,59 @@ def _add_lora(
     forward.fused_moe_lora(back_ends.serving(x), y, x, a, b, routing, None, scaling, add_inputs=add_inputs)
 
 
-def _register(op: Callable[..., None]) -> None:
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None,
+    ranks: Tensor,
+    weight_scale: Tensor | None,
+    no_lora: Tensor,
+) -> Tensor:
+    """`lora::linear`, or the GEMM that vLLM would run.
+
+    vLLM's FP8 GEMM is not called: outside its compiled graph, it would take several launches to quantise x.
+    """
+    if weight_scale is None and no_lora.item():
+        return F.linear(x, weight, bias)
+    return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, None, ranks, weight_scale)
+
+
+def _fake_linear(
+    x: Tensor,
+    weight: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    bias: Tensor | None,
+    ranks: Tensor,
+    weight_scale: Tensor | None,
+    no_lora: Tensor,
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def _register(
+    op: Callable[..., Any], call: Callable[..., Any], fake: Callable[..., Any], *mutated: str
+) -> None:
+    """vLLM traces once and drops the guards, so a check means something only when the op runs."""
+    name = op.__name__
+    schema = torch.library.infer_schema(op, mutates_args=mutated)
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, call, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lora_vllm::{name}", fake, lib=_library)
+
+
+def _register_in_place(op: Callable[..., None]) -> None:
     def call(y: Tensor, *arguments: Any) -> None:
         op(y, *arguments)
         torch.autograd.graph.increment_version(y)
 
-    name = op.__name__
-    schema = torch.library.infer_schema(op, mutates_args=["y"])
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, call, "CompositeExplicitAutograd")
-    # vLLM traces once and drops the guards, so a check means something only when the op runs.
-    torch.library.register_fake(f"lora_vllm::{name}", lambda *_: None, lib=_library)
+    _register(op, call, lambda *_: None, "y")
 
 
 for _op in (_route, _shrink, _expand, _add_lora):
-    _register(_op)
+    _register_in_place(_op)
+_register(_linear, _linear, _fake_linear)

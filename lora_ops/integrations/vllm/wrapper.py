@@ -12,8 +12,8 @@ from vllm.platforms import current_platform
 
 import lora_ops
 from fake_impls import checks
-from lora_ops.integrations.vllm.calls import lora_expand, lora_shrink
-from lora_ops.integrations.vllm.plugin import VARIABLE
+from lora_ops.integrations.vllm import serving
+from lora_ops.integrations.vllm.plugin import VARIABLE, is_tested
 from lora_ops.integrations.vllm.serving import WrapperMeta, shrink_and_expand
 
 
@@ -56,14 +56,14 @@ def _check_unpadded(name: str, out_features: int, expected: int) -> None:
 
 def _shrink(hidden: Tensor, x: Tensor, a: Sequence[Tensor], meta: WrapperMeta, scale: float) -> None:
     _check_slices(a)
-    x, meta_args, rank = x.to(a[0].dtype), meta.meta_args(checks.rows_of(x), False), hidden.shape[-1]
+    x, rank = x.to(a[0].dtype), hidden.shape[-1]
     if rank <= checks.MAX_RANK:
-        lora_shrink(x, a, hidden, *meta_args, scale)
+        serving.shrink(hidden, x, a, meta, scale)
         return
     # A classifier's labels come here as ranks, and have no limit.
     for first in range(0, rank, checks.MAX_RANK):
         part = slice(first, first + checks.MAX_RANK)
-        lora_shrink(x, [matrix[..., part, :] for matrix in a], hidden[..., part], *meta_args, scale)
+        serving.shrink(hidden[..., part], x, [matrix[..., part, :] for matrix in a], meta, scale)
 
 
 class LoraOpsPunicaWrapper(PunicaWrapperBase):
@@ -81,6 +81,8 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         if obstacle := _obstacle(lora_config):
             _refuse(obstacle)
         super().__init__(max_num_batched_tokens, max_batches, device)
+        # Another version might replay, with adapters, a CUDA graph that it captured without any.
+        self._may_skip = is_tested()
         # vLLM's experts reach into the first by its name.
         self.token_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)
         self.prompt_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)
@@ -91,8 +93,11 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         """The base class would also describe a prefill's sequences, which reads the device."""
         self.is_prefill = mapping.is_prefill
         self._update_base_metadata(mapping, lora_index_to_id, max_loras, vocab_size)
-        self.token_mapping_meta.prepare_tensors(self.token_lora_indices)
-        self.prompt_mapping_meta.prepare_tensors(self.sampler_indices)
+        for meta, slots, ids in (
+            (self.token_mapping_meta, self.token_lora_indices, mapping.index_mapping),
+            (self.prompt_mapping_meta, self.sampler_indices, mapping.prompt_mapping),
+        ):
+            meta.prepare_tensors(slots, no_lora=self._may_skip and not any(ids))
 
     def add_shrink(
         self,
@@ -102,7 +107,7 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         scale: float,
         **kwargs: Any,
     ) -> None:
-        """It overwrites y, as vLLM's own wrappers do."""
+        """It overwrites y, unless the batch has no adapter, as vLLM's own wrappers do."""
         if isinstance(y, Tensor):
             _shrink(y, x, lora_a_stacked, self.token_mapping_meta, scale)
             return
@@ -121,8 +126,7 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
     ) -> None:
         _check_slices(lora_b_stacked)
         hidden = x if isinstance(x, Tensor) else torch.stack(list(x))
-        meta_args = self.token_mapping_meta.meta_args(hidden.shape[1], False)
-        lora_expand(hidden, lora_b_stacked, y, *meta_args, offset_start, add_inputs)
+        serving.expand(y, hidden, lora_b_stacked, self.token_mapping_meta, offset_start, add_inputs)
 
     def add_lora_embedding(
         self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **kwargs: Any
@@ -188,14 +192,17 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         use_tuned_config: bool,
         add_inputs: bool = True,
         token_lora_mapping: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, None, Tensor]:
+    ) -> tuple[Tensor | None, Tensor | None, None, Tensor | None]:
         """vLLM hands the four results on to `add_lora_w2` unread. The first two are the routing and ranks."""
         if local_num_experts > checks.MAX_EXPERTS:
             _refuse(f"a layer must have at most {checks.MAX_EXPERTS} local experts, got {local_num_experts}")
         _check_experts(y, x, lora_a_stacked)
         # The ops accept a wider y, and would start up's columns in gate's padding.
         _check_unpadded("outputs", y.shape[-1], sum(matrix.shape[-2] for matrix in lora_b_stacked))
+        # Tokens from other processes come with their own slots, of which the flag knows nothing.
         if token_lora_mapping is None:
+            if add_inputs and self.token_mapping_meta.no_lora_flag_cpu.item():
+                return None, None, None, None
             token_lora_mapping = self.token_mapping_meta.token_lora_mapping
         slots = token_lora_mapping[:num_tokens]
         routing = lora_ops.route_moe(slots, topk_ids, max_loras, local_num_experts, expert_map)
@@ -217,10 +224,10 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         lora_a_stacked: Sequence[Tensor],
         lora_b_stacked: Sequence[Tensor],
         topk_weights: Tensor,
-        sorted_token_ids_lora: Tensor,
-        expert_ids_lora: Tensor,
+        sorted_token_ids_lora: Tensor | None,
+        expert_ids_lora: Tensor | None,
         num_tokens_post_padded_lora: None,
-        token_lora_mapping: Tensor,
+        token_lora_mapping: Tensor | None,
         num_tokens: int,
         w1: Tensor,
         w2: Tensor,
@@ -235,6 +242,8 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
     ) -> None:
         _check_experts(y, x, lora_a_stacked)
         routing, ranks = sorted_token_ids_lora, expert_ids_lora
+        if routing is None:
+            return
         adapters = lora_ops.Adapters(lora_a_stacked, lora_b_stacked, ranks=ranks)
         x = x.unflatten(0, (num_tokens, top_k_num))
         if fully_sharded:

@@ -1,0 +1,57 @@
+"""Runs a layer as vLLM would and as we would, on its real weight, before the first request.
+
+Names and shapes cannot show that a weight has been permuted, that a method has been patched, or that a kernel is
+wrong on this GPU. Different results do.
+"""
+
+import torch
+
+from lora_ops.integrations.vllm.layers.candidate import Candidate
+
+# Few rows and many rows go to different kernels.
+_ROWS = (24, 1024)
+_MOST_SLOTS = 8
+# In the worst row, as a share of the typical row. With no adapter or the wrong one, a row is off by over half.
+_TOLERANCE = 0.05
+# The two sides round x to FP8 under different scales, or only one of them does.
+_FP8_TOLERANCE = 0.25
+
+
+def take_over_if_it_agrees(candidate: Candidate) -> bool:
+    """It needs the slots to be empty, and leaves them so."""
+    meta, device = candidate.meta, candidate.ranks.device
+    generator, used = torch.Generator(device).manual_seed(0), min(meta.max_loras, _MOST_SLOTS)
+    projections = candidate.projections()
+    # Each adapter's term is as large as the base's.
+    for adapters, gain in projections:
+        for a, b in zip(adapters.a, adapters.b, strict=True):
+            a[:used].normal_(std=a.shape[-1] ** -0.5, generator=generator)
+            b[:used].normal_(std=gain * b.shape[-1] ** -0.5, generator=generator)
+    candidate.enable_slots(used)
+
+    errors = []
+    for rows in sorted({min(rows, meta.max_num_tokens) for rows in _ROWS}):
+        meta.prepare_tensors((torch.arange(rows, device=device) + 1) % (used + 1) - 1)
+        call = candidate.sample_call(rows, generator)
+        candidate.give_back()
+        expected = call()
+        candidate.take_over()
+        errors.append(_error(call(), expected))
+
+    meta.prepare_tensors(torch.empty(0, dtype=torch.int32, device=device))
+    candidate.enable_slots(0)
+    for adapters, _ in projections:
+        for matrix in (*adapters.a, *adapters.b):
+            matrix[:used].zero_()
+    agrees = all(error < (_FP8_TOLERANCE if candidate.is_fp8 else _TOLERANCE) for error in errors)
+    if not agrees:
+        candidate.give_back()
+    return agrees
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """NaN if either has one, or if there is nothing to compare with."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return torch.nan
+    actual, expected = actual.float(), expected.float()
+    return ((actual - expected).square().mean(1).max() / expected.square().mean()).sqrt().item()

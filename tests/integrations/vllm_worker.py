@@ -1,0 +1,44 @@
+"""vLLM's CPU worker, for its CUDA wheel: `worker_cls` names it. It stands in for the compiled libraries."""
+
+from collections import Counter
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import CompilationMode
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from tests.integrations import vllm_stand_ins
+
+
+class Worker(CPUWorker):
+    def __init__(self, vllm_config, *args, **kwargs):
+        platform = type(current_platform)
+        platform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path()
+        torch.cuda.get_device_capability = lambda device=None: (9, 0)
+        torch.ops._C.init_cpu_memory_env = lambda _: None
+        self.patches = ExitStack()
+        self.patches.enter_context(vllm_stand_ins.experts_on_the_cpu())
+        self.patches.enter_context(vllm_stand_ins.fp8_on_the_cpu())
+        if vllm_config.additional_config.get("compiles"):
+            # On a CPU, vLLM would leave a model with adapters uncompiled.
+            config = vllm_config.compilation_config
+            config.mode, config.backend = CompilationMode.VLLM_COMPILE, "inductor"
+            config.splitting_ops = list(config._attention_ops)
+            # This pass looks up vLLM's compiled CUDA ops, and rewrites only those.
+            self.patches.enter_context(
+                mock.patch.object(FixFunctionalizationPass, "__call__", lambda *_: None)
+            )
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def watch_ops(self):
+        self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        self.profile.start()
+
+    def ops_seen(self):
+        """The calls of our ops since `watch_ops`."""
+        self.profile.stop()
+        return Counter(event.name for event in self.profile.events() if event.name.startswith("lora"))

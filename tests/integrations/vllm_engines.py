@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import requests
 
+from tests.integrations.vllm_models import ADAPTERS
+
 ROOT = Path(__file__).parents[2]
 # Two slots for more adapters than that, and steps that are shorter than the long prompts.
 SETTINGS = dict(
@@ -86,17 +88,15 @@ def _stop():
 
 class Offline:
     def __init__(self, process, model, log):
-        self._process, self._ids, self.model, self.log = process, {}, model, log
+        self._process, self.model, self.log = process, model, log
+        self._adapters = {name: (name, index, model.adapter(name)) for index, name in enumerate(ADAPTERS, 1)}
 
     def call(self, method, *args, **kwargs):
         """A method of `LLM`."""
         return self._process.submit(_call, method, *args, **kwargs).result()
 
     def generate(self, batch, scores_prompts=False):
-        adapters = [
-            name and (name, self._ids.setdefault(name, len(self._ids) + 1), self.model.adapter(name))
-            for name, *_ in batch
-        ]
+        adapters = [request.adapter and self._adapters[request.adapter] for request in batch]
         return self._process.submit(_generate, batch, adapters, scores_prompts).result()
 
     def check(self, batch, scores_prompts=False, **tolerance):
@@ -105,6 +105,12 @@ class Offline:
         for request, answer in zip(batch, answers, strict=True):
             self.model.assert_served(request.adapter, answer.tokens, answer.logprobs, **tolerance)
         return answers
+
+    def reload(self, model):
+        """Its base weights. All models of a family have the same adapters."""
+        self.call("collective_rpc", "reload_weights", kwargs=dict(weights_path=model.folder))
+        self.call("reset_prefix_cache")
+        self.model = model
 
     def ops_of(self, batch):
         """How often the first worker calls each of our ops."""

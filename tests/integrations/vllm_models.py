@@ -100,7 +100,7 @@ class Model:
         return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
     def assert_served(self, name, tokens, logprobs, tolerance=0.02):
-        """`logprobs` are those of the last tokens. The base model must be far from them, or this shows nothing."""
+        """`logprobs` are those of the last tokens. The base model's must be far from them."""
         actual = torch.tensor(logprobs)
         expected, base = (self.logprobs(own, tokens)[-len(actual) :] for own in (name, None))
         torch.testing.assert_close(

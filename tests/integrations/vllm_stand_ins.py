@@ -1,4 +1,4 @@
-"""PyTorch in place of the compiled CUDA ops that vLLM's experts and FP8 layers call, so that a CPU runs them."""
+"""PyTorch in place of the compiled CUDA ops that vLLM's experts and FP8 layers call, for a CPU."""
 
 from contextlib import ExitStack, contextmanager
 from unittest import mock

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import ExitStack
-from unittest import mock
 
 import torch
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
@@ -29,9 +28,7 @@ class Worker(CPUWorker):
             config.mode, config.backend = CompilationMode.VLLM_COMPILE, "inductor"
             config.splitting_ops = list(config._attention_ops)
             # This pass looks up vLLM's compiled CUDA ops, and rewrites only those.
-            self.patches.enter_context(
-                mock.patch.object(FixFunctionalizationPass, "__call__", lambda *_: None)
-            )
+            FixFunctionalizationPass.__call__ = lambda *_: None
         super().__init__(vllm_config, *args, **kwargs)
 
     def watch_ops(self):

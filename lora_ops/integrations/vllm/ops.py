@@ -5,8 +5,8 @@ and y and hidden may differ in dtype from the weights. Three arguments come from
 
     slots     [T]: the first T words of its mapping
     routing   a fixed-capacity routing of its whole mapping
-    no_lora   [1], on the CPU: no token has an adapter. Only the plugin passes it. It is read when the op runs,
-              so that one compiled model serves both kinds of batch.
+    no_lora   [1], on the CPU: no token has an adapter. Only the plugin passes it. It is read when the op
+              runs, so that one compiled model serves both kinds of batch.
 """
 
 from collections.abc import Callable
@@ -63,7 +63,7 @@ def _shrink(
     scale: float,
     no_lora: Tensor | None = None,
 ) -> None:
-    """y[s, t] = scale * a[s][l] @ x[t], and zero on rows with no adapter. Under `no_lora`, y stays as it was."""
+    """y[s, t] = scale * a[s][l] @ x[t], and zero on rows with no adapter. `no_lora` leaves y as it was."""
     if no_lora is not None and no_lora.item():
         return
     (num_slots, rank), rows = checks.lora_a(a, x), checks.rows_of(x)

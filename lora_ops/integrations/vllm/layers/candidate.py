@@ -48,7 +48,7 @@ class Candidate(ABC):
 
 
 class WithRanks:
-    """Notes each slot's rank, so that the kernels read neither vLLM's padding nor a slot that is all zeros."""
+    """Notes each slot's rank, so that the kernels skip vLLM's padding, and slots that are all zeros."""
 
     lora_ranks: Tensor
 

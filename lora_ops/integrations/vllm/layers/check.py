@@ -1,7 +1,7 @@
 """Runs a layer as vLLM would and as we would, on its real weight, before the first request.
 
-Names and shapes cannot show that a weight has been permuted, that a method has been patched, or that a kernel is
-wrong on this GPU. Different results do.
+Names and shapes cannot show that a weight has been permuted, that a method has been patched, or that a
+kernel is wrong on this GPU. Different results do.
 """
 
 import torch
@@ -11,7 +11,7 @@ from lora_ops.integrations.vllm.layers.candidate import Candidate
 # Few rows and many rows go to different kernels.
 _ROWS = (24, 1024)
 _MOST_SLOTS = 8
-# In the worst row, as a share of the typical row. With no adapter or the wrong one, a row is off by over half.
+# In the worst row, as a share of the typical row. A row that lost its adapter is off by over half.
 _TOLERANCE = 0.05
 # The two sides round x to FP8 under different scales, or only one of them does.
 _FP8_TOLERANCE = 0.25

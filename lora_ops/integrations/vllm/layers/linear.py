@@ -53,7 +53,7 @@ _FP8_BLOCK_KERNELS = (
 
 
 class _Layout(NamedTuple):
-    """Where a base layer keeps its tensors. They are looked up at each call, since a reload may replace them."""
+    """Where a base layer keeps its tensors. A reload may replace them, so each call looks them up."""
 
     is_transposed: bool = False
     scale_name: str | None = None

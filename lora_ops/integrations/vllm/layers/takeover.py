@@ -12,14 +12,17 @@ from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.model_manager import LoRAModelManager
 
 from lora_ops.integrations.vllm import plugin
-from lora_ops.integrations.vllm.layers import linear
+from lora_ops.integrations.vllm.layers import experts, linear
 from lora_ops.integrations.vllm.layers.candidate import Unsupported, class_name
 from lora_ops.integrations.vllm.layers.check import take_over_if_it_agrees
 from lora_ops.integrations.vllm.layers.embedding import FlatEmbedding
 
 # Only loggers under this name reach vLLM's log.
 _logger = init_logger("vllm.lora_ops")
-_CANDIDATES: dict[type, Any] = dict.fromkeys(linear.SUBCLASSES, linear.LinearCandidate)
+_CANDIDATES: dict[type, Any] = {
+    **dict.fromkeys(linear.SUBCLASSES, linear.LinearCandidate),
+    **dict.fromkeys(experts.SUBCLASSES, experts.ExpertsCandidate),
+}
 _OPS = ("linear", "moe")
 _DISAGREES = "RESULTS DIFFERED from vLLM's in the check at start-up"
 

@@ -1,0 +1,177 @@
+"""Whole vLLM engines on a CPU, against PEFT's logprobs. `.ci/vllm` builds the environment, and runs these."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+if (os.environ.get("VLLM_TARGET_DEVICE"), os.environ.get("TRITON_INTERPRET")) != ("cpu", "1"):
+    pytest.skip("needs vLLM on a CPU: run .ci/vllm", allow_module_level=True)
+
+from tests.integrations.vllm_engines import Request, offline, served
+from tests.integrations.vllm_models import Model, prompt
+
+# vLLM runs Llama through its Transformers back end, where x is [1, T, K], and Qwen3-MoE through its own code.
+FAMILIES = ["llama", "qwen3_moe"]
+TAKEN_OVER = {
+    "llama": "8 layers run linear, 0 run moe",
+    "qwen3_moe": "6 layers run linear, 2 run moe",
+}
+# Four adapters for two slots. The first prompt takes two steps, and shares the second with its neighbours.
+MIXED = [
+    Request("wide", prompt(40, 0)),
+    Request(None, prompt(5, 1)),
+    Request("narrow", prompt(7, 2)),
+    Request("attention", prompt(9, 3)),
+    Request("mlp", prompt(6, 4)),
+    Request("wide", prompt(4, 5)),
+]
+SHORT = [Request("wide", prompt(6, 6)), Request(None, prompt(4, 7)), Request("narrow", prompt(5, 8))]
+BARE = [Request(None, prompt(6, 9))]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {family: Model(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def engine(models, family, tmp_path_factory):
+    with offline(models[family], tmp_path_factory.mktemp("engine")) as started:
+        yield started
+
+
+def test_one_line_says_which_way_the_layers_went(engine, family):
+    lines = [line for line in engine.log.read_text().splitlines() if "lora-ops:" in line]
+    assert [line.partition("lora-ops: ")[2] for line in lines] == [
+        f"{TAKEN_OVER[family]}, 0 stay on the add-on path"
+    ]
+
+
+def test_a_mixed_batch_with_chunked_prefill_and_more_adapters_than_slots(engine):
+    engine.check(MIXED, scores_prompts=True)
+
+
+def test_a_cached_prefix_serves_only_its_own_adapter(engine):
+    prefix, cached = prompt(17, 10), []
+    for seed, name in enumerate(["wide", "wide", "narrow", None, "narrow"]):
+        (answer,) = engine.check([Request(name, prefix + prompt(2, seed))])
+        cached.append(answer.cached_tokens)
+    assert cached == [0, 16, 0, 0, 16]
+
+
+def test_the_whole_layers_run_on_our_ops_and_a_batch_with_no_adapter_runs_none(engine, family):
+    def ops(adapter):
+        seen = engine.ops_of([Request(adapter, prompt(3, 11), new_tokens=1)])
+        return {
+            name: count for name, count in seen.items() if name not in ("lora::route", "lora_vllm::_linear")
+        }
+
+    assert ops("wide") == ({"lora::linear": 8} if family == "llama" else {"lora::linear": 4, "lora::moe": 2})
+    assert ops(None) == {}
+
+
+def test_reloaded_base_weights_are_served_and_stay_on_our_ops(engine, family, tmp_path):
+    first, second = engine.model, Model(tmp_path, family, seed=2)
+    before = engine.ops_of(SHORT)
+    try:
+        engine.reload(second)
+        engine.check(SHORT)
+        assert engine.ops_of(SHORT) == before
+    finally:
+        engine.reload(first)
+
+
+def test_a_mixed_batch_gets_its_own_embeddings_and_heads(models, family, tmp_path):
+    batch = [Request(name, prompt(5, seed)) for seed, name in enumerate([None, "more tokens", "tokens"])]
+    with offline(models[family], tmp_path, enable_lora_embedding_modules=True) as engine:
+        engine.check(batch)
+        engine.check(BARE)
+        assert "2 stay on the add-on path (1: embedding; 1: logits)" in engine.log.read_text()
+        with pytest.raises(Exception, match="unsupported when lm_head LoRA is enabled"):
+            engine.generate(batch, scores_prompts=True)
+
+
+def test_one_compiled_model_serves_batches_with_and_without_adapters(models, family, tmp_path):
+    with offline(models[family], tmp_path, additional_config=dict(compiles=True)) as engine:
+        for batch in (BARE, SHORT, BARE):
+            engine.check(batch)
+        assert "lora::linear" not in engine.ops_of(BARE)
+    (graph,) = tmp_path.rglob("computation_graph.py")
+    assert graph.read_text().count("= torch.ops.lora_vllm._linear") == (8 if family == "llama" else 4)
+
+
+def test_the_add_on_path_alone(models, family, tmp_path):
+    with offline(models[family], tmp_path, dict(LORA_OPS_VLLM="add-on")) as engine:
+        engine.check(SHORT)
+        assert "(8: LORA_OPS_VLLM=add-on)" in engine.log.read_text()
+        assert not {"lora::linear", "lora::moe"} & set(engine.ops_of(SHORT))
+
+
+def test_fp8_weights(models, tmp_path):
+    with offline(models["llama"], tmp_path, quantization="fp8") as engine:
+        engine.check(SHORT, scores_prompts=True, tolerance=0.25)
+        assert TAKEN_OVER["llama"] in engine.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "logged"),
+    [
+        ("llama", {}, TAKEN_OVER["llama"]),
+        ("qwen3_moe", {}, TAKEN_OVER["qwen3_moe"]),
+        ("qwen3_moe", dict(enable_expert_parallel=True), TAKEN_OVER["qwen3_moe"]),
+        ("qwen3_moe", dict(fully_sharded_loras=True), "6 stay on the add-on path (6: fully sharded)"),
+    ],
+    ids=["tensor", "tensor with experts", "expert", "fully sharded"],
+)
+def test_two_workers(models, name, settings, logged, tmp_path):
+    with offline(models[name], tmp_path, tensor_parallel_size=2, **settings) as engine:
+        engine.check(SHORT, scores_prompts=True)
+        engine.check(BARE)
+        assert engine.log.read_text().count(logged) == 2
+
+
+def test_a_server_loads_and_unloads_adapters_while_it_serves(models, family, tmp_path):
+    model = models[family]
+
+    def complete(served_name, tokens, new_tokens=3):
+        body = dict(model=served_name, prompt=tokens, max_tokens=new_tokens, temperature=0, logprobs=0)
+        return server.request("/v1/completions", body | dict(return_token_ids=True))
+
+    def check(served_name, adapter, tokens, new_tokens=3):
+        response = complete(served_name, tokens, new_tokens)
+        assert response.ok, response.text
+        (choice,) = response.json()["choices"]
+        model.assert_served(adapter, tokens + choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    def load(served_name, adapter, **options):
+        body = dict(lora_name=served_name, lora_path=model.adapter(adapter), **options)
+        assert server.request("/v1/load_lora_adapter", body).ok
+
+    for name, tokens, _ in MIXED:  # Transformers cannot load in several threads at once
+        model.logprobs(name, tokens)
+    with (
+        served(model, tmp_path, "--lora-modules", f"wide={model.adapter('wide')}") as server,
+        ThreadPoolExecutor(8) as clients,
+    ):
+        assert TAKEN_OVER[family] in server.log.read_text()
+        running = clients.submit(check, "wide", "wide", prompt(4, 12), 40)
+        for name in ("narrow", "attention", "mlp"):
+            load(name, name)
+        for request in [clients.submit(check, name or "base", name, tokens) for name, tokens, _ in MIXED]:
+            request.result()
+
+        assert server.request("/v1/unload_lora_adapter", dict(lora_name="narrow")).ok
+        assert complete("narrow", prompt(4, 13)).status_code == 404
+        assert not running.done()
+        load("narrow", "mlp")
+        check("narrow", "mlp", prompt(4, 13))
+        # In its slot, under the same id, by an adapter of a higher rank.
+        load("narrow", "wide", load_inplace=True)
+        check("narrow", "wide", prompt(4, 14))
+        running.result()

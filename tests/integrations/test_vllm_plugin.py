@@ -3,11 +3,12 @@
 import sys
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from lora_ops.integrations import vllm as ours
-from lora_ops.integrations.vllm import plugin
+from lora_ops.integrations.vllm import layers, plugin
 
 
 @pytest.fixture
@@ -25,20 +26,34 @@ def vllm(monkeypatch):
     return vllm
 
 
-def test_it_redirects_the_wrapper_however_often_it_is_called(vllm):
+@pytest.fixture(autouse=True)
+def takeover(monkeypatch):
+    """The module that imports vLLM's layers."""
+    monkeypatch.setattr(layers, "takeover", mock.Mock(), raising=False)
+    return layers.takeover
+
+
+@pytest.mark.parametrize("setting", ["1", "add-on"])
+def test_it_redirects_the_wrapper_however_often_it_is_called(vllm, takeover, monkeypatch, setting):
+    monkeypatch.setenv("LORA_OPS_VLLM", setting)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         plugin.register()
         plugin.register()
+    takeover.install.assert_not_called()
     assert vllm.platforms.current_platform.get_punica_wrapper() == plugin.WRAPPER
-    assert vllm.envs.environment_variables["LORA_OPS_VLLM"]() == "1"
+    takeover.install.assert_called_once()
+    assert vllm.envs.environment_variables["LORA_OPS_VLLM"]() == setting
 
 
-def test_an_untested_version_gets_a_warning(vllm):
+def test_an_untested_version_gets_a_warning_and_keeps_its_layers(vllm, takeover):
     vllm.__version__ = "0.36.0"
-    with pytest.warns(UserWarning, match=r"tested with vLLM 0\.35\.0, and this is 0\.36\.0"):
+    with pytest.warns(
+        UserWarning, match=r"0\.35\.0, and this is 0\.36\.0, so every layer stays on the add-on"
+    ):
         plugin.register()
     assert vllm.platforms.current_platform.get_punica_wrapper() == plugin.WRAPPER
+    takeover.install.assert_not_called()
 
 
 @pytest.mark.parametrize("setting", [None, "", "0"])
@@ -53,7 +68,7 @@ def test_it_is_off_unless_asked_for(vllm, monkeypatch, setting):
 
 def test_another_setting_is_not_passed_over_in_silence(vllm, monkeypatch):
     monkeypatch.setenv("LORA_OPS_VLLM", "true")
-    with pytest.warns(UserWarning, match="must be 0 or 1, got 'true'"):
+    with pytest.warns(UserWarning, match="must be 0, 1 or add-on, got 'true'"):
         plugin.register()
     assert vllm.platforms.current_platform.get_punica_wrapper() == "its own"
 

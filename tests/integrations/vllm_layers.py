@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -81,8 +82,15 @@ def _factor(*shape):
 
 
 def _filled(base):
-    for parameter in base.parameters():
-        parameter.data.copy_(_factor(*parameter.shape))
+    """FP8 weights get scales that differ, and that bring them to the size of the others."""
+    for module in base.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.dtype == torch.float8_e4m3fn:
+                parameter.data.copy_(64 * torch.randn(parameter.shape) * parameter.shape[-1] ** -0.5)
+            elif "scale" in name:
+                parameter.data.uniform_(0.5 / 64, 1.5 / 64)
+            else:
+                parameter.data.copy_(_factor(*parameter.shape))
     for module in base.modules():
         if hasattr(module, "quant_method"):
             module.quant_method.process_weights_after_loading(module)
@@ -100,17 +108,23 @@ def _loaded(layer, inputs, widths):
     return layer
 
 
-def _linear(kind, sizes, widths, **settings):
-    def build(config):
-        base = _base(kind, HIDDEN, *sizes, **settings)
+def _nothing(layer):
+    """In place of what a test does to a layer while its slots are empty."""
+
+
+def linear_builder(kind, sizes, widths, inputs=HIDDEN, **settings):
+    def build(config, prepare=_nothing):
+        base = _base(kind, inputs, *sizes, **settings)
         layer = utils.from_layer(base, len(IDS), config, [f"part{index}" for index in range(len(widths))])
-        return Built(_loaded(layer, HIDDEN, widths), lambda rows, _: layer(normal(rows, HIDDEN))[0])
+        prepare(layer)
+        return Built(_loaded(layer, inputs, widths), lambda rows, _: layer(normal(rows, inputs))[0])
 
     return build
 
 
-def _embedding(config):
+def _embedding(config, prepare=_nothing):
     layer = utils.from_layer(_base(VocabParallelEmbedding, VOCABULARY, HIDDEN), len(IDS), config, [])
+    prepare(layer)
     return Built(
         _loaded(layer, VOCABULARY, [HIDDEN]), lambda rows, _: layer(torch.randint(VOCABULARY, (rows,)))
     )
@@ -143,15 +157,18 @@ def _top_two(hidden_states, gating_output, topk, renormalize):
     return weights, ids.int()
 
 
-def _experts(config, is_3d=False):
+def build_experts(config, prepare=_nothing, is_3d=False, hidden=HIDDEN, inner=INNER, **settings):
     engine_config = get_current_vllm_config()
     engine_config.lora_config = config
-    base = _base(FusedMoEFactory, EXPERTS, 2, HIDDEN, INNER, custom_routing_function=_top_two)
+    base = _base(
+        FusedMoEFactory, EXPERTS, 2, hidden, inner, **dict(custom_routing_function=_top_two) | settings
+    )
     layer = (FusedMoE3DWithLoRA if is_3d else FusedMoEWithLoRA)(base)
     layer.create_lora_weights(
         len(IDS), config, mock.Mock(architectures=["Qwen3VLMoeForConditionalGeneration"])
     )
-    shapes = [(2 * INNER, HIDDEN), (HIDDEN, INNER)] if is_3d else [(INNER, HIDDEN), (HIDDEN, INNER)] * 2
+    prepare(layer)
+    shapes = [(2 * inner, hidden), (hidden, inner)] if is_3d else [(inner, hidden), (hidden, inner)] * 2
     for slot, rank in RANKS.items():
         a = [_factor(layer.local_num_experts, rank, inputs) for _, inputs in shapes[:3]]
         b = [_factor(layer.local_num_experts, width, rank) for width, _ in shapes[:3]]
@@ -159,30 +176,30 @@ def _experts(config, is_3d=False):
 
     def call(rows, _):
         with set_forward_context(None, engine_config, num_tokens=rows):
-            return layer(hidden_states=normal(rows, HIDDEN), router_logits=torch.randn(rows, EXPERTS))
+            return layer(hidden_states=normal(rows, hidden), router_logits=torch.randn(rows, EXPERTS))
 
     return Built(layer, call)
 
 
 LINEARS = {
-    "column": _linear(linear.ColumnParallelLinear, [48], [48]),
-    "row": _linear(linear.RowParallelLinear, [48], [48], input_is_parallel=False),
-    "merged": _linear(linear.MergedColumnParallelLinear, [[24, 24]], [24, 24]),
-    "q/k/v": _linear(linear.QKVParallelLinear, [8, 4, 1], [32, 8, 8]),
-    "q/k/v as one": _linear(linear.QKVParallelLinear, [8, 4, 2], [64]),
+    "column": linear_builder(linear.ColumnParallelLinear, [48], [48]),
+    "row": linear_builder(linear.RowParallelLinear, [48], [48], input_is_parallel=False),
+    "merged": linear_builder(linear.MergedColumnParallelLinear, [[24, 24]], [24, 24]),
+    "q/k/v": linear_builder(linear.QKVParallelLinear, [8, 4, 1], [32, 8, 8]),
+    "q/k/v as one": linear_builder(linear.QKVParallelLinear, [8, 4, 2], [64]),
 }
 KINDS = {
     **LINEARS,
-    "replicated": _linear(linear.ReplicatedLinear, [40], [40]),
-    "four slices": _linear(linear.MergedColumnParallelLinear, [[8, 8, 16, 24]], [8, 8, 16, 24]),
+    "replicated": linear_builder(linear.ReplicatedLinear, [40], [40]),
+    "four slices": linear_builder(linear.MergedColumnParallelLinear, [[8, 8, 16, 24]], [8, 8, 16, 24]),
     "embedding": _embedding,
     "logits": _logits,
     "float32 logits": lambda config: _logits(config, torch.float32),
     "classifier": _classifier,
     "classifier of 520 labels": lambda config: _classifier(config, labels=520),
     "token classifier": lambda config: _classifier(config, is_token_level=True),
-    "experts": _experts,
-    "fused experts": lambda config: _experts(config, is_3d=True),
+    "experts": build_experts,
+    "fused experts": partial(build_experts, is_3d=True),
 }
 
 

@@ -1,12 +1,17 @@
 """PyTorch in place of the compiled CUDA ops that vLLM's experts and FP8 layers call, for a CPU."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from vllm import _custom_ops
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear import CutlassFp8BlockScaledMMKernel, CutlassFP8ScaledMMLinearKernel
+from vllm.model_executor.layers.fused_moe import utils as expert_utils
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.platforms import PlatformEnum, current_platform
 
 
 def _tile(experts, height, pairs, tile_experts, length, expert_map):
@@ -47,6 +52,16 @@ def _gate(output, gate_up):
     output.copy_(F.silu(gate) * up)
 
 
+def _gelu_gate(output, gate_up, approximate="none"):
+    gate, up = gate_up.chunk(2, -1)
+    output.copy_(F.gelu(gate, approximate=approximate) * up)
+
+
+def _gpt_oss_gate(output, gate_up):
+    gate, up = gate_up[:, ::2].clamp(max=7), gate_up[:, 1::2].clamp(-7, 7)
+    output.copy_(gate * torch.sigmoid(1.702 * gate) * (up + 1))
+
+
 def _top_k(weights, ids, _, logits, renormalize=False, *__, is_padding=None):
     top = logits.float().softmax(-1).topk(ids.shape[1])
     weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
@@ -58,6 +73,19 @@ def _to_fp8(x, scale=None, *_, use_per_token_if_dynamic=False, **__):
         peak = x.abs().amax(-1, keepdim=True) if use_per_token_if_dynamic else x.abs().max().view(1)
         scale = peak.float().clamp(min=1e-10) / 448
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def _scaled(matrix, scale):
+    """Each scale covers an equal part of the rows and of the columns."""
+    scale = scale.view(1, 1) if scale.numel() == 1 else scale
+    for dim in (0, 1):
+        scale = scale.repeat_interleave(matrix.shape[dim] // scale.shape[dim], dim)
+    return matrix.float() * scale
+
+
+def _scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
+    scale_b = scale_b.T if scale_b.shape == (b.shape[1], 1) else scale_b
+    return (_scaled(a, scale_a) @ _scaled(b, scale_b) + (0 if bias is None else bias)).to(out_dtype)
 
 
 @contextmanager
@@ -76,8 +104,31 @@ def experts_on_the_cpu():
         (_custom_ops, "moe_sum", _sum),
         (_custom_ops, "topk_softmax", _top_k),
         (torch.ops._C, "silu_and_mul", _gate),
+        (torch.ops._C, "gelu_and_mul", _gelu_gate),
+        (torch.ops._C, "gelu_tanh_and_mul", partial(_gelu_gate, approximate="tanh")),
+        (torch.ops._C, "swigluoai_and_mul", _gpt_oss_gate),
     )
 
 
-def fp8_on_the_cpu():
-    return _patched((_custom_ops, "scaled_fp8_quant", _to_fp8))
+def _groups_to_fp8(x, group_size, **_):
+    codes, scales = _to_fp8(x.unflatten(-1, (-1, group_size)), use_per_token_if_dynamic=True)
+    return codes.flatten(-2), scales[..., 0]
+
+
+@contextmanager
+def fp8_on_the_cpu(kernel=CutlassFP8ScaledMMLinearKernel, block_kernel=CutlassFp8BlockScaledMMKernel):
+    """By default with the kernel classes that vLLM picks on Hopper without DeepGEMM."""
+    supported = classmethod(lambda *_: (True, None))
+    with (
+        mock.patch.dict(linear._POSSIBLE_FP8_KERNELS, {PlatformEnum.CPU: [kernel]}),
+        mock.patch.dict(linear._POSSIBLE_FP8_BLOCK_KERNELS, {PlatformEnum.CPU: [block_kernel]}),
+        _patched(
+            (kernel, "is_supported", supported),
+            (block_kernel, "is_supported", supported),
+            (type(current_platform), "supports_fp8", classmethod(lambda _: True)),
+            (_custom_ops, "scaled_fp8_quant", _to_fp8),
+            (_custom_ops, "cutlass_scaled_mm", _scaled_mm),
+            (expert_utils, "per_token_group_quant_fp8", _groups_to_fp8),
+        ),
+    ):
+        yield

@@ -24,7 +24,6 @@ from lora_ops.integrations.vllm.layers.candidate import (
     refusal_as_reason,
     require_fast_fp8,
 )
-from lora_ops.integrations.vllm.serving import WrapperMeta
 
 _ACTIVATIONS = {
     MoEActivation.SILU: "silu",
@@ -37,7 +36,6 @@ _ACTIVATIONS = {
 
 class _Kernel(FusedMoEKernel):
     adapters: tuple[lora_ops.Adapters, lora_ops.Adapters]
-    meta: WrapperMeta
     most_tokens = 0
 
     def apply(
@@ -56,7 +54,8 @@ class _Kernel(FusedMoEKernel):
     ) -> Tensor:
         """With no exchange of tokens to overlap them with, the caller runs the shared experts."""
         experts, tokens = self.fused_experts, hidden_states.shape[0]
-        if self.meta.no_lora_flag_cpu.item() or experts.post_gemm2_hook is not None:
+        meta = experts._lora_context.punica_wrapper.token_mapping_meta
+        if meta.no_lora_flag_cpu.item() or experts.post_gemm2_hook is not None:
             return super().apply(
                 hidden_states, w1, w2, topk_weights, topk_ids, activation, global_num_experts, expert_map,
                 apply_router_weight_on_input, shared_experts, shared_experts_input,
@@ -68,7 +67,7 @@ class _Kernel(FusedMoEKernel):
                 global_num_experts, w1.shape[0], None, activation,
             )  # fmt: skip
             self.most_tokens = tokens
-        slots = self.meta.token_lora_mapping[:tokens]
+        slots = meta.token_lora_mapping[:tokens]
         return _moe(
             experts,
             hidden_states,
@@ -187,7 +186,7 @@ class ExpertsCandidate(Candidate):
         ]
 
     def take_over(self) -> None:
-        self.layer.lora_ranks, self.kernel.adapters, self.kernel.meta = self.ranks, self.adapters, self.meta
+        self.layer.lora_ranks, self.kernel.adapters = self.ranks, self.adapters
         self.layer.__class__, self.kernel.__class__ = SUBCLASSES[self.original], _Kernel
 
     def give_back(self) -> None:

@@ -106,6 +106,17 @@ def test_one_compiled_model_serves_batches_with_and_without_adapters(models, fam
     assert graph.read_text().count("= torch.ops.lora_vllm._linear") == (8 if family == "llama" else 4)
 
 
+def test_a_restart_serves_from_the_compile_cache(models, tmp_path):
+    """In FP8, so that the transposed weights pass through the compiler too."""
+    for is_restart in (False, True):
+        settings = dict(quantization="fp8", additional_config=dict(compiles=True))
+        with offline(models["llama"], tmp_path, **settings) as engine:
+            for batch in (SHORT, BARE):
+                engine.check(batch, scores_prompts=True, tolerance=0.25)
+            assert engine.ops_of(SHORT[:1])["lora::linear"] == 8 * SHORT[0].new_tokens
+            assert ("Directly load" in engine.log.read_text()) == is_restart
+
+
 def test_the_add_on_path_alone(models, family, tmp_path):
     with offline(models[family], tmp_path, dict(LORA_OPS_VLLM="add-on")) as engine:
         engine.check(SHORT)

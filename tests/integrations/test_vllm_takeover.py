@@ -282,6 +282,29 @@ def test_what_is_not_recognised_keeps_the_add_on_path():
     _compare(layers.KINDS["row"], "fully sharded", fully_sharded_loras=True)
 
 
+def test_a_layer_for_which_vllm_has_a_faster_gemm_keeps_it():
+    def skinny(layer):
+        layer.base_layer.use_skinny_gemm = True
+
+    def of_a_back_end(layer):
+        method = layer.base_layer.quant_method
+        method._gemm_impl = partial(method._gemm_impl)
+
+    for change in (skinny, of_a_back_end):
+        _compare(layers.KINDS["row"], "vLLM has a GEMM of its own for it", change)
+
+
+@pytest.mark.parametrize(("kind", "op"), [("merged", "linear"), ("experts", "moe")])
+@pytest.mark.parametrize(("warms_up", "sizes"), [(True, {1, 2, 4, 8, 16}), (False, {16})])
+def test_the_warm_up_follows_vllms_setting(kind, op, warms_up, sizes, monkeypatch):
+    monkeypatch.setattr(get_current_vllm_config().kernel_config, "enable_jit_warmup", warms_up)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        _taken_over(layers.KINDS[kind], layers.lora_config())
+    assert {event.input_shapes[0][0] for event in profile.events() if event.name == f"lora::{op}"} - {
+        0
+    } == sizes
+
+
 def test_a_weight_in_another_order_is_noticed():
     """As if vLLM had begun to pack its weights, under the same names and shapes."""
 

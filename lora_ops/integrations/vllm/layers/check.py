@@ -49,6 +49,13 @@ def take_over_if_it_agrees(candidate: Candidate) -> bool:
     return agrees
 
 
+def warm_up(candidate: Candidate) -> None:
+    """So that no request waits for Triton. vLLM runs no size between its graphs' and the largest step's."""
+    generator = torch.Generator(candidate.ranks.device)
+    for power in range(candidate.meta.max_num_tokens.bit_length()):
+        candidate.sample_call(1 << power, generator)()
+
+
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """NaN if either has one, or if there is nothing to compare with."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):

@@ -29,6 +29,8 @@ _BASE_LAYERS = (
     "ReplicatedLinear",
     "GateLinear",
 )
+# Each is `F.linear`, which is what a batch with no adapter gets here.
+_PLAIN_GEMMS = ("cuda_unquantized_gemm", "cpu_unquantized_gemm")
 # Each only hands x to its `fp8_linear`.
 _FP8_METHODS = (
     "Fp8LinearMethod",
@@ -70,6 +72,9 @@ def _layout_of(base: Any) -> _Layout:
         raise Unsupported(f"output in {base.out_dtype}")
     method = base.quant_method
     if class_name(method) == "UnquantizedLinearMethod":
+        gemm = getattr(method._gemm_impl, "__name__", None)
+        if gemm not in _PLAIN_GEMMS or getattr(base, "use_skinny_gemm", False):
+            raise Unsupported("vLLM has a GEMM of its own for it")
         return _Layout()
     if class_name(method) == "CompressedTensorsLinearMethod":
         method = base.scheme

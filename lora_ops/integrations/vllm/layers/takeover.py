@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.model_manager import LoRAModelManager
@@ -14,7 +15,7 @@ from vllm.lora.model_manager import LoRAModelManager
 from lora_ops.integrations.vllm import plugin
 from lora_ops.integrations.vllm.layers import experts, linear
 from lora_ops.integrations.vllm.layers.candidate import Unsupported, class_name
-from lora_ops.integrations.vllm.layers.check import take_over_if_it_agrees
+from lora_ops.integrations.vllm.layers.check import take_over_if_it_agrees, warm_up
 from lora_ops.integrations.vllm.layers.embedding import FlatEmbedding
 
 # Only loggers under this name reach vLLM's log.
@@ -70,7 +71,11 @@ def _take_over(layer: Any) -> str:
     if envs.VLLM_LORA_ENABLE_DUAL_STREAM:
         raise Unsupported("VLLM_LORA_ENABLE_DUAL_STREAM is set")
     candidate = _CANDIDATES[type(layer)](layer)
-    return candidate.op if take_over_if_it_agrees(candidate) else _DISAGREES
+    if not take_over_if_it_agrees(candidate):
+        return _DISAGREES
+    if get_current_vllm_config().kernel_config.enable_jit_warmup:
+        warm_up(candidate)
+    return candidate.op
 
 
 def _kind_of(layer: Any) -> str:

@@ -160,6 +160,8 @@ def _top_two(hidden_states, gating_output, topk, renormalize):
 def build_experts(config, prepare=_nothing, is_3d=False, hidden=HIDDEN, inner=INNER, **settings):
     engine_config = get_current_vllm_config()
     engine_config.lora_config = config
+    if settings.get("activation", "").endswith("_no_mul"):
+        settings["ckpt_names"] = ("up_proj", "down_proj", None)
     base = _base(
         FusedMoEFactory, EXPERTS, 2, hidden, inner, **dict(custom_routing_function=_top_two) | settings
     )

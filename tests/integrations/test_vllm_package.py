@@ -21,6 +21,7 @@ from vllm.platforms import current_platform
 
 from lora_ops.integrations import vllm as ours
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
+from lora_ops.ops import invariance
 from tests.integrations import vllm_layers as layers
 from tests.integrations.pairs import assert_near, make_pair, prepared
 
@@ -256,8 +257,9 @@ def test_what_cannot_be_served_is_refused_at_start_up(monkeypatch):
     with pytest.raises(ValueError, match=r"max_loras must be at most 1024, got 1025\. Unset LORA_OPS_VLLM"):
         start(max_loras=1025)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT is set"):
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT is set, which the PyTorch back end cannot"):
         start()
+    assert not invariance.is_on
     monkeypatch.setattr(type(current_platform), "is_cpu", lambda _: False)
     with pytest.raises(ValueError, match="it serves CUDA, ROCm and CPUs"):
         start()

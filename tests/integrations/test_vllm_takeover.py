@@ -13,6 +13,7 @@ if (os.environ.get("VLLM_TARGET_DEVICE"), os.environ.get("TRITON_INTERPRET")) !=
 
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.model_executor.kernels import linear as kernels
@@ -29,6 +30,7 @@ from vllm.v1.worker import workspace
 from lora_ops import torch_backend
 from lora_ops.integrations.vllm.layers import candidate, takeover
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
+from lora_ops.ops import invariance
 from tests.integrations import vllm_layers as layers
 from tests.integrations.vllm_stand_ins import fp8_on_the_cpu
 
@@ -393,3 +395,29 @@ def test_another_version_of_vllm_gets_no_promise_of_a_batch_with_no_adapter(monk
         wrapper = LoraOpsPunicaWrapper(16, 8, "cpu", lora_config=layers.lora_config())
         layers.select(wrapper, [(0, 2)])
         assert wrapper.token_mapping_meta.no_lora_flag_cpu.item() is flag
+
+
+@pytest.mark.parametrize("variable", ["VLLM_BATCH_INVARIANT", "LORA_OPS_BATCH_INVARIANT"])
+@pytest.mark.parametrize(("kind", "op"), [("merged", "linear"), ("experts", "moe")])
+def test_with_batch_invariance_a_row_has_the_same_bits_in_any_batch(kind, op, variable, monkeypatch):
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setattr(invariance, "is_on", variable == invariance.VARIABLE)  # as read at the import
+
+    @torch.inference_mode()
+    def run(batch, x):
+        layers.select(layer.punica_wrapper, batch)
+        if kind == "merged":
+            return layer(x)[0]
+        with set_forward_context(None, get_current_vllm_config(), num_tokens=len(x)):
+            return layer(hidden_states=x.clone(), router_logits=x[:, : layers.EXPERTS].float())
+
+    with layers.our_kernels():
+        (layer, _), path = _taken_over(layers.KINDS[kind], layers.lora_config())
+        assert (path, invariance.is_on) == (op, True)
+        x = layers.normal(16, layers.HIDDEN)
+        mixed = run([(7, 9), (0, 4), (3, 3)], x)
+        assert torch.equal(run([(3, 1)], x[15:]), mixed[15:])
+        # Small GEMMs may agree by chance, so also see that a batch with no adapter keeps to ours.
+        with torch.profiler.profile() as profile:
+            assert torch.equal(run([(0, 2)], x[9:11]), mixed[9:11])
+    assert f"lora::{op}" in {event.name for event in profile.events()}

@@ -12,9 +12,11 @@ from vllm.platforms import current_platform
 
 import lora_ops
 from fake_impls import checks
+from lora_ops import torch_backend
 from lora_ops.integrations.vllm import serving
 from lora_ops.integrations.vllm.plugin import VARIABLE, is_tested
 from lora_ops.integrations.vllm.serving import WrapperMeta, shrink_and_expand
+from lora_ops.ops import back_ends, invariance
 
 
 def _refuse(obstacle: str) -> NoReturn:
@@ -22,11 +24,11 @@ def _refuse(obstacle: str) -> NoReturn:
     raise ValueError(f"lora-ops cannot serve: {obstacle}. Unset {VARIABLE} to use vLLM's kernels.")
 
 
-def _obstacle(lora_config: Any) -> str | None:
+def _obstacle(lora_config: Any, device: torch.device | str) -> str | None:
     if not (current_platform.is_cuda_alike() or current_platform.is_cpu()):
         return f"it serves CUDA, ROCm and CPUs, and the platform is {current_platform.device_name}"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set, and the order of its sums depends on the size of the batch"
+    if envs.VLLM_BATCH_INVARIANT and back_ends.serving(torch.empty(0, device=device)) is torch_backend:
+        return f"VLLM_BATCH_INVARIANT is set, which the PyTorch back end cannot follow on {device}"
     if lora_config.max_loras > checks.MAX_SLOTS:
         return f"max_loras must be at most {checks.MAX_SLOTS}, got {lora_config.max_loras}"
     if lora_config.max_lora_rank > checks.MAX_RANK:
@@ -78,11 +80,14 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         lora_config: Any,
         **kwargs: Any,
     ) -> None:
-        if obstacle := _obstacle(lora_config):
+        if obstacle := _obstacle(lora_config, device):
             _refuse(obstacle)
+        if envs.VLLM_BATCH_INVARIANT:
+            lora_ops.set_batch_invariant(True)
         super().__init__(max_num_batched_tokens, max_batches, device)
         # Another version might replay, with adapters, a CUDA graph that it captured without any.
-        self._may_skip = is_tested()
+        # And a row's bits would show which GEMM ran, and so whether any of its neighbours has an adapter.
+        self._may_skip = is_tested() and not invariance.is_on
         # vLLM's experts reach into the first by its name.
         self.token_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)
         self.prompt_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)

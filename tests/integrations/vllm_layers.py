@@ -26,7 +26,7 @@ from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
 from lora_ops.kernels import back_end, device
 from lora_ops.ops import back_ends
 from tests.integrations.vllm_stand_ins import experts_on_the_cpu
-from tests.support.interpreter import TARGET
+from tests.support.interpreter import TARGET, gpu_arithmetic
 
 # The interpreter's bfloat16 products are wrong.
 DTYPE = torch.float16
@@ -60,6 +60,7 @@ def our_kernels():
     with (
         mock.patch.object(device, "target_of", return_value=TARGET),
         mock.patch.object(back_ends, "torch_backend", back_end),
+        gpu_arithmetic(),
     ):
         yield
 

@@ -91,6 +91,10 @@ def _to_float(builder, source, target, rounding, original=Builder.create_fp_to_f
     return interpreter.TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
 
 
+def gpu_arithmetic():
+    return mock.patch.multiple(Builder, create_dot=_dot, cast_impl=_cast, create_fp_to_fp=_to_float)
+
+
 @contextmanager
 def _language_restored():
     """Calls between interpreted functions patch Triton's language, and leave it patched."""
@@ -136,15 +140,12 @@ def interpreting():
         (interpreter, "_patch_lang_tensor", patch_index),
         (Builder, "create_masked_load", _bounds_checked(Builder.create_masked_load, 1, spans)),
         (Builder, "create_masked_store", _bounds_checked(Builder.create_masked_store, 2, spans)),
-        (Builder, "create_dot", _dot),
-        (Builder, "cast_impl", _cast),
-        (Builder, "create_fp_to_fp", _to_float),
         # These checks never fire outside Triton's debug mode, and triple the work of every integer sum.
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (device, "target_of", lambda _: TARGET),
         (back_ends, "torch_backend", back_end),
     ]
-    with ExitStack() as stack:
+    with gpu_arithmetic(), ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         yield

@@ -26,7 +26,7 @@ class Worker(CPUWorker):
             # On a CPU, vLLM would leave a model with adapters uncompiled.
             config = vllm_config.compilation_config
             config.mode, config.backend = CompilationMode.VLLM_COMPILE, "inductor"
-            config.splitting_ops = list(config._attention_ops)
+            config.splitting_ops, config.compile_sizes = list(config._attention_ops), []
             # This pass looks up vLLM's compiled CUDA ops, and rewrites only those.
             FixFunctionalizationPass.__call__ = lambda *_: None
         super().__init__(vllm_config, *args, **kwargs)

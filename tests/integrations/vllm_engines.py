@@ -108,7 +108,7 @@ class Offline:
 
     def reload(self, model):
         """Its base weights. All models of a family have the same adapters."""
-        self.call("collective_rpc", "reload_weights", kwargs=dict(weights_path=model.folder))
+        self.call("collective_rpc", "reload_weights", kwargs=dict(weights_path=model.folder_to_reload()))
         self.call("reset_prefix_cache")
         self.model = model
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import peft
@@ -88,6 +89,14 @@ class Model:
 
     def adapter(self, name):
         return str(self.root / name)
+
+    def folder_to_reload(self):
+        """With LoRA on, vLLM reloads an expert's weight only under the name that PEFT would give it."""
+        tensors = safetensors.torch.load_file(Path(self.folder, "model.safetensors"))
+        named = {re.sub(r"(experts\.\d+\.\w+)", r"\1.base_layer", name): own for name, own in tensors.items()}
+        (folder := self.root / "reload").mkdir(exist_ok=True)
+        safetensors.torch.save_file(named, folder / "model.safetensors")
+        return str(folder)
 
     @torch.no_grad()
     def logprobs(self, name, tokens):

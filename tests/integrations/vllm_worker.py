@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode
+from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -29,6 +30,8 @@ class Worker(CPUWorker):
             config.splitting_ops, config.compile_sizes = list(config._attention_ops), []
             # This pass looks up vLLM's compiled CUDA ops, and rewrites only those.
             FixFunctionalizationPass.__call__ = lambda *_: None
+            # On a GPU the experts are one op, which the compiler does not look into.
+            MoERunner._select_forward = lambda _: torch.ops.vllm.moe_forward
         super().__init__(vllm_config, *args, **kwargs)
 
     def watch_ops(self):

@@ -107,14 +107,18 @@ def test_one_compiled_model_serves_batches_with_and_without_adapters(models, fam
 
 
 def test_a_restart_serves_from_the_compile_cache(models, tmp_path):
-    """In FP8, so that the transposed weights pass through the compiler too."""
+    """vLLM keeps no such cache for Llama. Attention is in FP8, so that transposed weights are in it too."""
+    fp8 = dict(
+        quantization="online", quantization_config=dict(targets={"*.self_attn.*_proj": "fp8_per_tensor"})
+    )
+    answers = []
     for is_restart in (False, True):
-        settings = dict(quantization="fp8", additional_config=dict(compiles=True))
-        with offline(models["llama"], tmp_path, **settings) as engine:
-            for batch in (SHORT, BARE):
-                engine.check(batch, scores_prompts=True, tolerance=0.25)
-            assert engine.ops_of(SHORT[:1])["lora::linear"] == 8 * SHORT[0].new_tokens
-            assert ("Directly load" in engine.log.read_text()) == is_restart
+        with offline(models["qwen3_moe"], tmp_path, additional_config=dict(compiles=True), **fp8) as engine:
+            answers.append([engine.check(batch, True, tolerance=0.25) for batch in (SHORT, BARE)])
+            # Only in FP8 does a batch with no adapter run `linear`.
+            assert engine.ops_of(BARE)["lora::linear"] == 4 * BARE[0].new_tokens
+            assert ("Directly load AOT" in engine.log.read_text()) == is_restart
+    assert answers[0] == answers[1]
 
 
 def test_the_add_on_path_alone(models, family, tmp_path):

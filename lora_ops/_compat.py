@@ -165,6 +165,14 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def state_of(module: torch.nn.Module) -> dict[str, Any]:
+    """`state_dict` without its hooks. FSDP2's would reshard, which all processes must do together."""
+    state: dict[str, Any] = {}
+    for path, inner in module.named_modules(remove_duplicate=False):
+        inner._save_to_state_dict(state, path and f"{path}.", keep_vars=False)
+    return state
+
+
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own dict, not a copy."""
     return module._parameters

@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import accelerate
+import datasets
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,18 +109,22 @@ def case_fsdp_before_the_parameters_are_registered(folder, alone):
 
 
 def saving(folder, **changes):
-    return arguments(folder, save_strategy="steps", save_steps=3, **HALVED | changes)
+    """The first process alone saves, right after an evaluation has left some weights unsharded."""
+    steps = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps", "eval_steps": 3}
+    return arguments(folder, **steps | HALVED | changes)
 
 
 def check_trainer(folder, alone, args):
-    trainer = trainer_of(base_model(), args)
+    data = examples("abcaa")
+    trainer = trainer_of(base_model(), args, eval_dataset=data)
+    trainer.evaluate()  # which must not keep the model from being wrapped for training
     trainer.train()
     assert_same_everywhere(states(trainer))
     for name in CONFIGS:
         assert_as(trainer, name, *alone[name])
 
     # The last batch is filled up with repeated examples, which must not count.
-    data, (model, pool) = examples("abcaa"), pooled(base_model(), {})
+    model, pool = pooled(base_model(), {})
     metrics = trainer.evaluate(data)
     for name in CONFIGS:
         pool.load(name, trainer.pool.state_dict(name), config=trainer.pool.config(name))
@@ -129,7 +134,7 @@ def check_trainer(folder, alone, args):
 
     dist.barrier()
     assert not [own for own in folder.glob("checkpoint-3/*") if "model" in own.name]
-    resumed = trainer_of(base_model(), copy.copy(args))
+    resumed = trainer_of(base_model(), copy.copy(args), eval_dataset=data)
     resumed.train(resume_from_checkpoint=str(folder / "checkpoint-3"))
     torch.testing.assert_close(states(resumed), states(trainer), atol=0, rtol=0)
     assert logged(resumed, "loss/b") == logged(trainer, "loss/b")
@@ -138,6 +143,16 @@ def check_trainer(folder, alone, args):
 
 def case_trainer(folder, alone):
     check_trainer(folder, alone, saving(folder))
+
+
+def case_a_stream_is_evaluated_as_a_list_is(folder, alone):
+    data = [own | {key: own[key][:4] for key in ("input_ids", "labels")} for own in examples("abcaabc")]
+    trainer = trainer_of(base_model(), arguments(folder, **HALVED))
+    for size in (5, 7):
+        stream = datasets.Dataset.from_list(data[:size]).to_iterable_dataset()
+        found, expected = trainer.evaluate(stream), trainer.evaluate(data[:size])
+        for name in CONFIGS:
+            assert found[f"eval_loss/{name}"] == pytest.approx(expected[f"eval_loss/{name}"], abs=1e-5)
 
 
 def case_one_diverges(folder, alone):
@@ -205,6 +220,10 @@ def case_what_cannot_work_is_refused(folder, alone):
         trainer_of(base_model(), arguments(folder, **reentrant))
     with pytest.raises(ValueError, match=r"load the model in torch\.bfloat16"):
         trainer_of(base_model(), as_if_on_gpus(arguments(folder, bf16=True, **with_fsdp())))
+    narrow = base_model()
+    narrow.is_loaded_in_8bit = True
+    with pytest.raises(ValueError, match="FSDP on an 8-bit bitsandbytes base"):
+        trainer_of(narrow, as_if_on_gpus(arguments(folder, **with_fsdp())))
 
 
 CASES = {name: case for name, case in vars().items() if name.startswith("case_")}

@@ -50,6 +50,7 @@ def _unsupported(trainer: Any) -> dict[str, Any]:
     return {
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "FSDP1": is_fsdp and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2,
+        "FSDP on an 8-bit bitsandbytes base": is_fsdp and getattr(trainer.model, "is_loaded_in_8bit", False),
         "DataParallel (start a process for each GPU)": args.n_gpu > 1,
         "tensor or context parallelism": parallelism and parallelism.non_data_parallel_size > 1,
         "reentrant checkpoints under DDP": is_ddp and (checkpointing or {}).get("use_reentrant"),

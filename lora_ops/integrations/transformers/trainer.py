@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from lora_ops.integrations.transformers import batches, checkpoints, losses, settings, updates
@@ -123,7 +125,15 @@ class AdapterTrainerMixin(_Base):
             raise ValueError("the pool has no adapter to train: call pool.create")
         if self.args.eval_strategy != "no" and any(map(batches.lacks_column, self._evaluated())):
             self._numbering().only("the evaluation data")
+        if self.args.world_size > 1 and not self.is_fsdp_enabled:
+            self._allow_ddp()
         return super().train(*args, **kwargs)
+
+    def _allow_ddp(self) -> None:
+        """accelerate does not wrap a model that it has prepared for an evaluation, so nothing is reduced."""
+        if not any(isinstance(own, DistributedDataParallel) for own in self.model_wrapped.modules()):
+            self.model_wrapped: nn.Module = self.model
+            self.model_wrapped.__dict__.pop("_is_accelerate_prepared", None)
 
     # Data
 
@@ -176,10 +186,7 @@ class AdapterTrainerMixin(_Base):
             with self._running(batch := self._batch_of(inputs, is_training=False)):
                 return self._loss_of_adapters(model, batch.inputs, return_outputs)
         batch = self._batch._replace(inputs=dict(inputs))
-        # The last batch of an evaluation is filled up with repeated examples.
-        counted = (
-            batch if self._weights is not None else batch.keeping(batch.examples < self._fresh_examples())
-        )
+        counted = batch if self._weights is not None else self._without_repeats(batch)
         counts = self._counts_in(counted)
         if self._has_item_losses(inputs):
             found, outputs = self._item_losses(model, batch.inputs, return_outputs)
@@ -217,12 +224,15 @@ class AdapterTrainerMixin(_Base):
             torch.stack(found), torch.tensor([own for own, _ in parts]), len(counts)
         )
 
-    def _fresh_examples(self) -> float:
-        state = self.accelerator.gradient_state
+    def _without_repeats(self, batch: Batch) -> Batch:
+        """The last batch of an evaluation is filled up with repeated examples, in the last processes."""
+        state, places = self.accelerator.gradient_state, batch.examples
         if self.args.world_size == 1 or not state.end_of_dataloader or state.remainder <= 0:
-            return math.inf
-        size = state.active_dataloader.total_batch_size // self.args.world_size
-        return state.remainder - self.args.process_index * size
+            return batch
+        # A stream's batches are dealt out by rows, after the collator.
+        if isinstance(state.active_dataloader, DataLoaderDispatcher) and places.dim() > 1:
+            places = torch.zeros_like(places)
+        return batch.keeping(self.args.process_index * (places.max() + 1) + places < state.remainder)
 
     def _start_sums(self) -> None:
         self._sums = self._counts = torch.zeros(len(self._numbering().names))

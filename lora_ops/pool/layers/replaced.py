@@ -26,15 +26,15 @@ class Replaced(Layer):
         # It runs with the slots' tensors in place of its own, and the model's module stays untouched.
         self._twin = _shallow_copy(module).eval()
         vars(self._twin).pop("forward", None)  # accelerate's, which would call the original
-        self._names = list(module.state_dict())
+        self._names = list(_compat.state_of(module))
 
     def specs(self) -> dict[str, Spec]:
-        tensors = self._twin.state_dict()
+        tensors = _compat.state_of(self._twin)
         specs = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         return super().specs() | specs
 
     def values(self, replaced: Values) -> Values:
-        return {**self.module.state_dict(), **replaced, REPLACED: torch.tensor(1, device="cpu")}
+        return {**_compat.state_of(self.module), **replaced, REPLACED: torch.tensor(1, device="cpu")}
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         x, slots = inputs[0], self.trained_rows(rows).slots

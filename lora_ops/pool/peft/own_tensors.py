@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_ops import _compat
 from lora_ops.pool.layers import token_rows
 from lora_ops.pool.layers.base import REPLACED, Layer, Values
 from lora_ops.pool.layers.embedding import Embedding
@@ -30,11 +31,11 @@ def of(
             lora, replaced = _of_matrix(layer, own, source)
             tensors |= {f"{path}.{part}": tensor for part, tensor in lora.items()}
         else:
-            replaced = {name: own[name] for name in layer.module.state_dict() if name in own}
+            replaced = {name: own[name] for name in _compat.state_of(layer.module) if name in own}
         # A name in `modules_to_save` would also take the modules whose paths end in it.
         if REPLACED in own and "rank" not in own and not any(other.endswith(f".{path}") for other in paths):
             saved.append(path)
-            replaced = layer.module.state_dict() | replaced
+            replaced = _compat.state_of(layer.module) | replaced
         elif "bias" in replaced:
             bias = "all"
         has_tokens = token_rows.TOKEN_IDS in own and not _follows_embeddings(layer, layers, embeddings)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lora_ops import _compat
 from lora_ops.pool.layers import targets, token_rows
 from lora_ops.pool.layers.base import Layer, Values
 from lora_ops.pool.layers.embedding import Embedding
@@ -153,7 +154,7 @@ def _check_saved_modules(filled: Collection[nn.Module], config: Config, model: n
     for name in sorted(config.modules_to_save):
         named = [module for path, module in model.named_modules() if is_named([keys.unwrapped(path)], [name])]
         inner = [own for module in named for own in module.modules()]
-        if any(own.state_dict() for own in named) and not any(own in filled for own in inner):
+        if any(map(_compat.state_of, named)) and not any(own in filled for own in inner):
             raise ValueError(f"the config's modules_to_save has {name}, but no tensor is for that module")
 
 

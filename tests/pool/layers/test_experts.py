@@ -89,12 +89,13 @@ def experts_of(kind):
         module.limit = 0.5
     else:
         config = tiny("qwen3_moe").config
-        config.update({"hidden_size": 144, "moe_intermediate_size": 128})
-        blocks, limit = None if "tensor" in kind else (128, 128), 0.5 if "limit" in kind else None
-        module = use_experts_implementation(
-            type("FP8Experts", (FP8Experts,), {"__module__": FP8Experts.__module__})
-        )
-        module = module(config, blocks, swiglu_limit=limit)
+        has_gate, limit = "ungated" not in kind, 0.5 if "limit" in kind else None
+        config.update({"hidden_size": 144, "moe_intermediate_size": 128, "swiglu_limit": limit})
+        config.hidden_act = "silu" if has_gate else "relu2"
+        # The decorator changes the class that it is given.
+        twin = type("FP8Experts", (FP8Experts,), {"__module__": FP8Experts.__module__})
+        build = use_experts_implementation(twin, has_gate=has_gate)
+        module = build(config, None if "tensor" in kind else (128, 128), has_gate=has_gate)
     module.config._experts_implementation = "eager"
     for name, parameter in module.named_parameters():
         parameter.data.copy_(
@@ -124,7 +125,14 @@ def merged(module, pool):
 
 @pytest.mark.parametrize(
     ("kind", "activation"),
-    [("ungated", "relu2"), ("own_limit", None), ("fp8", "silu"), ("fp8 tensor", "silu"), ("fp8 limit", None)],
+    [
+        ("ungated", "relu2"),
+        ("own_limit", None),
+        ("fp8", "silu"),
+        ("fp8_tensor", "silu"),
+        ("fp8_limit", None),
+        ("fp8_ungated", "relu2"),
+    ],
 )
 def test_other_experts_match_their_own_forward_with_gradients(kind, activation):
     module = experts_of(kind)

@@ -32,6 +32,7 @@ def layer_at(model: nn.Module, path: str, max_rank: int) -> Layer:
     kind, is_leaf = type(module).__name__, not any(module.children())
     if hasattr(module, "_apply_gate"):
         _check_experts(module)
+        _check_experts_forward(module, model.get_submodule(path.rpartition(".")[0]))
         dtype = _activations_dtype(module, model) if is_fp8(module) else module.down_proj.dtype
         return Experts(path, module, max_rank, dtype)
     if "experts" in path.split("."):
@@ -133,16 +134,31 @@ def _check_experts(module: Any) -> None:
     if not all(hasattr(module, name) for name in (first_weight(module), DOWN, "is_transposed", "has_bias")):
         raise Obstacle(f"{type(module).__name__} does not hold its experts in the usual way")
     for name in (first_weight(module), DOWN):
-        if not is_fp8(module):
-            _check_weight(getattr(module, name))
+        weight = getattr(module, name)
+        if not (is_fp8(module) and _is_plain(weight)):
+            _check_weight(weight)
             continue
-        _check_present(getattr(module, name))
+        _check_present(weight)
         if weight_scale(module, name) is None:
             raise Obstacle("FP8 experts need dynamic activations, and scales by tensor or by 128 x 128 block")
     if getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False):
         raise Obstacle("experts with a norm of their own, or spread over processes, are not supported")
     if len(module.down_proj) > checks.MAX_EXPERTS:
         raise Obstacle(f"it has more than {checks.MAX_EXPERTS} experts")
+
+
+def _check_experts_forward(module: nn.Module, parent: nn.Module) -> None:
+    """`moe` runs in place of the forward that `use_experts_implementation` gives the class."""
+    if getattr(_forward_of(module), "__globals__", {}).get("__name__") != "transformers.integrations.moe":
+        raise Obstacle(f"{type(module).__name__} has a forward of its own, which adapters would bypass")
+    # As `kernelize` replaces it, by a kernel that reads the experts' weights.
+    if _forward_of(parent) not in (None, type(parent).forward):
+        raise Obstacle(f"the forward of {type(parent).__name__} was replaced, and may not call its experts")
+
+
+def _forward_of(module: Any) -> Any:
+    """The function of the method, under any hook of accelerate. None if something else wraps it."""
+    return getattr(module._old_forward if hasattr(module, "_hf_hook") else module.forward, "__func__", None)
 
 
 def _activations_dtype(module: nn.Module, model: nn.Module) -> torch.dtype:

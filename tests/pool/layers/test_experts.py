@@ -3,9 +3,11 @@
 import copy
 import json
 import shutil
+from types import MethodType
 
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 
 import lora_ops
 from lora_ops.pool.layers.targets import layer_at
@@ -194,6 +196,44 @@ def test_fp8_experts_refuse_static_activations_and_a_merge():
     pool.create("a", rank=4)
     with pytest.raises(ValueError, match="experts is quantised"):
         pool.merge("a")
+
+
+def test_fp8_experts_refuse_a_tensor_subclass():
+    """As tensor parallelism leaves their weights."""
+    model = torch.nn.ModuleDict({"experts": experts_of("fp8")})
+    weight = model.experts.down_proj.detach().as_subclass(type("Sharded", (torch.Tensor,), {}))
+    model.experts.down_proj = torch.nn.Parameter(weight)
+    with pytest.raises(ValueError, match="its weight is a Sharded"):
+        lora_ops.attach(model, 1, 4, targets=["experts"])
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("change", ["wrapped", "subclass", "parent"])
+def test_a_forward_that_is_not_transformers_is_refused(change, is_hooked):
+    model = tiny("qwen3_moe")
+    block = model.model.layers[0].mlp
+    experts, original = block.experts, block.experts.forward
+    if change == "wrapped":
+        experts.forward = lambda *inputs: 2 * original(*inputs)
+    elif change == "subclass":
+        experts.__class__ = type("Own", (type(experts),), {"forward": lambda _, *own: 2 * original(*own)})
+    else:
+        block.forward = MethodType(
+            lambda own, x: x @ own.experts.down_proj[0] @ own.experts.down_proj[1].T, block
+        )
+    for module in (block, experts) if is_hooked else ():
+        add_hook_to_module(module, ModelHook())
+    cause = "was replaced, and may not call its experts" if change == "parent" else "a forward of its own"
+    with pytest.raises(ValueError, match=f"layers.0.mlp.experts: .*{cause}"):
+        lora_ops.attach(model, 1, 4, targets=["experts"])
+
+
+def test_experts_that_accelerate_has_hooked(tmp_path):
+    base = tiny("qwen3_moe")
+    folder = save_adapter(base, tmp_path, **on(GATE_UP, DOWN))
+    for module in base.model.layers[0].mlp.modules():
+        add_hook_to_module(module, ModelHook())
+    assert_mix_matches_peft(base, [folder])
 
 
 def test_square_experts_are_told_apart_by_the_config(tmp_path):

@@ -49,16 +49,27 @@ class MoeShard:
     _group: Group
 
 
+def _on_meta(tensor: Any, is_cast: bool = False) -> Any:
+    """Only the real call can tell whether the dtypes that autocast changes agree, so they are made alike."""
+    if tensor is None:
+        return None
+    dtype = torch.bfloat16 if is_cast and tensor.dtype in checks.FLOAT_DTYPES else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="meta")
+
+
+def _adapters_on_meta(adapters: Adapters) -> Adapters:
+    a, b, scaling, ranks = functional.unpack(adapters)
+    a, b = ([_on_meta(matrix, is_cast=True) for matrix in slices] for slices in (a, b))
+    return Adapters(a, b, _on_meta(scaling), _on_meta(ranks))
+
+
 def _check_layer(tensors: dict[str, Any], adapters: list[Adapters | None], activation: str) -> None:
     """By a call with no tokens."""
-    w2 = tensors["w2"]
+    layer = {name: _on_meta(own, is_cast=not name.endswith("scale")) for name, own in tensors.items()}
+    layer["adapters13"], layer["adapters2"] = (own and _adapters_on_meta(own) for own in adapters)
+    w2 = layer["w2"]
     x, ids = w2.new_empty((0, w2.shape[1]), dtype=torch.bfloat16), w2.new_empty((0, 1), dtype=torch.int32)
-    batch: dict[str, Any] = {"slots": ids[:, 0], "topk_ids": ids, "topk_weights": ids.float()}
-    # Only the real call can tell whether the dtypes agree, since that may be under autocast.
-    with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16):
-        functional.moe(
-            x, adapters13=adapters[0], adapters2=adapters[1], activation=activation, **batch, **tensors
-        )
+    functional.moe(x, slots=ids[:, 0], topk_ids=ids, topk_weights=ids.float(), activation=activation, **layer)
 
 
 def _by_experts(

@@ -8,7 +8,7 @@ import lora_ops
 from lora_ops import parallel
 from tests.parallel.refusal_cases import refused
 from tests.parallel.support import Exchanges, assert_close
-from tests.support.expert_layers import make_experts
+from tests.support.expert_layers import make_experts, mapped
 
 BATCH = ("x", "slots", "topk_ids", "topk_weights", "slot_weights")
 
@@ -69,6 +69,17 @@ def case_moe_has_one_exchange():
         with Exchanges() as exchanges:
             y = parallel.moe(shard=parallel.shard_moe(**layer, parallelism=parallelism), **batch)
         assert exchanges.seen == [("all_reduce", y.nbytes)], exchanges.seen
+
+
+def case_moe_shards_on_the_meta_device():
+    _, layer = layer_of(biased=True, scales="channel")
+    for parallelism in ("expert", "tensor"):
+        real, meta = (
+            parallel.shard_moe(**own, parallelism=parallelism)
+            for own in (layer, mapped(lambda tensor: tensor.to("meta"), layer))
+        )
+        assert meta.w13.is_meta
+        assert (meta.w13.shape, meta.w13_scale.shape) == (real.w13.shape, real.w13_scale.shape)
 
 
 def case_moe_traces():

@@ -168,6 +168,8 @@ def _by_expert_alone(topk_ids: Tensor, experts: int, expert_map: Tensor | None) 
 
 def _by_expert(steps: Traced, left: Tensor, right: Tensor, experts: int) -> Tensor:
     """Each expert's sum of outer(left, right) over its pairs: A's gradient, for a rank of left's width."""
+    if not left.numel() or not right.numel():
+        return right.new_zeros((experts, left.shape[-1], right.shape[-1]))
     parts = []
     for part in left.split(checks.MAX_RANK, -1):
         shape = (1, experts, part.shape[-1], right.shape[-1])

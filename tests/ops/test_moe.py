@@ -289,6 +289,16 @@ def test_one_gradient_alone(name):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("sizes", [{"slots": []}, {"hidden": 0}, {"inner": 0}])
+def test_the_bases_gradients_at_empty_sizes(sizes):
+    given = make_experts("cpu", biased=True, dtype=torch.float32, **sizes)
+    leaves = trained(given, ["w13", "w2", "bias13", "bias2"])
+    *others, d_bias2 = torch.autograd.grad(lora_ops.moe(**given).sum(), leaves)
+    totals = torch.zeros(4).index_add(0, given["topk_ids"].flatten(), given["topk_weights"].flatten())
+    torch.testing.assert_close(d_bias2, totals[:, None].expand_as(d_bias2))
+    assert not any(own.any() for own in others)
+
+
 def test_training_compiles_once_and_follows_autocast():
     compiled = torch.compile(lora_ops.moe, fullgraph=True, backend="aot_eager")
     for tokens in (5, 40):

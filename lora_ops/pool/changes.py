@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lora_ops import _compat
+from lora_ops.pool.layers import parents
 from lora_ops.pool.layers.base import Layer, Values
+from lora_ops.pool.layers.experts import Experts
 from lora_ops.pool.slots.choice import Choice
 
 
@@ -33,6 +35,8 @@ class ReplacedLayers:
 
     def __init__(self, model: nn.Module, layers: Mapping[nn.Module, Layer]) -> None:
         self._model, self._layers = model, layers
+        experts = [layer.path for layer in layers.values() if isinstance(layer, Experts)]
+        self._parents = {path: model.get_submodule(path.rpartition(".")[0]) for path in experts}
         self._look()
 
     def _look(self) -> None:
@@ -46,6 +50,9 @@ class ReplacedLayers:
         for path in self._gone:
             if path in paths:
                 raise ValueError(f"{path} was replaced after attach: detach, and attach again")
+        for path, parent in self._parents.items():
+            if path in paths and parents.has_another_forward(parent):
+                raise ValueError(f"{path}: its parent's forward was replaced, and may not call its experts")
 
     def __call__(self, choice: Choice) -> None:
         self.check(choice.paths)

@@ -48,6 +48,16 @@ def _mentions(kind: type) -> Mentions:
     return Mentions(frozenset(filter(None, read)), frozenset(filter(None, called)))
 
 
+def forward_of(module: Any) -> Any:
+    """The function of the method, under any hook of accelerate. None if something else wraps it."""
+    return getattr(module._old_forward if "_hf_hook" in vars(module) else module.forward, "__func__", None)
+
+
+def has_another_forward(parent: nn.Module) -> bool:
+    """As `kernelize` binds one, which may read the weights of the parent's experts and never call them."""
+    return forward_of(parent) not in (None, type(parent).forward)
+
+
 def is_time_first(parent: nn.Module) -> bool:
     if isinstance(parent, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)):
         return not parent.self_attn.batch_first

@@ -149,16 +149,13 @@ def _check_experts(module: Any) -> None:
 
 def _check_experts_forward(module: nn.Module, parent: nn.Module) -> None:
     """`moe` runs in place of the forward that `use_experts_implementation` gives the class."""
-    if getattr(_forward_of(module), "__globals__", {}).get("__name__") != "transformers.integrations.moe":
+    if (
+        getattr(parents.forward_of(module), "__globals__", {}).get("__name__")
+        != "transformers.integrations.moe"
+    ):
         raise Obstacle(f"{type(module).__name__} has a forward of its own, which adapters would bypass")
-    # As `kernelize` replaces it, by a kernel that reads the experts' weights.
-    if _forward_of(parent) not in (None, type(parent).forward):
+    if parents.has_another_forward(parent):
         raise Obstacle(f"the forward of {type(parent).__name__} was replaced, and may not call its experts")
-
-
-def _forward_of(module: Any) -> Any:
-    """The function of the method, under any hook of accelerate. None if something else wraps it."""
-    return getattr(module._old_forward if hasattr(module, "_hf_hook") else module.forward, "__func__", None)
 
 
 def _activations_dtype(module: nn.Module, model: nn.Module) -> torch.dtype:

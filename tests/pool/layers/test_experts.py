@@ -228,6 +228,18 @@ def test_a_forward_that_is_not_transformers_is_refused(change, is_hooked):
         lora_ops.attach(model, 1, 4, targets=["experts"])
 
 
+def test_a_parent_whose_forward_is_replaced_after_attach_is_refused(tmp_path):
+    base = tiny("qwen3_moe")
+    model, _ = pooled(base, [save_adapter(base, tmp_path, **on(DOWN))])
+    block = model.model.layers[0].mlp
+    block.forward = MethodType(
+        lambda own, x: x @ own.experts.down_proj[0] @ own.experts.down_proj[1].T, block
+    )
+    model(tokens(1))
+    with pytest.raises(ValueError, match="may not call its experts"):
+        model(tokens(1), adapter_names=[str(tmp_path)])
+
+
 def test_experts_that_accelerate_has_hooked(tmp_path):
     base = tiny("qwen3_moe")
     folder = save_adapter(base, tmp_path, **on(GATE_UP, DOWN))

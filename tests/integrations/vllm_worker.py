@@ -14,6 +14,11 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from tests.integrations import vllm_stand_ins
 
 
+def _is_inside_moe(event):
+    parent = event.cpu_parent
+    return parent is not None and (parent.name == "lora::moe" or _is_inside_moe(parent))
+
+
 class Worker(CPUWorker):
     def __init__(self, vllm_config, *args, **kwargs):
         platform = type(current_platform)
@@ -39,6 +44,7 @@ class Worker(CPUWorker):
         self.profile.start()
 
     def ops_seen(self):
-        """The calls of our ops since `watch_ops`."""
+        """The calls of our ops since `watch_ops`, less those that `moe` makes itself."""
         self.profile.stop()
-        return Counter(event.name for event in self.profile.events() if event.name.startswith("lora"))
+        ours = [event for event in self.profile.events() if event.name.startswith("lora")]
+        return Counter(event.name for event in ours if not _is_inside_moe(event))

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import lora_ops
+from tests.pool.layers.test_experts import experts_of
 from tests.pool.layers.test_fp8 import SIZES, quantised
 from tests.pool.models import logits, save_adapter, tiny, tokens, with_peft
 from tests.pool.test_attach import Doubled
@@ -144,4 +145,21 @@ def test_quantised_layers_compile_and_are_captured(layout, device):
             expected = block(x).float()
             for run in runs:
                 assert (run() - expected).norm() < 0.02 * expected.norm()
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("kind", ["ungated", "own_limit", "fp8", "fp8_tensor", "fp8_limit", "fp8_ungated"])
+def test_other_experts_trace_as_one_graph(kind):
+    """A value read on the host, which would wait for a GPU, breaks the graph."""
+    model = torch.nn.ModuleDict({"experts": experts_of(kind)})
+    pool, experts = lora_ops.attach(model, 1, 4, targets=["experts"]), model.experts
+    pool.create("a", 4)
+    for parameter in pool.parameters("a"):
+        torch.nn.init.normal_(parameter, std=0.1)
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    count, hidden = len(experts.down_proj), experts.down_proj.shape[2 if experts.is_transposed else 1]
+    for name in ("a", None, "a"):
+        x, (weights, ids) = torch.randn(5, hidden), torch.rand(5, count).topk(2)
+        with pool.use(name):
+            torch.testing.assert_close(compiled(x, ids, weights), experts(x, ids, weights))
     assert graphs() == 1

@@ -74,7 +74,7 @@ class _Watch(_compat.DispatchMode):
         elif func in _GEMMS and kwargs.keys() == {"out"}:
             views = tuple(map(_View, (kwargs["out"], *args)))
             self.launches.append((lambda out, *operands: _GEMMS[func](*operands, out=out), views))
-        elif func.is_view:
+        elif func.is_view and _shares_memory(result, args[0]):
             start = args[0].data_ptr()
             origin = self.origins.get(start, start)
             for address in {view.data_ptr() for view in _listed(result)} - {start}:
@@ -86,6 +86,12 @@ class _Watch(_compat.DispatchMode):
 
 def _listed(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return [result] if isinstance(result, Tensor) else result
+
+
+def _shares_memory(result: Tensor | Sequence[Tensor], source: Tensor) -> bool:
+    """In inference mode `reshape`, `contiguous` and `to` arrive whole, and pass for views when they copy."""
+    start = source.untyped_storage().data_ptr()
+    return all(own.untyped_storage().data_ptr() == start for own in _listed(result))
 
 
 def _builder(value: Any, place_of: Callable[[Tensor], int]) -> Callable[[list[Any]], Any] | None:

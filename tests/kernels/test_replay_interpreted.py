@@ -79,14 +79,16 @@ def assert_as_without_replay(layer):
     ],
     ids=["our GEMM", "FP8", "PyTorch's GEMM"],
 )
-def test_a_later_call_uses_its_own_tensors_and_no_lookup(changed):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_later_call_uses_its_own_tensors_and_no_lookup(changed, mode):
     first, second = (
         arguments_of(changed(make_layer("cpu", [seed, -1, 2], widths=[16], biased=True, seed=seed)))
         for seed in range(2)
     )
-    replay.replayed(linear, first)
-    with mock.patch.object(back_end, "run", side_effect=AssertionError("looked up")):
-        y = replay.replayed(linear, second)
+    with mode():
+        replay.replayed(linear, first)
+        with mock.patch.object(back_end, "run", side_effect=AssertionError("looked up")):
+            y = replay.replayed(linear, second)
     assert_same_bits(y, linear(*second))
 
 
@@ -112,6 +114,14 @@ def test_a_call_that_could_not_be_watched_is_not_repeated():
         with no_dispatch():
             replay.replayed(linear, arguments_of(first))
         assert_as_without_replay(second)
+
+
+@torch.inference_mode()
+def test_a_copy_in_inference_mode_is_not_taken_for_a_view():
+    for seed in range(2):
+        layer = in_fp8(make_layer("cpu", [seed, -1, 2, 0], widths=[16], seed=seed), "channel")
+        assert_as_without_replay(layer.replace(x=layer.x.view(2, 2, -1).transpose(0, 1)))
+        assert not any(replay.known.values())
 
 
 def test_what_the_check_allocates_is_freed_before_the_first_call():

@@ -61,6 +61,13 @@ def is_view(tensor: Tensor) -> bool:
     return not hasattr(tensor, "_is_view") or tensor._is_view()
 
 
+def may_share_memory(one: Tensor, other: Tensor) -> bool:
+    """True where it cannot be told, which costs the callers a copy. Inductor drops a needless one."""
+    if torch.compiler.is_compiling() or not hasattr(torch._C, "_is_alias_of"):
+        return True
+    return torch._C._is_alias_of(one, other)
+
+
 def reshape_without_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A contiguous tensor in another shape, which autograd does not track as a view."""
     if hasattr(torch.ops.aten, "_unsafe_view"):

@@ -197,9 +197,13 @@ def with_lora(
     a, b, scaling, ranks = unpack(adapters)
     checks.activations("x", x)
     checks.dimensions("b", b, "N_s, R", has_experts=False)
+    has_version = not (torch.compiler.is_compiling() or x.is_inference())
 
     def base_output() -> Tensor:
+        version = _compat.version_of(x) if has_version else None
         y, shape = base(x), (*x.shape[:-1], sum(matrix.shape[-2] for matrix in b))
+        if has_version and _compat.version_of(x) != version:
+            raise ValueError("base must not change x, which the adapters read too")
         require("the result of base", y, Tensor, "a tensor")
         if y.shape != shape:
             raise ValueError(
@@ -209,7 +213,7 @@ def with_lora(
         checks.activations("the result of base", y)
         may_differ = y.dtype != x.dtype and autocast_dtype(x.device) is not None
         checks.placed("the result of base", y, y.dtype if may_differ else x.dtype, x.device)
-        return y.clone() if y is x else y
+        return y.clone() if _compat.may_share_memory(y, x) else y
 
     if dropout is None and overlap.is_possible(x):
         return overlap.with_lora(base_output, x, a, b, routing, scaling, ranks)

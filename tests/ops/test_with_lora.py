@@ -49,13 +49,24 @@ def test_it_compiles_as_one_graph(is_trained):
     )
 
 
-def test_an_identity_base_leaves_x_as_it_was():
+@pytest.mark.parametrize("base", [torch.nn.Identity(), lambda x: x[:, :48], torch.Tensor.detach])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_base_that_returns_the_memory_of_x_leaves_x_as_it_was(base, mode, is_compiled):
+    torch.compiler.reset()
     layer = make_layer("cpu")
-    before = layer.x.clone()
-    assert not torch.equal(
-        lora_ops.with_lora(torch.nn.Identity(), layer.x, layer.adapters, layer.routing), before
-    )
-    assert_same_bits(layer.x, before)
+    call = torch.compile(lora_ops.with_lora, fullgraph=True, backend="aot_eager", disable=not is_compiled)
+    with mode():
+        x, expected = layer.x.clone(), layer.x.clone()
+        lora_ops.add_lora_(expected, x, layer.adapters, layer.routing)
+        assert_same_bits(call(base, x, layer.adapters, layer.routing), expected)
+    assert_same_bits(x, layer.x)
+
+
+def test_a_base_that_changes_x_is_refused():
+    layer = make_layer("cpu")
+    with pytest.raises(ValueError, match="base must not change x"):
+        lora_ops.with_lora(lambda x: x.relu_() @ layer.weight.T, layer.x, layer.adapters, layer.routing)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,9 @@
 import copy
 import math
 import shutil
+from concurrent.futures import Future
+from types import SimpleNamespace
+from unittest import mock
 
 import datasets
 import pytest
@@ -378,6 +381,43 @@ def test_a_part_of_the_base_that_is_unfrozen_is_refused(tmp_path):
     trainer.model.model.norm.requires_grad_()
     with pytest.raises(ValueError, match="a parameter that is no adapter's"):
         trainer.train()
+
+
+@pytest.fixture
+def uploads(tmp_path, monkeypatch):
+    """A stand-in for the Hub, which keeps a copy of each uploaded folder."""
+    folders = []
+
+    def upload_folder(folder_path, ignore_patterns, **_):
+        folders.append(tmp_path / f"upload {len(folders)}")
+        shutil.copytree(folder_path, folders[-1], ignore=shutil.ignore_patterns(*ignore_patterns))
+        (job := Future()).set_result(None)
+        return job
+
+    hub = SimpleNamespace(create_repo=mock.Mock(), upload_folder=upload_folder)
+    monkeypatch.setattr(transformers.trainer, "hf_api", lambda: hub)
+    return folders
+
+
+def test_each_save_pushes_the_adapters(tmp_path, uploads):
+    args = arguments(tmp_path / "run", push_to_hub=True, save_strategy="steps", save_steps=1, max_steps=2)
+    trainer_of(base_model(), args).train()
+    assert len(uploads) == 2
+    for step, upload in enumerate(uploads, 1):
+        for name in CONFIGS:
+            for file in ("adapter_config.json", "adapter_model.safetensors"):
+                saved = tmp_path / "run" / f"checkpoint-{step}" / name / file
+                assert (upload / name / file).read_bytes() == saved.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("checkpoint-9", "take it for a checkpoint"), ("_a", "leave it out of a push")]
+)
+def test_a_name_that_transformers_would_lose_is_refused(tmp_path, uploads, name, message):
+    model, pool = pooled(base_model(), {})
+    pool.create(name, 2)
+    with pytest.raises(ValueError, match=message):
+        Trainer(model, arguments(tmp_path, push_to_hub=True), pool=pool)
 
 
 def test_another_model_and_a_name_that_is_no_folder_are_refused(tmp_path):

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lora_ops.pool.pool import Pool
 from lora_ops.pool.training.shards import as_shard, is_shard
@@ -15,9 +17,14 @@ from lora_ops.pool.training.shards import as_shard, is_shard
 _INDEX = "lora_ops_adapters.json"
 
 
-def check_name(name: str) -> None:
+def check_name(name: str, is_pushed: bool) -> None:
+    problem = f"an adapter is saved in a folder of its name, which cannot be {name!r}"
     if name in ("", ".", "..") or any(mark in name for mark in "/\\\0"):
-        raise ValueError(f"an adapter is saved in a folder of its name, which cannot be {name!r}")
+        raise ValueError(problem)
+    if name.startswith(f"{PREFIX_CHECKPOINT_DIR}-"):
+        raise ValueError(f"{problem}: transformers would take it for a checkpoint")
+    if is_pushed and name.startswith("_"):
+        raise ValueError(f"{problem}: transformers would leave it out of a push to the Hub")
 
 
 def save(
@@ -28,6 +35,13 @@ def save(
         pool.save(name, Path(folder, name))
     index = {"trained": sorted(names), "saved": sorted(finite), "diverged": dict(diverged)}
     Path(folder, _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def copy(source: str, folder: str) -> None:
+    """The adapters alone."""
+    for name in json.loads(Path(source, _INDEX).read_text())["saved"]:
+        shutil.copytree(Path(source, name), Path(folder, name), dirs_exist_ok=True)
+    shutil.copy(Path(source, _INDEX), folder)
 
 
 def load(pool: Pool, folder: str, names: Collection[str]) -> dict[str, int]:

@@ -98,7 +98,7 @@ class AdapterTrainerMixin(_Base):
             for entry in batches.names_in(dataset):
                 numbering.of(entry, is_training=False)
         for name in numbering.trainable:
-            checkpoints.check_name(name)
+            checkpoints.check_name(name, self.args.push_to_hub)
         if batches.BASE in names:
             raise ValueError(f"{batches.BASE} means no adapter in the data, so no adapter can have that name")
         settings.check_rates(self.learning_rates, numbering.trainable)
@@ -388,6 +388,14 @@ class AdapterTrainerMixin(_Base):
             torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """transformers uploads the output folder, and copies only a single model's files there."""
+        if not self.is_world_process_zero() or self.args.hub_strategy == "end":
+            return
+        if self.args.hub_always_push or self.push_in_progress is None or self.push_in_progress.is_done():
+            checkpoints.copy(checkpoint_folder, self.args.output_dir)
+            super()._push_from_checkpoint(checkpoint_folder)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._adapted.registry.gather()

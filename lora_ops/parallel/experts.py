@@ -65,6 +65,10 @@ def _adapters_on_meta(adapters: Adapters) -> Adapters:
 
 def _check_layer(tensors: dict[str, Any], adapters: list[Adapters | None], activation: str) -> None:
     """By a call with no tokens."""
+    for name in ("w13", "w2", "bias13", "bias2"):
+        own, is_scaled = tensors[name], tensors.get(f"{name}_scale") is not None
+        if own is not None and own.dtype != torch.float8_e4m3fn and not is_scaled:
+            checks.activations(name, own)
     layer = {name: _on_meta(own, is_cast=not name.endswith("scale")) for name, own in tensors.items()}
     layer["adapters13"], layer["adapters2"] = (own and _adapters_on_meta(own) for own in adapters)
     w2 = layer["w2"]

@@ -99,6 +99,7 @@ def case_bad_expert_layers():
         (ValueError, "num_experts must be at least", layer_of(experts=1)[1]),
         (ValueError, "w13 must be [E, I, H]", good | {"activation": "relu2"}),
         (ValueError, "adapters2 must have 1 slice", good | tensor | {"adapters2": good["adapters13"]}),
+        (TypeError, "w2 must be float16, bfloat16 or float32", good | {"w2": good["w2"].double()}),
         (TypeError, "adapters2 must be a lora_ops.Adapters or None", good | {"adapters2": []}),
     ]:
         with refused(error, words):

@@ -116,7 +116,7 @@ def test_peers_that_cannot_be_imported_are_reported(bench, monkeypatch, capsys, 
     [
         ("--rows 0", "from 1 to 65536, got '0'"),
         ("--rows 1,2", "got '1,2'"),
-        ("--suite moe", "invalid choice"),
+        ("--suite sparse", "invalid choice"),
         ("--mode graph", "needs a GPU"),
         ("--output file", "folder file: it is a file"),
         ("--output file/below", "cannot write to the folder"),

@@ -88,4 +88,5 @@ def test_the_manual_gives_the_counted_bytes(monkeypatch):
 
 
 def test_the_manual_lists_the_public_calls():
-    assert sorted(["Shard", *re.findall(r"^\| `(\w+)\(", MANUAL, re.MULTILINE)]) == parallel.__all__
+    calls = re.findall(r"^\| `(\w+)\(", MANUAL, re.MULTILINE)
+    assert sorted(["MoeShard", "Shard", *calls]) == parallel.__all__

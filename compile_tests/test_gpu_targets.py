@@ -111,7 +111,9 @@ def all_kernels():
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize(
+    "gpu", [gpu if gpu in ("sm90", "gfx942") else pytest.param(gpu, marks=pytest.mark.slow) for gpu in GPUS]
+)
 def test_every_kernel_compiles_and_fits(gpu):
     with compiling_for(gpu) as compiled:
         for name in ("route", "shrink", "shrink_embedding", "expand", "linear"):

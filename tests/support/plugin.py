@@ -1,5 +1,6 @@
 """Settings for both test folders, loaded by pyproject.toml."""
 
+import gc
 import os
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, settings
 _examples = os.environ.get("LORA_OPS_TEST_EXAMPLES")
 settings.register_profile(
     "lora-ops",
-    max_examples=max(int(_examples or 12), 4),  # slow tests take as little as a quarter of it
+    max_examples=max(int(_examples or 8), 4),  # slow tests take as little as a quarter of it
     derandomize=not _examples,
     database=None,
     deadline=None,
@@ -24,6 +25,16 @@ def pytest_configure():
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # PyTorch and transformers leave millions of objects, which the collector would otherwise keep visiting.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,9 @@ import inspect
 import os
 import subprocess
 import sys
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +17,9 @@ from vllm.compilation.decorators import support_torch_compile
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.lora.layers import LoRAMapping
 from vllm.lora.ops import triton_ops
+from vllm.lora.punica_wrapper import punica_base
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.platforms import current_platform
 
@@ -190,6 +194,28 @@ def test_the_fields_that_vllms_experts_read():
     meta = _serving_two_tokens().token_mapping_meta
     assert meta.token_lora_mapping[:3].tolist() == [0, 0, -1]
     assert not meta.no_lora_flag_cpu.item()
+
+
+@pytest.mark.parametrize(("version", "loops"), [("0.35.0", False), ("0.36.0", True)])
+def test_the_indices_are_vllms_without_its_loop_over_the_tokens(version, loops, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", version)
+    own, theirs = (
+        kind(16, 8, "cpu", lora_config=layers.lora_config())
+        for kind in (LoraOpsPunicaWrapper, PunicaWrapperGPU)
+    )
+    names = "_token_lora_indices", "_sampler_indices", "_sampler_indices_padded", "_embeddings_indices"
+    # The first fills the buffers, so that what the others leave in them is compared too.
+    for batch in ([(3, 1), (7, 1)] * 8, *layers.BATCHES, [(-1, 2), (5, 1)], []):
+        ids, lengths = np.array(batch, np.int32).reshape(-1, 2).T
+        arguments = LoRAMapping(ids.repeat(lengths), ids), layers.IDS, len(layers.IDS) + 1, layers.VOCABULARY
+        theirs._update_base_metadata(*arguments)
+        with mock.patch.object(punica_base, "convert_mapping", wraps=punica_base.convert_mapping) as loop:
+            own.update_metadata(*arguments)
+        assert (loop.called, own.indices_len) == (loops, theirs.indices_len)
+        for name in names:
+            assert torch.equal(getattr(own, name), getattr(theirs, name)), name
+    with pytest.raises(KeyError, match="9"):
+        layers.select(own, [(7, 1), (9, 1)])
 
 
 def _serving_two_tokens():

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm import envs
 from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.platforms import current_platform
+from vllm.utils import torch_utils
 
 import lora_ops
 from fake_impls import checks
@@ -68,6 +70,13 @@ def _shrink(hidden: Tensor, x: Tensor, a: Sequence[Tensor], meta: WrapperMeta, s
         serving.shrink(hidden[..., part], x, [matrix[..., part, :] for matrix in a], meta, scale)
 
 
+def _slots_of(ids: Sequence[int], lora_index_to_id: list[int | None]) -> np.ndarray:
+    """An id of 0 or less is no adapter. Any other that is in no slot raises KeyError."""
+    slot_of = {own: slot for slot, own in enumerate(lora_index_to_id)}
+    distinct, places = np.unique(np.fromiter(ids, np.int64, len(ids)), return_inverse=True)
+    return np.array([slot_of[own] if own > 0 else -1 for own in distinct.tolist()], np.int64)[places]
+
+
 class LoraOpsPunicaWrapper(PunicaWrapperBase):
     """The names of parameters are vLLM's. Every method writes into y."""
 
@@ -85,9 +94,10 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
         if envs.VLLM_BATCH_INVARIANT:
             lora_ops.set_batch_invariant(True)
         super().__init__(max_num_batched_tokens, max_batches, device)
+        self._is_tested = is_tested()
         # Another version might replay, with adapters, a CUDA graph that it captured without any.
         # And a row's bits would show which GEMM ran, and so whether any of its neighbours has an adapter.
-        self._may_skip = is_tested() and not invariance.is_on
+        self._may_skip = self._is_tested and not invariance.is_on
         # vLLM's experts reach into the first by its name.
         self.token_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)
         self.prompt_mapping_meta = WrapperMeta(lora_config.max_loras, max_num_batched_tokens, device)
@@ -97,12 +107,30 @@ class LoraOpsPunicaWrapper(PunicaWrapperBase):
     ) -> None:
         """The base class would also describe a prefill's sequences, which reads the device."""
         self.is_prefill = mapping.is_prefill
-        self._update_base_metadata(mapping, lora_index_to_id, max_loras, vocab_size)
+        fill = self._fill_indices if self._is_tested else self._update_base_metadata
+        fill(mapping, lora_index_to_id, max_loras, vocab_size)
         for meta, slots, ids in (
             (self.token_mapping_meta, self.token_lora_indices, mapping.index_mapping),
             (self.prompt_mapping_meta, self.sampler_indices, mapping.prompt_mapping),
         ):
             meta.prepare_tensors(slots, no_lora=self._may_skip and not any(ids))
+
+    def _fill_indices(
+        self, mapping: Any, lora_index_to_id: list[int | None], max_loras: int, vocab_size: int
+    ) -> None:
+        """As `_update_base_metadata`, whose Python loop over the tokens delays a prefill by milliseconds."""
+        tokens = _slots_of(mapping.index_mapping, lora_index_to_id)
+        sampled = _slots_of(mapping.prompt_mapping, lora_index_to_id)
+        # In the order of `indices_len`.
+        buffers = (
+            (self._token_lora_indices, tokens),
+            (self._sampler_indices, sampled),
+            (self._sampler_indices_padded, sampled % max_loras * len(sampled) + np.arange(len(sampled))),
+            (self._embeddings_indices, tokens.clip(0) * vocab_size),
+        )
+        for buffer, values in buffers:
+            torch_utils.async_tensor_h2d(values, out=buffer[: len(values)])
+        self.indices_len[:] = [len(values) for _, values in buffers]
 
     def add_shrink(
         self,

@@ -28,6 +28,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
 from lora_ops import torch_backend
+from lora_ops.integrations.vllm import serving
 from lora_ops.integrations.vllm.layers import candidate, takeover
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
 from lora_ops.ops import invariance
@@ -305,6 +306,18 @@ def test_the_warm_up_follows_vllms_setting(kind, op, warms_up, sizes, monkeypatc
     assert {event.input_shapes[0][0] for event in profile.events() if event.name == f"lora::{op}"} - {
         0
     } == sizes
+
+
+@pytest.mark.parametrize("kind", ["row", "column"])
+@pytest.mark.parametrize("worker", [0, 1])
+def test_the_check_and_the_warm_up_have_a_bias_only_if_the_served_calls_do(kind, worker):
+    """The kernels are compiled for one or the other."""
+    config = layers.lora_config()
+    build = layers.linear_builder(getattr(linear, f"{kind.title()}ParallelLinear"), [48], [48])
+    with mock.patch.object(serving, "linear", wraps=serving.linear) as calls:
+        built, _ = _taken_over(build, config, lambda layer: setattr(layer, "tp_rank", worker))
+        layers.outputs(built, LoraOpsPunicaWrapper, config)
+    assert {call.args[3] is None for call in calls.call_args_list} == {(kind, worker) == ("row", 1)}
 
 
 def test_a_weight_in_another_order_is_noticed():

@@ -92,6 +92,12 @@ def _layout_of(base: Any) -> _Layout:
     return _Layout(False, "weight_scale_inv" if has_inverse_name else "weight_scale")
 
 
+def _bias_of(layer: Any) -> Tensor | None:
+    """What `forward` hands to `apply`. Of workers whose outputs are summed, only the first adds the bias."""
+    is_added_elsewhere = isinstance(layer, layers.RowParallelLinearWithLoRA) and layer.tp_rank > 0
+    return None if layer.skip_bias_add or is_added_elsewhere else layer.bias
+
+
 class _Linear(WithRanks):
     base_layer: Any
     base_layout: _Layout
@@ -138,7 +144,7 @@ class LinearCandidate(Candidate):
         super().__init__(layer)
         self.original, self.layout = type(layer), _layout_of(layer.base_layer)
         weight, scale = self.layout.weight_and_scale(layer.base_layer)
-        self.is_fp8, self.bias = scale is not None, None if layer.skip_bias_add else layer.bias
+        self.is_fp8, self.bias = scale is not None, _bias_of(layer)
         with refusal_as_reason():
             a, b = weights_of("a", layer.lora_a_stacked), weights_of("b", layer.lora_b_stacked)
             self.adapters, x = lora_ops.Adapters(a, b), a[0].new_empty((0, a[0].shape[-1]))

@@ -59,6 +59,8 @@ def _results(name, operands, known):
         words = [_high_word(own, known) for own in sources]
         return {target: None, _after(target, 1): None if None in words else sum(words) & WORD}
     values = [_value(own, known) for own in sources]
+    if name == "SWAP":
+        return {target: values[0], sources[0]: known.get(target)}
     if name in MOVES + SUMS and None not in values:
         return {target: sum(values) & WORD}
     if name == "IMAD.X" and None not in values:
@@ -67,6 +69,15 @@ def _results(name, operands, known):
         return dict.fromkeys([target, _after(target, 1)], values[0])
     width = 4 if ".128" in name else 2 if ".64" in name or "WIDE" in name else 1
     return {_after(target, i): None for i in range(width)}
+
+
+def _join_swap(code):
+    """ptxas may swap two registers by three exclusive ors. If they end the code, they become one step."""
+    pair = code[-1][2][1:3]
+    if len(pair) == 2:
+        swap = [(None, "ULOP3.LUT", [own, *pair, "URZ", "0x3c", "!UPT"]) for own in (*pair, pair[0])]
+        if code[-3:] == swap:
+            code[-3:] = [(None, "SWAP", pair), (None, "NOP", []), (None, "NOP", [])]
 
 
 def stray_descriptors(listing):
@@ -80,6 +91,7 @@ def stray_descriptors(listing):
             labels[label[0]] = len(code)
         elif found := INSTRUCTION.search(line):
             code.append((found[1], found[2], [own.strip() for own in found[3].split(",")]))
+            _join_swap(code)
     joins, entries, pending, strays = set(labels.values()), {}, [(0, {})], set()
     while pending:
         start, known = pending.pop()

@@ -44,6 +44,16 @@ def test_the_check_sees_a_descriptor_that_a_branch_leaves_unset():
     assert not stray_descriptors("\n".join(lines[:1] + lines[2:]))
 
 
+@pytest.mark.parametrize(("register", "is_stray"), [("UR6", False), ("UR7", True)])
+def test_the_check_follows_a_swap(register, is_stray):
+    lines = [
+        f"UMOV {register}, 0x40000040",
+        *(f"ULOP3.LUT {own}, UR7, UR6, URZ, 0x3c, !UPT" for own in ("UR7", "UR6", "UR7")),
+        "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0",
+    ]
+    assert bool(stray_descriptors("\n".join(f"/*0*/ {line} ;" for line in lines))) == is_stray
+
+
 @pytest.mark.parametrize(
     ("strategy", "inputs", "rank", "warps", "stages"),
     [

@@ -134,6 +134,21 @@ def test_a_layer_keeps_a_forward_of_its_own(name, mode):
         torch.testing.assert_close(layers[name](x), expected)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_forward_may_write_its_input(mode):
+    class Rectified(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.relu_())
+
+    model, x = nn.Sequential(Rectified(4, 4)), torch.randn(3, 4)
+    expected = model(x.clone()) + x.relu()
+    pool = lora_ops.attach(model, 1, 8)
+    identity = {f"base_model.model.0.lora_{matrix}.weight": torch.eye(4) for matrix in "AB"}
+    pool.load("a", identity, config={"r": 4, "lora_alpha": 4})
+    with mode(), pool.use("a"):
+        torch.testing.assert_close(model(x), expected)
+
+
 def test_the_memory_is_reported(caplog):
     with caplog.at_level("INFO", "lora_ops"):
         pool = lora_ops.attach(nn.Sequential(nn.Linear(1024, 3072)), num_slots=4, max_rank=16)

@@ -131,6 +131,8 @@ class OwnForward(MatrixLayer):
 
     def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype) -> None:
         super().__init__(path, module, LoraSlots(module.out_features, module.in_features, max_rank, dtype))
+        # `with_lora` may read x while the forward runs, and an unknown forward may write it.
+        self._keeps_input = type(module).__module__.startswith("bitsandbytes.")
 
     def columns(self, start: int, stop: int) -> Tensor:
         """Only the forward knows the weight: it is given unit vectors, and then zeros for the bias."""
@@ -154,7 +156,11 @@ class OwnForward(MatrixLayer):
             results.append(y := base())
             return y if fits(y) else x.new_zeros(shape)
 
-        if has_lora and (x.shape[-1], x.dtype) == (self.lora.in_features, self.lora.dtype):
+        if (
+            has_lora
+            and self._keeps_input
+            and (x.shape[-1], x.dtype) == (self.lora.in_features, self.lora.dtype)
+        ):
             total = with_lora(checked, x, self.adapters(self.lora), self.routing(rows), self.dropout())
             y = results[0]
             if fits(y):

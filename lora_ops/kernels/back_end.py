@@ -88,7 +88,8 @@ def _compile_neighbours(query: Query, plan: Plan, operands: Operands) -> None:
         return
     optional = operands.bias, batch.scaling, batch.ranks, batch.capacity, batch.dropout
     constants = operands.x.dtype, operands.b[0].stride(), batch.is_weighted, batch.blend
-    key = query, lookup.plan, *constants, *(own is None for own in optional)
+    x_scales = operands.quantized and operands.quantized[1].dim()
+    key = query, lookup.plan, x_scales, *constants, *(own is None for own in optional)
     if key not in _warmed_up:
         _warmed_up.add(key)
         for other in {_accepted(own, operands)[1] for own in lookup.neighbours(query)} - {plan}:

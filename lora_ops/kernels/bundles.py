@@ -53,9 +53,10 @@ class Scales(NamedTuple):
     weight: Any
     weight_strides: tl.constexpr  # both 0 for one scale
     has_blocks: tl.constexpr
+    x_stride: tl.constexpr  # 0 where all rows share one scale, which blocks never do
 
 
-NO_SCALES = Scales(None, None, constant((0, 0)), constant(False))
+NO_SCALES = Scales(None, None, constant((0, 0)), constant(False), constant(0))
 
 
 class Routing(NamedTuple):

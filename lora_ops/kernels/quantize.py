@@ -55,8 +55,9 @@ def base_input(operands: Operands, pdl: bool = False) -> tuple[Tensor, Scales]:
         return x, bundles.NO_SCALES
     has_blocks = operands.quantization() == "fp8_block"
     strides = (0, 0) if weight_scale.numel() == 1 else weight_scale.stride()
-    codes, scales = quantized(x, has_blocks, pdl)
-    return codes, Scales(scales, weight_scale, constant(strides), constant(has_blocks))
+    codes, scales = operands.quantized or quantized(x, has_blocks, pdl)
+    x_stride = 0 if scales.dim() == 1 else 1
+    return codes, Scales(scales, weight_scale, *map(constant, (strides, has_blocks, x_stride)))
 
 
 def quantized(x: Tensor, has_blocks: bool, pdl: bool, starts_early: bool = False) -> tuple[Tensor, Tensor]:

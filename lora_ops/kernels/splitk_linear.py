@@ -93,7 +93,7 @@ def _base_tile(
     if scales.x is not None and not scales.has_blocks:
         total *= tl.load(scales.weight + column * scales.weight_strides[0], mask=is_column, other=0.0)
         # Spelled out, to round as the persistent GEMM does.
-        total = tl.fma(total, tl.load(scales.x + row, mask=row < rows, other=0.0), 0.0)
+        total = tl.fma(total, tl.load(scales.x + row * scales.x_stride, mask=row < rows, other=0.0), 0.0)
     if gemm.bias is not None:
         total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
     pointers = gemm.partials + (partial * rows + row).to(tl.int64) * gemm.out_features + column
@@ -224,12 +224,13 @@ class SplitKLinear(Strategy):
         row_blocks = cdiv(1 << (rows - 1).bit_length(), config.block_size_m)
         programs = row_blocks * config.split * cdiv(out_features, config.block_size_n)
         sizes = map(constant, (out_features, row_blocks, config.split, programs))
+        starts_early = pdl and codes is not x and operands.quantized is None
         launch(
             splitk_linear_kernel, programs + shrink_programs,
             Gemm(y if partials is None else partials, bias, *sizes), scales,
             _in_halves(codes, row_blocks, config),
             TensorDescriptor.from_tensor(weight, [config.block_size_n, config.block_size_k]),
-            *arguments, pdl, **options_of(config._replace(registers=0), starts_early=pdl and codes is not x),
+            *arguments, pdl, **options_of(config._replace(registers=0), starts_early),
         )  # fmt: skip
         launch_expand(y, hidden, b, batch, plan.expand, partials is None, pdl, partials)
         return hidden

@@ -137,7 +137,7 @@ def fused_moe_lora(
     _write(back_end, y, offset, operands, scalars)
 
 
-def _linear_operands(
+def linear_operands(
     x: Tensor,
     weight: Tensor,
     a: list[Tensor],
@@ -147,8 +147,8 @@ def _linear_operands(
     scaling: Tensor | None,
     ranks: Tensor | None,
     weight_scale: Tensor | None,
-    dropout: Tensor | None,
-    seed: Tensor | None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Operands]:
     y = x.new_empty((*x.shape[:-1], weight.shape[0]))
     batch = batch_of(routing, rows_of(x), a, scaling, ranks).with_dropout(dropout, seed)
@@ -173,9 +173,7 @@ def linear(
     seed: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    y, operands = _linear_operands(
-        x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
-    )
+    y, operands = linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed)
     if y.numel():
         back_end.run(operands, scalars)
     return y
@@ -196,9 +194,7 @@ def _linear_with_hidden(
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    y, operands = _linear_operands(
-        x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
-    )
+    y, operands = linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed)
     named, shape = dict(zip(SCALARS, scalars, strict=True)), (len(a), operands.batch.rows, a[0].shape[-2])
     hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
     return y, x.new_zeros(shape) if hidden is None else hidden.to(x.dtype)

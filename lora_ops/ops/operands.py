@@ -103,6 +103,8 @@ class Operands(NamedTuple):
     is_w2: bool = False  # x has a row for each pair
     keeps_hidden: bool = False  # return hidden for the backward pass: unscaled, and zero with no adapter
     weight_scale: Tensor | None = None
+    # x in FP8, if the caller has it: codes in aligned rows, and contiguous scales, [blocks of K, rows] or [1]
+    quantized: tuple[Tensor, Tensor] | None = None
 
     def call(self) -> Call:
         """As far as the choice of kernels depends on it."""

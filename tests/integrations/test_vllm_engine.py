@@ -115,8 +115,7 @@ def test_a_restart_serves_from_the_compile_cache(models, tmp_path):
     for is_restart in (False, True):
         with offline(models["qwen3_moe"], tmp_path, additional_config=dict(compiles=True), **fp8) as engine:
             answers.append([engine.check(batch, True, tolerance=0.25) for batch in (SHORT, BARE)])
-            # Only in FP8 does a batch with no adapter run `linear`.
-            assert engine.ops_of(BARE)["lora::linear"] == 4 * BARE[0].new_tokens
+            assert engine.ops_of(BARE)["lora_vllm::_fp8_linear"] == 4 * BARE[0].new_tokens
             assert ("Directly load AOT" in engine.log.read_text()) == is_restart
     assert answers[0] == answers[1]
 

@@ -27,10 +27,11 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
+import lora_ops
 from lora_ops import torch_backend
-from lora_ops.integrations.vllm import serving
 from lora_ops.integrations.vllm.layers import candidate, takeover
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
+from lora_ops.kernels import quantize
 from lora_ops.ops import invariance
 from tests.integrations import vllm_layers as layers
 from tests.integrations.vllm_stand_ins import fp8_on_the_cpu
@@ -85,6 +86,12 @@ def _compare(build, path, change=lambda layer: None, tolerance=5e-3, **settings)
 
     assert error() < tolerance
     assert error(without) > 0.4
+    if path == "linear":
+        bare = (
+            layers.outputs(*own, config, without)
+            for own in ((built, LoraOpsPunicaWrapper), (twin, PunicaWrapperGPU))
+        )
+        assert torch.equal(*bare)
     if path in ("linear", "moe"):
         with layers.our_kernels():
             assert error() < tolerance
@@ -209,7 +216,20 @@ FP8 = {
 
 @pytest.mark.parametrize("name", FP8)
 def test_fp8_linear_layers(name, fp8):
-    _compare(_fp8_layer(FP8[name]()), "linear", tolerance=0.06)
+    with mock.patch.object(quantize, "quantized", side_effect=AssertionError("vLLM has quantised x")):
+        _compare(_fp8_layer(FP8[name]()), "linear", tolerance=0.06)
+
+
+def test_with_batch_invariance_x_is_quantised_as_in_training(fp8, monkeypatch):
+    monkeypatch.setattr(invariance, "is_on", True)
+    with layers.our_kernels(), torch.no_grad():
+        (layer, _), _ = _taken_over(_fp8_layer(FP8["static"]()), layers.lora_config())
+        layers.select(layer.punica_wrapper, [(7, 3)])
+        x, base = layers.normal(3, 256), layer.base_layer
+        adapters = lora_ops.Adapters(layer.lora_a_views, layer.lora_b_views)
+        routing = lora_ops.route(torch.zeros(3, dtype=torch.int32), len(layers.IDS))
+        expected = lora_ops.linear(x, base.weight.t(), adapters, routing, base.bias, base.weight_scale)
+        assert torch.equal(layer(x)[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -314,10 +334,11 @@ def test_the_check_and_the_warm_up_have_a_bias_only_if_the_served_calls_do(kind,
     """The kernels are compiled for one or the other."""
     config = layers.lora_config()
     build = layers.linear_builder(getattr(linear, f"{kind.title()}ParallelLinear"), [48], [48])
-    with mock.patch.object(serving, "linear", wraps=serving.linear) as calls:
+    with mock.patch.object(torch_backend, "run", wraps=torch_backend.run) as calls:
         built, _ = _taken_over(build, config, lambda layer: setattr(layer, "tp_rank", worker))
         layers.outputs(built, LoraOpsPunicaWrapper, config)
-    assert {call.args[3] is None for call in calls.call_args_list} == {(kind, worker) == ("row", 1)}
+    whole_layers = [operands for (operands, _), _ in calls.call_args_list if operands.weight is not None]
+    assert {operands.bias is None for operands in whole_layers} == {(kind, worker) == ("row", 1)}
 
 
 def test_a_weight_in_another_order_is_noticed():

@@ -11,6 +11,9 @@ from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear import CutlassFp8BlockScaledMMKernel, CutlassFP8ScaledMMLinearKernel
 from vllm.model_executor.layers.fused_moe import utils as expert_utils
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerTensorOnlineLinearMethod
+from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.platforms import PlatformEnum, current_platform
 
 
@@ -118,7 +121,11 @@ def _groups_to_fp8(x, group_size, **_):
 @contextmanager
 def fp8_on_the_cpu(kernel=CutlassFP8ScaledMMLinearKernel, block_kernel=CutlassFp8BlockScaledMMKernel):
     """By default with the kernel classes that vLLM picks on Hopper without DeepGEMM."""
-    supported = classmethod(lambda *_: (True, None))
+    supported, is_cutlass = (
+        classmethod(lambda *_: (True, None)),
+        issubclass(kernel, CutlassFP8ScaledMMLinearKernel),
+    )
+    input_key = quant_utils.kFp8DynamicTokenSym if is_cutlass else quant_utils.kFp8DynamicTensorSym
     with (
         mock.patch.dict(linear._POSSIBLE_FP8_KERNELS, {PlatformEnum.CPU: [kernel]}),
         mock.patch.dict(linear._POSSIBLE_FP8_BLOCK_KERNELS, {PlatformEnum.CPU: [block_kernel]}),
@@ -126,6 +133,8 @@ def fp8_on_the_cpu(kernel=CutlassFP8ScaledMMLinearKernel, block_kernel=CutlassFp
             (kernel, "is_supported", supported),
             (block_kernel, "is_supported", supported),
             (type(current_platform), "supports_fp8", classmethod(lambda _: True)),
+            (fp8, "cutlass_fp8_supported", lambda: is_cutlass),
+            (Fp8PerTensorOnlineLinearMethod, "activation_quant_key", input_key),
             (_custom_ops, "scaled_fp8_quant", _to_fp8),
             (_custom_ops, "cutlass_scaled_mm", _scaled_mm),
             (expert_utils, "per_token_group_quant_fp8", _groups_to_fp8),

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import lora_ops
@@ -135,41 +134,7 @@ def _add_lora(
     forward.fused_moe_lora(back_ends.serving(x), y, x, a, b, routing, None, scaling, add_inputs=add_inputs)
 
 
-def _linear(
-    x: Tensor,
-    weight: Tensor,
-    a: list[Tensor],
-    b: list[Tensor],
-    routing: Tensor,
-    bias: Tensor | None,
-    ranks: Tensor,
-    weight_scale: Tensor | None,
-    no_lora: Tensor,
-) -> Tensor:
-    """`lora::linear`, or the GEMM that vLLM would run.
-
-    vLLM's FP8 GEMM is not called: outside its compiled graph, it would take several launches to quantise x.
-    """
-    if weight_scale is None and no_lora.item():
-        return F.linear(x, weight, bias)
-    return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, None, ranks, weight_scale)
-
-
-def _fake_linear(
-    x: Tensor,
-    weight: Tensor,
-    a: list[Tensor],
-    b: list[Tensor],
-    routing: Tensor,
-    bias: Tensor | None,
-    ranks: Tensor,
-    weight_scale: Tensor | None,
-    no_lora: Tensor,
-) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-def _register(
+def register(
     op: Callable[..., Any], call: Callable[..., Any], fake: Callable[..., Any], *mutated: str
 ) -> None:
     """vLLM traces once and drops the guards, so a check means something only when the op runs."""
@@ -185,9 +150,8 @@ def _register_in_place(op: Callable[..., None]) -> None:
         op(y, *arguments)
         torch.autograd.graph.increment_version(y)
 
-    _register(op, call, lambda *_: None, "y")
+    register(op, call, lambda *_: None, "y")
 
 
 for _op in (_route, _shrink, _expand, _add_lora):
     _register_in_place(_op)
-_register(_linear, _linear, _fake_linear)

@@ -72,19 +72,3 @@ def shrink_and_expand(
     checks.no_gradient(y=y, x=x, a=a, b=b)
     slots, routing, *_, no_lora, _ = meta.meta_args(checks.rows_of(x), False)
     torch.ops.lora_vllm._add_lora.default(y, x, a, b, slots, routing, scale, add_inputs, no_lora)
-
-
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
-    a: Sequence[Tensor],
-    b: Sequence[Tensor],
-    ranks: Tensor,
-    meta: WrapperMeta,
-) -> Tensor:
-    """The whole layer. `a` and `b` are [L, R, K] and [L, N_s, R]."""
-    return torch.ops.lora_vllm._linear.default(
-        x, weight, a, b, meta.routing, bias, ranks, weight_scale, meta.no_lora_flag_cpu
-    )

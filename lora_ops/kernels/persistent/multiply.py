@@ -164,7 +164,7 @@ def _multiply_tile(
     if bias is not None:
         biases = gl.load(bias + column, mask=is_column, other=0.0).to(gl.float32)
     if scales.x is not None and not scales.has_blocks:
-        x_scales = gl.load(scales.x + row, mask=row < schedule.rows, other=0.0)
+        x_scales = gl.load(scales.x + row * scales.x_stride, mask=row < schedule.rows, other=0.0)
         weight_scales = gl.load(scales.weight + column * scales.weight_strides[0], mask=is_column, other=0.0)
 
     total = gl.zeros((ROWS, WIDTH), gl.float32, BASE)

@@ -1,16 +1,16 @@
 """vLLM's linear LoRA layers on `linear`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.lora import layers
 
 import lora_ops
-from fake_impls.checks import SCALE_BLOCK
-from lora_ops.integrations.vllm import serving
+from lora_ops.integrations.vllm import linear_ops
 from lora_ops.integrations.vllm.calls import weights_of
+from lora_ops.integrations.vllm.layers import fp8
 from lora_ops.integrations.vllm.layers.candidate import (
     Candidate,
     Unsupported,
@@ -18,7 +18,6 @@ from lora_ops.integrations.vllm.layers.candidate import (
     class_name,
     gain,
     refusal_as_reason,
-    require_fast_fp8,
 )
 
 _BASE_LAYERS = (
@@ -31,65 +30,20 @@ _BASE_LAYERS = (
 )
 # Each is `F.linear`, which is what a batch with no adapter gets here.
 _PLAIN_GEMMS = ("cuda_unquantized_gemm", "cpu_unquantized_gemm")
-# Each only hands x to its `fp8_linear`.
-_FP8_METHODS = (
-    "Fp8LinearMethod",
-    "Fp8PerTensorOnlineLinearMethod",
-    "Fp8PerBlockOnlineLinearMethod",
-    "Fp8PtpcOnlineLinearMethod",
-    "CompressedTensorsW8A8Fp8",
-)
-# These keep the weight as [K, N], with a scale for the tensor or for each output.
-_FP8_KERNELS = (
-    "CutlassFP8ScaledMMLinearKernel",
-    "PerTensorTorchFP8ScaledMMLinearKernel",
-    "ChannelWiseTorchFP8ScaledMMLinearKernel",
-)
-# These keep it as [N, K].
-_FP8_BLOCK_KERNELS = (
-    "CutlassFp8BlockScaledMMKernel",
-    "DeepGemmFp8BlockScaledMMKernel",
-    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
-    "TritonFp8BlockScaledMMKernel",
-)
 
 
-class _Layout(NamedTuple):
-    """Where a base layer keeps its tensors. A reload may replace them, so each call looks them up."""
-
-    is_transposed: bool = False
-    scale_name: str | None = None
-
-    def weight_and_scale(self, base: Any) -> tuple[Tensor, Tensor | None]:
-        weight = base.weight.t() if self.is_transposed else base.weight
-        return weight, None if self.scale_name is None else getattr(base, self.scale_name)
-
-
-def _layout_of(base: Any) -> _Layout:
+def _fp8_layout_of(base: Any) -> fp8.Layout | None:
+    """None for a 16-bit weight."""
     if class_name(base) not in _BASE_LAYERS:
         raise Unsupported(f"base layer {class_name(base)}")
     if getattr(base, "out_dtype", None) not in (None, base.params_dtype):
         raise Unsupported(f"output in {base.out_dtype}")
-    method = base.quant_method
-    if class_name(method) == "UnquantizedLinearMethod":
-        gemm = getattr(method._gemm_impl, "__name__", None)
-        if gemm not in _PLAIN_GEMMS or getattr(base, "use_skinny_gemm", False):
-            raise Unsupported("vLLM has a GEMM of its own for it")
-        return _Layout()
-    if class_name(method) == "CompressedTensorsLinearMethod":
-        method = base.scheme
-    if class_name(method) not in _FP8_METHODS:
-        raise Unsupported(f"quantised by {class_name(method)}")
-    kernel = method.fp8_linear
-    if class_name(kernel) not in _FP8_KERNELS + _FP8_BLOCK_KERNELS:
-        raise Unsupported(f"FP8 in the layout of {class_name(kernel)}")
-    require_fast_fp8(base.weight.device)
-    if class_name(kernel) in _FP8_KERNELS:
-        return _Layout(True, "weight_scale")
-    if (block := tuple(kernel.weight_group_shape)) != (SCALE_BLOCK, SCALE_BLOCK):
-        raise Unsupported(f"FP8 in blocks of {block}")
-    has_inverse_name = getattr(base, "weight_scale_inv", None) is not None
-    return _Layout(False, "weight_scale_inv" if has_inverse_name else "weight_scale")
+    if class_name(base.quant_method) != "UnquantizedLinearMethod":
+        return fp8.layout_of(base)
+    gemm = getattr(base.quant_method._gemm_impl, "__name__", None)
+    if gemm not in _PLAIN_GEMMS or getattr(base, "use_skinny_gemm", False):
+        raise Unsupported("vLLM has a GEMM of its own for it")
+    return None
 
 
 def _bias_of(layer: Any) -> Tensor | None:
@@ -100,15 +54,25 @@ def _bias_of(layer: Any) -> Tensor | None:
 
 class _Linear(WithRanks):
     base_layer: Any
-    base_layout: _Layout
+    fp8_layout: fp8.Layout | None
+    lora_handle: Tensor
     lora_a_views: list[Tensor]
     lora_b_views: list[Tensor]
     punica_wrapper: Any
 
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight, scale = self.base_layout.weight_and_scale(self.base_layer)
-        a, b, meta = self.lora_a_views, self.lora_b_views, self.punica_wrapper.token_mapping_meta
-        return serving.linear(x, weight, scale, bias, a, b, self.lora_ranks, meta)
+        base, layout, meta = self.base_layer, self.fp8_layout, self.punica_wrapper.token_mapping_meta
+        lora = self.lora_a_views, self.lora_b_views, self.lora_ranks, meta.routing, meta.no_lora_flag_cpu
+        if layout is None:
+            return torch.ops.lora_vllm._linear.default(x, base.weight, bias, *lora)
+        rows, (weight, scale) = x.flatten(0, -2), layout.weight_and_scale(base)
+        y = torch.ops.lora_vllm._fp8_linear.default(
+            rows, weight, bias, *lora, scale, *layout.quantized(base, rows), self.lora_handle
+        )
+        return y.view(*x.shape[:-1], weight.shape[0])
+
+    def base_output(self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None) -> Tensor:
+        return fp8.base_output(self.base_layer, x, bias, quantized)
 
 
 class _Column(_Linear, layers.ColumnParallelLinearWithLoRA): ...
@@ -142,8 +106,9 @@ class LinearCandidate(Candidate):
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        self.original, self.layout = type(layer), _layout_of(layer.base_layer)
-        weight, scale = self.layout.weight_and_scale(layer.base_layer)
+        base = layer.base_layer
+        self.original, self.layout = type(layer), _fp8_layout_of(base)
+        weight, scale = (base.weight, None) if self.layout is None else self.layout.weight_and_scale(base)
         self.is_fp8, self.bias = scale is not None, _bias_of(layer)
         with refusal_as_reason():
             a, b = weights_of("a", layer.lora_a_stacked), weights_of("b", layer.lora_b_stacked)
@@ -153,7 +118,8 @@ class LinearCandidate(Candidate):
         self.gain = gain(weight, scale)
 
     def take_over(self) -> None:
-        self.layer.base_layout, self.layer.lora_ranks = self.layout, self.ranks
+        self.layer.fp8_layout, self.layer.lora_ranks = self.layout, self.ranks
+        self.layer.lora_handle = linear_ops.handle_of(self.layer)
         self.layer.lora_a_views, self.layer.lora_b_views = self.adapters.a, self.adapters.b
         self.layer.__class__ = SUBCLASSES[self.original]
 

@@ -1,0 +1,98 @@
+"""The ops of the linear layers that the plugin takes over: `linear`, or with no adapter vLLM's own GEMM.
+
+They choose when they run, so that one compiled model serves both kinds of batch. `a` and `b` are [L, R, K]
+and [L, N_s, R]. `routing` and `no_lora` are as in ops.py.
+"""
+
+import weakref
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fake_impls import checks, dense
+from lora_ops import torch_backend
+from lora_ops.integrations.vllm.ops import register
+from lora_ops.ops import back_ends, forward, fp8
+from lora_ops.tuning.arithmetic import cdiv
+
+
+class Fp8Layer(Protocol):
+    def base_output(self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None) -> Tensor:
+        """Without the adapters."""
+
+
+_layers: weakref.WeakValueDictionary[int, Fp8Layer] = weakref.WeakValueDictionary()
+
+
+def handle_of(layer: Fp8Layer) -> Tensor:
+    """How an op finds the layer. A name would be a constant, and so each block would be compiled anew."""
+    _layers[id(layer)] = layer
+    return torch.tensor([id(layer)], device="cpu")
+
+
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    ranks: Tensor,
+    routing: Tensor,
+    no_lora: Tensor,
+) -> Tensor:
+    if no_lora.item():
+        return F.linear(x, weight, bias)
+    return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, None, ranks)
+
+
+def _fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    ranks: Tensor,
+    routing: Tensor,
+    no_lora: Tensor,
+    weight_scale: Tensor,
+    codes: Tensor | None,
+    scales: Tensor | None,
+    handle: Tensor,
+) -> Tensor:
+    """x is a matrix. `codes` and `scales`, [T, blocks of K] or [1], are x in FP8 if vLLM has quantised it."""
+    quantized = None if codes is None or scales is None else (codes, scales)
+    if no_lora.item():
+        return _layers[int(handle)].base_output(x, bias, quantized)
+    arguments = x, weight, a, b, routing, bias, None, ranks, weight_scale
+    if quantized is None:
+        return torch.ops.lora.linear.default(*arguments)
+    replayed = back_ends.on_gpu().replayed if x.is_cuda else torch_backend.replayed
+    return replayed(_run_quantized, (*quantized, *arguments), _check_quantized)
+
+
+def _check_quantized(codes: Tensor, scales: Tensor, x: Tensor, weight: Tensor, *others: Any) -> None:
+    dense.linear(x, weight, *others)
+    (rows, in_features), has_blocks = x.shape, fp8.has_blocks(weight, others[-1])
+    checks.shaped("x's codes", codes, "[T, K]", (rows, in_features), weight.dtype, x.device)
+    shape = (rows, cdiv(in_features, checks.SCALE_BLOCK) if has_blocks else 1)
+    is_shared = scales.dim() == 1 and not has_blocks
+    checks.shaped(
+        "x's scales", scales, "[T, blocks of K]", (1,) if is_shared else shape, torch.float32, x.device
+    )
+
+
+def _run_quantized(codes: Tensor, scales: Tensor, x: Tensor, *others: Any) -> Tensor:
+    y, operands = forward.linear_operands(x, *others)
+    if y.numel():
+        back_ends.serving(x).run(operands._replace(quantized=(codes, scales.t().contiguous())), {})
+    return y
+
+
+def _fake(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+for _op in (_linear, _fp8_linear):
+    register(_op, _op, _fake)

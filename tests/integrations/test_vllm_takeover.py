@@ -397,6 +397,24 @@ def test_the_compile_cache_tells_the_paths_apart():
     assert factors[0] != factors[1]
 
 
+def test_the_compile_cache_tells_apart_who_quantises_x(fp8, monkeypatch):
+    def factors():
+        assert _taken_over(_fp8_layer(FP8["block"]()), layers.lora_config())[1] == "linear"
+        return envs.compile_factors()
+
+    by_vllm = factors()
+    with fp8_on_the_cpu(block_kernel=kernels.TritonFp8BlockScaledMMKernel):
+        assert factors() != by_vllm
+    monkeypatch.setattr(invariance, "is_on", True)
+    with layers.our_kernels():
+        assert factors() != by_vllm
+
+
+def test_a_wrong_result_with_no_adapter_is_noticed(fp8, monkeypatch):
+    monkeypatch.setattr("lora_ops.integrations.vllm.layers.fp8.base_output", lambda _, x, *__: x.clone())
+    assert _taken_over(_fp8_layer(Fp8Config()), layers.lora_config())[1] == DIFFERED
+
+
 def test_token_ids_with_a_batch_dimension():
     config = layers.lora_config()
     built, _ = _taken_over(layers.KINDS["embedding"], config)

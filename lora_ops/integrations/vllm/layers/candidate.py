@@ -20,7 +20,7 @@ class Candidate(ABC):
     """One of vLLM's layers. The constructor raises `Unsupported` unless it knows the classes and layouts."""
 
     op: ClassVar[str]
-    is_fp8: bool
+    chooses_fp8_scales: bool  # for x, in place of vLLM
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer

@@ -8,8 +8,9 @@ import torch
 
 from lora_ops.integrations.vllm.layers.candidate import Candidate
 
-# Few rows and many rows go to different kernels.
-_ROWS = (24, 1024)
+# The rows, and whether none has an adapter. Few rows and many go to different kernels. With no adapter vLLM's
+# code runs inside our op, where its FP8 quantiser is compiled for one row and for several.
+_BATCHES = ((24, False), (1024, False), (1, True), (24, True))
 _MOST_SLOTS = 8
 # In the worst row, as a share of the typical row. A row that lost its adapter is off by over half.
 _TOLERANCE = 0.05
@@ -30,8 +31,9 @@ def take_over_if_it_agrees(candidate: Candidate) -> bool:
     candidate.enable_slots(used)
 
     errors = []
-    for rows in sorted({min(rows, meta.max_num_tokens) for rows in _ROWS}):
-        meta.prepare_tensors((torch.arange(rows, device=device) + 1) % (used + 1) - 1)
+    for rows, no_lora in sorted({(min(rows, meta.max_num_tokens), no_lora) for rows, no_lora in _BATCHES}):
+        slots = (torch.arange(rows, device=device) + 1) % (1 if no_lora else used + 1) - 1
+        meta.prepare_tensors(slots, no_lora)
         call = candidate.sample_call(rows, generator)
         candidate.give_back()
         expected = call()
@@ -43,7 +45,8 @@ def take_over_if_it_agrees(candidate: Candidate) -> bool:
     for adapters, _ in projections:
         for matrix in (*adapters.a, *adapters.b):
             matrix[:used].zero_()
-    agrees = all(error < (_FP8_TOLERANCE if candidate.is_fp8 else _TOLERANCE) for error in errors)
+    tolerance = _FP8_TOLERANCE if candidate.chooses_fp8_scales else _TOLERANCE
+    agrees = all(error < tolerance for error in errors)
     if not agrees:
         candidate.give_back()
     return agrees

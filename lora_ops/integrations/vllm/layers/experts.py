@@ -179,7 +179,7 @@ class ExpertsCandidate(Candidate):
                 routed.activation,
                 routed.expert_map,
             )
-        self.is_fp8 = experts.quant_config.use_fp8_w8a8
+        self.chooses_fp8_scales = experts.quant_config.use_fp8_w8a8
         self.gains = [
             gain(weight[0], None if scale is None else scale[0])
             for weight, scale in zip(weights, scales, strict=True)

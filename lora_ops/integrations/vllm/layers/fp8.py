@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         return base.weight.t() if self.is_transposed else base.weight, getattr(base, self.scale_name)
 
     def quantized(self, base: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """x's codes and scales. vLLM's compiler fuses this into the norm or the activation that makes x."""
+        """x's codes and scales. Traced outside our op, this can be fused into the kernel that makes x."""
         if not self.quantizes_x:
             return None, None
         quantizer = _method_of(base).fp8_linear.quant_fp8

@@ -109,7 +109,8 @@ class LinearCandidate(Candidate):
         base = layer.base_layer
         self.original, self.layout = type(layer), _fp8_layout_of(base)
         weight, scale = (base.weight, None) if self.layout is None else self.layout.weight_and_scale(base)
-        self.is_fp8, self.bias = scale is not None, _bias_of(layer)
+        self.chooses_fp8_scales = self.layout is not None and not self.layout.quantizes_x
+        self.bias = _bias_of(layer)
         with refusal_as_reason():
             a, b = weights_of("a", layer.lora_a_stacked), weights_of("b", layer.lora_b_stacked)
             self.adapters, x = lora_ops.Adapters(a, b), a[0].new_empty((0, a[0].shape[-1]))

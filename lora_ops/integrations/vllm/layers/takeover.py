@@ -57,7 +57,8 @@ def take_over(layers: Mapping[str, Any]) -> dict[str, str]:
                 f"With {plugin.VARIABLE}={plugin.ADD_ON}, it leaves the base layers to vLLM."
             ) from error
     # vLLM loads a compiled model without its guards, so the key of that cache must tell these choices apart.
-    envs.environment_variables[f"{plugin.VARIABLE}_LAYERS"] = lambda: list(paths.values())
+    choices = [f"{paths[name]}, {getattr(layer, 'fp8_layout', None)}" for name, layer in layers.items()]
+    envs.environment_variables[f"{plugin.VARIABLE}_LAYERS"] = lambda: choices
     log = _logger.warning if _DISAGREES in paths.values() else _logger.info
     log("%s", _summary(Counter(paths.values())))
     return paths

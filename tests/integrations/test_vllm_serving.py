@@ -101,11 +101,10 @@ def test_one_graph_serves_both_kinds_of_batch_and_with_no_adapter_gives_the_bits
 def test_the_ops_pass_opcheck(fp8):
     layer = Layer("cpu", 6, fp8=fp8)
     layer.prepare(MIXED)
-    # The test of the schema cannot compare FP8 tensors.
-    tests = ["test_faketensor", "test_aot_dispatch_dynamic", *([] if fp8 else ["test_schema"])]
-    assert set(torch.library.opcheck(*layer.op_and_arguments(layer.x), test_utils=tests).values()) == {
-        "SUCCESS"
-    }
+    # On a CPU, the test of the schema cannot compare FP8 tensors.
+    but_schema = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    options = {"test_utils": but_schema} if fp8 else {}
+    assert set(torch.library.opcheck(*layer.op_and_arguments(layer.x), **options).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(("fp8", "other"), [("row", "block"), ("block", "row"), ("block", "static")])

@@ -69,8 +69,9 @@ def test_any_scalars_give_the_right_rows(back_end, height, scales):
     """One expert fills more than half of the tallest tile, and the other less."""
     with running_on(back_end) as device:
         slots, ids = [0, 1, -1, 2] * 10, [0, 0] * 35 + [1, 1] * 5
+        # Among fewer units, one that FP8 rounds badly can take a row past the tolerance.
         given = make_experts(
-            device, slots, 32, 32, 2, topk_ids=ids, scales=scales, rank=24, ranks=[24, 3, 17]
+            device, slots, 32, 64, 2, topk_ids=ids, scales=scales, rank=24, ranks=[24, 3, 17]
         )
         sizes = {"block_size_m": height, "block_size_n": 64, "block_size_k": 16, "group_size_m": 2}
         scalars = {f"{stage}_{name}": size for stage in ("shrink", "expand") for name, size in sizes.items()}

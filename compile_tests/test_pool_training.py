@@ -63,6 +63,7 @@ def test_one_graph_trains_every_assignment(family, in_mlp, device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("is_inside_a_function", [False, True])
+@pytest.mark.usefixtures("backward_thread")
 def test_a_checkpoint_around_compiled_code_never_takes_other_adapters(reentrant, is_inside_a_function):
     block = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).requires_grad_(False)
     pool, x = lora_ops.attach(block, 2, 4), torch.randn(2, 3, 8, requires_grad=True)

@@ -9,9 +9,10 @@ from tests.integrations.training import CONFIGS, arguments, assert_as_alone, bas
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:::peft", "ignore::FutureWarning")]
 
 
-def test_three_adapters_end_where_three_peft_runs_end(tmp_path):
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_three_adapters_end_where_three_peft_runs_end(tmp_path, checkpointed):
     base = base_model().cuda()
-    trainer = trainer_of(base, arguments(tmp_path, use_cpu=False))
+    trainer = trainer_of(base, arguments(tmp_path, use_cpu=False, gradient_checkpointing=checkpointed))
     trainer.train()
     assert_as_alone(trainer, base, tmp_path, use_cpu=False)
 

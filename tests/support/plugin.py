@@ -1,7 +1,9 @@
-"""Settings for both test folders, loaded by pyproject.toml."""
+"""Settings and fixtures for both test folders, loaded by pyproject.toml."""
 
 import gc
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -40,3 +42,20 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["caller's thread", "autograd's thread"])
+def backward_thread(request, monkeypatch):
+    """Autograd runs a CPU's backward passes in the caller's thread, and a GPU's in one of its own."""
+    backward = torch.autograd.backward
+    with ThreadPoolExecutor(1) as executor:
+        own = executor.submit(threading.current_thread).result()
+
+        def in_own_thread(*args, **kwargs):
+            if threading.current_thread() is own:
+                return backward(*args, **kwargs)
+            return executor.submit(backward, *args, **kwargs).result()
+
+        if request.param == "autograd's thread":
+            monkeypatch.setattr(torch.autograd, "backward", in_own_thread)
+        yield

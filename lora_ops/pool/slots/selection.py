@@ -225,8 +225,11 @@ class Selection:
         self.switch(choice)
 
     def _end_recomputation(self, entered: Entered) -> None:
-        entered.state.restored = None
-        self._end(entered)
+        """While it still counts as restored, so that autograd's thread records no state of its own."""
+        try:
+            self._end(entered)
+        finally:
+            entered.state.restored = None
 
     def _state_at(self, moment: recomputation.Moment) -> tuple[Choice, Batch]:
         own, others = self._history.at(moment.node)

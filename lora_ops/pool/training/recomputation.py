@@ -1,7 +1,8 @@
 """Gradient checkpointing runs layers again during backward, when another `use` may be open, or none.
 
 Autograd numbers its nodes as it makes them. So the number of the node that asks for a recomputation tells
-when the forward pass was, and a history tells which adapters were in use then.
+when the forward pass was, and a history tells which adapters were in use then. Each thread has its own
+numbers, and a GPU's nodes run in a thread of autograd's, which cannot tell whose numbers they have.
 """
 
 import threading
@@ -47,6 +48,8 @@ class History(Generic[_State]):
 
     def enter(self, state: _State | None) -> None:
         """None for one that cannot be gone back to."""
+        if is_in_backward():  # autograd's thread would seem to have made the nodes that it runs later
+            return
         now, thread = _compat.next_node(), threading.current_thread()
         with self._lock:
             start, earlier = self._current.get(thread, (now, None))
@@ -60,9 +63,12 @@ class History(Generic[_State]):
         with self._lock:
             ended = [(owner(), state) for owner, span, state in self._spans if node in span]
             current = [(owner, state) for owner, (start, state) in self._current.items() if node >= start]
+            makers = {owner() for owner, _, _ in self._spans}
         own = next((state for owner, state in ended + current if owner is thread), None)
-        # Another thread may never have got as far as this number.
-        found = ended if ended or own is not None else current
+        # Another thread may never have got as far as this number, least of all one that only serves.
+        found = ended
+        if own is None:
+            found = ended + [(owner, state) for owner, state in current if owner in makers] or current
         return own, [state for owner, state in found if owner is not thread and state is not None]
 
 

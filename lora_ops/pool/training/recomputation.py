@@ -66,9 +66,8 @@ class History(Generic[_State]):
             makers = {owner() for owner, _, _ in self._spans}
         own = next((state for owner, state in ended + current if owner is thread), None)
         # Another thread may never have got as far as this number, least of all one that only serves.
-        found = ended
-        if own is None:
-            found = ended + [(owner, state) for owner, state in current if owner in makers] or current
+        unended = [(owner, state) for owner, state in current if own is None and owner in makers]
+        found = ended + unended if ended or unended or own is not None else current
         return own, [state for owner, state in found if owner is not thread and state is not None]
 
 

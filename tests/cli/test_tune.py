@@ -115,7 +115,7 @@ def test_calls_use_what_was_tuned(tmp_path, monkeypatch, request):
     cli.main(["tune", "--dense", "64:64", "--rows", "512"])
     lookup.reset()
     request.addfinalizer(lookup.reset)
-    layer = make_layer("cuda", cycle(300, 0, -1, 2), in_features=64, out_features=[64])
+    layer = make_layer("cuda", cycle(300, 0, -1, 2), inputs=64, widths=[64])
     steps = lora_ops.explain(lora_ops.add_lora_, layer.y, layer.x, layer.adapters, layer.routing)
     assert {step["source"] for step in steps} == {"folder"}
     assert_right(layer, "add_lora")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from lora_ops import Adapters, reference
 from lora_ops.integrations.vllm import linear_ops, serving
@@ -21,9 +22,10 @@ class Layer:
     def __init__(self, device, rows, inputs=256, widths=(16, 8), fp8=None, dtype=torch.float16):
         pair = make_pair(device, rows, inputs, widths, rank=16, dtype=dtype)
         self.x, self.bias, self.fp8 = pair.x if fp8 else pair.x[None], pair.y[0], fp8
-        self.meta, self.handle = serving.WrapperMeta(NUM_SLOTS, rows + 40, device), linear_ops.handle_of(self)
-        ranks = torch.tensor([16, 0, 4], dtype=torch.int32, device=device)
+        self.meta = serving.WrapperMeta(NUM_SLOTS, rows + 40, device)
+        self.lora_ranks = ranks = torch.tensor([16, 0, 4], dtype=torch.int32, device=device)
         self.adapters = Adapters([a[:, 0] for a in pair.a], [b[:, 0] for b in pair.b], ranks=ranks)
+        linear_ops.add_layer(self)
         torch.manual_seed(0)
         self.weight, self.scale = (torch.randn(sum(widths), inputs) / inputs**0.5).to(device, dtype), None
         if fp8:
@@ -44,19 +46,17 @@ class Layer:
 
     def op_and_arguments(self, x):
         a, b, _, ranks = self.adapters
-        arguments = x, self.weight, self.bias, a, b, ranks, self.meta.routing, self.meta.no_lora_flag_cpu
+        arguments = x, self.weight, self.bias, a, b, ranks, self.meta.routing
         if not self.fp8:
             return torch.ops.lora_vllm._linear.default, arguments
-        return torch.ops.lora_vllm._fp8_linear.default, (
-            *arguments,
-            self.scale,
-            *self.quantized(x),
-            self.handle,
-        )
+        return torch.ops.lora_vllm._fp8_linear.default, (*arguments, self.scale, *self.quantized(x))
 
     def __call__(self, x):
         op, arguments = self.op_and_arguments(x)
         return op(*arguments)
+
+    def has_no_lora(self):
+        return self.meta.no_lora_flag_cpu.item()
 
     def base_output(self, x, bias, quantized):
         """In place of vLLM's FP8 GEMM."""
@@ -95,6 +95,26 @@ def test_one_graph_serves_both_kinds_of_batch_and_with_no_adapter_gives_the_bits
     layer.prepare(MIXED)
     with torch.compiler.set_stance("fail_on_recompile"):
         layer.assert_right(MIXED, compiled(layer.x))
+
+
+@pytest.mark.parametrize("fp8", [None, "row"])
+def test_ranks_that_belong_to_no_layer_give_the_right_rows(fp8):
+    layer = Layer("cpu", 6, fp8=fp8)
+    layer.adapters = layer.adapters._replace(ranks=layer.lora_ranks.clone())
+    for slots in (MIXED, [-1] * 3):
+        layer.prepare(slots)
+        layer.assert_right(slots, layer(layer.x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [None, "row"])
+@torch.inference_mode()
+def test_inductor_takes_the_result_for_aligned(fp8):
+    torch.compiler.reset()
+    layer = Layer("cuda", 6, fp8=fp8)
+    _, (code,) = run_and_get_code(torch.compile(lambda x: layer(x).sin(), fullgraph=True), layer.x)
+    assert "assert_alignment(buf" in code
+    assert "not aligned" not in code
 
 
 @pytest.mark.parametrize("fp8", [None, "row"])

@@ -1,7 +1,10 @@
 """The ops of the linear layers that the plugin takes over: `linear`, or with no adapter vLLM's own GEMM.
 
 They choose when they run, so that one compiled model serves both kinds of batch. `a` and `b` are [L, R, K]
-and [L, N_s, R]. `routing` and `no_lora` are as in ops.py.
+and [L, N_s, R]. `routing` is as in ops.py.
+
+An op finds its layer by the address of `ranks`. A name would be a constant, so each block would be compiled
+anew. A tensor on the CPU would make Inductor take the op's result for unaligned, and read it in scalars.
 """
 
 import weakref
@@ -18,18 +21,27 @@ from lora_ops.ops import back_ends, forward, fp8
 from lora_ops.tuning.arithmetic import cdiv
 
 
-class Fp8Layer(Protocol):
+class Layer(Protocol):
+    lora_ranks: Tensor
+
+    def has_no_lora(self) -> bool:
+        """No token of this batch has an adapter."""
+
     def base_output(self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Without the adapters."""
+        """Of an FP8 layer, without the adapters."""
 
 
-_layers: weakref.WeakValueDictionary[int, Fp8Layer] = weakref.WeakValueDictionary()
+_layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 
 
-def handle_of(layer: Fp8Layer) -> Tensor:
-    """How an op finds the layer. A name would be a constant, and so each block would be compiled anew."""
-    _layers[id(layer)] = layer
-    return torch.tensor([id(layer)], device="cpu")
+def add_layer(layer: Layer) -> None:
+    _layers[layer.lora_ranks.data_ptr()] = layer
+
+
+def _idle_layer(ranks: Tensor) -> Layer | None:
+    """None for a copy of a layer's `ranks` too. `linear` then serves, which is right for any batch."""
+    layer = _layers.get(ranks.data_ptr())
+    return layer if layer is not None and layer.has_no_lora() else None
 
 
 def _linear(
@@ -40,9 +52,8 @@ def _linear(
     b: list[Tensor],
     ranks: Tensor,
     routing: Tensor,
-    no_lora: Tensor,
 ) -> Tensor:
-    if no_lora.item():
+    if _idle_layer(ranks) is not None:
         return F.linear(x, weight, bias)
     return torch.ops.lora.linear.default(x, weight, a, b, routing, bias, None, ranks)
 
@@ -55,16 +66,14 @@ def _fp8_linear(
     b: list[Tensor],
     ranks: Tensor,
     routing: Tensor,
-    no_lora: Tensor,
     weight_scale: Tensor,
     codes: Tensor | None,
     scales: Tensor | None,
-    handle: Tensor,
 ) -> Tensor:
     """x is a matrix. `codes` and `scales`, [T, blocks of K] or [1], are x in FP8 if vLLM has quantised it."""
     quantized = None if codes is None or scales is None else (codes, scales)
-    if no_lora.item():
-        return _layers[int(handle)].base_output(x, bias, quantized)
+    if (layer := _idle_layer(ranks)) is not None:
+        return layer.base_output(x, bias, quantized)
     arguments = x, weight, a, b, routing, bias, None, ranks, weight_scale
     if quantized is None:
         return torch.ops.lora.linear.default(*arguments)

@@ -55,21 +55,23 @@ def _bias_of(layer: Any) -> Tensor | None:
 class _Linear(WithRanks):
     base_layer: Any
     fp8_layout: fp8.Layout | None
-    lora_handle: Tensor
     lora_a_views: list[Tensor]
     lora_b_views: list[Tensor]
     punica_wrapper: Any
 
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         base, layout, meta = self.base_layer, self.fp8_layout, self.punica_wrapper.token_mapping_meta
-        lora = self.lora_a_views, self.lora_b_views, self.lora_ranks, meta.routing, meta.no_lora_flag_cpu
+        lora = self.lora_a_views, self.lora_b_views, self.lora_ranks, meta.routing
         if layout is None:
             return torch.ops.lora_vllm._linear.default(x, base.weight, bias, *lora)
         rows, (weight, scale) = x.flatten(0, -2), layout.weight_and_scale(base)
         y = torch.ops.lora_vllm._fp8_linear.default(
-            rows, weight, bias, *lora, scale, *layout.quantized(base, rows), self.lora_handle
+            rows, weight, bias, *lora, scale, *layout.quantized(base, rows)
         )
         return y.view(*x.shape[:-1], weight.shape[0])
+
+    def has_no_lora(self) -> bool:
+        return bool(self.punica_wrapper.token_mapping_meta.no_lora_flag_cpu)
 
     def base_output(self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None) -> Tensor:
         return fp8.base_output(self.base_layer, x, bias, quantized)
@@ -120,9 +122,9 @@ class LinearCandidate(Candidate):
 
     def take_over(self) -> None:
         self.layer.fp8_layout, self.layer.lora_ranks = self.layout, self.ranks
-        self.layer.lora_handle = linear_ops.handle_of(self.layer)
         self.layer.lora_a_views, self.layer.lora_b_views = self.adapters.a, self.adapters.b
         self.layer.__class__ = SUBCLASSES[self.original]
+        linear_ops.add_layer(self.layer)
 
     def give_back(self) -> None:
         self.layer.__class__ = self.original

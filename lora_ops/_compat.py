@@ -156,6 +156,11 @@ def backward_task() -> int:
     return torch._C._current_graph_task_id()
 
 
+def is_in_function_forward() -> bool:
+    """Of an `autograd.Function`, such as a reentrant checkpoint. Unlike `no_grad`, it stops forward AD."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def running_node() -> int:
     """The sequence number of the autograd node that is running, or -1."""
     node = torch._C._current_autograd_node()

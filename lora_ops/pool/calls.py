@@ -117,6 +117,7 @@ def _set_batch(selection: Selection, batch: Batch, row_map: RowMap | None) -> No
 @_compat.never_traced
 def _check_arguments(selection: Selection, kind: Forward | Encoding, args: Any, kwargs: Any) -> None:
     """What only Python can check, since it reads a tensor's values or warns."""
+    selection.note_pass()
     state = selection.local.state
     choice = state.table.choice
     if state.batch.is_in_model or not isinstance(kind, Forward):

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -47,15 +48,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["caller's thread", "autograd's thread"])
 def backward_thread(request, monkeypatch):
     """Autograd runs a CPU's backward passes in the caller's thread, and a GPU's in one of its own."""
-    backward = torch.autograd.backward
     with ThreadPoolExecutor(1) as executor:
         own = executor.submit(threading.current_thread).result()
 
-        def in_own_thread(*args, **kwargs):
-            if threading.current_thread() is own:
-                return backward(*args, **kwargs)
-            return executor.submit(backward, *args, **kwargs).result()
+        def in_own_thread(call, *args, **kwargs):
+            if threading.current_thread() is own or not torch.autograd.is_multithreading_enabled():
+                return call(*args, **kwargs)
+            return executor.submit(call, *args, **kwargs).result()
 
-        if request.param == "autograd's thread":
-            monkeypatch.setattr(torch.autograd, "backward", in_own_thread)
-        yield
+        for name in ("backward", "grad") if request.param == "autograd's thread" else ():
+            monkeypatch.setattr(torch.autograd, name, partial(in_own_thread, getattr(torch.autograd, name)))
+        yield request.param

@@ -28,7 +28,7 @@ class Layer(Protocol):
         """No token of this batch has an adapter."""
 
     def base_output(self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Of an FP8 layer, without the adapters."""
+        """Of an FP8 layer, from its own weight and scale, without the adapters."""
 
 
 _layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
@@ -39,7 +39,7 @@ def add_layer(layer: Layer) -> None:
 
 
 def _idle_layer(ranks: Tensor) -> Layer | None:
-    """None for a copy of a layer's `ranks` too. `linear` then serves, which is right for any batch."""
+    """The owner of `ranks`, if no token has an adapter. Otherwise `linear` serves, as it can any batch."""
     layer = _layers.get(ranks.data_ptr())
     return layer if layer is not None and layer.has_no_lora() else None
 

@@ -71,6 +71,7 @@ class Layer:
                 link_for_graphs()
             return self._forward(args, kwargs)
         selection.restore_for_recomputation()
+        selection.note_pass()
         state = selection.local.state
         entered = None if state.choice else selection.begin()
         try:

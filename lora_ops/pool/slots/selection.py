@@ -19,6 +19,8 @@ from lora_ops.pool.slots.scheduler import Call, Scheduler, finish
 from lora_ops.pool.slots.table import SlotTable
 from lora_ops.pool.training import recomputation
 
+_ONE_THREAD = "train with gradient checkpointing in one thread"
+
 
 class ThreadState:
     def __init__(self, shared: SlotTable) -> None:
@@ -193,6 +195,11 @@ class Selection:
             choice = state.choice or self._idle_choice()
             self._history.enter((choice, state.batch) if choice else None)
 
+    def note_pass(self) -> None:
+        """Of the model or a layer. A thread that only serves then never passes for the one that trains."""
+        if not _compat.is_tracing() and (torch.is_grad_enabled() or _compat.is_in_function_forward()):
+            self._history.note_training()
+
     def _idle_choice(self) -> Choice | None:
         """None if tasks take turns in this thread, since we do not see them do so."""
         blocks, thread = self.scheduler.blocks.open, threading.current_thread()
@@ -206,7 +213,7 @@ class Selection:
         if _compat.is_tracing() or not recomputation.is_in_backward():
             return
         state, moment = self.local.state, recomputation.moment()
-        if _is_restored_for(state, moment):
+        if self._is_restored_for(state, moment):
             return
         with self.scheduler.lock:
             choice, batch = self._state_at(moment)
@@ -224,17 +231,24 @@ class Selection:
         state.row_map = RowMap(state.table, batch, self.memory.num_slots)
         self.switch(choice)
 
+    def _is_restored_for(self, state: ThreadState, moment: recomputation.Moment) -> bool:
+        """A backward pass within another runs on nodes that the outer one's recomputation has made."""
+        if state.restored is None or moment.task == state.restored.task:
+            return moment == state.restored
+        if self._history.runs_for_several():
+            raise RuntimeError(f"another thread's backward pass may be running on this device: {_ONE_THREAD}")
+        return True
+
     def _end_recomputation(self, entered: Entered) -> None:
-        """While it still counts as restored, so that autograd's thread records no state of its own."""
-        try:
-            self._end(entered)
-        finally:
-            entered.state.restored = None
+        entered.state.restored = None
+        self._end(entered)
 
     def _state_at(self, moment: recomputation.Moment) -> tuple[Choice, Batch]:
         own, others = self._history.at(moment.node)
-        found = [state for state in others if state[0].is_intact]
-        if own is not None:
+        found = [state for state in others if state is not None and state[0].is_intact]
+        if own is None:
+            found = found if len(found) == len(others) else []  # any of them may be the one
+        else:
             # Each thread has its own numbers. One that is inside the block has made the pass itself.
             idle = self._idle_choice()
             is_certain = bool(own[0].pages) and idle is not None and idle.entries is own[0].entries
@@ -242,15 +256,16 @@ class Selection:
         if not found or any(_differ(state[0], found[0][0]) for state in found) or not found[0][0].is_intact:
             raise RuntimeError(
                 "the adapters were loaded, unloaded, paged or updated between this forward pass and its "
-                "backward pass, or another thread or task used them: call backward first"
+                f"backward pass, or another thread or task used them: call backward first, and {_ONE_THREAD}"
             )
         return found[0]
 
     def _check_graph(self) -> None:
         """Compiled code with gradients is running. It has taken its inputs: it is too late to change them."""
         self.memory.is_differentiated_in_graphs = True
+        self._history.note_training()
         state, moment = self.local.state, recomputation.moment()
-        if not recomputation.is_in_backward() or _is_restored_for(state, moment):
+        if not recomputation.is_in_backward() or self._is_restored_for(state, moment):
             return
         if _differ(self._state_at(moment)[0], state.table.choice):
             raise RuntimeError(
@@ -261,11 +276,6 @@ class Selection:
 
 def _differ(one: Choice, other: Choice) -> bool:
     return one.entries is not other.entries and bool(one.pages or other.pages)
-
-
-def _is_restored_for(state: ThreadState, moment: recomputation.Moment) -> bool:
-    """A backward pass within another runs on nodes that the outer one's recomputation has made."""
-    return state.restored is not None and (moment == state.restored or moment.task != state.restored.task)
 
 
 def _refuse_recomputation(what: str) -> None:

@@ -1,14 +1,16 @@
 """Gradient checkpointing runs layers again during backward, when another `use` may be open, or none.
 
 Autograd numbers its nodes as it makes them. So the number of the node that asks for a recomputation tells
-when the forward pass was, and a history tells which adapters were in use then. Each thread has its own
-numbers, and a GPU's nodes run in a thread of autograd's, which cannot tell whose numbers they have.
+when the forward pass was, and a history tells which adapters were in use then.
+
+Each thread has its own numbers, and a node does not say whose it has. A CPU's nodes run in the thread that
+called backward, which has most likely made them. A GPU's run in a thread of autograd's, which has not.
 """
 
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -38,37 +40,69 @@ def moment() -> Moment:
     return Moment(_compat.backward_task(), _compat.running_node())
 
 
+@dataclass(eq=False)
+class _Thread(Generic[_State]):
+    start: int  # of its present state
+    state: _State | None = None
+    forgotten: int = 0  # its states before this number have left the history
+    is_training: bool = False  # it has run a forward pass that backward may come to
+
+
 class History(Generic[_State]):
     """The latest states of each thread, by the numbers of the nodes that it made in them."""
 
     def __init__(self) -> None:
-        self._spans: deque[tuple[weakref.ref[threading.Thread], range, _State]] = deque(maxlen=_MOST_SPANS)
-        self._current: WeakKeyDictionary[threading.Thread, tuple[int, _State | None]] = WeakKeyDictionary()
+        self._spans: deque[tuple[_Thread[_State], range, _State]] = deque()
+        self._threads: WeakKeyDictionary[threading.Thread, _Thread[_State]] = WeakKeyDictionary()
         self._lock = threading.RLock()
+
+    def _own(self) -> _Thread[_State]:
+        thread = threading.current_thread()
+        if (own := self._threads.get(thread)) is None:
+            with self._lock:
+                own = self._threads[thread] = _Thread(_compat.next_node())
+        return own
 
     def enter(self, state: _State | None) -> None:
         """None for one that cannot be gone back to."""
-        if is_in_backward():  # autograd's thread would seem to have made the nodes that it runs later
-            return
-        now, thread = _compat.next_node(), threading.current_thread()
+        now, own = _compat.next_node(), self._own()
         with self._lock:
-            start, earlier = self._current.get(thread, (now, None))
-            if now > start and earlier is not None:
-                self._spans.append((weakref.ref(thread), range(start, now), earlier))
-            self._current[thread] = now, state
+            if now > own.start and own.state is not None:
+                self._spans.append((own, range(own.start, now), own.state))
+            own.start, own.state = now, state
+            if len(self._spans) > _MOST_SPANS:
+                owner, span, _ = self._spans.popleft()
+                owner.forgotten = span.stop
 
-    def at(self, node: int) -> tuple[_State | None, list[_State]]:
-        """This thread's state when it made a node of that number, and those of other threads."""
-        thread = threading.current_thread()
+    def note_training(self) -> None:
+        if not is_in_backward():
+            self._own().is_training = True
+
+    def _candidates(self) -> set[_Thread[_State]]:
+        """The threads that can have made a node which asks for a recomputation."""
+        threads = {*self._threads.values(), *(owner for owner, _, _ in self._spans)}
+        return {own for own in threads if own.is_training} or threads
+
+    def runs_for_several(self) -> bool:
+        """Whether this thread may be taking turns between the backward passes of others."""
         with self._lock:
-            ended = [(owner(), state) for owner, span, state in self._spans if node in span]
-            current = [(owner, state) for owner, (start, state) in self._current.items() if node >= start]
-            makers = {owner() for owner, _, _ in self._spans}
-        own = next((state for owner, state in ended + current if owner is thread), None)
-        # Another thread may never have got as far as this number, least of all one that only serves.
-        unended = [(owner, state) for owner, state in current if own is None and owner in makers]
-        found = ended + unended if ended or unended or own is not None else current
-        return own, [state for owner, state in found if owner is not thread and state is not None]
+            return not self._own().is_training and sum(own.is_training for own in self._candidates()) > 1
+
+    def at(self, node: int) -> tuple[_State | None, list[_State | None]]:
+        """This thread's state when it made a node of that number, and those of the other candidates.
+
+        Among the others, None is a state that is unknown.
+        """
+        with self._lock:
+            own, threads = self._own(), self._candidates()
+            ended: dict[_Thread[_State], _State | None] = {
+                owner: state for owner, span, state in self._spans if node in span and owner in threads
+            }
+            found = {owner: owner.state for owner in threads if node >= owner.start} | ended
+            if (state := found.pop(own, None)) is not None:
+                # Another thread may never have got as far as this number.
+                return state, [ended[owner] for owner in ended if owner is not own]
+            return None, [*found.values(), *(None for owner in threads if node < owner.forgotten)]
 
 
 class _Once:

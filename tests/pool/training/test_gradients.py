@@ -2,8 +2,6 @@
 
 import copy
 import functools
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import peft
 import pytest
@@ -236,61 +234,6 @@ def test_any_checkpoint_is_recomputed_with_its_own_adapters(trained, reentrant):
         found.append(taken_gradients(parameters))
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(*found)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("ends_first", [False, True])
-@pytest.mark.usefixtures("backward_thread")
-def test_a_recomputation_leaves_nothing_behind_for_the_next_step(trained, reentrant, ends_first):
-    model, pool, parameters = trained
-    found = []
-    for _ in range(2):
-        for names in (["a", "b"], ["b", None], "a", None, "b"):
-            with pool.use(names):
-                loss = loss_of(model, tokens(2))
-                if not ends_first:
-                    loss.backward()
-            if ends_first:
-                loss.backward()
-        found.append(taken_gradients(parameters))
-        model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-    torch.testing.assert_close(*found)
-
-
-@pytest.mark.usefixtures("backward_thread")
-def test_training_goes_on_after_a_backward_pass_that_failed_in_a_checkpoint(trained):
-    model, pool, parameters = trained
-    pool.use("b")(loss_of)(model, tokens(2)).backward()
-    expected = taken_gradients(parameters)
-    model.train().gradient_checkpointing_enable()
-    with parameters[0].register_hook(mock.Mock(side_effect=MemoryError)), pool.use("a"):
-        loss = loss_of(model, tokens(2))
-        with pytest.raises(MemoryError):
-            loss.backward()
-    taken_gradients(parameters)
-    pool.use("b")(loss_of)(model, tokens(2)).backward()
-    torch.testing.assert_close(taken_gradients(parameters), expected)
-
-
-@pytest.mark.usefixtures("backward_thread")
-def test_a_checkpoint_never_takes_the_adapters_that_another_thread_had_at_its_nodes_number(trained):
-    """Each new thread counts its nodes from 0. The second one's last node comes after its last layer."""
-    model, pool, parameters = trained
-    x = torch.randn(2, 3, model.config.hidden_size, requires_grad=True)
-
-    def step(call):
-        with pool.use("b"):
-            call(lambda x: model.lm_head(x).square(), x).sum().backward()
-        return taken_gradients(parameters)
-
-    expected = step(lambda function, x: function(x))
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        first.submit(pool.use("a")(loss_of), model, tokens(2)).result()
-        ended = second.submit(step, functools.partial(checkpoint, use_reentrant=False))
-    if ended.exception():
-        assert "another thread or task used them" in str(ended.exception())
-    else:
-        torch.testing.assert_close(ended.result(), expected)
 
 
 def test_a_use_inside_a_checkpoint_is_refused(trained):

@@ -19,7 +19,7 @@ from lora_ops.pool.slots.scheduler import Call, Scheduler, finish
 from lora_ops.pool.slots.table import SlotTable
 from lora_ops.pool.training import recomputation
 
-_ONE_THREAD = "train with gradient checkpointing in one thread"
+_ONE_THREAD = "with gradient checkpointing, run all passes that have gradients in one thread"
 
 
 class ThreadState:
@@ -118,6 +118,8 @@ class Selection:
             Call(held or state.table.choice), state, state.choice, state.table, state.batch, state.row_map
         )
         try:
+            if state.choice is None:
+                self._catch_up()
             self._history.enter(None)
             if held is None:
                 scheduler.begin(entered.call, request, block)
@@ -194,6 +196,14 @@ class Selection:
         if state.restored is None:
             choice = state.choice or self._idle_choice()
             self._history.enter((choice, state.batch) if choice else None)
+
+    def _catch_up(self) -> None:
+        """Since this thread's last call, another may have closed or opened the block that it follows."""
+        recorded, idle = self._history.present(), self._idle_choice()
+        if recorded is None or idle is None or _differ(recorded[0], idle):
+            # A reentrant checkpoint makes its node just before it calls its function.
+            is_in_checkpoint = _compat.is_in_function_forward()
+            self._history.correct((idle, self.local.state.batch) if idle and is_in_checkpoint else None)
 
     def note_pass(self) -> None:
         """Of the model or a layer. A thread that only serves then never passes for the one that trains."""

@@ -42,7 +42,7 @@ def moment() -> Moment:
 
 @dataclass(eq=False)
 class _Thread(Generic[_State]):
-    start: int  # of its present state
+    start: int = 0  # of its present state
     state: _State | None = None
     forgotten: int = 0  # its states before this number have left the history
     is_training: bool = False  # it has run a forward pass that backward may come to
@@ -52,7 +52,7 @@ class History(Generic[_State]):
     """The latest states of each thread, by the numbers of the nodes that it made in them."""
 
     def __init__(self) -> None:
-        self._spans: deque[tuple[_Thread[_State], range, _State]] = deque()
+        self._spans: deque[tuple[_Thread[_State], range, _State | None]] = deque()
         self._threads: WeakKeyDictionary[threading.Thread, _Thread[_State]] = WeakKeyDictionary()
         self._lock = threading.RLock()
 
@@ -60,14 +60,23 @@ class History(Generic[_State]):
         thread = threading.current_thread()
         if (own := self._threads.get(thread)) is None:
             with self._lock:
-                own = self._threads[thread] = _Thread(_compat.next_node())
+                own = self._threads[thread] = _Thread()
         return own
 
-    def enter(self, state: _State | None) -> None:
+    def present(self) -> _State | None:
+        return self._own().state
+
+    def correct(self, of_last_node: _State | None) -> None:
+        """The present state has been out of date since some node that cannot be told."""
+        own = self._own()
+        own.state = None
+        self.enter(of_last_node, max(own.start, _compat.next_node() - 1))
+
+    def enter(self, state: _State | None, start: int | None = None) -> None:
         """None for one that cannot be gone back to."""
-        now, own = _compat.next_node(), self._own()
+        now, own = _compat.next_node() if start is None else start, self._own()
         with self._lock:
-            if now > own.start and own.state is not None:
+            if now > own.start:
                 self._spans.append((own, range(own.start, now), own.state))
             own.start, own.state = now, state
             if len(self._spans) > _MOST_SPANS:
@@ -95,11 +104,9 @@ class History(Generic[_State]):
         """
         with self._lock:
             own, threads = self._own(), self._candidates()
-            ended: dict[_Thread[_State], _State | None] = {
-                owner: state for owner, span, state in self._spans if node in span and owner in threads
-            }
+            ended = {owner: state for owner, span, state in self._spans if node in span and owner in threads}
             found = {owner: owner.state for owner in threads if node >= owner.start} | ended
-            if (state := found.pop(own, None)) is not None:
+            if (state := found.get(own)) is not None:
                 # Another thread may never have got as far as this number.
                 return state, [ended[owner] for owner in ended if owner is not own]
             return None, [*found.values(), *(None for owner in threads if node < owner.forgotten)]

@@ -1,5 +1,6 @@
 """Gradient checkpointing where backward has a thread of its own, as on a GPU, and beside other threads."""
 
+import contextvars
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
@@ -146,13 +147,35 @@ def test_a_second_thread_that_trains_is_refused(reentrant):
 @pytest.mark.usefixtures("backward_thread")
 def test_another_threads_backward_pass_between_two_nodes_is_refused(reentrant):
     model = Model(reentrant)
-
-    def later_loss():
-        for _ in range(1000):
-            model.x.sin()
-        return model.loss("b")
-
-    first, second = in_a_new_thread(model.loss, "a"), in_a_new_thread(later_loss)
-    model.trained[0].register_hook(lambda _: second.backward())
+    model.trained[0].register_hook(lambda _: in_a_new_thread(model.loss, "b").backward())
     with pytest.raises(RuntimeError, match=f"another thread's backward pass .* {ONE_THREAD}"):
-        first.backward()
+        model.gradients("a")
+
+
+@pytest.mark.usefixtures("backward_thread")
+def test_a_worker_follows_the_block_that_another_thread_has_opened_since_its_last_step(reentrant):
+    model, found = Model(reentrant), []
+    with ThreadPoolExecutor(1) as worker:
+        for is_checkpointed in (True, False):
+            for name in "abab":
+                with model.pool.use(name):
+                    worker.submit(worker.submit(model, is_checkpointed).result().backward).result()
+                found.append(taken_gradients(model.trained))
+    torch.testing.assert_close(found[:4], found[4:])
+
+
+@pytest.mark.usefixtures("backward_thread")
+def test_a_node_made_while_tasks_took_turns_never_gets_another_threads_adapters(reentrant):
+    model = Model(reentrant)
+    in_a_new_thread(lambda: [model.loss("b") for _ in range(5)])
+
+    def step():
+        other, use = contextvars.Context(), model.pool.use("b")
+        other.run(use.__enter__)
+        try:
+            model.loss("a").backward()
+        finally:
+            other.run(use.__exit__, None, None, None)
+
+    with pytest.raises(RuntimeError, match="another thread or task used them"):
+        in_a_new_thread(step)

@@ -90,7 +90,9 @@ class History(Generic[_State]):
     def _candidates(self) -> set[_Thread[_State]]:
         """The threads that can have made a node which asks for a recomputation."""
         threads = {*self._threads.values(), *(owner for owner, _, _ in self._spans)}
-        return {own for own in threads if own.is_training} or threads
+        training = {own for own in threads if own.is_training}
+        # The forward pass of a reentrant checkpoint around compiled code runs none of our Python.
+        return training or {own for own in threads if own.start or own.state is not None}
 
     def runs_for_several(self) -> bool:
         """Whether this thread may be taking turns between the backward passes of others."""

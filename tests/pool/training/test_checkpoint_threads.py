@@ -3,6 +3,7 @@
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -179,3 +180,17 @@ def test_a_node_made_while_tasks_took_turns_never_gets_another_threads_adapters(
 
     with pytest.raises(RuntimeError, match="another thread or task used them"):
         in_a_new_thread(step)
+
+
+@pytest.mark.usefixtures("backward_thread")
+def test_a_checkpoint_around_a_compiled_function_needs_no_eager_pass_before_it(reentrant):
+    torch.compiler.reset()
+    model = Model(reentrant)
+    compiled = torch.compile(lambda x: model.blocks[0](x), fullgraph=True, backend="aot_eager")
+    found = []
+    for call in (partial(checkpoint, compiled, use_reentrant=reentrant), model.blocks[0]):
+        for name in "ab":
+            with model.pool.use(name):
+                call(model.x).sum().backward()
+            found.append(taken_gradients(model.trained))
+    torch.testing.assert_close(found[:2], found[2:])

@@ -155,6 +155,13 @@ class Layer:
     def dropout(self) -> Tensor | None:
         if not self.module.training or (buffer := self.selection.memory.dropout) is None:
             return None
+        if invariance.is_on:
+            table = self.selection.local.state.table
+            if (name := table.choice.name_with_dropout) is not None:
+                raise ValueError(invariance.refusal(f"the dropout that {name!r} has in training mode"))
+            # A capture must also serve the adapters that are chosen after it.
+            if not table.is_shared:
+                return None
         return self._tensor_of(buffer).to(self.device)
 
     def check_unmoved(self, weight: Tensor, dtype: torch.dtype) -> None:

@@ -80,6 +80,10 @@ class PackedAdapter:
             watch_steps(self.parameters.values())
 
     @property
+    def has_dropout(self) -> bool:
+        return bool(self.parameters and self.fields.get("lora_dropout"))
+
+    @property
     def host_bytes(self) -> int:
         return sum(pack.values.nbytes for pack in self.packs if isinstance(pack.values, Tensor))
 

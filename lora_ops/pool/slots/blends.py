@@ -1,8 +1,8 @@
 """Strengths and blends. An entry below -1 is no slot: blend k is the entry `FIRST - k`."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Real
-from typing import Any, cast
+from numbers import Rational, Real
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +29,9 @@ def checked(strengths: Mapping[Any, Any]) -> Blend:
         require("a name in a blend", name, str, "a string")
         if isinstance(strength, bool) or not isinstance(strength, Real):
             raise TypeError(f"the strength of {name!r} must be a number, got {type(strength).__name__}")
-        if not abs(cast(float, strength)) <= _LARGEST:
+        # NumPy would compare a float16 in float16, and a huge int has no float.
+        value: Any = strength if isinstance(strength, Rational) else float(strength)
+        if not -_LARGEST <= value <= _LARGEST:
             raise ValueError(f"the strength of {name!r} must be finite in float32, got {strength!r:.40}")
     return tuple(sorted((name, float(strength)) for name, strength in strengths.items()))
 

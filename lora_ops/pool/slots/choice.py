@@ -49,7 +49,8 @@ class Request:
 
     @classmethod
     def of_adapter_names(cls, names: Any) -> "Request":
-        require("adapter_names", names, (list, tuple), "a list with a name or None for each sequence")
+        expected = "a list with a name, None or a dict of strengths for each sequence"
+        require("adapter_names", names, (list, tuple), expected)
         return cls.of([None if isinstance(name, str) and name == _BASE else name for name in names])
 
     def blended_names(self) -> list[str]:
@@ -117,6 +118,7 @@ class Choice:
     gathered: Gathered | None = None  # takes the place of the links outside graphs
     blends: Tensor | None = None  # on the host, for the entries that are no slots
     width: int = 0  # of its widest blend
+    name_with_dropout: str | None = None  # one of its adapters that trains with dropout
 
     def has_the_table_of(self, other: "Choice") -> bool:
         return torch.equal(self.entries, other.entries) and self.blend_words() == other.blend_words()

@@ -175,6 +175,7 @@ class Scheduler:
             gathered=gathered,
             blends=blends.table_of(request.blends, slots) if width else None,
             width=width,
+            name_with_dropout=next((name for name in names if pager.packed(name).has_dropout), None),
         )
 
     def _settle(self) -> None:

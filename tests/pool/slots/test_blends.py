@@ -1,6 +1,7 @@
 """Strengths and blends, against the adapter that PEFT concatenates for each."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -122,6 +123,25 @@ def test_any_entries_add_their_weighted_deltas(one_layer, entries):
         close(model(x), expected)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.longdouble, np.int8, Fraction])
+def test_a_strength_may_be_any_kind_of_number(one_layer, kind):
+    (model, _, _), x = one_layer, torch.randn(1, 3, 8)
+    found, expected = (model(x, adapter_names=[{"a": own}]) for own in (kind(-128), -128.0))
+    assert torch.equal(found, expected)
+
+
+def test_an_adapter_with_dropout_may_be_in_a_blend():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8)).requires_grad_(False).eval(), torch.randn(1, 3, 8)
+    pool = lora_ops.attach(model, 2, 2)
+    pool.create("a", 2, dropout=0.5)
+    state = {key: torch.randn_like(value) for key, value in pool.state_dict("a").items()}
+    pool.load("a", state, config=pool.config("a"))
+    bare, half, whole = (model(x, adapter_names=[entry]) for entry in (None, {"a": 0.5}, "a"))
+    close(half, (bare + whole) / 2)
+    assert not torch.allclose(model.train()(x, adapter_names=[{"a": 0.5}]), half)
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -158,6 +178,8 @@ def test_a_block_keeps_its_strengths_and_follows_a_load(model, base, pool, tmp_p
     ("entries", "error", "message"),
     [
         *[([{"sql": own}], ValueError, "of 'sql' must be finite") for own in (math.nan, -math.inf, 10**400)],
+        *[([{"sql": own}], ValueError, "must be finite") for own in np.float16([math.inf, -math.inf])],
+        ([{"sql": Fraction(10**400, 3)}], ValueError, "must be finite"),
         ([{"chat": 1, "sql": 1e39}], ValueError, "of 'sql' must be finite in float32"),
         *[([{"sql": own}], TypeError, "of 'sql' must be a number") for own in ("1", True, torch.ones(()))],
         ([{None: 1.0}], TypeError, "a name in a blend must be a string"),

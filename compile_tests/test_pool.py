@@ -24,12 +24,10 @@ SEQUENCES = 6
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+def counted_without_gradients():
     counters.clear()
     with torch.no_grad():
         yield
-    torch.compiler.reset()
 
 
 def row_errors(logits, exact):

@@ -84,7 +84,6 @@ def test_a_whole_layer_with_and_without_adapters(device, fp8):
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("fp8", [None, "row"])
 def test_one_graph_serves_both_kinds_of_batch_and_with_no_adapter_gives_the_bits_of_the_base(where, fp8):
-    torch.compiler.reset()
     layer = Layer(where, 6, fp8=fp8)
     compiled = torch.compile(layer.__call__, backend="aot_eager", fullgraph=True)
     layer.prepare([-1])
@@ -110,7 +109,6 @@ def test_ranks_that_belong_to_no_layer_give_the_right_rows(fp8):
 @pytest.mark.parametrize("fp8", [None, "row"])
 @torch.inference_mode()
 def test_inductor_takes_the_result_for_aligned(fp8):
-    torch.compiler.reset()
     layer = Layer("cuda", 6, fp8=fp8)
     _, (code,) = run_and_get_code(torch.compile(lambda x: layer(x).sin(), fullgraph=True), layer.x)
     assert "assert_alignment(buf" in code
@@ -156,7 +154,6 @@ def test_the_add_on_ops_skip_a_batch_with_no_adapter_unless_they_must_write_zero
 @pytest.mark.parametrize("rows", [1, 32, 128, 1500])
 @torch.inference_mode()
 def test_inductor_and_a_cuda_graph_for_each_kind_of_batch(rows, fp8):
-    torch.compiler.reset()
     layer = Layer("cuda", rows, 4096, (4096, 1024, 1024), fp8, torch.bfloat16)
     compiled, graphs = torch.compile(layer.__call__, fullgraph=True), {}
     for has_adapters in (False, True):

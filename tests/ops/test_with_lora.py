@@ -53,7 +53,6 @@ def test_it_compiles_as_one_graph(is_trained):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_base_that_returns_the_memory_of_x_leaves_x_as_it_was(base, mode, is_compiled):
-    torch.compiler.reset()
     layer = make_layer("cpu")
     call = torch.compile(lora_ops.with_lora, fullgraph=True, backend="aot_eager", disable=not is_compiled)
     with mode():

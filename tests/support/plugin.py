@@ -45,6 +45,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Dynamo keeps its graphs, and its decisions to skip a function, for the whole process."""
+    torch.compiler.reset()
+
+
 @pytest.fixture(params=["caller's thread", "autograd's thread"])
 def backward_thread(request, monkeypatch):
     """Autograd runs a CPU's backward passes in the caller's thread, and a GPU's in one of its own."""

@@ -47,7 +47,6 @@ def test_dropout_is_refused_only_in_the_calls_that_have_it(back_end, is_compiled
     with running_on(back_end) as device, batch_invariance():
         model = nn.Sequential(nn.Linear(32, 32)).to(device).requires_grad_(False)
         pool, x = lora_ops.attach(model, 2, 16), torch.randn(2, 3, 32, device=device)
-        torch.compiler.reset()
         run = torch.compile(model, backend="aot_eager") if is_compiled else model
         pool.create("a", 4)
         pool.create("noisy", 4, dropout=0.1)

@@ -184,7 +184,6 @@ def test_a_node_made_while_tasks_took_turns_never_gets_another_threads_adapters(
 
 @pytest.mark.usefixtures("backward_thread")
 def test_a_checkpoint_around_a_compiled_function_needs_no_eager_pass_before_it(reentrant):
-    torch.compiler.reset()
     model = Model(reentrant)
     compiled = torch.compile(lambda x: model.blocks[0](x), fullgraph=True, backend="aot_eager")
     found = []

@@ -156,6 +156,7 @@ class Scheduler:
         paths: dict[str, None] = {}
         for packed in packed_adapters:
             paths |= packed.paths
+        with_dropout = (name for name, own in zip(names, packed_adapters, strict=True) if own.has_dropout)
         links, gathered = None, None
         if pager.trained_buffers and has_gradients:
             present = {page: own for page, own in zip(pages, packed_adapters, strict=True) if own.parameters}
@@ -175,7 +176,7 @@ class Scheduler:
             gathered=gathered,
             blends=blends.table_of(request.blends, slots) if width else None,
             width=width,
-            name_with_dropout=next((name for name in names if pager.packed(name).has_dropout), None),
+            name_with_dropout=next(with_dropout, None),
         )
 
     def _settle(self) -> None:

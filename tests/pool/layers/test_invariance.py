@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import lora_ops
-from tests.support.back_ends import batch_invariance, needs_triton, running_on
+from tests.support.back_ends import TRITON_BACK_ENDS, batch_invariance, running_on
 
 
 class Network(nn.Module):
@@ -17,12 +17,7 @@ class Network(nn.Module):
         return self.head(self.flat(self.up(x).flatten(0, 1)).view(x.shape))
 
 
-on_triton = pytest.mark.parametrize(
-    "back_end", [pytest.param("interpreter", marks=needs_triton), pytest.param("gpu", marks=pytest.mark.gpu)]
-)
-
-
-@on_triton
+@pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)
 def test_rows_keep_their_bits_whatever_is_loaded_or_beside_them(back_end):
     with running_on(back_end) as device, batch_invariance():
         model, x = Network().to(device).requires_grad_(False), torch.randn(3, 2, 200, device=device)
@@ -41,7 +36,7 @@ def test_rows_keep_their_bits_whatever_is_loaded_or_beside_them(back_end):
     assert not torch.equal(bare, alone)
 
 
-@on_triton
+@pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_dropout_is_refused_only_in_the_calls_that_have_it(back_end, is_compiled):
     with running_on(back_end) as device, batch_invariance():

@@ -22,8 +22,10 @@ from lora_ops.bench import dense, driver, experts, workload
 from lora_ops.bench.cases import Case
 from lora_ops.bench.peers import vllm
 from lora_ops.bench.results import Json
-from lora_ops.bench.timing import Step, gpu_times, host_times
 from lora_ops.bench.workload import QWEN3_30B_A3B, Layer, Linear
+from lora_ops.measure.accuracy import row_error
+from lora_ops.measure.random_tensors import random_input
+from lora_ops.measure.timing import Step, gpu_times, host_times
 from lora_ops.ops import invariance
 
 _ACTIVE = 4
@@ -39,13 +41,13 @@ def _slots(rows: int, num_slots: int, like: Tensor) -> Tensor:
 def _slots_and_ranks(like: Tensor) -> None:
     blocks = dense.Blocks(like)
     for rows in (32, 2048):
-        x, steps = workload.random_input((rows, blocks.shape[0][0]), like), {}
+        x, steps = random_input((rows, blocks.shape[0][0]), like), {}
         for num_slots, rank, capacity in ((8, 16, 16), (64, 16, 16), (8, 16, 64), (8, 64, 64)):
             layers, slots = blocks.random_layers([rank] * num_slots, capacity), _slots(rows, num_slots, like)
             linears = dense.fused(layers, slots)
             for layer, linear in zip(layers[: len(blocks.shape)], linears, strict=False):
                 sample = layer.random_input(rows)
-                workload.checked_error(linear(sample), sample, layer, slots)
+                row_error(linear(sample), reference.linear(sample, layer.weight, layer.adapters, slots))
             name = f"rank {rank} in {num_slots} slots of rank {capacity}"
             steps[name] = functools.partial(dense.forward, x, layers, linears)
         _print_overheads(steps, x, layers)
@@ -94,7 +96,7 @@ def _blends_and_invariance(like: Tensor) -> None:
             for layer, linear in zip(layers[: len(blocks.shape)], linears, strict=False):
                 sample = layer.random_input(rows)
                 expected = reference.linear(sample, layer.weight, layer.adapters, own, weights=weights)
-                workload.row_error(linear(sample), expected)
+                row_error(linear(sample), expected)
             steps[name] = functools.partial(dense.forward, x, layers, linears)
         _print_overheads(steps, x, layers)
 

@@ -21,6 +21,8 @@ from lora_ops.bench.peers import sglang, vllm
 from lora_ops.bench.results import OVERHEAD, Json
 from lora_ops.bench.sweeps import SweepSuite
 from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer, Linear
+from lora_ops.measure.accuracy import row_error
+from lora_ops.measure.random_tensors import random_weight
 
 # Makes the calls of an implementation, given the layers and each row's slot.
 Binder = Callable[[Sequence[Layer], Tensor], list[Linear]]
@@ -100,7 +102,7 @@ class Blocks:
 
     def __init__(self, like: Tensor, count: int = BLOCKS, is_fp8: bool = False) -> None:
         self.shape, self.count = (LLAMA_3_8B_BLOCK, count) if like.is_cuda else (CPU_BLOCK, 1)
-        weights = (workload.random_weight((sum(n), k), like) for k, n in self.shape * self.count)
+        weights = (random_weight((sum(n), k), like) for k, n in self.shape * self.count)
         self.like, self._weights = like, [_in_fp8(own) if is_fp8 else (own, None) for own in weights]
         self._layers: dict[tuple[int, ...], list[Layer]] = {}  # of the last case, by its ranks
 
@@ -127,7 +129,7 @@ class Blocks:
 
         def check(linears: Sequence[Linear]) -> None:
             for linear, own, wanted in zip(linears, inputs, expected, strict=False):
-                workload.row_error(linear(own)[rows], wanted, layers[0].weight_scale is not None)
+                row_error(linear(own)[rows], wanted, layers[0].weight_scale is not None)
 
         def prepare(bind: Binder) -> Variant:
             linears = bind(layers, slots)

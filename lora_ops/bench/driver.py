@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lora_ops.bench import results, timing, workload
+from lora_ops.bench import results
 from lora_ops.bench.results import Json
-from lora_ops.bench.workload import WrongRowError
+from lora_ops.measure import random_tensors, timing
+from lora_ops.measure.accuracy import WrongRowError
 
 
 class Variant(NamedTuple):
@@ -139,7 +140,7 @@ def _run_suite(suite: Suite, save: Callable[[], None]) -> bool:
 
 def run(suites: Sequence[type[Suite]], options: Any, path: Path | None) -> Json:
     """Runs suites that share a results file. If it raises, `path` holds the records that came before."""
-    like, is_complete = workload.default_like(), True
+    like, is_complete = random_tensors.default_like(), True
     saved: Json = {"version": results.VERSION}
 
     def save() -> None:

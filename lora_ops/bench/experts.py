@@ -16,8 +16,10 @@ from lora_ops.bench.driver import Implementation, Variant
 from lora_ops.bench.peers import sglang, vllm
 from lora_ops.bench.results import MICROSECONDS, Json
 from lora_ops.bench.sweeps import SweepSuite
-from lora_ops.bench.timing import Step
 from lora_ops.bench.workload import QWEN3_30B_A3B, ExpertBatch, ExpertBlock, ExpertShape, Projection
+from lora_ops.measure.accuracy import row_error
+from lora_ops.measure.random_tensors import random_input, random_weight
+from lora_ops.measure.timing import Step
 
 BLOCKS = 4  # with adapters of their own, so that none stays in the L2 cache
 _ADAPTER_BYTES = 5 << 29  # larger adapters get fewer blocks
@@ -66,7 +68,7 @@ def grouped_gemm(x: Tensor, weight: Tensor, counts: Tensor) -> Step:
 def checker(block: ExpertBlock, batch: ExpertBatch) -> Callable[[Step, bool], None]:
     """Checks the step of `block`, given whether it applies the router's weights."""
     rows = workload.sampled_rows(batch.slots, _CHECKED_TOKENS)
-    starts = [0.3 * workload.random_input((len(rows), *y.shape[1:]), y) for _, y, _ in block]
+    starts = [0.3 * random_input((len(rows), *y.shape[1:]), y) for _, y, _ in block]
     deltas = [reference.delta(x[rows], own, batch.slots[rows], batch.topk_ids[rows]) for x, _, own in block]
 
     def check(step: Step, is_weighted: bool) -> None:
@@ -75,7 +77,7 @@ def checker(block: ExpertBlock, batch: ExpertBatch) -> Callable[[Step, bool], No
         step()
         for projection, start, delta in zip(block, starts, deltas, strict=True):
             weights = batch.topk_weights[rows, :, None] if is_weighted and projection.is_w2 else 1
-            workload.row_error(projection.y[rows], start + weights * delta)
+            row_error(projection.y[rows], start + weights * delta)
 
     return check
 
@@ -87,8 +89,7 @@ class Experts(SweepSuite):
         super().__init__(like, options, saved)
         self._shape = hidden, inner, experts, _ = QWEN3_30B_A3B if like.is_cuda else _CPU_SHAPE
         self._weights = [
-            workload.random_weight((experts, *shape), like)
-            for shape in ((2 * inner, hidden), (hidden, inner))
+            random_weight((experts, *shape), like) for shape in ((2 * inner, hidden), (hidden, inner))
         ]
         self._bytes_per_rank = 3 * (hidden + inner) * like.itemsize  # of one expert
         self._adapters: dict[tuple[int, ...], list[tuple[Adapters, Adapters]]] = {}  # of the last case
@@ -107,7 +108,7 @@ class Experts(SweepSuite):
     def _base(self, batch: ExpertBatch, blocks: int) -> list[Step]:
         """The blocks share the weights, and each shifts the experts so as to find none in the cache."""
         ids, experts = batch.topk_ids.flatten(), batch.num_experts
-        inputs = [workload.random_input((len(ids), weight.shape[2]), weight) for weight in self._weights]
+        inputs = [random_input((len(ids), weight.shape[2]), weight) for weight in self._weights]
         counts = ids.bincount(minlength=experts)
         return [
             grouped_gemm(x, weight, counts.roll(block * experts // blocks))

@@ -19,6 +19,7 @@ from lora_ops.bench.cases import Case
 from lora_ops.bench.driver import Benchmark, Implementation, Suite, Variant
 from lora_ops.bench.results import OVERHEAD, Json
 from lora_ops.bench.workload import ExpertBatch, ExpertLayer, ExpertShape
+from lora_ops.measure.accuracy import row_error
 from lora_ops.tuning.configs import QUANTIZATIONS
 
 Forward = Callable[[ExpertLayer], Tensor]
@@ -77,9 +78,7 @@ def _implementations(layers: list[ExpertLayer], batch: ExpertBatch) -> dict[str,
     def variant(forward: Forward, is_adapted: bool) -> Variant:
         return Variant(
             lambda: [forward(layer) for layer in layers],
-            lambda: workload.row_error(
-                forward(first)[rows], expected[is_adapted], bool(first.quantization), 2
-            ),
+            lambda: row_error(forward(first)[rows], expected[is_adapted], bool(first.quantization), 2),
         )
 
     def ours(own: ExpertBatch, has_adapters: bool, uses_them: bool) -> Implementation:

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from lora_ops.bench import cases, results, timing
+from lora_ops.bench import cases, results
 from lora_ops.bench.cases import Case, Point
 from lora_ops.bench.driver import Benchmark, Implementation, Suite
 from lora_ops.bench.results import OVERHEAD, UNITS, Json
+from lora_ops.measure import timing
 
 
 class SweepSuite(Suite):

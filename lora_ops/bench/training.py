@@ -17,12 +17,15 @@ from torch import Tensor
 
 import lora_ops
 from fake_impls import mask
-from lora_ops.bench import results, timing, workload
+from lora_ops.bench import results, workload
 from lora_ops.bench.cases import Case
 from lora_ops.bench.dense import CPU_BLOCK
 from lora_ops.bench.driver import Benchmark, Implementation, Suite, Variant
 from lora_ops.bench.results import Json
 from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer
+from lora_ops.measure import timing
+from lora_ops.measure.accuracy import row_error
+from lora_ops.measure.random_tensors import random_input, random_weight
 from lora_ops.ops.operands import Dropout
 from lora_ops.torch_backend.dropout import drop_
 
@@ -109,7 +112,7 @@ class _Trainer(NamedTuple):
                 found, wanted = next(d_trained).view(-1, *leaf.shape[1:])[used].to(x.dtype), leaf.grad[used]
                 pairs.append((found, wanted) if index < len(exact.a) else (found.mT, wanted.mT))
         pairs += [(found[rows], own.grad) for found, own in zip(gradients, exact_x.values(), strict=False)]
-        return max(workload.row_error(*pair) for pair in pairs)
+        return max(row_error(*pair) for pair in pairs)
 
 
 def _exact_delta(x: Tensor, adapters: lora_ops.Adapters, slots: Tensor) -> Tensor:
@@ -128,8 +131,8 @@ def _trainable(adapters: lora_ops.Adapters, dtype: torch.dtype) -> Any:
 def _random_part(in_features: int, slices: Sequence[int], case: Case, like: Tensor) -> _Part:
     adapters = workload.random_adapters(in_features, slices, case.ranks, case.rank, like)
     adapters = adapters._replace(scaling=like.new_full((case.num_slots,), _SCALING, dtype=torch.float32))
-    layer = Layer(workload.random_weight((sum(slices), in_features), like), adapters)
-    x, d_y = (workload.random_input((case.rows, size), like) for size in (in_features, sum(slices)))
+    layer = Layer(random_weight((sum(slices), in_features), like), adapters)
+    x, d_y = (random_input((case.rows, size), like) for size in (in_features, sum(slices)))
     return _Part(x.requires_grad_(), layer, d_y)
 
 

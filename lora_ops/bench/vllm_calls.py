@@ -16,13 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lora_ops.bench import dense, results, workload
+from lora_ops.bench import dense, results
 from lora_ops.bench.cases import Case
 from lora_ops.bench.driver import Benchmark, Suite
 from lora_ops.bench.peers import vllm
 from lora_ops.bench.results import OVERHEAD, Json
 from lora_ops.bench.workload import Layer, Linear
 from lora_ops.integrations.vllm import calls, serving
+from lora_ops.measure import random_tensors
 
 CASES = (
     Case(1, adapters=1),
@@ -62,7 +63,7 @@ _IMPLEMENTATIONS: dict[str, dense.Binder] = {
 
 @torch.no_grad()
 def _compile(case: Case) -> None:
-    like = workload.default_like()
+    like = random_tensors.default_like()
     Benchmark(dense.Blocks(like, 1).implementations(case, _IMPLEMENTATIONS), like.device)
 
 

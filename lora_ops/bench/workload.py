@@ -1,4 +1,4 @@
-"""Random layers and batches, and the check that comes before any timing."""
+"""Random layers and batches."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,13 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls.checks import SCALE_BLOCK
-from lora_ops import Adapters, _compat, reference
+from lora_ops import Adapters, _compat
+from lora_ops.measure.random_tensors import random_input, random_lora_weights, random_weight
 from lora_ops.ops import fp8
 from lora_ops.tuning.arithmetic import cdiv
 
 Linear = Callable[[Tensor], Tensor]
-
-_FP8_ERROR = 0.045  # x in e4m3 alone is off by 0.027
 
 
 class ExpertShape(NamedTuple):
@@ -90,27 +89,6 @@ class ExpertLayer(NamedTuple):
     w2_scale: Tensor | None
 
 
-class WrongRowError(ArithmeticError):
-    """A row differs from the reference by more than rounding."""
-
-
-def default_like() -> Tensor:
-    """An empty tensor with the device and the dtype that are timed."""
-    if not torch.cuda.is_available():
-        return torch.empty(0)
-    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.empty(0, dtype=torch.bfloat16 if has_bfloat16 else torch.float16, device="cuda")
-
-
-def random_weight(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Scaled so that a layer's output is as large as its input."""
-    return like.new_empty(shape).normal_(std=shape[-1] ** -0.5)
-
-
-def random_input(shape: Sequence[int], like: Tensor) -> Tensor:
-    return like.new_empty(shape).normal_()
-
-
 def random_adapters(
     in_features: int,
     out_features: Sequence[int],
@@ -119,19 +97,7 @@ def random_adapters(
     like: Tensor,
     experts: int | None = None,
 ) -> Adapters:
-    """One slot for each of `ranks`, in the dtype and on the device of `like`.
-
-    They are zero past each rank, for the libraries that know only the capacity.
-    """
-    groups = (len(ranks),) if experts is None else (len(ranks), experts)
-    a = [random_weight((*groups, capacity, in_features), like) for _ in out_features]
-    b = [random_weight((*groups, size, capacity), like) for size in out_features]
-    for slot, rank in enumerate(ranks):
-        if rank < capacity:
-            for matrix in (*a, *(own.mT for own in b)):
-                matrix[slot, ..., rank:, :] = 0
-    scaling = torch.ones(len(ranks), device=like.device)
-    return Adapters(a, b, scaling, torch.tensor(ranks, dtype=torch.int32, device=like.device))
+    return Adapters(*random_lora_weights(in_features, out_features, ranks, capacity, like, experts))
 
 
 def random_expert_adapters(
@@ -183,17 +149,3 @@ def sampled_rows(slots: Tensor, spread: int) -> Tensor:
     last = {slot: row for row, slot in enumerate(ids)}
     even = (step * len(ids) // spread for step in range(spread))
     return torch.tensor(sorted({*even, *map(ids.index, last), *last.values()}), device=slots.device)
-
-
-def row_error(y: Tensor, expected: Tensor, is_fp8: bool = False, gemms: int = 1) -> float:
-    """The worst row's relative error. Raises if rounding cannot explain it."""
-    error = float(((y - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    limit = gemms * (_FP8_ERROR if is_fp8 else max(2 * torch.finfo(y.dtype).eps, 1e-5))
-    if not error <= limit:
-        raise WrongRowError(f"the worst row is off by {error:.2g}, and rounding explains only {limit:.2g}")
-    return error
-
-
-def checked_error(y: Tensor, x: Tensor, layer: Layer, slots: Tensor) -> float:
-    """`row_error` of a linear layer against float64."""
-    return row_error(y, reference.linear(x, layer.weight, layer.adapters, slots))

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from lora_ops import cli
-from lora_ops.bench import dense, experts, timing
+from lora_ops.bench import dense, experts
 from lora_ops.bench.workload import ExpertShape
+from lora_ops.measure import timing
 
 
 @pytest.fixture(autouse=True)

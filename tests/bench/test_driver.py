@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from lora_ops.bench import timing
 from lora_ops.bench.driver import Benchmark, Implementation, Variant
-from lora_ops.bench.workload import WrongRowError
+from lora_ops.measure import timing
+from lora_ops.measure.accuracy import WrongRowError
 
 RIGHT = Variant(lambda: None)
 

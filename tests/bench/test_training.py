@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from lora_ops import cli, torch_backend
-from lora_ops.bench import training, workload
+from lora_ops.bench import training
 from lora_ops.bench.cases import Case
+from lora_ops.measure import random_tensors
 
 
 @pytest.fixture
@@ -20,7 +21,9 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
 
     def run(device="cpu", dtype=torch.float32):
-        monkeypatch.setattr(workload, "default_like", lambda: torch.empty(0, dtype=dtype, device=device))
+        monkeypatch.setattr(
+            random_tensors, "default_like", lambda: torch.empty(0, dtype=dtype, device=device)
+        )
         cli.main(["bench", "--suite", "training", "--output", str(tmp_path)])
         return json.loads((tmp_path / "training.json").read_text())["records"]
 

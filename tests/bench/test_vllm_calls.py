@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from lora_ops import cli
-from lora_ops.bench import timing, vllm_calls, workload
+from lora_ops.bench import vllm_calls
 from lora_ops.bench.cases import Case
 from lora_ops.bench.peers import vllm
 from lora_ops.integrations import vllm as ours
+from lora_ops.measure import random_tensors, timing
 
 TIMES = {"base": 400.0, "vllm": 800.0, "lora-ops": 500.0, "plugin": 480.0}
 
@@ -23,7 +24,7 @@ def peer(monkeypatch, fake_graphs):
     peer = SimpleNamespace(**vars(ours), _LORA_A_PTR_DICT={0: "stale"}, _LORA_B_PTR_DICT={0: "stale"})
     monkeypatch.setattr(vllm, "load", lambda _: peer)
     monkeypatch.setattr(vllm_calls, "_set_up", lambda _: None)
-    monkeypatch.setattr(workload, "default_like", lambda: torch.empty(0))
+    monkeypatch.setattr(random_tensors, "default_like", lambda: torch.empty(0))
     monkeypatch.setattr(vllm_calls, "CASES", (Case(1, adapters=1), Case(6, "runs", adapters=3)))
     monkeypatch.setattr(timing, "replay_times", lambda graphs: {key: TIMES[key[0]] for key in graphs})
     return peer
@@ -58,7 +59,7 @@ def test_compiling_ahead_runs_every_layer(peer):
 
 
 def test_it_says_what_it_needs(monkeypatch, tmp_path):
-    monkeypatch.setattr(workload, "default_like", lambda: torch.empty(0))
+    monkeypatch.setattr(random_tensors, "default_like", lambda: torch.empty(0))
     with pytest.raises(SystemExit, match="needs a GPU"):
         run(tmp_path)
     monkeypatch.setattr(vllm, "OPS", "no_such_package")

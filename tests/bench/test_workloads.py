@@ -7,6 +7,7 @@ from lora_ops import reference
 from lora_ops.bench import cases, dense, experts, workload
 from lora_ops.bench.cases import Case
 from lora_ops.bench.peers import sglang, vllm
+from lora_ops.measure.accuracy import row_error
 
 LIKE = torch.empty(0)
 SHAPE = workload.ExpertShape(hidden=32, inner=16, experts=4, top_k=2)
@@ -32,10 +33,11 @@ def test_the_mixes_differ():
 def test_the_rooflines_do_one_adapters_work():
     slots = torch.zeros(5, dtype=torch.int32)
     layers, x = dense.Blocks(LIKE).random_layers([8, 8], 8), torch.randn(5, 32)
-    workload.checked_error(dense.single_adapter(layers, slots)[0](x), x, layers[0], slots)
+    expected = reference.linear(x, layers[0].weight, layers[0].adapters, slots)
+    row_error(dense.single_adapter(layers, slots)[0](x), expected)
     for own in workload.random_expert_block(SHAPE, 5, *workload.random_expert_adapters(SHAPE, [8], 8, LIKE)):
         experts.single_adapter(own)()
-        workload.row_error(own.y, reference.delta(own.x, own.adapters, slots, slots[:, None].expand(5, 2)))
+        row_error(own.y, reference.delta(own.x, own.adapters, slots, slots[:, None].expand(5, 2)))
 
 
 def test_the_floors_count_what_the_batch_uses():

@@ -3,9 +3,9 @@ import re
 import pytest
 import torch
 
-from lora_ops import cli
-from lora_ops.bench.workload import Layer, checked_error
+from lora_ops import cli, reference
 from lora_ops.cli import demo
+from lora_ops.measure.accuracy import row_error
 from tests.support.layers import make_layer
 
 
@@ -18,11 +18,11 @@ def test_the_demo_checks_and_times(capsys):
 
 def test_the_check_before_timing_sees_one_dropped_adapter():
     layer = make_layer("cpu")
-    y = layer.run("linear")
-    assert checked_error(y, layer.x, Layer(layer.weight, layer.adapters), layer.slots) < 0.01
+    y, expected = layer.run("linear"), reference.linear(layer.x, layer.weight, layer.adapters, layer.slots)
+    assert row_error(y, expected) < 0.01
     y[0] = torch.nn.functional.linear(layer.x[0], layer.weight)
     with pytest.raises(ArithmeticError, match="worst row"):
-        checked_error(y, layer.x, Layer(layer.weight, layer.adapters), layer.slots)
+        row_error(y, expected)
 
 
 def test_no_command_is_a_usage_error(capsys):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from lora_ops.bench.workload import WrongRowError
+from lora_ops.measure.accuracy import WrongRowError
 
 _LEAST_CHANGE = 0.1
 # As shares of what the adapter changes. In 16 bits, roundings add up over the layers and flip some

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lora_ops import _compat
-from lora_ops.bench import timing
 from lora_ops.bench.model.setups import NEW_TOKENS
+from lora_ops.measure import timing
 
 
 class _LayerCache:

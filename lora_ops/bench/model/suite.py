@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 import lora_ops
-from lora_ops.bench import results, timing
+from lora_ops.bench import results
 from lora_ops.bench.driver import Suite
 from lora_ops.bench.model import checks, weights
 from lora_ops.bench.model.setups import ADAPTERS, RANK, SETUPS, Setup
 from lora_ops.bench.model.steps import Step, compile_regions, steps_of
 from lora_ops.bench.results import Json
+from lora_ops.measure import timing
 
 _ROUNDS = {"decode": 25, "prefill": 7}
 _ROUNDS_BESIDE_GRAPHS = 5  # an eager step of PEFT's takes as long as many replays

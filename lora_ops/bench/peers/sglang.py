@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lora_ops.bench.cases import Case
 from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
-from lora_ops.bench.timing import Step
 from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear, Projection
+from lora_ops.measure.timing import Step
 
 _KERNELS = "sglang.kernels.ops.lora.common"
 _RUNTIME = "sglang.srt.lora"

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fake_impls.checks import SCALE_BLOCK
 from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
-from lora_ops.bench.timing import Step
 from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear
+from lora_ops.measure.timing import Step
 
 OPS = "vllm.lora.ops.triton_ops"
 

@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from lora_ops.bench.workload import random_weight
 from lora_ops.kernels.moe.layer import project
 from lora_ops.kernels.moe.tiles import sort
 from lora_ops.kernels.strategy import Plan
+from lora_ops.measure.random_tensors import random_weight
 from lora_ops.ops.activations import activated
 from lora_ops.ops.expert_layer import Assignment, Projection
 from lora_ops.torch_backend import experts

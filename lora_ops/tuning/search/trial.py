@@ -11,10 +11,10 @@ from torch import Tensor
 import lora_ops
 from fake_impls.checks import SCALE_BLOCK
 from lora_ops import torch_backend
-from lora_ops.bench.timing import capture, replay_times
-from lora_ops.bench.workload import random_weight
 from lora_ops.kernels import back_end
 from lora_ops.kernels.strategy import Plan
+from lora_ops.measure.random_tensors import random_weight
+from lora_ops.measure.timing import capture, replay_times
 from lora_ops.ops.operands import Operands, batch_of
 from lora_ops.tuning.arithmetic import cdiv
 from lora_ops.tuning.configs import Op, Shape, Target

@@ -11,12 +11,12 @@ _MAX_JSON_BYTES = 8 << 20
 
 
 def printable(message: object) -> str:
-    """For a message that quotes a file, whose escape codes a terminal would act on."""
-    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in str(message))
+    """Escapes the control characters of a message that quotes a file, since a terminal would act on them."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(message))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Any failure is a ValueError that names the file."""
+    """Reads a file that holds one JSON object. Any failure is a ValueError that names the file."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_JSON_BYTES + 1)
@@ -34,7 +34,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, whenever the writer stops."""
+    """Writes a file atomically: a reader sees the old one or the new one, whenever the writer stops."""
     path = path.resolve()  # a link keeps pointing at the file
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:

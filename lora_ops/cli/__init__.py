@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 
+from lora_ops._files import printable
 from lora_ops.cli import bench, demo, generate, tune
 
 _COMMANDS = {
@@ -27,9 +28,7 @@ _USER_ERRORS = (ValueError, OSError, ImportError, ArithmeticError, torch.OutOfMe
 
 
 def _error_line(prog: str, error: object) -> str:
-    """A message may quote a file or an argument, whose control characters must not reach the terminal."""
-    line = " ".join(str(error).splitlines())
-    return f"{prog}: error: " + "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    return f"{prog}: error: {printable(' '.join(str(error).splitlines()))}"
 
 
 class _Parser(argparse.ArgumentParser):

@@ -19,7 +19,7 @@ from pydantic import (
 
 
 class _Object(dict[str, Any]):
-    """`json` would silently keep the last of two equal keys."""
+    """A JSON object that lists its repeated keys, of which `json` would silently keep the last."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -78,7 +78,7 @@ def parse(path: Path, text: str) -> Any:
 
 
 def validated(path: Path, value: Any, schema: TypeAdapter[Any], under: str = "") -> Any:
-    """`under` is the value's key, if it is not the whole file."""
+    """Returns `value` as `schema` parses it. `under` is the value's key, if it is not the whole file."""
     try:
         return schema.validate_python(value)
     except ValidationError as errors:

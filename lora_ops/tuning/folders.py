@@ -45,7 +45,7 @@ class Folder:
         self._entries: dict[tuple[Op, Shape], Entry] = {}
         self._vllm_tables: dict[str, vllm_file.VllmTable] = {}
         gpus = [_spelling(gpu) for gpu in (target.name, target.architecture) if gpu]
-        vllm_kinds = {_spelling(f"{target.name}_{own}"): own for own in vllm_file.KINDS if target.name}
+        vllm_kinds = {_spelling(f"{target.name}_{name}"): name for name in vllm_file.KINDS if target.name}
         tables = []
         # The file that `lora-ops tune` writes comes first, so that a copy left beside it cannot shadow it.
         for path in sorted(folder.iterdir(), key=lambda path: (_spelling(path.stem) not in gpus, path.name)):
@@ -76,7 +76,7 @@ class Folder:
             self._entries.setdefault((Op.EXPAND, shape._replace(in_features=0)), entry)
 
     def entries(self, call: Call) -> Iterator[Entry]:
-        """Those that could serve the call, best first."""
+        """Yields the entries that could serve the call, best first."""
         shape = call.shape.rounded()
         if call.op is Op.MOE:
             yield from filter(None, [self._entries.get((Op.MOE, shape))])
@@ -101,23 +101,27 @@ class Folder:
 
 
 def _spelling(gpu: str) -> str:
+    """Returns a form of a GPU's name that ignores case and punctuation."""
     return file_name(gpu).lower()
 
 
 def _text_if_for(gpus: list[str], path: Path) -> str | None:
-    """Goes by the text, so that a broken file is an error only for the GPU that it was meant for."""
-    is_named_so = _spelling(path.stem) in gpus
+    """Returns the file's text if it is a table for one of `gpus`.
+
+    It searches the text without parsing it, so that a broken file is an error only on the GPU that it is for.
+    """
+    is_named_after_gpu = _spelling(path.stem) in gpus
     try:
         text = read_text(path)
     except PermissionError:
-        if is_named_so:
+        if is_named_after_gpu:
             raise
         return None
-    if f'"{VERSION_KEY}"' not in text and not is_named_so:
+    if f'"{VERSION_KEY}"' not in text and not is_named_after_gpu:
         return None
     named = re.findall(r'"gpu"\s*:\s*"([^"\\]+)"', text)
     if named and not any(_spelling(gpu) in gpus for gpu in named):
-        if is_named_so:
+        if is_named_after_gpu:
             raise misnamed(path, named[0])
         return None
     return text

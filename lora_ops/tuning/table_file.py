@@ -1,8 +1,9 @@
 """Our tuned tables on disk. docs/tuning.md describes the format.
 
-Users keep these files. Whatever version 1 accepts must go on opening with the same meaning, and anything
-that an earlier release would refuse or misread needs a new version. The keys "lora_ops_table" and "gpu"
-stay as they are in every version, so that any release can tell whose table it has before it.
+Users keep these files, so whatever a release accepted must go on opening with the same meaning. Version 2
+only added keys to version 1, and one schema reads both. Tables are written at `VERSION`, which rises with
+anything that an earlier release would misread. The keys "lora_ops_table" and "gpu" stay in every version, so
+that any release can tell which GPU a table is for, and whether it is too new.
 """
 
 import functools
@@ -51,6 +52,7 @@ def file_name(gpu: str) -> str:
 
 
 def misnamed(path: Path, gpu: str) -> ValueError:
+    """Returns the error for a file that is named after one GPU, and holds a table for another."""
     return ValueError(f'{path}: gpu is "{gpu}", but the file is named after this GPU: change either')
 
 
@@ -63,27 +65,22 @@ def entry_name(op: Op, shape: Shape, kernel: str) -> str:
 
 
 @functools.cache
-def _schemas(version: int) -> dict[str, TypeAdapter[Any]]:
+def _schemas() -> dict[str, TypeAdapter[Any]]:
     size = integer(SIZES)
 
     def config_of(values: Values) -> Any:
         return object_of({field: integer(allowed, or_zero=True) for field, allowed in values.items()})
 
-    kernels = {
-        kernel: config_of(values)
-        for kernel, values in VALUES.items()
-        if kernel not in _BY_KEY or _BY_KEY[kernel].table_version <= version
-    }
+    kernels = {kernel: config_of(values) for kernel, values in VALUES.items()}
     dense = {kernel: kernels[kernel] for kernel in _ADD_KERNELS}
     experts = {f"{gemm}_{kernel}": schema for gemm in ("w13", "w2") for kernel, schema in dense.items()}
-    if version >= ExpertGemm.table_version:
-        experts["moe"] = object_of(
-            {
-                f"{gemm}_{kernel}": config_of(own)
-                for gemm in ("w13", "w2")
-                for kernel, own in MOE_VALUES.items()
-            }
-        )
+    experts["moe"] = object_of(
+        {
+            f"{gemm}_{kernel}": config_of(values)
+            for gemm in ("w13", "w2")
+            for kernel, values in MOE_VALUES.items()
+        }
+    )
     layer = {
         "inputs": size,
         "widths": Annotated[list[size], Field(min_length=1, max_length=checks.MAX_SLICES)],  # type: ignore[valid-type]
@@ -95,9 +92,7 @@ def _schemas(version: int) -> dict[str, TypeAdapter[Any]]:
         "top_k": size,
         "rows": numbered(object_of(experts)),
     }
-    optional = {"element_size": integer((2, 4))}
-    if version >= 2:
-        optional["quantization"] = Literal[QUANTIZATIONS]
+    optional = {"element_size": integer((2, 4)), "quantization": Literal[QUANTIZATIONS]}
     table = {VERSION_KEY: size, "gpu": Annotated[str, Field(pattern=r"\S")], "layers": list}
     schemas = {
         "version": object_of({VERSION_KEY: size}, [VERSION_KEY], extra="ignore"),
@@ -114,14 +109,13 @@ def read_table(path: Path) -> Table:
 
 
 def table_of(path: Path, text: str) -> tuple[Table, dict[tuple[Op, Shape], str]]:
-    """The table, and for each plan the key of its row count."""
-    document = parse(path, text)
-    if (version := validated(path, document, _schemas(VERSION)["version"])[VERSION_KEY]) > VERSION:
+    """Parses a table. Also returns where each plan stands in the file, such as "layers[0].rows.16"."""
+    document, schemas = parse(path, text), _schemas()
+    if (version := validated(path, document, schemas["version"])[VERSION_KEY]) > VERSION:
         raise ValueError(
             f"{path}: {VERSION_KEY} is version {version}, and this release reads up to version {VERSION}: "
             "upgrade lora-ops"
         )
-    schemas = _schemas(version)
     root = validated(path, document, schemas["table"])
     table, places = Table(root["gpu"], {}, root.get("notes")), dict[tuple[Op, Shape], str]()
     for index, layer in enumerate(root["layers"]):
@@ -156,19 +150,21 @@ def _plans(shape: Shape, entries: dict[str, Any], place: str) -> Iterator[tuple[
         raise ValueError(
             f"{place}.{min(others)} does not depend on the weight: give it in a layer without quantization"
         )
-    for own in [shape, shape._replace(is_w2=True)] if shape.top_k else [shape]:
-        names = {kernel: entry_name(Op.ADD, own, kernel) for kernel in _ADD_KERNELS}
+    for gemm_shape in [shape, shape._replace(is_w2=True)] if shape.top_k else [shape]:
+        names = {kernel: entry_name(Op.ADD, gemm_shape, kernel) for kernel in _ADD_KERNELS}
         if kernels := {kernel: entries[name] for kernel, name in names.items() if name in entries}:
-            yield (Op.ADD, own), _plan(Op.ADD, own, kernels, place)
-        shrink, gemm = (entries.get("moe", {}).get(entry_name(Op.ADD, own, kernel)) for kernel in MOE_VALUES)
+            yield (Op.ADD, gemm_shape), _plan(Op.ADD, gemm_shape, kernels, place)
+        shrink, gemm = (
+            entries.get("moe", {}).get(entry_name(Op.ADD, gemm_shape, kernel)) for kernel in MOE_VALUES
+        )
         if shrink is not None or gemm is not None:
-            yield (Op.MOE, own), Plan(ExpertGemm, Config(**shrink or {}), own=Config(**gemm or {}))
+            yield (Op.MOE, gemm_shape), Plan(ExpertGemm, Config(**shrink or {}), own=Config(**gemm or {}))
     if "linear" in entries:
         yield (Op.LINEAR, shape), _plan(Op.LINEAR, shape, entries["linear"], place)
 
 
 def _plan(op: Op, shape: Shape, kernels: dict[str, dict[str, int]], place: str) -> Plan:
-    """The kernels that are named say which launches there are."""
+    """Returns the plan of an entry. The kernels that the entry names select its strategy."""
     shrink, expand = (Config(**kernels.get(kernel, {})) for kernel in ("shrink", "expand"))
     if not (keys := [key for key in _BY_KEY if key in kernels]):
         return Plan(ShrinkThenExpand, shrink, expand)
@@ -185,17 +181,7 @@ def _plan(op: Op, shape: Shape, kernels: dict[str, dict[str, int]], place: str) 
 def write_table(path: Path, table: Table) -> None:
     """Replaces the file in one step. A table that could not be read back is refused, with nothing written."""
     notes = {} if table.notes is None else {"notes": table.notes}
-    # The oldest that can hold it, so that earlier releases go on reading what they can.
-    version = max(
-        [
-            1,
-            *(
-                2 if shape.quantization else plan.strategy.table_version
-                for (_, shape), plan in table.plans.items()
-            ),
-        ]
-    )
-    text = _format({VERSION_KEY: version, "gpu": table.gpu, **notes, "layers": _layers(table)}, "") + "\n"
+    text = _format({VERSION_KEY: VERSION, "gpu": table.gpu, **notes, "layers": _layers(table)}, "") + "\n"
     if lost := table.plans.keys() - table_of(path, text)[0].plans.keys():
         raise ValueError(f"{path}: a table has no entry for {lost.pop()}")
     replace_file(path, text.encode())

@@ -42,7 +42,7 @@ class VllmTable(NamedTuple):
     levels: dict[int, Any]  # nested likewise, down to leaves
 
     def find(self, call: Call, kernel: str) -> tuple[Config, str] | None:
-        """The config and its key. The number of slices must match; other levels take the nearest."""
+        """Returns the nearest config to the call, and its key. Only the number of slices must match."""
         level: Any = self.levels
         for depth, size in enumerate(_sizes(call, kernel)):
             if isinstance(level, _Leaf):
@@ -90,7 +90,7 @@ def read_vllm_table(path: Path, kind: str) -> VllmTable:
 
 
 def _config(path: Path, members: dict[str, Any], key: str) -> Config:
-    """Options that we have no counterpart for, such as num_ctas and max_nreg, are passed over."""
+    """Translates one of vLLM's configs, ignoring options that we lack, such as num_ctas and max_nreg."""
     given = {}
     for name, member in members.items():
         if not (field := _FIELDS.get(name.lower())):

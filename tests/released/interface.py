@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import re
 from unittest import mock
 
 import torch
@@ -10,7 +11,11 @@ import torch
 import lora_ops
 from lora_ops import cli
 
-MODULES = ("lora_ops", "lora_ops.parallel", "lora_ops.integrations.vllm")
+MODULES = (
+    "lora_ops",
+    "lora_ops.parallel",
+    *(f"lora_ops.integrations.{name}" for name in ("vllm", "transformers", "trl")),
+)
 REQUIRED = "<required>"
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 _VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
@@ -54,10 +59,8 @@ def names():
 
 
 def schemas():
-    importlib.import_module("lora_ops.integrations.vllm")
-    ops = [
-        name for name in torch._C._dispatch_get_all_op_names() if name.startswith(("lora::", "lora_vllm::"))
-    ]
+    """The schema of each public op. Those with a leading underscore are internal, and may change."""
+    ops = [name for name in torch._C._dispatch_get_all_op_names() if re.match("lora::[^_]", name)]
     return {name: str(torch._C._get_schema(name, "")) for name in sorted(ops)}
 
 

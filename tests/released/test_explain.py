@@ -9,12 +9,12 @@ from tests.released.explained import explained
 from tests.support.back_ends import needs_triton
 
 pytestmark = needs_triton
-RELEASED = json.loads((FIXTURES / "explained.json").read_text())
+RELEASED = json.loads((FIXTURES / "0.1.0/explained.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def current():
-    return explained(FIXTURES / "tables")
+    return explained(FIXTURES / "0.1.0/tables")
 
 
 @pytest.mark.parametrize("call", RELEASED["steps"])

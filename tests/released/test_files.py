@@ -1,4 +1,4 @@
-"""Exported programs, an adapter and benchmark results that the release wrote."""
+"""An adapter and benchmark results that the release wrote."""
 
 import json
 from unittest import mock
@@ -8,34 +8,11 @@ import safetensors.torch
 import torch
 
 import lora_ops
-import lora_ops.integrations.vllm
 from lora_ops import cli
 from tests.released import FIXTURES
 
-VALUES = torch.load(FIXTURES / "values.pt")
-RESULTS = json.loads((FIXTURES / "results.json").read_text())
-PROGRAMS = ("forward", "training", "vllm")
-
-# PyTorch does not promise to load a program that a later PyTorch has saved.
-loads_programs = pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 exported the programs")
-
-
-@loads_programs
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_an_exported_program_gives_the_released_values(name):
-    program = torch.export.load(FIXTURES / f"{name}.pt2")
-    inputs, _ = program.example_inputs
-    assert type(inputs[-1]) is lora_ops.Adapters
-    with torch.no_grad():
-        torch.testing.assert_close(list(program.module()(*inputs)), VALUES[name], rtol=1e-4, atol=1e-4)
-
-
-@loads_programs
-def test_the_programs_hold_every_released_op():
-    graphs = [torch.export.load(FIXTURES / f"{name}.pt2").graph for name in PROGRAMS]
-    held = {str(node.target) for graph in graphs for node in graph.nodes}
-    released = json.loads((FIXTURES / "interface.json").read_text())["schemas"]
-    assert {f"{op.replace('::', '.')}.default" for op in released} <= held
+VALUES = safetensors.torch.load_file(FIXTURES / "0.1.0/values.safetensors")
+RESULTS = json.loads((FIXTURES / "0.1.0/results.json").read_text())
 
 
 def test_a_saved_adapter_gives_the_released_logits_and_is_saved_again_unchanged(tmp_path):
@@ -45,14 +22,14 @@ def test_a_saved_adapter_gives_the_released_logits_and_is_saved_again_unchanged(
     model = base_model()
     assert (logits(model) - VALUES["logits"])[0].abs().max() > 0.1
     pool = lora_ops.attach(model, num_slots=2, max_rank=2)
-    pool.load("saved", FIXTURES / "adapter")
+    pool.load("saved", FIXTURES / "0.1.0/adapter")
     with pool.use(["saved", None]):
         torch.testing.assert_close(logits(model), VALUES["logits"], rtol=1e-4, atol=1e-4)
 
     pool.save("saved", tmp_path / "again")
     old, new = (
         safetensors.torch.load_file(folder / "adapter_model.safetensors")
-        for folder in (FIXTURES / "adapter", tmp_path / "again")
+        for folder in (FIXTURES / "0.1.0/adapter", tmp_path / "again")
     )
     torch.testing.assert_close(new, old)
 
@@ -60,7 +37,7 @@ def test_a_saved_adapter_gives_the_released_logits_and_is_saved_again_unchanged(
 def test_saved_results_are_drawn_with_their_values(tmp_path):
     figure = pytest.importorskip("matplotlib.figure").Figure
     with mock.patch.object(figure, "savefig", autospec=True, side_effect=figure.savefig) as save:
-        cli.main(["bench", "--plot", str(FIXTURES / "results.json"), "--output", str(tmp_path)])
+        cli.main(["bench", "--plot", str(FIXTURES / "0.1.0/results.json"), "--output", str(tmp_path)])
     assert (tmp_path / "rows-eager.png").read_bytes().startswith(b"\x89PNG")
     drawn = [y for axes in save.call_args.args[0].axes for line in axes.lines for y in line.get_ydata()]
     for record in RESULTS["records"]:

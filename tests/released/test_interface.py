@@ -12,7 +12,7 @@ import lora_ops
 from tests.released import FIXTURES, interface
 from tests.released.interface import broken_calls, parameters_of, parse_schema
 
-RELEASED = json.loads((FIXTURES / "interface.json").read_text())
+RELEASED = json.loads((FIXTURES / "0.2.0/interface.json").read_text())
 ROOT = Path(__file__).parents[2]
 
 
@@ -29,7 +29,7 @@ def test_a_public_name_takes_the_released_calls(names, name):
 
 
 @pytest.mark.parametrize("op", RELEASED["schemas"])
-def test_an_op_takes_the_released_calls(op):
+def test_a_public_op_takes_the_released_calls(op):
     released, released_results = parse_schema(RELEASED["schemas"][op])
     current, results = parse_schema(interface.schemas()[op])
     assert broken_calls(released, current) == []

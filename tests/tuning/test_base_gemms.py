@@ -12,7 +12,7 @@ from lora_ops.kernels.splitk_linear import SplitKLinear
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
 from lora_ops.tuning.configs import QUANTIZATIONS, Call, Config, Op, Shape
-from lora_ops.tuning.table_file import Table, read_table, write_table
+from lora_ops.tuning.table_file import VERSION, Table, read_table, write_table
 from tests.tuning.tables import H200, QKV, choose, layer_of, put, table_text
 
 HOPPER = H200._replace(has_wgmma=True)
@@ -60,17 +60,11 @@ def test_an_empty_entry_selects_pytorchs_gemm(folder):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "quantization", "version"),
-    [(SplitKLinear, "", 1), (SplitKLinear, "fp8_block", 2), (PersistentLinear, "", 2)],
+    ("strategy", "quantization"), [(SplitKLinear, ""), (SplitKLinear, "fp8_block"), (PersistentLinear, "")]
 )
-def test_a_table_gets_the_oldest_version_that_holds_it(tmp_path, strategy, quantization, version):
+def test_a_table_is_written_at_the_current_version(tmp_path, strategy, quantization):
     plan = Plan(strategy, Config(num_warps=8), own=Config(block_size_n=128))
     table = Table("sm90", {(Op.LINEAR, LARGE._replace(quantization=quantization)): plan})
     write_table(path := tmp_path / "table.json", table)
     assert read_table(path) == table
-    document = json.loads(path.read_text())
-    assert document["lora_ops_table"] == version
-    if version == 2:
-        path.write_text(json.dumps(document | {"lora_ops_table": 1}))
-        with pytest.raises(ValueError, match="quantization" if quantization else "persistent"):
-            read_table(path)
+    assert json.loads(path.read_text())["lora_ops_table"] == VERSION

@@ -21,7 +21,7 @@ STORED = Path(__file__).with_name("version_1.json")
 
 def configs(kernel):
     return st.builds(
-        Config, **{name: st.sampled_from(own) | st.just(0) for name, own in VALUES[kernel].items()}
+        Config, **{name: st.sampled_from(values) | st.just(0) for name, values in VALUES[kernel].items()}
     )
 
 
@@ -41,8 +41,8 @@ def entries(draw):
     op = Op.ADD if top_k else draw(st.sampled_from([Op.ADD, Op.LINEAR]))
     strategies = [FusedShrinkExpand] * (shape.rank <= 128) + [SplitKLinear] * (op is Op.LINEAR)
     strategy = draw(st.sampled_from([ShrinkThenExpand, *strategies * (shape.itemsize == 2)]))
-    own_config = NONE if strategy is ShrinkThenExpand else draw(configs(strategy.key))
-    return (op, shape), Plan(strategy, draw(configs("shrink")), draw(configs("expand")), own_config)
+    strategy_config = NONE if strategy is ShrinkThenExpand else draw(configs(strategy.key))
+    return (op, shape), Plan(strategy, draw(configs("shrink")), draw(configs("expand")), strategy_config)
 
 
 @given(gpu=st.text(min_size=1).filter(str.strip), plans=st.lists(entries(), max_size=12).map(dict))
@@ -136,4 +136,4 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(ValueError, match="no entry for"):
         write_table(path, Table("sm90", {(Op.WRITE, QKV): Plan(ShrinkThenExpand, NONE, NONE)}))
     assert read_table(path) == old
-    assert [own.name for own in tmp_path.iterdir()] == ["NVIDIA_A100_SXM4_80GB.json"]
+    assert [file.name for file in tmp_path.iterdir()] == ["NVIDIA_A100_SXM4_80GB.json"]

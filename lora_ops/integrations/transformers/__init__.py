@@ -1,13 +1,18 @@
-"""transformers' `Trainer`, for all the trainable adapters of a pool at once.
+"""What is particular to transformers: its `Trainer`, and the models and callers that need special care.
 
-trainer       the methods of `Trainer` that change
-settings      what is refused before training
-batches       the data's `adapter` column, from examples to rows and tokens
-losses        each adapter's share of a batch's loss
-updates       each adapter's clipping, learning rate and logs
-checkpoints   the adapters' folders, and a sharded optimiser's state
+Serving imports this package too, so the trainer, which needs accelerate, is imported on first use.
 """
 
-from lora_ops.integrations.transformers.trainer import AdapterTrainerMixin, Trainer
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin, Trainer
 
 __all__ = ["AdapterTrainerMixin", "Trainer"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.training.trainer"), name)

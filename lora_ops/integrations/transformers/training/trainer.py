@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
-from lora_ops.integrations.transformers import batches, checkpoints, losses, settings, updates
-from lora_ops.integrations.transformers.batches import Batch, Inputs, Numbering
+from lora_ops.integrations.transformers.training import batches, checkpoints, losses, settings, updates
+from lora_ops.integrations.transformers.training.batches import Batch, Inputs, Numbering
 from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft import keys
 from lora_ops.pool.pool import Pool, adapted_model

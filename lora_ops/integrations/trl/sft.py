@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from trl.data_utils import get_dataset_column_names, pack_dataset
 from trl.trainer.utils import FusedCausalLMOutput
 
-from lora_ops.integrations.transformers import AdapterTrainerMixin
-from lora_ops.integrations.transformers.batches import COLUMN, IGNORED, Inputs
-
-__all__ = ["SFTTrainer"]
+from lora_ops.integrations.transformers.training.batches import COLUMN, IGNORED, Inputs
+from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
 
 _TOKEN_COLUMNS = ["input_ids", "labels"]
 # TRL packs so many examples at a time.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lora_ops.integrations.transformers.batches import IGNORED, Batch, Inputs, are_token_labels
+from lora_ops.integrations.transformers.training.batches import IGNORED, Batch, Inputs, are_token_labels
 
 _CLASSIFIERS = (
     "ForSequenceClassification",

@@ -8,3 +8,4 @@ program or file would stop working.
 from pathlib import Path
 
 FIXTURES = Path(__file__).with_name("fixtures")
+RELEASES = ("0.1.0", "0.2.0")

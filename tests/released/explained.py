@@ -47,8 +47,23 @@ def _experts(tokens, *x_shape):
     return lambda: lora_ops.add_moe_lora_(y, x, adapters, routing)
 
 
+def _fp8(rows, scale_shape):
+    adapters = lora_ops.Adapters([_empty(2, 16, 256)], [_empty(2, 256, 16)])
+    routing, x = lora_ops.route(torch.zeros(rows, dtype=torch.int32), 2), _empty(rows, 256)
+    weight, scale = torch.empty(256, 256, dtype=torch.float8_e4m3fn), torch.ones(scale_shape)
+    return lambda: lora_ops.linear(x, weight, adapters, routing, weight_scale=scale)
+
+
+def _expert_layer(tokens):
+    adapters13 = lora_ops.Adapters([_empty(2, 4, 16, 64)] * 2, [_empty(2, 4, 32, 16)] * 2)
+    adapters2 = lora_ops.Adapters([_empty(2, 4, 16, 32)], [_empty(2, 4, 64, 16)])
+    x, w13, w2 = _empty(tokens, 64), _empty(4, 64, 64), _empty(4, 64, 32)
+    ids, weights = torch.zeros(tokens, 2, dtype=torch.int32), torch.ones(tokens, 2)
+    return lambda: lora_ops.moe(x, w13, w2, adapters13, adapters2, ids[:, 0], ids, weights)
+
+
 def _calls():
-    """The user's table has the default layer at 16 and 32 rows, and the experts at 4 and 8 tokens."""
+    """0.1.0's table has the first calls' layers, and 0.2.0's has those from "persistent" on too."""
     return {
         **{
             f"{name}, {rows} rows": _dense(name, rows) for name in ("linear", "add_lora_") for rows in (9, 32)
@@ -61,6 +76,10 @@ def _calls():
         "shipped table": _dense("shrink", 16, 4096, (4096, 1024, 1024)),
         "no table": _dense("shrink", 16, 48),
         "no rows": _dense("add_lora_", 0),
+        "persistent": _dense("linear", 512),
+        "fp8": _fp8(16, (256, 1)),
+        "fp8_block": _fp8(512, (2, 2)),
+        "moe": _expert_layer(8),
     }
 
 
@@ -79,7 +98,7 @@ def _main():
     ):
         steps = {name: lora_ops.explain(call) for name, call in calls.items()}
     steps["cpu"] = lora_ops.explain(calls["shrink"])
-    for step in (step for own in steps.values() for step in own if step["file"]):
+    for step in (step for call_steps in steps.values() for step in call_steps if step["file"]):
         step["file"] = Path(step["file"]).name
     variables = {call.args[1] for call in read.call_args_list if call.args[1].startswith("LORA_OPS_")}
     print(json.dumps({"steps": steps, "variables": sorted(variables)}))

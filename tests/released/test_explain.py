@@ -1,25 +1,31 @@
-"""The released table, read back through `explain`, and the strings that `explain` answers with."""
+"""Each release's table, read back through `explain`, and the strings that `explain` answers with."""
 
+import functools
 import json
 
 import pytest
 
-from tests.released import FIXTURES
+from tests.released import FIXTURES, RELEASES
 from tests.released.explained import explained
 from tests.support.back_ends import needs_triton
 
 pytestmark = needs_triton
-RELEASED = json.loads((FIXTURES / "0.1.0/explained.json").read_text())
+RELEASED = {
+    release: json.loads((FIXTURES / release / "explained.json").read_text())["steps"] for release in RELEASES
+}
 
 
-@pytest.fixture(scope="module")
-def current():
-    return explained(FIXTURES / "0.1.0/tables")
+@functools.cache
+def current(release):
+    return explained(FIXTURES / release / "tables")
 
 
-@pytest.mark.parametrize("call", RELEASED["steps"])
-def test_a_call_is_explained_in_the_released_words(current, call):
-    for old, new in zip(RELEASED["steps"][call], current["steps"][call], strict=True):
+@pytest.mark.parametrize(
+    ("release", "call"), [(release, call) for release in RELEASES for call in RELEASED[release]]
+)
+def test_a_call_is_explained_in_the_released_words(release, call):
+    for old, new in zip(RELEASED[release][call], current(release)["steps"][call], strict=True):
+        assert old.get("projection") == new.get("projection")
         assert old.keys() <= new.keys()
         assert (new["kernel"], new["source"]) == (old["kernel"], old["source"])
         if old["source"] in ("shipped", "rules"):
@@ -32,10 +38,18 @@ def test_a_call_is_explained_in_the_released_words(current, call):
 
 
 def test_the_calls_cover_every_released_string():
-    steps = [step for own in RELEASED["steps"].values() for step in own]
-    assert {step["kernel"] for step in steps} == {"shrink", "expand", "chain", "base", "pytorch"}
+    steps = [step for call in RELEASED["0.2.0"].values() for step in call]
+    assert {step["kernel"] for step in steps} == {
+        "shrink",
+        "expand",
+        "chain",
+        "base",
+        "persistent",
+        "gemm",
+        "pytorch",
+    }
     assert {step["source"] for step in steps} == {"scalars", "folder", "shipped", "rules", None}
 
 
-def test_the_variables_are_still_read(current):
-    assert {"LORA_OPS_DISABLE_PDL", "LORA_OPS_TUNED_CONFIG_FOLDER"} <= set(current["variables"])
+def test_the_variables_are_still_read():
+    assert {"LORA_OPS_DISABLE_PDL", "LORA_OPS_TUNED_CONFIG_FOLDER"} <= set(current("0.2.0")["variables"])

@@ -1,1 +1,1 @@
-"""The benchmarks. driver.py runs a suite: dense, experts, model, training, vllm_calls or costs."""
+"""The suites of `lora-ops bench`. driver.py runs them, and docs/bench.md describes them."""

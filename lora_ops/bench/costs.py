@@ -22,7 +22,7 @@ from lora_ops.bench import dense, driver, experts, workload
 from lora_ops.bench.cases import Case
 from lora_ops.bench.peers import vllm
 from lora_ops.bench.results import Json
-from lora_ops.bench.workload import QWEN3_30B_A3B, Layer, Linear
+from lora_ops.bench.workload import QWEN3_30B_A3B, DenseLayer, LayerCall
 from lora_ops.measure.accuracy import row_error
 from lora_ops.measure.random_tensors import random_input
 from lora_ops.measure.timing import Step, gpu_times, host_times
@@ -44,7 +44,7 @@ def _slots_and_ranks(like: Tensor) -> None:
         x, steps = random_input((rows, blocks.shape[0][0]), like), {}
         for num_slots, rank, capacity in ((8, 16, 16), (64, 16, 16), (8, 16, 64), (8, 64, 64)):
             layers, slots = blocks.random_layers([rank] * num_slots, capacity), _slots(rows, num_slots, like)
-            linears = dense.fused(layers, slots)
+            linears = dense.via_linear(layers, slots)
             for layer, linear in zip(layers[: len(blocks.shape)], linears, strict=False):
                 sample = layer.random_input(rows)
                 row_error(linear(sample), reference.linear(sample, layer.weight, layer.adapters, slots))
@@ -53,7 +53,7 @@ def _slots_and_ranks(like: Tensor) -> None:
         _print_overheads(steps, x, layers)
 
 
-def _print_overheads(steps: Mapping[str, Step], x: Tensor, layers: Sequence[Layer]) -> None:
+def _print_overheads(steps: Mapping[str, Step], x: Tensor, layers: Sequence[DenseLayer]) -> None:
     alone = functools.partial(dense.forward, x, layers, dense.base(layers))
     times = gpu_times({**steps, "base": alone}, _ROUNDS)
     base = times.pop("base")
@@ -62,11 +62,11 @@ def _print_overheads(steps: Mapping[str, Step], x: Tensor, layers: Sequence[Laye
 
 
 def _linears(
-    layers: Sequence[Layer], slots: Tensor, weights: Tensor | None, is_invariant: bool
-) -> list[Linear]:
+    layers: Sequence[DenseLayer], slots: Tensor, weights: Tensor | None, is_invariant: bool
+) -> list[LayerCall]:
     routing = lora_ops.route(slots, layers[0].num_slots, weights)
 
-    def linear(layer: Layer, x: Tensor) -> Tensor:
+    def linear(layer: DenseLayer, x: Tensor) -> Tensor:
         was_on = invariance.is_on
         lora_ops.set_batch_invariant(is_invariant)
         try:
@@ -78,7 +78,7 @@ def _linears(
 
 
 def _blends_and_invariance(like: Tensor) -> None:
-    """In the usual batches of the dense suite. A row's second adapter is the next of the same eight."""
+    """Times them on the dense suite's usual batches. A row's second adapter is in the next slot."""
     blocks = dense.Blocks(like)
     layers = blocks.random_layers([16] * 8, 16)
     for case in (Case(32), Case(2048, "runs")):
@@ -86,16 +86,16 @@ def _blends_and_invariance(like: Tensor) -> None:
         pairs = torch.stack([slots, (slots + 1) % 8], 1)
         strengths, steps = torch.rand(pairs.shape, device=like.device) + 0.25, {}
         x = layers[0].random_input(rows)
-        for name, (own, weights, is_invariant) in {
+        for name, (row_slots, weights, is_invariant) in {
             "one adapter on a row": (slots, None, False),
             "one with a strength": (slots, strengths[:, 0], False),
             "two with strengths": (pairs, strengths, False),
             "one, batch-invariant": (slots, None, True),
         }.items():
-            linears = _linears(layers, own, weights, is_invariant)
+            linears = _linears(layers, row_slots, weights, is_invariant)
             for layer, linear in zip(layers[: len(blocks.shape)], linears, strict=False):
                 sample = layer.random_input(rows)
-                expected = reference.linear(sample, layer.weight, layer.adapters, own, weights=weights)
+                expected = reference.linear(sample, layer.weight, layer.adapters, row_slots, weights=weights)
                 row_error(linear(sample), expected)
             steps[name] = functools.partial(dense.forward, x, layers, linears)
         _print_overheads(steps, x, layers)
@@ -114,11 +114,11 @@ def _routing(like: Tensor) -> None:
 
 def _host(like: Tensor) -> None:
     layers = dense.Blocks(like, 1).random_layers([16] * 8, 16)
-    binders: dict[str, dense.Binder] = {"lora-ops": dense.fused}
+    binders: dict[str, dense.Binder] = {"lora-ops": dense.via_linear}
     if importlib.util.find_spec("vllm"):
         binders["vLLM"] = vllm.dense
 
-    def block(linears: Sequence[Linear], inputs: Sequence[Tensor]) -> Step:
+    def block(linears: Sequence[LayerCall], inputs: Sequence[Tensor]) -> Step:
         return lambda: [linear(x) for linear, x in zip(linears, inputs, strict=True)]
 
     for rows in (32, 512):
@@ -151,10 +151,10 @@ def _expert_slots(like: Tensor, rank: int = 16) -> None:
     }
     for tokens in (16, 512):
         few, steps = workload.random_expert_batch(shape, _slots(tokens, 8, like), 8), {}
-        for num_slots, own in adapters.items():
+        for num_slots, pairs in adapters.items():
             # The same tokens share adapters and experts, so that only the number of slots differs.
             batch = few._replace(slots=few.slots * (num_slots // 8), num_slots=num_slots)
-            blocks = [workload.random_expert_block(shape, tokens, *pair) for pair in own]
+            blocks = [workload.random_expert_block(shape, tokens, *pair) for pair in pairs]
             block_steps = experts.ours(blocks, batch)
             experts.checker(blocks[-1], batch)(block_steps[-1], True)
             steps[num_slots] = functools.partial(experts.in_turn, block_steps)
@@ -189,7 +189,7 @@ _COSTS = (
 
 
 class Costs(driver.Suite):
-    """It prints its figures, and saves none."""
+    """A suite whose cases print their own figures. It saves no results file."""
 
     is_inference = False
 

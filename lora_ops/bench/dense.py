@@ -1,4 +1,4 @@
-"""The dense suite: what adapters add to the four linear layers of a Llama-3-8B block.
+"""The dense suite: what adapters add to the four linear layers of a transformer block.
 
 Routing is built once per forward pass, so it is left out for every implementation.
 """
@@ -20,42 +20,41 @@ from lora_ops.bench.driver import Implementation, Variant
 from lora_ops.bench.peers import sglang, vllm
 from lora_ops.bench.results import OVERHEAD, Json
 from lora_ops.bench.sweeps import SweepSuite
-from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer, Linear
+from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL, DenseLayer, LayerCall
 from lora_ops.measure.accuracy import row_error
 from lora_ops.measure.random_tensors import random_weight
 
 # Makes the calls of an implementation, given the layers and each row's slot.
-Binder = Callable[[Sequence[Layer], Tensor], list[Linear]]
+Binder = Callable[[Sequence[DenseLayer], Tensor], list[LayerCall]]
 
 BLOCKS = 4  # with weights of their own, so that none stays in the L2 cache
-CPU_BLOCK = tuple((k // 8, tuple(n // 8 for n in slices)) for k, slices in LLAMA_3_8B_BLOCK)
 _CHECKED_ROWS = 128
 
 
-def forward(x: Tensor, layers: Sequence[Layer], linears: Sequence[Linear]) -> None:
+def forward(x: Tensor, layers: Sequence[DenseLayer], linears: Sequence[LayerCall]) -> None:
     for layer, linear in zip(layers, linears, strict=True):
         x = linear(torch.tanh(x[:, : layer.weight.shape[1]]))  # stands for the norm or activation
 
 
-def base(layers: Sequence[Layer], slots: Tensor | None = None) -> list[Linear]:
+def base(layers: Sequence[DenseLayer], slots: Tensor | None = None) -> list[LayerCall]:
     return [layer.base for layer in layers]
 
 
-def fused(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
+def via_linear(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
     """One call does the base GEMM and the adapters."""
     routing = lora_ops.route(slots, layers[0].num_slots)
 
-    def linear(layer: Layer, x: Tensor) -> Tensor:
+    def linear(layer: DenseLayer, x: Tensor) -> Tensor:
         return lora_ops.linear(x, layer.weight, layer.adapters, routing, weight_scale=layer.weight_scale)
 
     return [functools.partial(linear, layer) for layer in layers]
 
 
-def added(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
+def via_add_lora(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
     """The caller does the base GEMM, as over a quantised layer."""
     routing = lora_ops.route(slots, layers[0].num_slots)
 
-    def linear(layer: Layer, x: Tensor) -> Tensor:
+    def linear(layer: DenseLayer, x: Tensor) -> Tensor:
         y = layer.base(x)
         lora_ops.add_lora_(y, x, layer.adapters, routing)
         return y
@@ -63,26 +62,26 @@ def added(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
     return [functools.partial(linear, layer) for layer in layers]
 
 
-def around(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
+def via_with_lora(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
     """The caller's base GEMM again, with the adapters free to run beside it."""
     routing = lora_ops.route(slots, layers[0].num_slots)
     return [
-        functools.partial(lora_ops.with_lora, own.base, adapters=own.adapters, routing=routing)
-        for own in layers
+        functools.partial(lora_ops.with_lora, layer.base, adapters=layer.adapters, routing=routing)
+        for layer in layers
     ]
 
 
-def single_adapter(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
+def single_adapter(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
     """Slot 0 on every row, by plain GEMMs: one shrinks all slices, and one expands each."""
 
-    def bind(layer: Layer) -> Linear:
+    def bind(layer: DenseLayer) -> LayerCall:
         a, b = torch.cat([a[0] for a in layer.adapters.a]).T, [b[0].T for b in layer.adapters.b]
         sizes = layer.out_features
 
         def linear(x: Tensor) -> Tensor:
             y, hidden = layer.base(x), torch.mm(x, a)
-            for columns, part, own in zip(y.split(sizes, 1), hidden.chunk(len(b), 1), b, strict=True):
-                columns.addmm_(part, own)
+            for columns, part, b_slice in zip(y.split(sizes, 1), hidden.chunk(len(b), 1), b, strict=True):
+                columns.addmm_(part, b_slice)
             return y
 
         return linear
@@ -91,31 +90,34 @@ def single_adapter(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
 
 
 def _in_fp8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """With one scale for each 128 outputs, so that the same codes serve with block scales."""
+    """Quantises a weight. Runs of 128 outputs share a scale, so its codes also serve with block scales."""
     peaks = weight.abs().view(-1, SCALE_BLOCK * weight.shape[1]).amax(1).float()
     scale = peaks.repeat_interleave(SCALE_BLOCK)[:, None] / torch.finfo(torch.float8_e4m3fn).max
     return (weight / scale).to(torch.float8_e4m3fn), scale
 
 
 class Blocks:
-    """The base weights, which are kept from case to case."""
+    """Several transformer blocks' linear layers. The base weights are kept from case to case."""
 
-    def __init__(self, like: Tensor, count: int = BLOCKS, is_fp8: bool = False) -> None:
-        self.shape, self.count = (LLAMA_3_8B_BLOCK, count) if like.is_cuda else (CPU_BLOCK, 1)
+    def __init__(
+        self, like: Tensor, count: int = BLOCKS, is_fp8: bool = False, model: str = DEFAULT_MODEL
+    ) -> None:
+        shape = BLOCK_SHAPES[model]
+        self.shape, self.count = (shape, count) if like.is_cuda else (workload.scaled_down(shape), 1)
         weights = (random_weight((sum(n), k), like) for k, n in self.shape * self.count)
-        self.like, self._weights = like, [_in_fp8(own) if is_fp8 else (own, None) for own in weights]
-        self._layers: dict[tuple[int, ...], list[Layer]] = {}  # of the last case, by its ranks
+        self.like, self._weights = like, [_in_fp8(w) if is_fp8 else (w, None) for w in weights]
+        self._layers: dict[tuple[int, ...], list[DenseLayer]] = {}  # of the last case, by its ranks
 
-    def random_layers(self, ranks: Sequence[int], capacity: int) -> list[Layer]:
+    def random_layers(self, ranks: Sequence[int], capacity: int) -> list[DenseLayer]:
         return [
-            Layer(weight, workload.random_adapters(*shape, ranks, capacity, self.like), scale)
+            DenseLayer(weight, workload.random_adapters(*shape, ranks, capacity, self.like), scale)
             for (weight, scale), shape in zip(self._weights, itertools.cycle(self.shape))
         ]
 
     def implementations(
         self, case: Case, binders: Mapping[str, Binder], may_fail: Sequence[str] = ()
     ) -> dict[str, Implementation]:
-        """The base's and these. The first block of each is checked, unless it ignores the slots."""
+        """Returns the base and `binders` on a case. Those that follow the slots are checked on one block."""
         if case.ranks not in self._layers:
             self._layers.clear()  # frees the old ones first
             self._layers[case.ranks] = self.random_layers(case.ranks, case.rank)
@@ -123,13 +125,13 @@ class Blocks:
         x, rows = layers[0].random_input(case.rows), workload.sampled_rows(slots, _CHECKED_ROWS)
         inputs = [layer.random_input(case.rows) for layer in layers[: len(self.shape)]]
         expected = [
-            reference.linear(own[rows], layer.weight, layer.adapters, slots[rows], None, layer.weight_scale)
-            for own, layer in zip(inputs, layers, strict=False)
+            reference.linear(x_in[rows], layer.weight, layer.adapters, slots[rows], None, layer.weight_scale)
+            for x_in, layer in zip(inputs, layers, strict=False)
         ]
 
-        def check(linears: Sequence[Linear]) -> None:
-            for linear, own, wanted in zip(linears, inputs, expected, strict=False):
-                row_error(linear(own)[rows], wanted, layers[0].weight_scale is not None)
+        def check(linears: Sequence[LayerCall]) -> None:
+            for linear, x_in, wanted in zip(linears, inputs, expected, strict=False):
+                row_error(linear(x_in)[rows], wanted, layers[0].weight_scale is not None)
 
         def prepare(bind: Binder) -> Variant:
             linears = bind(layers, slots)
@@ -143,18 +145,24 @@ class Blocks:
 
 
 class Dense(SweepSuite):
-    name, title, metric = "dense", "Dense, Llama-3-8B block", OVERHEAD
+    name, title, metric = "dense", "Dense", OVERHEAD
     is_fp8 = False
 
     def __init__(self, like: Tensor, options: argparse.Namespace, saved: Json) -> None:
+        model = options.block or DEFAULT_MODEL
+        self.title += f", {model} block"
         super().__init__(like, options, saved)
-        # FP8 weights go with 16-bit inputs, on a CPU too.
-        self._blocks = Blocks(
-            like.bfloat16() if self.is_fp8 and not like.is_cuda else like, is_fp8=self.is_fp8
-        )
+        if self.is_fp8 and not like.is_cuda:
+            like = like.bfloat16()  # FP8 weights go with 16-bit inputs, on a CPU too
+        self._blocks = Blocks(like, is_fp8=self.is_fp8, model=model)
 
     def ours(self) -> dict[str, Binder]:
-        return {"torch.mm": single_adapter, "linear": fused, "add_lora_": added, "with_lora": around}
+        return {
+            "torch.mm": single_adapter,
+            "linear": via_linear,
+            "add_lora_": via_add_lora,
+            "with_lora": via_with_lora,
+        }
 
     def peers(self, case: Case) -> dict[str, Binder]:
         return {"vllm": vllm.dense, "sglang": functools.partial(sglang.dense, case=case)}

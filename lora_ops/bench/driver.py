@@ -18,6 +18,8 @@ from lora_ops.measure.accuracy import WrongRowError
 
 
 class Variant(NamedTuple):
+    """An implementation in one of its configs, ready to run."""
+
     step: timing.Step  # what is timed
     check: Callable[[], float | None] = lambda: None  # raises WrongRowError, and may return the error
 
@@ -50,6 +52,7 @@ class Benchmark:
 
     @contextmanager
     def _guard(self, name: str, config: str = "") -> Iterator[None]:
+        """Records an error as the variant's failure if it may fail, and raises it otherwise."""
         try:
             yield
         except Exception as error:
@@ -77,18 +80,18 @@ class Benchmark:
         return graphs
 
     def outcomes(self, mode: str, repeats: int) -> dict[str, Json]:
-        """Each implementation's status, and its time for 1/`repeats` of a step, in "graph" or "eager"."""
+        """Times the steps in "graph" or "eager" mode. Returns each status, and each time over `repeats`."""
         if mode == "graph":
             times = timing.replay_times(self._graphs())
         else:
             times = timing.eager_times(self.steps, self._device)
         outcomes = {}
         for name, failures in self._failures.items():
-            if not (own := [(time, config) for (owner, config), time in times.items() if owner == name]):
-                outcomes[name] = next((one for one in failures if one["status"] == "wrong"), failures[0])
+            if not (timed := [(time, config) for (owner, config), time in times.items() if owner == name]):
+                outcomes[name] = next((f for f in failures if f["status"] == "wrong"), failures[0])
                 continue
-            time, config = min(own)
-            outcomes[name] = {"status": "ok", "us": time / repeats} | ({"tiling": config} if config else {})
+            time, config = min(timed)
+            outcomes[name] = {"status": "ok", "us": time / repeats} | ({"config": config} if config else {})
             if failures:
                 outcomes[name]["note"] = f"{len(failures)} left out, such as {failures[0]['note']}"
         return outcomes
@@ -111,14 +114,14 @@ class Suite(ABC):
         """Checks and times the implementations, prints the figures, and gives them as records."""
 
     def clean_up(self) -> None:  # noqa: B027
-        """Called after each case, when its tensors are out of reach."""
+        """Called after each case, when nothing refers to its tensors any more."""
 
     def finish(self) -> None:  # noqa: B027
         """Called after the last case."""
 
 
 def _run_suite(suite: Suite, save: Callable[[], None]) -> bool:
-    """Whether every case ran."""
+    """Measures and saves each case. Returns whether none was skipped."""
     is_complete = True
     for case in suite.cases:
         torch.manual_seed(0)

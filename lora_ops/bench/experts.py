@@ -49,8 +49,8 @@ def single_adapter(projection: Projection) -> Step:
 
     def step() -> None:
         hidden = torch.mm(inputs, a).view(len(y), -1, a.shape[1]).expand(-1, y.shape[1], -1).flatten(0, 1)
-        for columns, part, own in zip(slices, hidden.contiguous().chunk(len(b), 1), b, strict=True):
-            columns.addmm_(part, own)
+        for columns, part, b_slice in zip(slices, hidden.contiguous().chunk(len(b), 1), b, strict=True):
+            columns.addmm_(part, b_slice)
 
     return step
 
@@ -61,15 +61,18 @@ def grouped_gemm(x: Tensor, weight: Tensor, counts: Tensor) -> Step:
     if x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability()[0] in (9, 10):
         ends = counts.cumsum(0).int()
         return lambda: F.grouped_mm(x, weight.mT, offs=ends)
-    groups = [(rows, own) for rows, own in zip(x.split(counts.tolist()), weight, strict=True) if len(rows)]
-    return lambda: [F.linear(rows, own) for rows, own in groups]
+    groups = [(rows, w) for rows, w in zip(x.split(counts.tolist()), weight, strict=True) if len(rows)]
+    return lambda: [F.linear(*group) for group in groups]
 
 
 def checker(block: ExpertBlock, batch: ExpertBatch) -> Callable[[Step, bool], None]:
-    """Checks the step of `block`, given whether it applies the router's weights."""
+    """Returns a check of a step on `block`. Its flag says whether the step applies the router's weights."""
     rows = workload.sampled_rows(batch.slots, _CHECKED_TOKENS)
     starts = [0.3 * random_input((len(rows), *y.shape[1:]), y) for _, y, _ in block]
-    deltas = [reference.delta(x[rows], own, batch.slots[rows], batch.topk_ids[rows]) for x, _, own in block]
+    deltas = [
+        reference.delta(x[rows], adapters, batch.slots[rows], batch.topk_ids[rows])
+        for x, _, adapters in block
+    ]
 
     def check(step: Step, is_weighted: bool) -> None:
         for projection, start in zip(block, starts, strict=True):
@@ -103,10 +106,10 @@ class Experts(SweepSuite):
             self._adapters[ranks] = [
                 workload.random_expert_adapters(shape, ranks, case.rank, self.like) for _ in range(count)
             ]
-        return [workload.random_expert_block(shape, case.rows, *own) for own in self._adapters[ranks]]
+        return [workload.random_expert_block(shape, case.rows, *pair) for pair in self._adapters[ranks]]
 
     def _base(self, batch: ExpertBatch, blocks: int) -> list[Step]:
-        """The blocks share the weights, and each shifts the experts so as to find none in the cache."""
+        """Returns the base GEMMs. The blocks share weights, so each rotates the experts to miss the cache."""
         ids, experts = batch.topk_ids.flatten(), batch.num_experts
         inputs = [random_input((len(ids), weight.shape[2]), weight) for weight in self._weights]
         counts = ids.bincount(minlength=experts)
@@ -140,7 +143,7 @@ class Experts(SweepSuite):
 
         found = {
             "base": Implementation(lambda: plain(self._base(batch, len(blocks))), may_fail=True),
-            "torch.mm": Implementation(lambda: plain([single_adapter(one) for two in blocks for one in two])),
+            "torch.mm": Implementation(lambda: plain([single_adapter(p) for block in blocks for p in block])),
             "lora-ops": Implementation(lambda: checked({"": ours(blocks, batch)})),
         }
         if self.has_peers:

@@ -1,4 +1,4 @@
-"""The suite `moe`: whole expert layers, routing included, in 16 bits and in FP8.
+"""The suites `moe` and `moe-busy`: whole expert layers, routing included, in 16 bits and in FP8.
 
 The base is vLLM's Triton experts. Where they are missing, it is `moe` without adapters.
 """
@@ -52,12 +52,20 @@ def _cases(model: str, *sizes: tuple[int, int, int]) -> list[LayerCase]:
 _QWEN = _cases(
     "Qwen3-30B-A3B", (1, 1, 16), (8, 4, 16), (64, 8, 16), (512, 8, 16), (2048, 1, 32), (8192, 3, 16)
 )
-CASES = [
+_CASES = [
     *_QWEN,
     *_cases("GPT-OSS-120B", (16, 4, 16), (256, 8, 16), (4096, 3, 32)),
     *(case._replace(quantization=kind) for kind in QUANTIZATIONS for case in _QWEN),
 ]
-CPU_CASES = [
+# Six or more adapters meet an expert, in the mean.
+_BUSY_CASES = [
+    *_cases(
+        "Qwen3-30B-A3B",
+        *((*size, rank) for rank in (32, 64) for size in ((128, 16), (256, 8), (512, 8), (1024, 16))),
+    ),
+    *_cases("GPT-OSS-120B", (512, 8, 32), (1024, 8, 64)),
+]
+_CPU_CASES = [
     case._replace(quantization=kind) for kind in ("", "fp8_block") for case in _cases("small", (8, 4, 16))
 ]
 
@@ -73,7 +81,10 @@ def _call(
 def _implementations(layers: list[ExpertLayer], batch: ExpertBatch) -> dict[str, Implementation]:
     first, rows = layers[0], workload.sampled_rows(batch.slots, _CHECKED_TOKENS)
     sample = ExpertBatch(batch.slots[rows], batch.topk_ids[rows], batch.topk_weights[rows], *batch[3:])
-    expected = [_call(reference.moe, sample, own, first._replace(x=first.x[rows])) for own in (False, True)]
+    expected = [
+        _call(reference.moe, sample, is_adapted, first._replace(x=first.x[rows]))
+        for is_adapted in (False, True)
+    ]
 
     def variant(forward: Forward, is_adapted: bool) -> Variant:
         return Variant(
@@ -81,15 +92,17 @@ def _implementations(layers: list[ExpertLayer], batch: ExpertBatch) -> dict[str,
             lambda: row_error(forward(first)[rows], expected[is_adapted], bool(first.quantization), 2),
         )
 
-    def ours(own: ExpertBatch, has_adapters: bool, uses_them: bool) -> Implementation:
+    def ours(assignment: ExpertBatch, has_adapters: bool, uses_them: bool) -> Implementation:
         return Implementation(
-            lambda: variant(functools.partial(_call, lora_ops.moe, own, has_adapters), uses_them)
+            lambda: variant(functools.partial(_call, lora_ops.moe, assignment, has_adapters), uses_them)
         )
 
     def on_vllm(is_adapted: bool) -> dict[str, Variant]:
         from lora_ops.bench.peers.vllm_experts import forwards
 
-        return {name: variant(own, is_adapted) for name, own in forwards(first, batch, is_adapted).items()}
+        return {
+            name: variant(forward, is_adapted) for name, forward in forwards(first, batch, is_adapted).items()
+        }
 
     found = {
         "plain": ours(batch, False, False),
@@ -107,11 +120,12 @@ def _print(label: str, base: str, overheads: Mapping[str, float]) -> None:
 
 
 class Moe(Suite):
+    gpu_cases, cpu_cases = _CASES, _CPU_CASES
     skips_large_cases = True
 
     def __init__(self, like: Tensor, options: argparse.Namespace, saved: Json) -> None:
         machine = results.machine_of(like, "vllm")
-        self.cases, self.records = CASES if like.is_cuda else CPU_CASES, []
+        self.cases, self.records = self.gpu_cases if like.is_cuda else self.cpu_cases, []
         self._like, self._saved, self._notes = like, saved, set[str]()
         saved.update(complete=False, machine=machine, records=self.records)
         print(f"\nWhole expert layers: time added to the base; {results.describe(machine)}")
@@ -126,17 +140,16 @@ class Moe(Suite):
         batch = workload.random_expert_batch(shape, case.batch.slots(like.device), case.batch.num_slots)
         benchmark = Benchmark(_implementations(layers, batch), like.device)
         outcomes = benchmark.outcomes("graph" if like.is_cuda else "eager", len(layers))
-        times = {name: own["us"] for name, own in outcomes.items() if "us" in own}
+        times = {name: outcome["us"] for name, outcome in outcomes.items() if "us" in outcome}
         base = "vllm" if "vllm" in times else "plain"
         overheads = {name: time / times[base] - 1 for name, time in times.items() if name != base}
         _print(case.name, f"{base} {times[base]:.1f}", overheads)
-        for note in {
-            f"  {name}: {own['note']}" for name, own in outcomes.items() if "note" in own
-        } - self._notes:
+        notes = {f"  {name}: {outcome['note']}" for name, outcome in outcomes.items() if "note" in outcome}
+        for note in notes - self._notes:
             self._notes.add(note)
             print(note)
         described = case._asdict() | {"batch": case.batch._asdict()}
-        yield {"case": described, "base": base, "entrants": outcomes, OVERHEAD: overheads}
+        yield {"case": described, "base": base, "implementations": outcomes, OVERHEAD: overheads}
 
     def finish(self) -> None:
         means: dict[str, Any] = {}
@@ -145,4 +158,8 @@ class Moe(Suite):
             names = [name for name in _COLUMNS if all(name in row for row in rows)]
             means[kind] = {name: statistics.mean(row[name] for row in rows) for name in names}
             _print(f"mean {kind}", "", means[kind])
-        self._saved["mean_tax"] = means
+        self._saved["mean_overhead"] = means
+
+
+class BusyMoe(Moe):
+    gpu_cases, cpu_cases = _BUSY_CASES, _cases("small", (64, 8, 32))

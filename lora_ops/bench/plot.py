@@ -30,7 +30,14 @@ _STYLES: dict[str, dict[str, Any]] = {
     "base": {"label": "base experts", "color": _INK, "linestyle": "-.", "linewidth": 1.0},
     "floor": {"label": "byte floor", "color": "#999999", "linestyle": ":", "linewidth": 1.6},
 }
-_AXES = {"rows": "rows (tokens)", "steps": "rows (tokens)", "adapters": "adapters in the batch", "mix": ""}
+_BUSY = ("busy", "busy-skewed")
+_AXES = {
+    "rows": "rows (tokens)",
+    "steps": "rows (tokens)",
+    "adapters": "adapters in the batch",
+    "mix": "",
+    **dict.fromkeys(_BUSY, "rows, adapters and rank"),
+}
 _OVER_ROWS = ("rows", "steps")
 _MODES = {"graph": "CUDA graphs", "eager": "eager"}
 _LINEAR_OVERHEAD = 0.1  # the axis is linear below this, since an overhead can be zero or less
@@ -38,23 +45,26 @@ _LINEAR_OVERHEAD = 0.1  # the axis is linear below this, since an overhead can b
 
 def _series(records: Sequence[Json], metric: str) -> dict[str, list[float]]:
     shown = [figures(record, metric) for record in records]
-    names = dict.fromkeys([*_STYLES, *(name for own in shown for name in own)])
-    series = {name: [own.get(name, math.nan) for own in shown] for name in names}
+    names = dict.fromkeys([*_STYLES, *(name for row in shown for name in row)])
+    series = {name: [row.get(name, math.nan) for row in shown] for name in names}
     return {name: values for name, values in series.items() if not all(map(math.isnan, values))}
 
 
 def _failures(records: Sequence[Json]) -> str:
-    """A missing point must not pass for one that was never tried."""
+    """Says which implementations failed, and how often, so that their missing points are explained."""
     counts = Counter(
         f"{_STYLES.get(name, {}).get('label', name)} {outcome['status']}"
         for record in records
-        for name, outcome in record["entrants"].items()
+        for name, outcome in record["implementations"].items()
         if outcome["status"] != "ok"
     )
     return "; ".join(f"{text} in {count} of {len(records)} cases" for text, count in counts.items())
 
 
 def _conditions(records: Sequence[Json], sweep: str) -> str:
+    """Describes what a panel's cases have in common."""
+    if sweep in _BUSY:
+        return ""
     cases = [record["case"] for record in records]
     most = max(case["adapters"] for case in cases)
     varies = any(case["adapters"] != most for case in cases)
@@ -100,6 +110,8 @@ def _set_y(axes: Axes, metric: str, values: Sequence[float]) -> None:
 
 def _panel(axes: Axes, records: Sequence[Json], suite: dict[str, str]) -> None:
     sweep, places = records[0]["sweep"], [record["place"] for record in records]
+    if sweep in _BUSY:
+        places = ["{rows} {adapters} {rank}".format(**record["case"]) for record in records]
     xs, series = _set_x(axes, sweep, places), _series(records, suite["metric"])
     for name, values in series.items():
         style = {"label": name, "linewidth": 1.7, "markersize": 4.5, **_STYLES.get(name, {})}
@@ -109,7 +121,7 @@ def _panel(axes: Axes, records: Sequence[Json], suite: dict[str, str]) -> None:
             style |= {"linestyle": "none", "marker": marker, "markersize": 7}
         axes.plot(xs, values, **style)
     _set_y(
-        axes, suite["metric"], [value for own in series.values() for value in own if not math.isnan(value)]
+        axes, suite["metric"], [value for line in series.values() for value in line if not math.isnan(value)]
     )
     axes.set_title(suite["title"], loc="left", fontweight="bold", color=_INK, pad=20)
     subtitle = "; ".join(filter(None, [_conditions(records, sweep), _failures(records)]))
@@ -127,14 +139,14 @@ def _panel(axes: Axes, records: Sequence[Json], suite: dict[str, str]) -> None:
 def _picture(results: Json, records: Sequence[Json]) -> bytes:
     panels: dict[tuple[int, str], list[Json]] = {}
     for record in records:
-        rows = 0 if record["sweep"] in _OVER_ROWS else record["case"]["rows"]
+        rows = 0 if record["sweep"] in (*_OVER_ROWS, *_BUSY) else record["case"]["rows"]
         panels.setdefault((rows, record["suite"]), []).append(record)
     lines, suites = sorted({rows for rows, _ in panels}), list(dict.fromkeys(suite for _, suite in panels))
     figure = Figure(figsize=(6 * len(suites), 5 * len(lines) + 0.2), layout="constrained")
     grid = figure.add_gridspec(len(lines), len(suites), wspace=0.05, hspace=0.06)
-    for (rows, suite), own in panels.items():
+    for (rows, suite), panel in panels.items():
         _panel(
-            figure.add_subplot(grid[lines.index(rows), suites.index(suite)]), own, results["suites"][suite]
+            figure.add_subplot(grid[lines.index(rows), suites.index(suite)]), panel, results["suites"][suite]
         )
     mode = records[0]["mode"]
     figure.supxlabel(f"{describe(results['machine'])}; {_MODES.get(mode, mode)}", color=_FAINT, fontsize=9)

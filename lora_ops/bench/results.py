@@ -1,4 +1,4 @@
-"""The results files. docs/bench.md has their format, whose keys ("tax", "entrants") are fixed."""
+"""The results files. docs/bench.md has their format."""
 
 import json
 import math
@@ -19,8 +19,8 @@ from lora_ops._files import replace_file
 Json = dict[str, Any]
 _Time = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 
-VERSION = 1
-OVERHEAD, MICROSECONDS = "tax", "us"  # the metrics of a sweep
+VERSION = 2
+OVERHEAD, MICROSECONDS = "overhead", "us"  # the metrics of a sweep
 UNITS = {OVERHEAD: "time added to the base layers", MICROSECONDS: "microseconds a block"}
 
 
@@ -31,7 +31,7 @@ def _installed(package: str) -> str | None:
 
 
 def machine_of(like: torch.Tensor, *libraries: str) -> Json:
-    """What the figures were measured on, with the versions of these libraries too."""
+    """Describes the device, dtype and software of a run, with the versions of `libraries` too."""
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     return {
         "device": torch.cuda.get_device_name() if like.is_cuda else cpu,
@@ -49,8 +49,8 @@ def describe(machine: Json) -> str:
 
 
 def figures(record: Json, metric: str) -> dict[str, float]:
-    """The floor and each implementation, as an overhead or in microseconds. NaN stands for a failure."""
-    times = {name: outcome.get("us", math.nan) for name, outcome in record["entrants"].items()}
+    """Returns the overhead or microseconds of the floor and each implementation, or NaN where one failed."""
+    times = {name: outcome.get("us", math.nan) for name, outcome in record["implementations"].items()}
     if metric == MICROSECONDS:
         return {"floor": record["floor_us"], **times}
     base = times.pop("base")
@@ -58,7 +58,7 @@ def figures(record: Json, metric: str) -> dict[str, float]:
 
 
 def plot_name(sweep: str, mode: str) -> str:
-    """Both may come from a file, and must not lead out of the folder or hold control characters."""
+    """Returns a plot's file name. The arguments may come from a file, so only safe characters are kept."""
     return re.sub(r"[^\w-]", "_", f"{sweep}-{mode}") + ".png"
 
 
@@ -93,7 +93,7 @@ class _Record(BaseModel):
     place: Annotated[int, Field(gt=0, lt=1 << 63, strict=True)] | str
     case: _Case
     floor_us: _Time
-    entrants: dict[str, _Outcome]
+    implementations: dict[str, _Outcome]
 
 
 class _Results(BaseModel):
@@ -104,9 +104,25 @@ class _Results(BaseModel):
     records: list[_Record]
 
 
+def _from_version_1(saved: Json) -> Json:
+    """Translates the names of releases up to 0.2.0 into today's."""
+    for suite in saved["suites"].values():
+        if suite["metric"] == "tax":
+            suite["metric"] = OVERHEAD
+    for record in saved["records"]:
+        record["implementations"] = record.pop("entrants")
+        for outcome in record["implementations"].values():
+            if "tiling" in outcome:
+                outcome["config"] = outcome.pop("tiling")
+    return saved | {"version": 2}
+
+
 def read(path: Path) -> Json:
+    """Reads and checks the `results.json` of any release, and returns it in the current format."""
     try:
         saved = TypeAdapter(Json).validate_json(path.read_bytes())
+        if saved["version"] == 1:
+            saved = _from_version_1(saved)
         if saved["version"] == VERSION:
             _Results.model_validate(saved)
             describe(saved["machine"])
@@ -117,10 +133,10 @@ def read(path: Path) -> Json:
             return saved
     except OSError as error:
         raise OSError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         reason = repr(error)
         if isinstance(error, ValidationError):
             first = error.errors()[0]
             reason = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
         raise ValueError(f"{path} does not hold results of lora-ops bench ({reason})") from None
-    raise ValueError(f"{path} has format version {saved['version']!r}, and only {VERSION} can be read")
+    raise ValueError(f"{path} has format version {saved['version']!r}, and this release reads 1 to {VERSION}")

@@ -2,8 +2,9 @@
 
 import argparse
 import gc
+import statistics
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor
 
@@ -12,6 +13,10 @@ from lora_ops.bench.cases import Case, Point
 from lora_ops.bench.driver import Benchmark, Implementation, Suite
 from lora_ops.bench.results import OVERHEAD, UNITS, Json
 from lora_ops.measure import timing
+
+
+def _print_line(label: str, mode: str, cells: Iterable[str]) -> None:
+    print(f"{label:55}{mode:5}", *(f"{cell:>11}" for cell in cells), flush=True)
 
 
 class SweepSuite(Suite):
@@ -38,36 +43,53 @@ class SweepSuite(Suite):
 
     @abstractmethod
     def implementations(self, case: Case) -> tuple[Mapping[str, Implementation], int, int]:
-        """Them, the number of blocks in a step, and the bytes that one block's adapters must move."""
+        """Returns what is compared, the number of blocks in a step, and the floor's bytes for one block."""
 
     def measure(self, point: Point) -> Iterator[Json]:
         sweep, place, case = point
         if sweep != self._sweep:
+            self.finish()
             self._sweep, self._has_header, self._notes = sweep, False, set()
             print(f"\n{self.title}, sweep of {sweep}: {UNITS[self.metric]}", flush=True)
         implementations, blocks, floor_bytes = self.implementations(case)
         benchmark = Benchmark(implementations, self.like.device)
         # Eager comes first, so that a step that cannot be captured still has its eager time.
         outcomes = {mode: benchmark.outcomes(mode, blocks) for mode in sorted(set(self._modes))}
-        for mode, own in outcomes.items():
+        for mode, by_name in outcomes.items():
             record: Json = dict(suite=self.name, sweep=sweep, mode=mode, place=place, case=case._asdict())
-            record.update(blocks=blocks, floor_us=floor_bytes / self._bytes_per_us, entrants=own)
+            record.update(blocks=blocks, floor_us=floor_bytes / self._bytes_per_us, implementations=by_name)
             self._print(case.name if isinstance(place, int) else f"{case.rows} rows, {place}", record)
             yield record
 
+    def _cells(self, figures: Mapping[str, float]) -> dict[str, str]:
+        form = ".1%" if self.metric == OVERHEAD else ".1f"
+        return {name: f"{figure:{form}}" for name, figure in figures.items()}
+
     def _print(self, label: str, record: Json) -> None:
-        outcomes, form = record["entrants"], ".1%" if self.metric == OVERHEAD else ".1f"
-        cells = {"base": f"{outcomes['base'].get('us', 0):.1f}"}
-        cells |= {name: f"{figure:{form}}" for name, figure in results.figures(record, self.metric).items()}
-        cells |= {name: own["status"] for name, own in outcomes.items() if own["status"] != "ok"}
+        outcomes = record["implementations"]
+        cells = {"base": f"{outcomes['base'].get('us', 0):.1f}"} | self._cells(
+            results.figures(record, self.metric)
+        )
+        cells |= {name: outcome["status"] for name, outcome in outcomes.items() if outcome["status"] != "ok"}
         if not self._has_header:
             self._has_header = True
-            print(f"{'case':45}{'mode':5}", *(f"{name:>11}" for name in ["base us", *list(cells)[1:]]))
-        print(f"{label:45}{record['mode']:5}", *(f"{cell:>11}" for cell in cells.values()), flush=True)
+            _print_line("case", "mode", ["base us", *list(cells)[1:]])
+        _print_line(label, record["mode"], cells.values())
         for name, outcome in outcomes.items():
             if "note" in outcome and (note := f"  {name}: {outcome['note']}") not in self._notes:
                 self._notes.add(note)
                 print(note, flush=True)
+
+    def finish(self) -> None:
+        """Prints the mean overheads of the sweep that has just ended. A column with a failure has none."""
+        records = [r for r in self.records if (r["suite"], r["sweep"]) == (self.name, self._sweep)]
+        for mode in sorted(set(self._modes)) if self.metric == OVERHEAD else ():
+            rows = [results.figures(record, OVERHEAD) for record in records if record["mode"] == mode]
+            if len(rows) > 1:
+                means = {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
+                _print_line(
+                    "mean", mode, ["", *(cell.replace("nan%", "") for cell in self._cells(means).values())]
+                )
 
     def clean_up(self) -> None:
         if self._notes:

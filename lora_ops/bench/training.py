@@ -19,40 +19,42 @@ import lora_ops
 from fake_impls import mask
 from lora_ops.bench import results, workload
 from lora_ops.bench.cases import Case
-from lora_ops.bench.dense import CPU_BLOCK
 from lora_ops.bench.driver import Benchmark, Implementation, Suite, Variant
 from lora_ops.bench.results import Json
-from lora_ops.bench.workload import LLAMA_3_8B_BLOCK, Layer
+from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL, DenseLayer
 from lora_ops.measure import timing
 from lora_ops.measure.accuracy import row_error
 from lora_ops.measure.random_tensors import random_input, random_weight
 from lora_ops.ops.operands import Dropout
 from lora_ops.torch_backend.dropout import drop_
 
-_GPU_SIZE = LLAMA_3_8B_BLOCK, Case(8192, "runs")
-_CPU_SIZE = CPU_BLOCK, Case(512, "runs")
+_GPU_SIZE = BLOCK_SHAPES[DEFAULT_MODEL], Case(8192, "runs")
+_CPU_SIZE = workload.scaled_down(BLOCK_SHAPES[DEFAULT_MODEL]), Case(512, "runs")
 _SCALING = 2
 _DROPOUT = 0.05
 _STEPS = 4  # are queued before each wait, so that the host can run ahead as it does in a whole model
 _CHECKED_ROWS = 64
 _REFERENCE_ROWS = 1024  # at a time, since they are in float64
 _PEFT = "PEFT"
+_RECORD_NAME = "{implementation} with {layers} layers, adapters in {adapter_dtype} and dropout {dropout}"
 
 
-class _Part(NamedTuple):
+class _TrainedLayer(NamedTuple):
     """A layer, with the gradient of its result. Layers that share an input have the same x."""
 
     x: Tensor
-    layer: Layer
+    layer: DenseLayer
     d_y: Tensor
 
 
-def _inputs(parts: Sequence[_Part]) -> list[Tensor]:
+def _inputs(parts: Sequence[_TrainedLayer]) -> list[Tensor]:
     return list(dict.fromkeys(part.x for part in parts))
 
 
 class _Trainer(NamedTuple):
-    parts: Sequence[_Part]
+    """One implementation's forward and backward pass over a block."""
+
+    parts: Sequence[_TrainedLayer]
     forward: Callable[[], Sequence[Tensor]]
     trained: Sequence[Tensor] = ()  # layer by layer, each slice's A and then each one's B
     slots: Tensor | None = None  # None if it cannot be checked
@@ -61,7 +63,7 @@ class _Trainer(NamedTuple):
     def step(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The results, and the gradients of the inputs and then of the LoRA weights."""
         x, inputs = self.parts[0].x, _inputs(self.parts)
-        is_mixed = any(own.dtype != x.dtype for own in self.trained)
+        is_mixed = any(weight.dtype != x.dtype for weight in self.trained)
         with torch.autocast(x.device.type, x.dtype if is_mixed else None, enabled=is_mixed):
             ys = self.forward()
         return ys, torch.autograd.grad(ys, [*inputs, *self.trained], [part.d_y for part in self.parts])
@@ -71,7 +73,7 @@ class _Trainer(NamedTuple):
             self.step()
 
     def peak_bytes(self) -> int:
-        """Beyond the weights, the inputs and the results' gradients, which are there before the step."""
+        """Returns the most that a step allocates, beyond the weights, inputs and incoming gradients."""
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self.step()
@@ -86,7 +88,7 @@ class _Trainer(NamedTuple):
         return drop_(ones[:, None], rows[:, None], slots, Dropout(self.dropout, seed))[:, 0]
 
     def checked_error(self) -> float | None:
-        """The worst relative error against float64: of some rows of y and of x's gradient, and every rank."""
+        """Checks some rows of y and of x's gradient, and A's and B's gradients. Returns the worst error."""
         if (slots := self.slots) is None:
             return None
         torch.manual_seed(0)
@@ -111,43 +113,43 @@ class _Trainer(NamedTuple):
                 # PEFT's weights have no dimension of slots.
                 found, wanted = next(d_trained).view(-1, *leaf.shape[1:])[used].to(x.dtype), leaf.grad[used]
                 pairs.append((found, wanted) if index < len(exact.a) else (found.mT, wanted.mT))
-        pairs += [(found[rows], own.grad) for found, own in zip(gradients, exact_x.values(), strict=False)]
+        pairs += [(found[rows], x.grad) for found, x in zip(gradients, exact_x.values(), strict=False)]
         return max(row_error(*pair) for pair in pairs)
 
 
 def _exact_delta(x: Tensor, adapters: lora_ops.Adapters, slots: Tensor) -> Tensor:
-    """In float64, and with gradients, which `reference` lacks. Every row has an adapter of full rank."""
+    """Returns the adapters' part of y in float64, with gradients. Every row needs an adapter of full rank."""
     scales = _SCALING * F.one_hot(slots.long(), len(adapters.a[0]))[..., None]
     hidden = [scales * torch.einsum("tk,lrk->tlr", x.double(), a.double()) for a in adapters.a]
     parts = zip(hidden, adapters.b, strict=True)
-    return torch.cat([torch.einsum("tlr,lnr->tn", own, b.double()) for own, b in parts], 1)
+    return torch.cat([torch.einsum("tlr,lnr->tn", h, b.double()) for h, b in parts], 1)
 
 
 def _trainable(adapters: lora_ops.Adapters, dtype: torch.dtype) -> Any:
-    a, b = ([own.to(dtype, copy=True).requires_grad_() for own in both] for both in adapters[:2])
+    a, b = ([w.to(dtype, copy=True).requires_grad_() for w in slices] for slices in adapters[:2])
     return adapters._replace(a=a, b=b)
 
 
-def _random_part(in_features: int, slices: Sequence[int], case: Case, like: Tensor) -> _Part:
+def _random_part(in_features: int, slices: Sequence[int], case: Case, like: Tensor) -> _TrainedLayer:
     adapters = workload.random_adapters(in_features, slices, case.ranks, case.rank, like)
     adapters = adapters._replace(scaling=like.new_full((case.num_slots,), _SCALING, dtype=torch.float32))
-    layer = Layer(random_weight((sum(slices), in_features), like), adapters)
+    layer = DenseLayer(random_weight((sum(slices), in_features), like), adapters)
     x, d_y = (random_input((case.rows, size), like) for size in (in_features, sum(slices)))
-    return _Part(x.requires_grad_(), layer, d_y)
+    return _TrainedLayer(x.requires_grad_(), layer, d_y)
 
 
-def _unfused(parts: Sequence[_Part]) -> Iterator[_Part]:
+def _unfused(parts: Sequence[_TrainedLayer]) -> Iterator[_TrainedLayer]:
     for x, layer, d_y in parts:
         (weight, adapters, _), sizes = layer, layer.out_features
         for a, b, rows, columns in zip(*adapters[:2], weight.split(sizes), d_y.split(sizes, 1), strict=True):
-            yield _Part(x, Layer(rows, adapters._replace(a=[a], b=[b])), columns.contiguous())
+            yield _TrainedLayer(x, DenseLayer(rows, adapters._replace(a=[a], b=[b])), columns.contiguous())
 
 
-def _base(parts: Sequence[_Part], slots: Tensor, dtype: None, p: float) -> _Trainer:
+def _base(parts: Sequence[_TrainedLayer], slots: Tensor, dtype: None, p: float) -> _Trainer:
     return _Trainer(parts, lambda: [F.linear(part.x, part.layer.weight) for part in parts])
 
 
-def _ours(parts: Sequence[_Part], slots: Tensor, dtype: torch.dtype, p: float) -> _Trainer:
+def _ours(parts: Sequence[_TrainedLayer], slots: Tensor, dtype: torch.dtype, p: float) -> _Trainer:
     calls = [(x, weight, _trainable(adapters, dtype)) for x, (weight, adapters, _), _ in parts]
     num_slots = parts[0].layer.num_slots
     dropout = torch.full((num_slots,), p, dtype=torch.float32, device=slots.device) if p else None
@@ -156,12 +158,12 @@ def _ours(parts: Sequence[_Part], slots: Tensor, dtype: torch.dtype, p: float) -
         routing = lora_ops.route(slots, num_slots)
         return [lora_ops.linear(*call, routing, dropout=dropout) for call in calls]
 
-    trained = [own for *_, adapters in calls for own in adapters.a + adapters.b]
+    trained = [weight for *_, adapters in calls for weight in adapters.a + adapters.b]
     return _Trainer(parts, forward, trained, slots, dropout)
 
 
-class _Block(torch.nn.Module):
-    def __init__(self, parts: Sequence[_Part]) -> None:
+class _PlainBlock(torch.nn.Module):
+    def __init__(self, parts: Sequence[_TrainedLayer]) -> None:
         super().__init__()
         self.sources = [[x is part.x for x in _inputs(parts)].index(True) for part in parts]
         self.layers = torch.nn.ModuleList()
@@ -175,18 +177,18 @@ class _Block(torch.nn.Module):
 
 
 def _peft(
-    parts: Sequence[_Part], slots: Tensor, dtype: torch.dtype, p: float, is_compiled: bool = False
+    parts: Sequence[_TrainedLayer], slots: Tensor, dtype: torch.dtype, p: float, is_compiled: bool = False
 ) -> _Trainer:
-    """With the adapter of slot 0 on every row. Its masks are not known, so with dropout it is not checked."""
+    """Trains slot 0's adapter on every row. PEFT's masks are unknown, so with dropout it is not checked."""
     peft = importlib.import_module("peft")
-    block: Any = _Block(parts)
+    block: Any = _PlainBlock(parts)
     rank = parts[0].layer.adapters.a[0].shape[1]
     config = peft.LoraConfig(
         r=rank, lora_alpha=_SCALING * rank, lora_dropout=p, target_modules=r"layers\.\d+"
     )
     peft.get_peft_model(block, config, autocast_adapter_dtype=dtype == torch.float32)
-    trained = [own["default"].weight for layer in block.layers for own in (layer.lora_A, layer.lora_B)]
-    values = [own[0][0] for part in parts for own in part.layer.adapters[:2]]
+    trained = [half["default"].weight for layer in block.layers for half in (layer.lora_A, layer.lora_B)]
+    values = [slices[0][0] for part in parts for slices in part.layer.adapters[:2]]
     for parameter, value in zip(trained, values, strict=True):
         parameter.detach().copy_(value)
     module = torch.compile(block, dynamic=False) if is_compiled else block
@@ -225,7 +227,7 @@ def _print(records: Sequence[Json], base_dtype: str | None) -> None:
         dtype += ", autocast" * (dtype not in ("", base_dtype))
         dtype += f", dropout {record['dropout']}" * bool(record["dropout"])
         print(
-            f"{record['entrant']:16}{record['layers']:<8}{dtype:24}",
+            f"{record['implementation']:16}{record['layers']:<8}{dtype:24}",
             *(cells if record["status"] == "ok" else [f"failed: {record['note']}"]),
         )
 
@@ -244,16 +246,18 @@ class Training(Suite):
         print(f"{case.name}; PEFT {peer}", flush=True)
 
     def _trainers(self, case: Case) -> Iterator[tuple[Json, _Trainer]]:
-        """Each with the start of its record."""
+        """Yields each trainer, after the fields that name it in its record."""
         fused = [_random_part(*shape, case, self._like) for shape in self._block]
         unfused, slots = list(_unfused(fused)), case.slots(self._like.device)
         adapted = [("lora-ops", unfused), ("lora-ops", fused)]
         adapted += [(name, unfused) for name in _TRAINERS if name.startswith(_PEFT) and self._has_peft]
-        own = self._like.dtype
-        for dtype, p in dict.fromkeys([(None, 0.0), (own, 0.0), (torch.float32, 0.0), (own, _DROPOUT)]):
+        base_dtype = self._like.dtype
+        for dtype, p in dict.fromkeys(
+            [(None, 0.0), (base_dtype, 0.0), (torch.float32, 0.0), (base_dtype, _DROPOUT)]
+        ):
             for name, parts in adapted if dtype else [("base", unfused), ("base", fused)]:
                 record = {
-                    "entrant": name,
+                    "implementation": name,
                     "layers": len(parts),
                     "adapter_dtype": _name_of(dtype),
                     "dropout": p,
@@ -261,12 +265,10 @@ class Training(Suite):
                 yield record, _TRAINERS[name](parts, slots, dtype, p)
 
     def measure(self, case: Case) -> list[Json]:
-        """PEFT may fail, as its compiler does without a toolchain."""
+        """A failure of PEFT is a result: compiling it needs a toolchain that may be missing."""
         records, trainers, implementations = {}, {}, {}
         for record, trainer in self._trainers(case):
-            name = "{entrant} with {layers} layers, adapters in {adapter_dtype} and dropout {dropout}".format(
-                **record
-            )
+            name = _RECORD_NAME.format(**record)
             records[name], trainers[name] = record, trainer
             prepare = functools.partial(Variant, trainer.steps, trainer.checked_error)
             implementations[name] = Implementation(prepare, may_fail=name.startswith(_PEFT))
@@ -280,7 +282,7 @@ class Training(Suite):
                 records[name] |= {"host_us": us / _STEPS, "peak_bytes": trainers[name].peak_bytes()}
         timed = [record for record in records.values() if "us" in record]
         setting = operator.itemgetter("adapter_dtype", "dropout")
-        peft = {setting(record): record["us"] for record in timed if record["entrant"] == _PEFT}
+        peft = {setting(record): record["us"] for record in timed if record["implementation"] == _PEFT}
         for record in timed:
             if setting(record) in peft:
                 record["speed_over_peft"] = peft[setting(record)] / record["us"]

@@ -21,7 +21,7 @@ from lora_ops.bench.cases import Case
 from lora_ops.bench.driver import Benchmark, Suite
 from lora_ops.bench.peers import vllm
 from lora_ops.bench.results import OVERHEAD, Json
-from lora_ops.bench.workload import Layer, Linear
+from lora_ops.bench.workload import DenseLayer, LayerCall
 from lora_ops.integrations.vllm import calls, serving
 from lora_ops.measure import random_tensors
 
@@ -43,10 +43,10 @@ _MAX_TOKENS = CASES[-1].rows  # as in a server, the routing has room for the lar
 _COMPILER_BYTES = 4 << 30  # of the GPU's memory, for each process that compiles
 
 
-def _plugin(layers: Sequence[Layer], slots: Tensor) -> list[Linear]:
+def _plugin(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
     meta = vllm.prepared(calls, slots, layers[0].num_slots, _MAX_TOKENS)
 
-    def linear(layer: Layer, x: Tensor) -> Tensor:
+    def linear(layer: DenseLayer, x: Tensor) -> Tensor:
         y = F.linear(x, layer.weight)
         serving.shrink_and_expand(y, x, layer.adapters.a, layer.adapters.b, meta, 1.0)
         return y
@@ -91,7 +91,10 @@ def _set_up(like: Tensor) -> None:
 def _print(label: str, base: str, overheads: Mapping[str, float]) -> None:
     speed_up = f"{overheads['vllm'] / overheads['lora-ops']:.2f}x" if overheads["lora-ops"] > 0 else ""
     print(
-        f"{label:36}{base:>9}", *(f"{own:9.1%}" for own in overheads.values()), f"{speed_up:>9}", flush=True
+        f"{label:36}{base:>9}",
+        *(f"{overhead:9.1%}" for overhead in overheads.values()),
+        f"{speed_up:>9}",
+        flush=True,
     )
 
 
@@ -107,14 +110,16 @@ class VllmCalls(Suite):
 
     def measure(self, case: Case) -> Iterator[Json]:
         benchmark = Benchmark(self._blocks.implementations(case, _IMPLEMENTATIONS), self._device)
-        times = {name: own["us"] for name, own in benchmark.outcomes("graph", self._blocks.count).items()}
+        outcomes = benchmark.outcomes("graph", self._blocks.count)
+        times = {name: outcome["us"] for name, outcome in outcomes.items()}
         overheads = {name: times[name] / times["base"] - 1 for name in _IMPLEMENTATIONS}
         _print(case.name, f"{times['base']:.1f}", overheads)
         yield {"case": case._asdict(), "us": times, OVERHEAD: overheads}
 
     def finish(self) -> None:
         means = {
-            name: statistics.mean(own[OVERHEAD][name] for own in self.records) for name in _IMPLEMENTATIONS
+            name: statistics.mean(record[OVERHEAD][name] for record in self.records)
+            for name in _IMPLEMENTATIONS
         }
         _print("mean", "", means)
-        self._saved["mean_tax"] = means
+        self._saved["mean_overhead"] = means

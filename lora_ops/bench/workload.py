@@ -13,7 +13,9 @@ from lora_ops.measure.random_tensors import random_input, random_lora_weights, r
 from lora_ops.ops import fp8
 from lora_ops.tuning.arithmetic import cdiv
 
-Linear = Callable[[Tensor], Tensor]
+LayerCall = Callable[[Tensor], Tensor]  # x to y
+# in_features, and the out_features of each slice, for q/k/v, o, gate/up and down.
+BlockShape = tuple[tuple[int, tuple[int, ...]], ...]
 
 
 class ExpertShape(NamedTuple):
@@ -23,18 +25,26 @@ class ExpertShape(NamedTuple):
     top_k: int
 
 
-# in_features, and the out_features of each slice, for q/k/v, o, gate/up and down.
-LLAMA_3_8B_BLOCK = ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,)))
+def _block(hidden: int, queries: int, keys: int, inner: int) -> BlockShape:
+    return (hidden, (queries, keys, keys)), (queries, (hidden,)), (hidden, (inner, inner)), (inner, (hidden,))
+
+
+DEFAULT_MODEL = "Llama-3-8B"
+BLOCK_SHAPES = {
+    DEFAULT_MODEL: _block(4096, 4096, 1024, 14336),
+    "Qwen2.5-7B": _block(3584, 3584, 512, 18944),
+    "Qwen3-32B": _block(5120, 8192, 1024, 25600),
+}
 QWEN3_30B_A3B = ExpertShape(hidden=2048, inner=768, experts=128, top_k=8)
 
 
-class Layer(NamedTuple):
+class DenseLayer(NamedTuple):
     weight: Tensor
     adapters: Adapters
     weight_scale: Tensor | None = None  # [N, 1], of an FP8 weight
 
     def base(self, x: Tensor) -> Tensor:
-        """Without adapters. In FP8, one launch quantises each row of x, and PyTorch does the GEMM."""
+        """Runs the layer without adapters. In FP8, a launch quantises x by rows, and PyTorch multiplies."""
         if self.weight_scale is None or not x.is_cuda:
             return F.linear(x, fp8.dequantized(self.weight, self.weight_scale, x.dtype))
         from lora_ops.kernels.quantize import quantized
@@ -48,7 +58,7 @@ class Layer(NamedTuple):
 
     @property
     def out_features(self) -> list[int]:
-        """Of each slice."""
+        """Each slice's number of outputs."""
         return [b.shape[1] for b in self.adapters.b]
 
     def random_input(self, rows: int) -> Tensor:
@@ -64,6 +74,8 @@ class ExpertBatch(NamedTuple):
 
 
 class Projection(NamedTuple):
+    """The operands of `add_moe_lora_` for w13 or w2."""
+
     x: Tensor  # w13: [T, K]; w2: [T, top_k, K]
     y: Tensor  # [T, top_k, N]
     adapters: Adapters
@@ -77,7 +89,7 @@ ExpertBlock = tuple[Projection, Projection]  # w13, w2
 
 
 class ExpertLayer(NamedTuple):
-    """A whole one, with its input."""
+    """A whole mixture-of-experts layer, with its input."""
 
     x: Tensor
     w13: Tensor
@@ -87,6 +99,15 @@ class ExpertLayer(NamedTuple):
     quantization: str
     w13_scale: Tensor | None
     w2_scale: Tensor | None
+
+
+def scaled_down(block: BlockShape) -> BlockShape:
+    """Returns a block for the CPU: an eighth as wide, rounded up to whole blocks of FP8 scales."""
+
+    def eighth(size: int) -> int:
+        return cdiv(size, 8 * SCALE_BLOCK) * SCALE_BLOCK
+
+    return tuple((eighth(in_features), tuple(map(eighth, slices))) for in_features, slices in block)
 
 
 def random_adapters(
@@ -103,7 +124,7 @@ def random_adapters(
 def random_expert_adapters(
     shape: ExpertShape, ranks: Sequence[int], capacity: int, like: Tensor
 ) -> tuple[Adapters, Adapters]:
-    """Those of w13 and of w2."""
+    """Returns the adapters of w13 and of w2."""
     return (
         random_adapters(shape.hidden, (shape.inner, shape.inner), ranks, capacity, like, shape.experts),
         random_adapters(shape.inner, (shape.hidden,), ranks, capacity, like, shape.experts),
@@ -138,7 +159,7 @@ def random_expert_layer(
 
 
 def random_expert_batch(shape: ExpertShape, slots: Tensor, num_slots: int) -> ExpertBatch:
-    """Every token picks its experts uniformly."""
+    """Returns a batch in which every token picks its experts uniformly."""
     scores, ids = torch.rand(len(slots), shape.experts, device=slots.device).topk(shape.top_k)
     return ExpertBatch(slots, ids.int(), scores.softmax(1), num_slots, shape.experts)
 

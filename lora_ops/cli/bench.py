@@ -13,9 +13,10 @@ from lora_ops.bench.experts import Experts
 from lora_ops.bench.fp8 import Fp8
 from lora_ops.bench.model.setups import SETUPS
 from lora_ops.bench.model.suite import Models
-from lora_ops.bench.moe import Moe
+from lora_ops.bench.moe import BusyMoe, Moe
 from lora_ops.bench.training import Training
 from lora_ops.bench.vllm_calls import VllmCalls
+from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL
 
 _SUITES: dict[str, type[driver.Suite]] = {
     "dense": Dense,
@@ -23,6 +24,7 @@ _SUITES: dict[str, type[driver.Suite]] = {
     "fp8": Fp8,
     "model": Models,
     "moe": Moe,
+    "moe-busy": BusyMoe,
     "training": Training,
     "vllm": VllmCalls,
 }
@@ -45,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", nargs="+", choices=list(_SUITES), help=f"default: {' '.join(_DEFAULT)}")
     add("--sweep", nargs="+", choices=list(cases.SWEEPS), help="default: all")
     add("--rows", nargs="+", type=_row_count, metavar="N", help="row counts, in place of each sweep's own")
+    add(
+        "--block",
+        choices=list(BLOCK_SHAPES),
+        help=f"the shapes of the dense suites (default: {DEFAULT_MODEL})",
+    )
     add("--mode", nargs="+", choices=_MODES, help="default: both on a GPU, else eager")
     output = "for the results and the plots (default: %(default)s)"
     add("--output", type=Path, default=Path("bench-results"), metavar="FOLDER", help=output)
@@ -69,7 +76,7 @@ def _draw(found: results.Json, folder: Path) -> None:
 
 
 def _redraw(options: argparse.Namespace) -> None:
-    _refuse(options, ["suite", *_SWEEP_FLAGS, "model"], "--plot times nothing")
+    _refuse(options, ["suite", *_SWEEP_FLAGS, "block", "model"], "--plot times nothing")
     found = results.read(options.plot)
     if not found["records"]:
         raise ValueError(f"{options.plot} holds no cases")
@@ -100,7 +107,13 @@ def run(options: argparse.Namespace) -> None:
         _refuse(options, _SWEEP_FLAGS, f"--suite {' '.join(names)} has no sweeps")
     if "model" not in names:
         _refuse(options, ["model"], "this run leaves out --suite model")
+    if not any(issubclass(_SUITES[name], Dense) for name in names):
+        _refuse(options, ["block"], "this run has no dense layers")
     on_gpu = torch.cuda.is_available()
+    for sweep in options.sweep or ():
+        if not cases.points([sweep], options.rows, on_gpu):
+            counts = " ".join(map(str, dict.fromkeys(cases.SWEEPS[sweep].rows)))
+            raise ValueError(f"--sweep {sweep} has cases only at --rows {counts}")
     options.mode = options.mode or (_MODES if on_gpu else ["eager"])
     if "graph" in options.mode and not on_gpu:
         raise ValueError("--mode graph needs a GPU, and PyTorch finds none")
@@ -110,5 +123,5 @@ def run(options: argparse.Namespace) -> None:
     for path in files:
         if path.is_dir():
             raise OSError(f"cannot write {path}: it is a folder")
-    for path, own in files.items():
-        _run_file(own, options, path)
+    for path, suites in files.items():
+        _run_file(suites, options, path)

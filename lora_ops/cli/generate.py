@@ -67,7 +67,7 @@ def _highest_rank(adapters: Iterable[str]) -> int:
 
 @contextmanager
 def _reported(failure: str) -> Iterator[None]:
-    """The hub, each file format and each model have their own types of error, and long messages."""
+    """Turns any error into a one-line ValueError. The hub, file formats and models raise many types."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -101,8 +101,8 @@ def _continue(model: Any, prompts: Sequence[list[int]], max_new_tokens: int) -> 
     ends = [ends] if isinstance(ends, int) else list(ends or ())
     # Padding is masked out or cut off, so the tokenizer needs no token for it.
     pad = ends[0] if ends else 0
-    tokens = [[pad] * (width - len(own)) + own for own in prompts]
-    mask = [[0] * (width - len(own)) + [1] * len(own) for own in prompts]
+    tokens = [[pad] * (width - len(ids)) + ids for ids in prompts]
+    mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
     output = model.generate(
         input_ids=torch.tensor(tokens, device=model.device),
         attention_mask=torch.tensor(mask, device=model.device),
@@ -114,7 +114,7 @@ def _continue(model: Any, prompts: Sequence[list[int]], max_new_tokens: int) -> 
         return_dict_in_generate=False,
     )
     return [
-        list(itertools.takewhile(lambda token: token not in ends, own[width:])) for own in output.tolist()
+        list(itertools.takewhile(lambda token: token not in ends, ids[width:])) for ids in output.tolist()
     ]
 
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from lora_ops import cli
-from lora_ops.bench import dense, experts
+from lora_ops.bench import experts, workload
 from lora_ops.bench.workload import ExpertShape
 from lora_ops.measure import timing
 
 
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
-    monkeypatch.setattr(dense, "CPU_BLOCK", ((32, (32, 16, 16)), (32, (32,))))
+    monkeypatch.setattr(workload, "scaled_down", lambda _: ((32, (32, 16, 16)), (32, (32,))))
     monkeypatch.setattr(experts, "_CPU_SHAPE", ExpertShape(hidden=32, inner=16, experts=4, top_k=2))
     monkeypatch.setattr(timing, "copy_speed", lambda _: 1e4)
 

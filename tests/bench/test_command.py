@@ -6,7 +6,7 @@ import torch
 
 import lora_ops
 from lora_ops import cli
-from lora_ops.bench import dense, driver, results, sweeps
+from lora_ops.bench import dense, driver, results, sweeps, workload
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -28,13 +28,14 @@ def test_every_sweep_of_every_suite_is_printed_and_saved_without_matplotlib(benc
     for earlier in ("steps-graph.png", "mine.png"):
         (tmp_path / earlier).touch()
     saved = bench("--rows 5")
-    assert (saved["version"], saved["complete"], saved["machine"]["torch"]) == (1, True, torch.__version__)
+    assert (saved["version"], saved["complete"], saved["machine"]["torch"]) == (2, True, torch.__version__)
     assert {(record["suite"], record["sweep"]) for record in saved["records"]} == {
         (suite, sweep) for suite in ("dense", "experts") for sweep in ("rows", "rank", "adapters", "mix")
     }
-    assert all(own["us"] > 0 for record in saved["records"] for own in record["entrants"].values())
+    outcomes = [outcome for record in saved["records"] for outcome in record["implementations"].values()]
+    assert all(outcome["us"] > 0 for outcome in outcomes)
     printed = capsys.readouterr().out
-    assert printed.count(" eager ") == len(saved["records"])
+    assert printed.count(" eager ") == len(saved["records"]) + printed.count("\nmean ")
     assert "No plot: plots need matplotlib" in printed
     assert all(f"5 rows, {mix} " in printed for mix in ("identical", "bare rows", "combined"))
     assert {path.name for path in tmp_path.iterdir()} == {"results.json", "mine.png"}
@@ -43,9 +44,22 @@ def test_every_sweep_of_every_suite_is_printed_and_saved_without_matplotlib(benc
 
 
 def test_the_fp8_suite_checks_and_times_both_kinds_of_scale(bench, monkeypatch):
-    monkeypatch.setattr(dense, "CPU_BLOCK", ((256, (128, 128)),))
+    monkeypatch.setattr(workload, "scaled_down", lambda _: ((256, (128, 128)),))
     (record,) = bench("--suite fp8 --sweep rows --rows 5")["records"]
-    assert all(record["entrants"][name]["us"] > 0 for name in ("base", "linear", "with_lora", "blocks"))
+    assert all(
+        record["implementations"][name]["us"] > 0 for name in ("base", "linear", "with_lora", "blocks")
+    )
+
+
+def test_the_busy_batches_are_timed_on_another_models_block_with_their_means(bench, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    saved = bench("--suite dense --sweep busy busy-skewed --rows 160 256 320 --block Qwen3-32B")
+    assert saved["suites"]["dense"]["title"].startswith("Dense, Qwen3-32B block")
+    assert [record["case"]["adapters"] for record in saved["records"]] == [16, 32, 128]
+    mean = sum(results.figures(record, "overhead")["with_lora"] for record in saved["records"][:2]) / 2
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("mean")]
+    assert line.endswith(f" {mean:.1%}")
+    assert {path.name for path in tmp_path.glob("*.png")} == {"busy-eager.png", "busy-skewed-eager.png"}
 
 
 def test_saved_results_are_drawn_again_with_failures_and_negative_overheads(bench, tmp_path):
@@ -53,7 +67,7 @@ def test_saved_results_are_drawn_again_with_failures_and_negative_overheads(benc
     saved = bench("--sweep rows --rows 1 4")
     first = (tmp_path / "rows-eager.png").read_bytes()
     for record in saved["records"]:
-        record["entrants"] |= {"vllm": {"status": "wrong"}, "sglang": {"status": "ok", "us": 1.0}}
+        record["implementations"] |= {"vllm": {"status": "wrong"}, "sglang": {"status": "ok", "us": 1.0}}
     saved["records"].append(saved["records"][0] | {"sweep": "mix", "place": "bare rows"})
     results.write(saved, tmp_path / "results.json")
     bench(f"--plot {tmp_path}/results.json")
@@ -105,7 +119,7 @@ def test_peers_that_cannot_be_imported_are_reported(bench, monkeypatch, capsys, 
     monkeypatch.setattr(sweeps.SweepSuite, "__init__", with_peers)
     for peer in ("vllm", "sglang"):
         monkeypatch.setitem(sys.modules, peer, None)
-    outcomes = bench(f"--suite {suite} --sweep rows --rows 2 3")["records"][-1]["entrants"]
+    outcomes = bench(f"--suite {suite} --sweep rows --rows 2 3")["records"][-1]["implementations"]
     assert outcomes["vllm"]["status"] == outcomes["sglang"]["status"] == "absent"
     printed = capsys.readouterr().out
     assert (printed.count("absent"), printed.count("cannot import vllm")) == (4, 1)
@@ -123,7 +137,9 @@ def test_peers_that_cannot_be_imported_are_reported(bench, monkeypatch, capsys, 
         ("--plot missing", "cannot read missing"),
         ("--plot file", "file does not hold results"),
         ("--plot partial", "partial does not hold results"),
-        ("--plot newer", "format version 2"),
+        ("--plot newer", "format version 3"),
+        ("--sweep busy --rows 5", "only at --rows 64 160 320 512 1024 2048 4096"),
+        ("--suite experts --block Qwen3-32B", "cannot be used with --block"),
         ("--plot file --rows 1", "cannot be used with --rows"),
     ],
 )
@@ -132,7 +148,7 @@ def test_bad_flags_are_refused_in_one_line_before_any_work(flags, message, monke
     monkeypatch.delattr(driver, "run")
     (tmp_path / "file").write_text("text")
     (tmp_path / "partial").write_text(json.dumps({"version": 1}))
-    (tmp_path / "newer").write_text(json.dumps({"version": 2}))
+    (tmp_path / "newer").write_text(json.dumps({"version": 3}))
     with pytest.raises(SystemExit) as stopped:
         cli.main(["bench", *flags.split()])
     (line,) = (capsys.readouterr().err or stopped.value.code).splitlines()
@@ -145,7 +161,7 @@ def test_bad_flags_are_refused_in_one_line_before_any_work(flags, message, monke
         ('"adapters"', '"other"', "records.0.case.adapters: Field required"),
         ('"floor_us": ', '"floor_us": -', "records.0.floor_us"),
         ('"place": 1', '"place": [1]', "records.0.place"),
-        ('"metric": "tax"', '"metric": "other"', "other"),
+        ('"metric": "overhead"', '"metric": "other"', "other"),
         ('"base"', '"other"', "base"),
         ("{", "[" * 100_000, "Invalid JSON"),
     ],

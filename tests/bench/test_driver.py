@@ -36,7 +36,7 @@ def test_a_peers_failure_is_a_result():
     )["eager"]
     assert all(outcome["status"] == name for name, outcome in outcomes.items())
     assert outcomes["failed"]["note"] == "config only: RuntimeError: first"
-    assert outcomes["ok"]["tiling"] == "good"
+    assert outcomes["ok"]["config"] == "good"
     assert "config bad" in outcomes["ok"]["note"]
 
 

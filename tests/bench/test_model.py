@@ -36,23 +36,22 @@ def run(monkeypatch, tmp_path):
         monkeypatch.setitem(setups.SETUPS, name, setups.SETUPS[name]._replace(device="cpu", **changes))
         cli.main(["bench", "--suite", "model", "--model", name, "--output", str(tmp_path)])
         saved = json.loads((tmp_path / "model.json").read_text())
-        assert (saved["version"], saved["complete"]) == (1, True)
+        assert (saved["version"], saved["complete"]) == (2, True)
         return saved["models"][name]["records"]
 
     return run
 
 
 def steps(records):
-    return {
-        (own["phase"], own["entrant"]): own.get("mode", own["status"]) for own in records if "entrant" in own
-    }
+    timed = [record for record in records if "implementation" in record]
+    return {(step["phase"], step["implementation"]): step.get("mode", step["status"]) for step in timed}
 
 
 def test_without_a_gpu_the_small_model_decodes_beside_peft(tmp_path, capsys):
     cli.main(["bench", "--suite", "model", "--output", str(tmp_path)])
     ((name, model),) = json.loads((tmp_path / "model.json").read_text())["models"].items()
     check, base, ours, peft = model["records"]
-    assert (name, check["compared"], peft["entrant"]) == ("smollm", 8, "peft")
+    assert (name, check["compared"], peft["implementation"]) == ("smollm", 8, "peft")
     assert ours["of_base"] == pytest.approx(base["us"] / ours["us"])
     assert ours["tokens_per_s"] == pytest.approx(8e6 / ours["us"])
     assert capsys.readouterr().out.count("tokens/s") == 3
@@ -106,10 +105,10 @@ def test_repeated_steps_give_the_logits_of_an_ordinary_model_without_a_cache():
     )
     ordinary.load_state_dict(tensors)
     expected = ordinary(tokens).logits
-    own = steps_of(weights.model_on(tensors, setup), tokens)
+    passes = steps_of(weights.model_on(tensors, setup), tokens)
     for phase, position in [("prefill", -2), ("decode", -1), ("decode", -1), ("prefill", -2)]:
-        own[phase]()
-        torch.testing.assert_close(own[phase].logits, expected[:, position])
+        passes[phase]()
+        torch.testing.assert_close(passes[phase].logits, expected[:, position])
 
 
 @pytest.mark.parametrize(

@@ -43,30 +43,30 @@ def test_both_libraries_get_each_dtype_of_adapters(run, capsys, device):
     pytest.importorskip("peft")
     records = run(device, torch.bfloat16)
     trained = [("lora-ops", 3), ("lora-ops", 2), ("PEFT", 3), ("PEFT, compiled", 3)]
-    assert [(own["entrant"], own["layers"], own["adapter_dtype"]) for own in records] == [
+    assert [(record["implementation"], record["layers"], record["adapter_dtype"]) for record in records] == [
         ("base", 3, None),
         ("base", 2, None),
-        *((*own, dtype) for dtype in ("bfloat16", "float32", "bfloat16") for own in trained),
+        *((*pair, dtype) for dtype in ("bfloat16", "float32", "bfloat16") for pair in trained),
     ]
-    assert [own.get("note", own["status"]) for own in records] == ["ok"] * 14
-    assert [own["dropout"] for own in records] == [0] * 10 + [0.05] * 4
+    assert [record.get("note", record["status"]) for record in records] == ["ok"] * 14
+    assert [record["dropout"] for record in records] == [0] * 10 + [0.05] * 4
     assert records[10]["speed_over_peft"] == records[12]["us"] / records[10]["us"]
-    assert all(0 < own["error"] < 0.02 for own in records[2:12])
+    assert all(0 < record["error"] < 0.02 for record in records[2:12])
     assert records[6]["speed_over_peft"] == records[8]["us"] / records[6]["us"]
-    assert all((own.get("peak_bytes", 0) > 0) == (device == "cuda") for own in records)
+    assert all((record.get("peak_bytes", 0) > 0) == (device == "cuda") for record in records)
     assert "float32, autocast" in capsys.readouterr().out
 
 
 def test_it_goes_on_when_pefts_compiler_fails(run, monkeypatch, capsys):
     pytest.importorskip("peft")
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
-    assert [own["status"] for own in run()] == ["ok"] * 5 + ["failed"] + ["ok"] * 3 + ["failed"]
+    assert [record["status"] for record in run()] == ["ok"] * 5 + ["failed"] + ["ok"] * 3 + ["failed"]
     assert "failed: ZeroDivisionError" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("without_peft")
 def test_it_runs_without_peft(run, capsys):
-    assert [own["entrant"] for own in run()] == ["base"] * 2 + ["lora-ops"] * 4
+    assert [record["implementation"] for record in run()] == ["base"] * 2 + ["lora-ops"] * 4
     assert "PEFT is not installed" in capsys.readouterr().out
 
 

@@ -38,7 +38,7 @@ def test_each_case_and_the_mean_are_printed_and_saved(peer, tmp_path, capsys):
         (1, 400),
         (6, 400),
     ]
-    assert saved["mean_tax"] == pytest.approx({"vllm": 1.0, "lora-ops": 0.25, "plugin": 0.2})
+    assert saved["mean_overhead"] == pytest.approx({"vllm": 1.0, "lora-ops": 0.25, "plugin": 0.2})
     assert capsys.readouterr().out.splitlines()[-3].split() == ["mean", "100.0%", "25.0%", "20.0%", "4.00x"]
     assert not peer._LORA_A_PTR_DICT
     assert not peer._LORA_B_PTR_DICT

@@ -7,6 +7,7 @@ from lora_ops import reference
 from lora_ops.bench import cases, dense, experts, workload
 from lora_ops.bench.cases import Case
 from lora_ops.bench.peers import sglang, vllm
+from lora_ops.bench.workload import scaled_down
 from lora_ops.measure.accuracy import row_error
 
 LIKE = torch.empty(0)
@@ -30,19 +31,41 @@ def test_the_mixes_differ():
     assert skewed.bincount()[0] > 5 * skewed.bincount()[7]
 
 
+def test_a_mixed_batch_has_every_adapter_among_its_decodes_and_then_two_prompts():
+    slots = Case(1024, adapters=32, decodes=128).slots(LIKE.device)
+    assert slots[:128].bincount().tolist() == [4] * 32
+    assert len(slots[:128].unique_consecutive()) > 100
+    assert slots[128:].unique_consecutive(return_counts=True)[1].tolist() == [384, 512]
+
+
+@pytest.mark.parametrize("model", workload.BLOCK_SHAPES)
+def test_each_layer_of_a_block_can_feed_the_next_in_whole_blocks_of_scales(model):
+    for block in (workload.BLOCK_SHAPES[model], scaled_down(workload.BLOCK_SHAPES[model])):
+        for (_, slices), (in_features, _) in zip(block, block[1:] + block[:1], strict=True):
+            assert sum(slices) >= in_features
+            assert sum(slices) % 128 == in_features % 128 == 0
+
+
 def test_the_rooflines_do_one_adapters_work():
     slots = torch.zeros(5, dtype=torch.int32)
     layers, x = dense.Blocks(LIKE).random_layers([8, 8], 8), torch.randn(5, 32)
     expected = reference.linear(x, layers[0].weight, layers[0].adapters, slots)
     row_error(dense.single_adapter(layers, slots)[0](x), expected)
-    for own in workload.random_expert_block(SHAPE, 5, *workload.random_expert_adapters(SHAPE, [8], 8, LIKE)):
-        experts.single_adapter(own)()
-        row_error(own.y, reference.delta(own.x, own.adapters, slots, slots[:, None].expand(5, 2)))
+    for projection in workload.random_expert_block(
+        SHAPE, 5, *workload.random_expert_adapters(SHAPE, [8], 8, LIKE)
+    ):
+        experts.single_adapter(projection)()
+        row_error(
+            projection.y,
+            reference.delta(projection.x, projection.adapters, slots, slots[:, None].expand(5, 2)),
+        )
 
 
 def test_the_floors_count_what_the_batch_uses():
     def floor_bytes(suite, case):
-        return suite(LIKE, Namespace(sweep=None, rows=None, mode=["eager"]), {}).implementations(case)[2]
+        return suite(LIKE, Namespace(sweep=None, rows=None, block=None, mode=["eager"]), {}).implementations(
+            case
+        )[2]
 
     case = Case(2, adapters=2, mixed_ranks=True)
     assert floor_bytes(dense.Dense, case) == 4 * (16 + 8) * (3 * 32 + 64 + 32 + 32)

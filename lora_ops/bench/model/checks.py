@@ -1,4 +1,4 @@
-"""Whether the pool's logits are worth timing."""
+"""Checks the pool's logits against the base's and PEFT's, before any timing."""
 
 from collections.abc import Collection, Sequence
 
@@ -15,9 +15,9 @@ _MOST_ERROR_IN_16_BITS = 0.5
 
 
 def _distances(first: Tensor, second: Tensor, names: Sequence[str], chosen: Collection[str]) -> Tensor:
-    """Over each chosen adapter's sequences."""
+    """Returns the distance between two sets of logits, over the sequences of each chosen adapter."""
     squares = (first.float() - second.float()).square().sum(1).cpu()
-    return torch.stack([squares[[name == own for name in names]].sum().sqrt() for own in chosen])
+    return torch.stack([squares[[name == adapter for name in names]].sum().sqrt() for adapter in chosen])
 
 
 def checked_change(ours: Tensor, base: Tensor, names: Sequence[str]) -> float:

@@ -24,7 +24,7 @@ class _LayerCache:
 
 
 def _cache_keyword(model: Any) -> str:
-    """It depends on the version of transformers."""
+    """Returns the name of the argument that takes the cache, which depends on transformers' version."""
     parameters = inspect.signature(model.get_decoder().forward).parameters
     return "cache" if "cache" in parameters else "past_key_values"
 
@@ -39,14 +39,14 @@ def _compiled(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def compile_regions(model: Any) -> None:
-    """The embedding, the head, and the decoder layers, where the first one's graph serves all the others."""
+    """Compiles the embedding, the head and the decoder layers. The first layer's graph serves them all."""
     for module in (model.get_input_embeddings(), model.get_output_embeddings()):
         module.forward = _compiled(module)
     for index, layer in enumerate(model.model.layers):
         layer.forward = functools.partial(_call_layer, _compiled(layer), _cache_keyword(model), index)
 
 
-class Step:
+class ForwardPass:
     """One forward pass, which can be repeated: it always writes the same places of the cache."""
 
     logits: Tensor  # [sequences, vocabulary], from the last run
@@ -73,15 +73,15 @@ class Step:
         self.logits = self._forward().logits[:, 0]
 
     def capture(self) -> torch.cuda.CUDAGraph:
-        """Leaves the logits of a replay, so that what is checked is what is timed."""
+        """Captures the pass and replays it once, so that the logits that are checked are the graph's."""
         self()
         graph = timing.capture(self)
         graph.replay()
         return graph
 
 
-def steps_of(model: Any, tokens: Tensor, **options: Any) -> dict[str, Step]:
-    """In the order in which they must first run. The last column of `tokens` is the one that is decoded."""
+def steps_of(model: Any, tokens: Tensor, **options: Any) -> dict[str, ForwardPass]:
+    """Returns the prefill, which must run first, and the decode step of the last column of `tokens`."""
     from transformers import StaticCache
 
     config, (sequences, length) = model.config, tokens.shape
@@ -89,6 +89,6 @@ def steps_of(model: Any, tokens: Tensor, **options: Any) -> dict[str, Step]:
     heads = config.num_key_value_heads
     cache.early_initialization(sequences, heads, config.head_dim, model.dtype, tokens.device)
     return {
-        "prefill": Step(model, cache, tokens[:, :-1], 0, options),
-        "decode": Step(model, cache, tokens[:, -1:], length - 1, options),
+        "prefill": ForwardPass(model, cache, tokens[:, :-1], 0, options),
+        "decode": ForwardPass(model, cache, tokens[:, -1:], length - 1, options),
     }

@@ -16,7 +16,7 @@ from lora_ops.bench import results
 from lora_ops.bench.driver import Suite
 from lora_ops.bench.model import checks, weights
 from lora_ops.bench.model.setups import ADAPTERS, RANK, SETUPS, Setup
-from lora_ops.bench.model.steps import Step, compile_regions, steps_of
+from lora_ops.bench.model.steps import ForwardPass, compile_regions, steps_of
 from lora_ops.bench.results import Json
 from lora_ops.measure import timing
 
@@ -35,7 +35,7 @@ class _Implementations:
         self._names = list(itertools.islice(itertools.cycle(self._adapters), setup.sequences))
         shape = (setup.sequences, setup.prompt_tokens + 1)
         self._tokens = torch.randint(setup.config["vocab_size"], shape, device=like.device)
-        self._steps: dict[str, dict[str, Step]] = {}
+        self._steps: dict[str, dict[str, ForwardPass]] = {}
         self._graphs: dict[str, dict[str, torch.cuda.CUDAGraph]] = {}
         self._done("made the weights")
 
@@ -71,7 +71,7 @@ class _Implementations:
                 step()
 
     def _add_peft(self) -> list[str]:
-        """The adapters whose sequences PEFT has run. With experts it can run only one, on all of them."""
+        """Runs PEFT, and returns the adapters that it ran. On experts it can run only one in a batch."""
         if not importlib.util.find_spec("peft"):
             return []
         names = self._names[:1] if self._setup.has_experts else list(self._adapters)
@@ -104,15 +104,22 @@ class _Implementations:
         yield from self._timings(phase, "eager", eager_times, (times | eager_times)["base"])
         if not has_peft:
             status = "unsupported" if "peft" in self._steps else "absent"
-            yield {"kind": "step", "phase": phase, "entrant": "peft", "status": status}
+            yield {"kind": "step", "phase": phase, "implementation": "peft", "status": status}
 
     def _timings(self, phase: str, mode: str, times: Mapping[str, float], base: float) -> Iterator[Json]:
         for name, us in times.items():
-            record = {"kind": "step", "phase": phase, "entrant": name, "status": "ok", "mode": mode, "us": us}
+            record = {
+                "kind": "step",
+                "phase": phase,
+                "implementation": name,
+                "status": "ok",
+                "mode": mode,
+                "us": us,
+            }
             yield record | {"tokens_per_s": 1e6 * self._setup.tokens(phase) / us, "of_base": base / us}
 
     def _time_swap(self, pool: Any) -> Json:
-        """With one adapter more than slots, the next in turn is always the one that was paged out."""
+        """Times paging in. With one adapter more than slots, the next in turn is always paged out."""
         spare = weights.random_adapter(self._weights)
         pool.load("spare", spare, config=weights.adapter_config(self._setup))
         turns, device = itertools.cycle([*self._adapters, "spare"]), self._tokens.device
@@ -145,7 +152,7 @@ def _line(record: Json, setup: Setup) -> str:
         if record["compared"]:
             peft = f"off PEFT by {record['error']:.1g} of that at most ({record['compared']} compared)"
         return f"{record['phase']:9}each adapter changes the logits by {record['change']:.0%} or more; {peft}"
-    start = f"{record['phase']:9}{record['entrant']:9}"
+    start = f"{record['phase']:9}{record['implementation']:9}"
     if record["status"] != "ok":
         return start + _NO_FIGURE[record["status"]]
     reason = ": adapter_names= cannot be compiled" if setup.compiled and record["mode"] == "eager" else ""

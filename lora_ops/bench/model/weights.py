@@ -36,7 +36,7 @@ def _skeleton(setup: Setup, dtype: torch.dtype) -> Any:
 
 
 def random_weights(setup: Setup, like: Tensor) -> Weights:
-    """Each layer keeps the size of its input, so tokens stay apart and spread evenly over the experts."""
+    """Returns a state dict whose layers keep their input's size, so that tokens spread over the experts."""
     skeleton, weights = _skeleton(setup, like.dtype), {}
     is_tied = skeleton.config.tie_word_embeddings
     for name, parameter in skeleton.named_parameters():
@@ -78,7 +78,7 @@ def _adapted(weights: Weights) -> Iterator[tuple[str, Tensor]]:
 
 
 def random_adapter(weights: Weights) -> Weights:
-    """With PEFT's keys and shapes."""
+    """Returns an adapter's tensors, with PEFT's keys and shapes."""
     adapter = {}
     for path, weight in _adapted(weights):
         out_features, in_features = weight.shape[-2:]
@@ -90,7 +90,7 @@ def random_adapter(weights: Weights) -> Weights:
 
 
 def with_peft(model: Any, adapters: Mapping[str, Weights], setup: Setup) -> Any:
-    """The adapters stay in the model's dtype, which is faster than PEFT's default of float32."""
+    """Wraps the model in PEFT, with adapters in the model's dtype, which is faster than its float32."""
     import peft
 
     options: dict[str, Any] = {"autocast_adapter_dtype": False, "low_cpu_mem_usage": True}

@@ -10,7 +10,7 @@ CONFIGS = ((16, 64), (16, 256), (32, 128), (64, 64))
 
 @functools.cache
 def _attempt(module: str) -> Any:
-    """A second try at a failed import is slow, and trips over what the first one registered."""
+    """Returns the module, or why it failed. A second try would trip over what the first one registered."""
     try:
         return importlib.import_module(module)
     except Exception as error:
@@ -18,7 +18,7 @@ def _attempt(module: str) -> Any:
 
 
 def load(module: str) -> Any:
-    """The module, or an ImportError, whatever went wrong."""
+    """Imports a peer's module. Any failure becomes an ImportError."""
     loaded = _attempt(module)
     if isinstance(loaded, str):
         raise ImportError(loaded)
@@ -26,5 +26,5 @@ def load(module: str) -> Any:
 
 
 def rank_tile(rank: int) -> int:
-    """Triton's `dot` needs at least 16."""
+    """Returns the size of a tile that holds `rank`. Triton's `dot` needs at least 16."""
     return max(rank, 16)

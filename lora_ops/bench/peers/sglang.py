@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lora_ops.bench.cases import Case
 from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
-from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear, Projection
+from lora_ops.bench.workload import DenseLayer, ExpertBatch, ExpertBlock, LayerCall, Projection
 from lora_ops.measure.timing import Step
 
 _KERNELS = "sglang.kernels.ops.lora.common"
@@ -28,17 +28,17 @@ def _router() -> Any:
 
 
 def packed(a: Sequence[Tensor], ranks: Sequence[int]) -> Tensor:
-    """Its dense layout of A: in a slot of rank r, slice s is rows s * r to (s + 1) * r."""
+    """Returns A in SGLang's dense layout: in a slot of rank r, slice s is rows s * r to (s + 1) * r."""
     stacked = torch.cat(list(a), 1)
     for slot, rank in enumerate(ranks):
         if rank < a[0].shape[1]:
             stacked[slot] = 0
-            stacked[slot, : len(a) * rank] = torch.cat([own[slot, :rank] for own in a])
+            stacked[slot, : len(a) * rank] = torch.cat([a_slice[slot, :rank] for a_slice in a])
     return stacked
 
 
-def dense(layers: Sequence[Layer], slots: Tensor, case: Case) -> list[Linear]:
-    """With its shipped plans, and their overlap of the base GEMM on a side stream."""
+def dense(layers: Sequence[DenseLayer], slots: Tensor, case: Case) -> list[LayerCall]:
+    """Binds the layers to SGLang's shipped plans, which overlap the base GEMM on a side stream."""
     _router()
     kind, workspace = load(f"{_RUNTIME}.dense.plan").DenseLoraKind.LINEAR, load(f"{_RUNTIME}.workspace")
     runner = load(f"{_RUNTIME}.dense.runner").DenseLoraRunner(
@@ -54,7 +54,7 @@ def dense(layers: Sequence[Layer], slots: Tensor, case: Case) -> list[Linear]:
         is_prefill_graph=case.is_prefill,
     )
 
-    def bind(layer: Layer) -> Linear:
+    def bind(layer: DenseLayer) -> LayerCall:
         a, b = packed(layer.adapters.a, case.ranks), torch.cat(list(layer.adapters.b), 1)
         offsets = (0, *itertools.accumulate(layer.out_features))
         plan = runner.plan_for(kind, case.rank, a.shape[2], offsets[-1], num_tokens=case.rows)
@@ -64,7 +64,7 @@ def dense(layers: Sequence[Layer], slots: Tensor, case: Case) -> list[Linear]:
 
 
 def _configs(rank: int) -> dict[str, Config]:
-    """Those that it ships for Hopper, and a few more."""
+    """Returns the experts' configs that SGLang ships for Hopper, and a few more."""
     shipped = (resources.files("sglang") / "srt/lora/moe/configs/sm90.plans.json").read_text()
     configs = {
         f"{scenario['name']}.{index}": tiles["sites"]
@@ -92,7 +92,7 @@ def _projection(projection: Projection, unsorted: object) -> Callable[[Config, o
     """Stacks A and B once, for all configs. Its experts' slots are padded to their capacity."""
     shrinks, expands = load(f"{_KERNELS}.lora_a"), load(f"{_KERNELS}.lora_b")
     adapters, is_w2 = projection.adapters, projection.is_w2
-    a, b = ((own[0] if is_w2 else torch.cat(list(own), 2)).flatten(0, 1) for own in (adapters.a, adapters.b))
+    a, b = ((slices[0] if is_w2 else torch.cat(list(slices), 2)).flatten(0, 1) for slices in adapters[:2])
     x, y = projection.x.flatten(0, -2), projection.y.flatten(0, 1)
     hidden, offsets = x.new_empty(len(y), a.shape[1]), tuple(range(0, b.shape[1] + 1, adapters.b[0].shape[2]))
     shrink, expand = ("down_a", "down_b") if is_w2 else ("gate_up_a", "gate_up_b")
@@ -120,7 +120,7 @@ def _projection(projection: Projection, unsorted: object) -> Callable[[Config, o
 
 
 def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list[Step]]:
-    """A step for each block, by config, routing included. A later kernel has the router's weights."""
+    """A step for each block, by config, routing included. It leaves out the router's weights."""
     build_route = functools.partial(
         _router().build_route,
         batch.slots,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fake_impls.checks import SCALE_BLOCK
 from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
-from lora_ops.bench.workload import ExpertBatch, ExpertBlock, Layer, Linear
+from lora_ops.bench.workload import DenseLayer, ExpertBatch, ExpertBlock, LayerCall
 from lora_ops.measure.timing import Step
 
 OPS = "vllm.lora.ops.triton_ops"
@@ -21,8 +21,8 @@ def prepared(library: Any, slots: Tensor, num_slots: int, max_tokens: int = 0) -
     return meta
 
 
-def dense(layers: Sequence[Layer], slots: Tensor, max_tokens: int = 0) -> list[Linear]:
-    """With its default configs."""
+def dense(layers: Sequence[DenseLayer], slots: Tensor, max_tokens: int = 0) -> list[LayerCall]:
+    """Binds the layers to vLLM's shrink and expand, with their default configs."""
     ops, utils = load(OPS), load(f"{OPS}.utils")
     # These are keyed by address alone, so they go stale between cases.
     utils._LORA_A_PTR_DICT.clear()
@@ -30,11 +30,13 @@ def dense(layers: Sequence[Layer], slots: Tensor, max_tokens: int = 0) -> list[L
     return shrink_then_expand(ops, layers, slots, max_tokens)
 
 
-def shrink_then_expand(ops: Any, layers: Sequence[Layer], slots: Tensor, max_tokens: int) -> list[Linear]:
-    """`ops` has vLLM's calls. The grid is specialised to the active adapters, which is its faster setting."""
+def shrink_then_expand(
+    ops: Any, layers: Sequence[DenseLayer], slots: Tensor, max_tokens: int
+) -> list[LayerCall]:
+    """Binds the layers to the calls of `ops`, with vLLM's faster grid, which fits the active adapters."""
     routing = prepared(ops, slots, layers[0].num_slots, max_tokens).meta_args(len(slots), True)
 
-    def linear(layer: Layer, x: Tensor) -> Tensor:
+    def linear(layer: DenseLayer, x: Tensor) -> Tensor:
         a, b, *_ = layer.adapters
         y = layer.base(x)
         hidden = x.new_empty((len(a), len(x), a[0].shape[1]), dtype=torch.float32)
@@ -87,9 +89,9 @@ def experts(blocks: Sequence[ExpertBlock], batch: ExpertBatch) -> dict[str, list
         tiles = (height, rank_tile(rank), depth, *rest, height, 128, rank_tile(rank), *rest)
 
         def step(block: ExpertBlock) -> None:
-            for own in block:
-                a, b, *_ = own.adapters
-                ops.fused_moe_lora(own.y, own.x.flatten(0, -2), a, b, *routing, *tiles, own.is_w2)
+            for projection in block:
+                x, y, (a, b, *_) = projection
+                ops.fused_moe_lora(y, x.flatten(0, -2), a, b, *routing, *tiles, projection.is_w2)
 
         return [functools.partial(step, block) for block in blocks]
 

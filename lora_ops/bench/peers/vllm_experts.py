@@ -50,7 +50,7 @@ def _weighted_sum(
 
 
 def _configs(module: Any, layer: ExpertLayer, batch: ExpertBatch) -> dict[str, dict[str, int]]:
-    """Its default, and the nearest entry of each table that it ships for this layer on a Hopper GPU."""
+    """Returns vLLM's default config, and the nearest entry of each of its Hopper tables for this layer."""
     (experts, hidden, inner), (tokens, top_k) = layer.w2.shape, batch.topk_ids.shape
     dtype = "fp8_w8a8" if layer.quantization else None
     blocks = [SCALE_BLOCK] * 2 if layer.quantization == "fp8_block" else None
@@ -59,7 +59,8 @@ def _configs(module: Any, layer: ExpertLayer, batch: ExpertBatch) -> dict[str, d
     for gpu in ("H100_80GB_HBM3", "H200"):
         name = f"E={experts},N={inner},device_name=NVIDIA_{gpu}{suffix}.json"
         for path in Path(module.__file__).parent.rglob(name.replace("[", "[[]")):
-            table = {int(key): own for key, own in json.loads(path.read_text()).items() if key.isdigit()}
+            entries = json.loads(path.read_text())
+            table = {int(key): config for key, config in entries.items() if key.isdigit()}
             found[gpu] = table[min(table, key=lambda rows: abs(rows - tokens))]
     return found
 
@@ -67,7 +68,7 @@ def _configs(module: Any, layer: ExpertLayer, batch: ExpertBatch) -> dict[str, d
 def forwards(
     layer: ExpertLayer, batch: ExpertBatch, is_adapted: bool
 ) -> dict[str, Callable[[ExpertLayer], Tensor]]:
-    """For layers like this one, by config. If it is adapted, `add_moe_lora_` follows each GEMM."""
+    """Returns a forward function for each config. With `is_adapted`, `add_moe_lora_` follows each GEMM."""
     module, (tokens, top_k), has_blocks = (
         load(MODULE),
         batch.topk_ids.shape,
@@ -96,21 +97,21 @@ def forwards(
             )  # fmt: skip
             return y
 
-        def forward(own: ExpertLayer) -> Tensor:
-            _, hidden, size = own.w2.shape
+        def forward(timed: ExpertLayer) -> Tensor:
+            _, hidden, size = timed.w2.shape
             if is_adapted:
                 routing = lora_ops.route_moe(batch.slots, batch.topk_ids, batch.num_slots, batch.num_experts)
             z, inner, y = (
-                gemm(own.x, own.w13, own.w13_scale),
-                own.x.new_empty(tokens, top_k, size),
-                torch.empty_like(own.x),
+                gemm(timed.x, timed.w13, timed.w13_scale),
+                timed.x.new_empty(tokens, top_k, size),
+                torch.empty_like(timed.x),
             )
             if is_adapted:
-                lora_ops.add_moe_lora_(z, own.x, own.adapters13, routing)
+                lora_ops.add_moe_lora_(z, timed.x, timed.adapters13, routing)
             _swiglu[len(ids), triton.cdiv(size, _BLOCK)](inner, z, size, _BLOCK)
-            outputs = gemm(inner, own.w2, own.w2_scale)
+            outputs = gemm(inner, timed.w2, timed.w2_scale)
             if is_adapted:
-                lora_ops.add_moe_lora_(outputs, inner, own.adapters2, routing)
+                lora_ops.add_moe_lora_(outputs, inner, timed.adapters2, routing)
             _weighted_sum[tokens, triton.cdiv(hidden, _BLOCK)](
                 y, outputs, batch.topk_weights, hidden, top_k, _BLOCK
             )

@@ -23,6 +23,8 @@ from lora_ops.ops.explain import explain
 from lora_ops.ops.invariance import set_batch_invariant
 from lora_ops.pool import attach
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Adapters",
     "add_lora_",

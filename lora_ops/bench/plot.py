@@ -131,8 +131,9 @@ def _panel(axes: Axes, records: Sequence[Json], suite: dict[str, str]) -> None:
     axes.tick_params(length=0, labelsize=9, labelcolor=_INK)
     for side, spine in axes.spines.items():
         spine.set(visible=side == "bottom", color="#bbbbbb")
+    below = -0.21 if sweep in _BUSY else -0.14  # their ticks have three lines
     axes.legend(
-        loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=3, frameon=False, fontsize=9, handlelength=2.4
+        loc="upper center", bbox_to_anchor=(0.5, below), ncols=3, frameon=False, fontsize=9, handlelength=2.4
     )
 
 

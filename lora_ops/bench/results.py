@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from lora_ops import __version__
 from lora_ops._files import replace_file
 
 Json = dict[str, Any]
@@ -38,7 +39,8 @@ def machine_of(like: torch.Tensor, *libraries: str) -> Json:
         "dtype": str(like.dtype).removeprefix("torch."),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        **{package: _installed(package) for package in ("triton", "lora-ops", *libraries)},
+        "lora-ops": __version__,
+        **{package: _installed(package) for package in ("triton", *libraries)},
         "environment": {name: value for name, value in os.environ.items() if name.startswith("LORA_OPS_")},
     }
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 
+from lora_ops import __version__
 from lora_ops._files import printable
 from lora_ops.cli import bench, demo, generate, tune
 
@@ -38,6 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lora-ops", description="Multi-LoRA kernels for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, (module, summary) in _COMMANDS.items():
         # An abbreviation would stop working when a later flag shares its prefix.

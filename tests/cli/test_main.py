@@ -1,9 +1,10 @@
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
-from lora_ops import cli, reference
+from lora_ops import __version__, cli, reference
 from lora_ops.cli import demo
 from lora_ops.measure.accuracy import row_error
 from tests.support.layers import make_layer
@@ -23,6 +24,14 @@ def test_the_check_before_timing_sees_one_dropped_adapter():
     y[0] = torch.nn.functional.linear(layer.x[0], layer.weight)
     with pytest.raises(ArithmeticError, match="worst row"):
         row_error(y, expected)
+
+
+def test_the_version_is_the_packages_and_the_changelogs_newest(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"lora-ops {__version__}\n"
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert re.findall(r"^## (\S+)", changelog, re.MULTILINE)[0] == __version__
 
 
 def test_no_command_is_a_usage_error(capsys):

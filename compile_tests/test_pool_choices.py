@@ -8,9 +8,9 @@ import torch
 from torch._dynamo.utils import counters
 
 import lora_ops
-from lora_ops.pool.slots import table
+from lora_ops.pool.choice import table
+from tests.pool.choice.test_tokens import close, packed
 from tests.pool.models import llama, save_adapters, tokens
-from tests.pool.slots.test_tokens import close, packed
 from tests.support.back_ends import DEVICES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

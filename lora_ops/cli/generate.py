@@ -10,7 +10,8 @@ import torch
 
 import lora_ops
 from fake_impls import checks
-from lora_ops.pool.peft import config, files
+from lora_ops.pool.files import reading
+from lora_ops.pool.peft import config
 
 
 class _Prompt(NamedTuple):
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _highest_rank(adapters: Iterable[str]) -> int:
     highest = 1
     for adapter in adapters:
-        saved = files.read(adapter)
+        saved = reading.read(adapter)
         ranks = config.parse(saved.fields, saved.config_name).rank
         highest = max(highest, ranks.default, *ranks.overrides)
     # Beyond the limit, the pool refuses the adapter and names its file.

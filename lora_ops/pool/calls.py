@@ -1,85 +1,81 @@
-"""Stand-ins for a model's `forward` and `generate`, which choose the adapters and tell the layers the batch.
+"""Stand-ins for the `forward` of a model, which choose the adapters and tell the layers the batch."""
 
-Each takes the selection, the method that it stands in for, and what it needs to know of the model.
-"""
-
-import warnings
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from lora_ops import _compat
-from lora_ops.pool import continuous_batching
-from lora_ops.pool.media import Encoder
-from lora_ops.pool.slots.inputs import Batch, inputs_of, prompts_of
-from lora_ops.pool.slots.rows import RowMap, is_tracing_gradients
-from lora_ops.pool.slots.selection import Selection
+from lora_ops.pool import torch_internals
+from lora_ops.pool.choice.inputs import PassInputs, inputs_of
+from lora_ops.pool.choice.request import Request
+from lora_ops.pool.choice.rows import RowMap, is_tracing_gradients
+from lora_ops.pool.choice.selection import Selection
+from lora_ops.pool.layers.base import AdaptedLayer
 
 Method = Callable[..., Any]
 
-# Where diffusers passes the strength of a LoRA.
-_SCALE_ARGUMENTS = ("attention_kwargs", "cross_attention_kwargs", "joint_attention_kwargs")
 
+class Forward:
+    """How to read the arguments of a method that runs adapted layers. This one knows nothing of its model."""
 
-class Forward(NamedTuple):
-    """A model's `forward`."""
-
-    main_input: str | None  # only Hugging Face's models have one
-    has_one_sequence: bool  # it is no encoder-decoder
-
-    def batch(self, outer: Batch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
+    def batch(self, outer: PassInputs, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PassInputs:
+        """What the layers learn of the batch, given what an enclosing pass knew. It is traced."""
         if outer.media is not None:
             return outer
-        inputs = outer.inputs + inputs_of(self.main_input, args, kwargs)
-        if outer.is_in_model or self.main_input is None:
-            return Batch(inputs, outer.prompts, None, outer.is_in_model)
-        prompts = prompts_of(self.main_input, args, kwargs) if self.has_one_sequence else None
-        return Batch(inputs, prompts, None, True)
+        return PassInputs(
+            outer.inputs + inputs_of(None, args, kwargs), outer.prompts, None, outer.is_in_model
+        )
+
+    def check(self, selection: Selection, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Runs in plain Python before the pass, so it may read a tensor's values, or warn."""
 
 
-class Encoding(NamedTuple):
-    """A method that turns images, videos or sounds into features for the prompts' placeholder tokens."""
-
-    encoder: Encoder
-    tower: Forward | None = None  # if it is the `forward` of a model
-
-    def batch(self, outer: Batch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
-        # Called on its own, it has a name for each item.
-        if outer.media is not None or not (
-            outer.is_in_model or (outer.prompts is not None and not outer.inputs)
-        ):
-            return outer if self.tower is None else self.tower.batch(outer, args, kwargs)
-        return Batch(outer.inputs, outer.prompts, self.encoder.media(args, kwargs), outer.is_in_model)
+@torch_internals.never_traced
+def request_of(adapter_names: Any) -> Request | None:
+    return None if adapter_names is None else Request.of_adapter_names(adapter_names)
 
 
 def forward(
     selection: Selection,
     method: Method,
-    kind: Forward | Encoding,
+    kind: Forward,
     /,
     *args: Any,
     adapter_names: Any = None,
     **kwargs: Any,
 ) -> Any:
     """`torch.compile(model)` runs this frame as plain Python, and compiles the pass within it."""
-    if _compat.is_tracing() and adapter_names is None:
+    if torch_internals.is_tracing() and adapter_names is None:
         return _forward_pass(selection, method, kind, args, kwargs)
-    entered = selection.enter(adapter_names)
-    try:
+    if adapter_names is None and _is_in_call(selection):
         _check_arguments(selection, kind, args, kwargs)
-        result = _forward_pass(selection, method, kind, args, kwargs)
-        if entered is not None and torch.is_grad_enabled():
-            _guard_backward(selection, result)
-        return result
-    finally:
-        selection.end(entered)
+        return _forward_pass(selection, method, kind, args, kwargs)
+    function = functools.partial(_whole_call, selection, method, kind, args, kwargs)
+    return selection.run(function, request_of(adapter_names))
 
 
-def _forward_pass(
-    selection: Selection, method: Method, kind: Forward | Encoding, args: Any, kwargs: Any
-) -> Any:
+@torch_internals.never_traced
+def _is_in_call(selection: Selection) -> bool:
+    selection.restore()
+    return selection.local.state.choice is not None
+
+
+def _whole_call(selection: Selection, method: Method, kind: Forward, args: Any, kwargs: Any) -> Any:
+    _check_arguments(selection, kind, args, kwargs)
+    result = _forward_pass(selection, method, kind, args, kwargs)
+    if torch.is_grad_enabled():
+        selection.note_result(result)
+    return result
+
+
+def leave_to_python() -> None:
+    """Has `torch.compile` start at the pass, and not at the frames that choose its adapters."""
+    # Compiled as a frame of its own, `is_tracing` would answer for itself and not for its caller.
+    torch_internals.skip_frames(forward, _whole_call, Selection.run, torch_internals.is_tracing)
+
+
+def _forward_pass(selection: Selection, method: Method, kind: Forward, args: Any, kwargs: Any) -> Any:
     """No routing outlives the pass, so a graph always builds its own, and keeps them out of its outputs."""
     state = selection.local.state
     if state.table.refusal is not None:
@@ -93,105 +89,48 @@ def _forward_pass(
     finally:
         # What follows a model within a pass, such as a head, has that model's batch.
         if outer_map is not None and batch.media is None:
-            outer = Batch(batch.inputs, batch.prompts, None, outer.is_in_model)
+            outer = PassInputs(batch.inputs, batch.prompts, None, outer.is_in_model)
             outer_map = state.row_map
         _set_batch(selection, outer, outer_map)
 
 
-def _new_map(selection: Selection, batch: Batch) -> RowMap:
+def _new_map(selection: Selection, batch: PassInputs) -> RowMap:
     row_map = RowMap(selection.local.state.table, batch, selection.memory.num_slots)
     if is_tracing_gradients() and batch.media is None:
         row_map.prepare_graph()
     return row_map
 
 
-def _set_batch(selection: Selection, batch: Batch, row_map: RowMap | None) -> None:
+def _set_batch(selection: Selection, batch: PassInputs, row_map: RowMap | None) -> None:
     state = selection.local.state
     state.batch, state.row_map = batch, row_map
     if row_map is not None:
         row_map.batch = batch
-    if not _compat.is_tracing():
+    if not torch_internals.is_tracing():
         selection.record()
 
 
-@_compat.never_traced
-def _check_arguments(selection: Selection, kind: Forward | Encoding, args: Any, kwargs: Any) -> None:
-    """What only Python can check, since it reads a tensor's values or warns."""
+@torch_internals.never_traced
+def _check_arguments(selection: Selection, kind: Forward, args: Any, kwargs: Any) -> None:
     selection.note_pass()
-    state = selection.local.state
-    choice = state.table.choice
-    if state.batch.is_in_model or not isinstance(kind, Forward):
-        return
-    state.has_skipped_gradients &= state.row_map is not None
-    if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
-        continuous_batching.check_forward(selection, choice)
-    if choice.repeats > 1 and not choice.is_single:
-        # Once the prompts are repeated, a batch of their own number would be one that has shrunk.
-        sizes = [own.sequences for own in inputs_of(kind.main_input, args, kwargs) if own.tokens is not None]
-        if len(choice.entries) * choice.repeats in sizes:
-            return selection.repeat(1, choice.entries.repeat_interleave(choice.repeats, 0))
-    for name in _SCALE_ARGUMENTS:
-        if choice.pages and isinstance(kwargs.get(name), Mapping) and kwargs[name].get("scale", 1) != 1:
-            warnings.warn(f"the scale in {name} is for PEFT's layers: the pool ignores it", stacklevel=2)
-    if kind.main_input is None or choice.is_single or choice.has_index or kwargs.get("position_ids") is None:
-        return
-    prompts, count = prompts_of(kind.main_input, args, kwargs), len(choice.entries)
-    if prompts and count > prompts.sequences and not selection.memory.is_capturing():
-        packed = prompts.packed_sequences()
-        if packed is not None and (found := int(packed[-1, -1]) + 1) != count:
-            raise ValueError(
-                f"the pool got {count} names, but position_ids shows {found} packed sequences in a batch of "
-                f"{prompts.sequences}. Give one entry for each of those sequences"
-            )
+    kind.check(selection, args, kwargs)
 
 
-@_compat.never_traced
-def _guard_backward(selection: Selection, result: Any) -> None:
-    """After `detach`, a reentrant checkpoint would recompute the base alone, and nothing would notice."""
-
-    def check(_: Tensor) -> None:
-        if selection.is_detached:
-            raise RuntimeError("the pool was detached before this checkpointed backward pass: call it first")
-
-    state = selection.local.state
-    if state.has_skipped_gradients and state.table.choice.pages:
-        for tensor in _compat.tensors_in(result):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(check)
-
-
-def generate(
-    selection: Selection, method: Method, model: Any, /, *args: Any, adapter_names: Any = None, **kwargs: Any
+def watching_forward(
+    selection: Selection, method: Method, layers: Sequence[AdaptedLayer], /, *args: Any, **kwargs: Any
 ) -> Any:
-    state = selection.local.state
-    entered = selection.enter(adapter_names) or selection.begin(held=state.choice)
-    try:
-        choice, main = entered.call.choice, args[:1] or (kwargs.get("inputs"),)
-        inputs, count = inputs_of(model.main_input_name, main, kwargs), len(choice.entries)
-        if choice.has_index:
-            raise ValueError("generate cannot follow an index, which has no entry for the tokens to come")
-        if inputs and not choice.is_single and count != inputs[0].sequences:
-            raise ValueError(
-                f"the pool got {count} names, but generate got a batch of {inputs[0].sequences}. "
-                "Give one entry for each prompt"
-            )
-        state.batch, state.row_map = Batch(prompts=prompts_of(model.main_input_name, main, kwargs)), None
-        if inputs:
-            selection.repeat(_repeats(model, args, kwargs))
+    """For a parent that calls these layers on some paths, and on others may only read their weights."""
+    if torch_internals.is_tracing():
         return method(*args, **kwargs)
-    finally:
-        selection.end(entered)
-
-
-def _repeats(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-    """The number of sequences that `generate` makes of each prompt."""
-    configs = (
-        args[1] if len(args) > 1 else kwargs.get("generation_config"),
-        getattr(model, "generation_config", None),
-    )
-
-    def setting(name: str) -> int:
-        values = (kwargs.get(name), *(getattr(config, name, None) for config in configs))
-        return next((value for value in values if isinstance(value, int)), 1)
-
-    return max(setting("num_beams"), setting("num_return_sequences"))
+    if not _is_in_call(selection):
+        return selection.run(functools.partial(watching_forward, selection, method, layers, *args, **kwargs))
+    called = selection.local.state.called
+    called.difference_update(layers)
+    result = method(*args, **kwargs)
+    for layer in layers:
+        if layer not in called and layer.is_used():
+            raise ValueError(
+                f"the parent of {layer.path} reads its weight without calling it, so the adapter has no "
+                "effect there. Switch off the parent's fused kernel, or leave this layer out"
+            )
+    return result

@@ -11,26 +11,23 @@ from torch import Tensor, nn
 
 from fake_impls import checks
 from lora_ops.ops.arguments import require
-from lora_ops.pool import merging
-from lora_ops.pool.changes import BaseWeights
+from lora_ops.pool import calls, merging
+from lora_ops.pool.choice.request import Names
+from lora_ops.pool.choice.scheduler import Scheduler, finish
+from lora_ops.pool.choice.use import Use
+from lora_ops.pool.families import Family, Source, model_and_families
+from lora_ops.pool.files import matching, reading, writer
 from lora_ops.pool.layers.targets import ALL_LINEAR, select
-from lora_ops.pool.model import AdaptedModel
-from lora_ops.pool.patches import decompress, has_pool
-from lora_ops.pool.peft import files, tensors, writer
+from lora_ops.pool.patches import has_pool
 from lora_ops.pool.peft.config import parse
 from lora_ops.pool.peft.patterns import PatternError
-from lora_ops.pool.slots.adapter import PackedAdapter
-from lora_ops.pool.slots.choice import Names
-from lora_ops.pool.slots.scheduler import Scheduler, finish
-from lora_ops.pool.training import creation, shards, trainable
-from lora_ops.pool.use import Use
+from lora_ops.pool.training import creation, trainable
+from lora_ops.pool.training.model import TrainableModel
 
 _log = logging.getLogger("lora_ops")
 
 
-def attach(
-    model: nn.Module, num_slots: int, max_rank: int, targets: str | Collection[str] | None = None
-) -> "Pool":
+def attach(model: Any, num_slots: int, max_rank: int, targets: str | Collection[str] | None = None) -> "Pool":
     """Make room in a model for batches that mix adapters.
 
     The model keeps its modules, parameters and `state_dict`. Move, cast and quantise it first.
@@ -49,16 +46,26 @@ def attach(
     Raises:
         ValueError: A target matches nothing or cannot be adapted, or the model has a pool already.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     _check_size("num_slots", num_slots, checks.MAX_SLOTS)
     _check_size("max_rank", max_rank, checks.MAX_RANK)
     # The wrapper from torch.compile adds a step to every path, which no adapter's keys have.
-    model = getattr(model, "_orig_mod", model)
+    owner = getattr(model, "_orig_mod", model)
+    model, families = model_and_families(owner)
     if has_pool(model):
         raise ValueError("the model, or a part of it, already has a pool attached: detach that first")
-    decompress(model)
-    pool = Pool(AdaptedModel(model, select(model, targets, max_rank), num_slots, max_rank))
+    for family in families:
+        family.prepare(model)
+    adapted = TrainableModel(model, select(model, targets, max_rank), num_slots, max_rank)
+    adapted.owner = owner
+    try:
+        for family in families:
+            family.install(adapted)
+        if (model, "forward") not in adapted.pass_starts:
+            adapted.start_passes_at(model, calls.Forward())
+    except BaseException:
+        adapted.restore()
+        raise
+    pool = Pool(adapted, families)
     _log.info("attached %r", pool)
     return pool
 
@@ -73,8 +80,9 @@ def _check_size(name: str, value: int, limit: int) -> None:
 class Pool:
     """The adapters of one model, by name. `attach` makes it, and any thread may call its methods."""
 
-    def __init__(self, adapted: AdaptedModel) -> None:
-        self._adapted: AdaptedModel | None = adapted
+    def __init__(self, adapted: TrainableModel, families: list[Family]) -> None:
+        self._families = families
+        self._adapted: TrainableModel | None = adapted
 
     def __repr__(self) -> str:
         if self._adapted is None:
@@ -87,9 +95,7 @@ class Pool:
             f"{mebibytes['host']:,.1f} MiB of adapters on the host>"
         )
 
-    def load(
-        self, name: str, source: str | os.PathLike[str] | Mapping[str, Tensor], config: Any = None
-    ) -> None:
+    def load(self, name: str, source: Source, config: Any = None) -> None:
         """Load an adapter, replacing any of that name.
 
         Wherever this stops, the name has the old adapter or the new one. Running calls finish with the old.
@@ -104,36 +110,22 @@ class Pool:
         """
         adapted, scheduler = self._attached()
         require("name", name, str, "a string")
-        saved = _saved(name, source, config)
+        converted = (family.read(adapted, name, source, config) for family in self._families)
+        saved = next(filter(None, converted), None) or _saved(name, source, config)
         parsed = parse(saved.fields, saved.config_name)
         with adapted.selection.loading, torch.no_grad(), adapted.without_autocast():
             old = scheduler.pager.packed_adapters.get(name)
             try:
-                adapter = tensors.match(saved.tensors, parsed, adapted, trainable.copied_paths(old))
+                adapter = matching.match(saved.tensors, parsed, adapted, trainable.copied_paths(old))
             except ValueError as error:
                 file = saved.config_name if isinstance(error, PatternError) else saved.tensors_name
                 raise ValueError(f"{file}: {error}") from None
-            values = adapted.by_buffer(adapter)
-            packed = PackedAdapter(values)
-            packed.fields = copy.deepcopy(saved.fields)
-            if any("gain" in own for own in adapter.values()):
-                packed.base = BaseWeights(name, adapter, parsed.use_dora)
-            with scheduler.lock:
-                if old is None or not old.parameters:
-                    return scheduler.put(name, packed)
-                trainable.check_resumable(name, old, packed, values)
-                if packed.fields.get("target_parameters") and not packed.fields.get("lora_dropout"):
-                    # `save` had to leave it out, for PEFT's sake.
-                    packed.fields = {**packed.fields, "lora_dropout": old.fields.get("lora_dropout")}
-                values = trainable.with_dropout(adapted, values, trainable.dropout_of(packed.fields))
-
-                def resume() -> None:
-                    old.assign(values)
-                    old.fields = packed.fields
-                    shards.scatter(adapted.registry.adapters[name].pairs())
-                    adapted.selection.refresh()
-
-                finish(resume)
+            fields = copy.deepcopy(saved.fields)
+            if old is not None and old.parameters:
+                with scheduler.lock:
+                    adapted.resume(name, adapter, fields)
+            else:
+                scheduler.put(name, adapted.pack(name, adapter, fields))
 
     def create(
         self,
@@ -183,7 +175,7 @@ class Pool:
             else:
                 adapter = creation.of_config(adapted, parsed, fields.get("init_lora_weights", True))
             with scheduler.lock:
-                self._train(name, adapter, fields)
+                adapted.make_trainable(name, adapter, fields)
 
     def use(self, names: Names, *, index: Tensor | None = None) -> Use:
         """Choose the adapters that the model runs with, in a `with` block or in a decorated function.
@@ -234,7 +226,9 @@ class Pool:
                 if scheduler.is_in_use(name):
                     raise ValueError("an adapter cannot start training inside a pool.use that names it")
                 with torch.no_grad():
-                    self._train(name, adapted.by_layer(self._checked(name).values()), packed.fields)
+                    adapted.make_trainable(
+                        name, adapted.by_layer(adapted.checked(name).values()), packed.fields
+                    )
             return adapted.registry.adapters[name].optimised()
 
     def named_parameters(self, name: str) -> list[tuple[str, nn.Parameter]]:
@@ -268,8 +262,9 @@ class Pool:
         """
         adapted, _ = self._attached()
         with adapted.selection.loading:
-            packed = self._checked(name)
-            writer.save(adapted, packed.values(), folder, packed.fields)
+            packed = adapted.checked(name)
+            if not any(family.save(adapted, name, folder) for family in self._families):
+                writer.save(adapted, packed.values(), folder, packed.fields)
 
     def unload(self, name: str) -> None:
         """Forget an adapter.
@@ -279,7 +274,7 @@ class Pool:
         """
         adapted, scheduler = self._attached()
         require("name", name, str, "a string")
-        with scheduler.lock:
+        with adapted.selection.loading, scheduler.lock:
             if scheduler.is_in_use(name):
                 raise ValueError(f"cannot unload {name!r} while a pool.use or a running call names it")
             scheduler.pager.remove(name)
@@ -295,7 +290,7 @@ class Pool:
             "host": sum(packed.host_bytes for packed in packed_adapters),
         }
 
-    def merge(self, name: str) -> nn.Module:
+    def merge(self, name: str) -> Any:
         """Write an adapter into the base weights, and detach.
 
         Args:
@@ -310,7 +305,7 @@ class Pool:
         """
         adapted, scheduler = self._attached()
         with adapted.selection.loading, scheduler.lock, torch.no_grad(), adapted.without_autocast():
-            packed = self._checked(name)
+            packed = adapted.checked(name)
             try:
                 if scheduler.is_in_use():
                     raise ValueError("a pool.use is open or the model is running")
@@ -325,7 +320,7 @@ class Pool:
                 self._adapted = None
 
             finish(merge)
-        return adapted.model
+        return adapted.owner
 
     def detach(self) -> None:
         """Leave the model as it was before `attach`, and let go of the adapters.
@@ -340,45 +335,19 @@ class Pool:
             adapted.restore()
             self._adapted = None
 
-    def _attached(self) -> tuple[AdaptedModel, Scheduler]:
+    def _attached(self) -> tuple[TrainableModel, Scheduler]:
         if self._adapted is None:
             raise ValueError("this pool is detached: attach makes a new one")
         return self._adapted, self._adapted.selection.scheduler
 
-    def _checked(self, name: str) -> PackedAdapter:
-        packed = self._attached()[1].pager.packed(name)
-        if packed.base is not None:
-            packed.base.check()
-        return packed
-
     def _exported(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         adapted, _ = self._attached()
         with adapted.selection.loading:
-            packed = self._checked(name)
+            packed = adapted.checked(name)
             return writer.state_dict_and_config(adapted, packed.values(), packed.fields)
 
-    def _train(self, name: str, adapter: trainable.Adapter, fields: Mapping[str, Any]) -> None:
-        adapted, scheduler = self._attached()
-        config = parse(fields, f"config of {name!r}")
-        adapter = trainable.with_copies(adapted, adapter, config)
-        values = adapted.by_buffer(adapter)
-        packed = PackedAdapter(values)
-        packed.fields = fields
-        if any("gain" in own for own in adapter.values()):
-            packed.base = BaseWeights(name, adapter, has_dora=False)
-        sources = trainable.new_sources(adapted, adapter, config)
-        packed.make_trainable(trainable.with_dropout(adapted, values, trainable.dropout_of(fields)), sources)
-        scheduler.pager.trained_buffers |= dict.fromkeys(sources)
-        adapted.check_head(packed.paths)
 
-        def put() -> None:
-            adapted.registry.add(name, packed, adapted.model)
-            scheduler.put(name, packed)
-
-        finish(put)
-
-
-def adapted_model(pool: Pool) -> AdaptedModel:
+def adapted_model(pool: Pool) -> TrainableModel:
     """For the integrations."""
     return pool._attached()[0]
 
@@ -390,11 +359,11 @@ def _fields_of(config: Any) -> Mapping[str, Any]:
     return fields
 
 
-def _saved(name: str, source: object, config: Any) -> files.Saved:
+def _saved(name: str, source: object, config: Any) -> reading.Saved:
     if isinstance(source, Mapping):
-        return files.Saved(_fields_of(config), f"config of {name!r}", source, f"state dict of {name!r}")
+        return reading.Saved(_fields_of(config), f"config of {name!r}", source, f"state dict of {name!r}")
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"source must be a folder, a hub id or a state dict, got {type(source).__name__}")
     if config is not None:
         raise ValueError("config goes with a state dict only: a folder has its own")
-    return files.read(source)
+    return reading.read(source)

@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 
 import lora_ops
+from tests.pool.choice.test_tokens import close
 from tests.pool.models import assert_matches_peft, llama, pooled, save_adapter, tokens, with_peft
-from tests.pool.slots.test_tokens import close
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:`gradient_checkpointing_enable`")
 
@@ -73,11 +73,6 @@ def test_a_call_that_only_reads_the_weight_is_refused():
         with pytest.raises(ValueError, match="parent of head reads its weight without calling it"):
             model(x, True)
     assert not torch.allclose(model(x, True), adapted)
-
-
-def test_the_scale_of_diffusers_gets_a_warning(model, pool):
-    with pool.use("sql"), pytest.warns(UserWarning, match="scale in attention_kwargs"):
-        model(tokens(1), attention_kwargs={"scale": 0.5})
 
 
 def test_offloaded_layers_are_named_and_the_others_work(model, base, sql, tmp_path):

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers as tf
 
+from tests.pool.choice.test_tokens import close
 from tests.pool.models import names_of, pooled, save_adapters, with_peft
-from tests.pool.slots.test_tokens import close
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:attach left out")
 

@@ -2,22 +2,24 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lora_ops import _compat
 from lora_ops.functional import Adapters, expand
 from lora_ops.ops import invariance
 from lora_ops.ops.grad_mode import is_trained
+from lora_ops.pool import torch_internals
+from lora_ops.pool.choice.choice import Gathered
+from lora_ops.pool.choice.rows import Rows
+from lora_ops.pool.choice.selection import Selection
+from lora_ops.pool.choice.table import SlotTable, link_for_graphs
 from lora_ops.pool.layers.lora_weights import LoraSlots
-from lora_ops.pool.slots.memory import SlotBuffer, Spec
-from lora_ops.pool.slots.rows import Rows
-from lora_ops.pool.slots.selection import Selection
-from lora_ops.pool.slots.table import SlotTable, link_for_graphs
-from lora_ops.pool.training.gradients import Gathered
+from lora_ops.pool.peft.config import Config
+from lora_ops.pool.peft.keys import Parts
+from lora_ops.pool.store.memory import SlotBuffer, Spec
 
 Base = Callable[[], Any]  # the module's own forward, on the arguments of this call
 Values = dict[str, Tensor]  # what one adapter puts in a layer's buffers, by their names
@@ -25,7 +27,46 @@ Values = dict[str, Tensor]  # what one adapter puts in a layer's buffers, by the
 REPLACED = "replaced"  # the buffer that is not 0 where the slot has its own copy of the module's weights
 
 
-class Layer:
+class Creation(NamedTuple):
+    """What `create` tells each layer about a new adapter's config."""
+
+    config: Config
+    init: bool | str  # PEFT's `init_lora_weights`
+    max_rank: int
+    # Whether PEFT lets experts and routers answer to the names of the linear layers that they once were.
+    experts_were_linear: bool
+    linear_paths: Collection[str]  # the layers that "all-linear" takes
+    tied_paths: Collection[str]  # those that `ensure_weight_tying` adds
+
+
+class SavedLora(NamedTuple):
+    """One pair of A and B, as PEFT's files and config have it."""
+
+    name: str  # of the module or the parameter
+    is_parameter: bool
+    rank: int
+    scaling: float
+    tensors: dict[str, Tensor]  # by their keys, without the prefix
+
+
+class Update(NamedTuple):
+    """What `merge` writes into one of the model's tensors."""
+
+    layer: "AdaptedLayer"
+    target: Tensor
+    # Computed when it is needed, since all of them together would be a second model.
+    value: Callable[[], Tensor]
+
+
+class AdaptedLayer:
+    """Stands in for the forward of one module. Each subclass is a kind of layer, and owns how its modules are
+    recognised (`of`), run (`adapted`), loaded (`read`), created, saved and merged.
+    """
+
+    holds_experts = False
+    is_transposed = False  # the module stores its weight with in_features first
+    takes_token_rows = False  # it can replace a few rows of its weight, without a copy of the whole
+    may_be_only_read = False  # its parent could use its weight and never call it
     is_time_first = False  # its input is [tokens, batch, features]
     is_watched = False  # its parent checks that it was called
     lacks_gradient = False  # its own forward has none for the input, which the layers before it need
@@ -40,6 +81,15 @@ class Layer:
         # accelerate's only moves tensors, but another may compute anything.
         self.has_foreign_forward = self._is_hooked and not hasattr(module, "_hf_hook")
         self.device = next(iter((*module.parameters(), *module.buffers()))).device
+
+    @classmethod
+    def of(cls, model: nn.Module, path: str, max_rank: int) -> "AdaptedLayer | None":
+        """A layer for the module at this path, or None if the module is not of this kind.
+
+        Raises:
+            Obstacle: The module is of this kind, and cannot be adapted.
+        """
+        raise NotImplementedError
 
     def loras(self) -> list[LoraSlots]:
         """One for each weight that takes LoRA."""
@@ -58,7 +108,47 @@ class Layer:
             for name, value in own.values(own.initial(rank, scaling)).items()
         }
 
+    def created(self, creation: Creation) -> Values:
+        """A new adapter's first values, or none if its config does not select the layer."""
+        raise NotImplementedError
+
+    def read(self, found: list[Parts], replaced: Values, config: Config, max_rank: int) -> Values:
+        """The checked values from a file's LoRA tensors, and from the module's tensors that it replaces."""
+        raise NotImplementedError
+
+    def check_replaceable(self, name: str) -> None:
+        """Raises `Obstacle` unless an adapter may bring its own copy of the module's tensor of this name."""
+
+    def with_copy(self, values: Values) -> Values:
+        """An adapter's values, with a copy of the module's tensors added, for `modules_to_save`."""
+        raise NotImplementedError
+
+    def saved_loras(self, values: Values) -> Iterator[SavedLora]:
+        """An adapter's A and B in PEFT's form."""
+        return iter(())
+
+    def saved_others(self, values: Values, config: Config) -> tuple[Values, Values]:
+        """An adapter's other LoRA tensors by the ends of their keys, and the module's tensors it replaces."""
+        return {}, {}
+
+    def folded(self, values: Values) -> Values:
+        """The same adapter as a copy of the weight with BA added, for a layer that PEFT cannot wrap."""
+        raise ValueError(f"PEFT cannot run LoRA on {self.path}: leave it out of the targets")
+
+    def updates(self, values: Values) -> Iterator[Update]:
+        """What `merge` writes. Raises `ValueError` if the module's tensors cannot hold the adapter."""
+        raise ValueError(f"{self.path} is quantised or has a forward of its own: merge into the plain model")
+
+    def stored(self, name: str) -> Tensor:
+        """One of the module's tensors, for `merge` to write into."""
+        if self.has_foreign_forward:
+            raise ValueError(f"{self.path} has a forward of its own: merge into the plain model")
+        if (tensor := torch_internals.state_of(self.module).get(name)) is None:
+            raise ValueError(f"the {name} of {self.path} is computed from others")
+        return tensor
+
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        """The module's result with each row's adapter. `base` computes it with none."""
         raise NotImplementedError
 
     def shape_of_rows(self, x: Tensor) -> Sequence[int]:
@@ -66,29 +156,23 @@ class Layer:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         selection = self.selection
-        if _compat.is_tracing():
+        if torch_internals.is_tracing():
             if torch.is_grad_enabled() and torch.compiler.is_dynamo_compiling():
                 link_for_graphs()
             return self._forward(args, kwargs)
-        selection.restore_for_recomputation()
+        selection.restore()
         selection.note_pass()
         state = selection.local.state
-        entered = None if state.choice else selection.begin()
-        try:
-            choice = state.table.choice
-            if self.is_watched:
-                state.called.add(self)
-            is_idle = choice.used.isdisjoint(self.buffers.values()) and not _runs_idle_layers(state.table)
-            if is_idle and not (self.lacks_gradient and torch.is_grad_enabled() and choice.links):
-                return self.original(*args, **kwargs)
-            if torch.is_grad_enabled():
-                selection.memory.differentiated.update(choice.pages)
-            else:
-                state.has_skipped_gradients = True
-            return self._forward(args, kwargs)
-        finally:
-            if entered:
-                selection.end(entered)
+        if state.choice is None:
+            return selection.run(functools.partial(self.forward, *args, **kwargs))
+        choice = state.table.choice
+        if self.is_watched:
+            state.called.add(self)
+        is_idle = choice.used.isdisjoint(self.buffers.values()) and not _runs_idle_layers(state.table)
+        if is_idle and not (self.lacks_gradient and torch.is_grad_enabled() and choice.links):
+            return self.original(*args, **kwargs)
+        selection.note_adapters(choice)
+        return self._forward(args, kwargs)
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
@@ -100,7 +184,11 @@ class Layer:
         if rows is None and invariance.is_on and not self.is_used():
             rows = row_map.bare_rows(shape, self.device)
         if rows is not None:
-            if row_map.table.is_shared and not (_compat.is_tracing() or rows.is_by_token) and rows.length > 1:
+            if (
+                row_map.table.is_shared
+                and not (torch_internals.is_tracing() or rows.is_by_token)
+                and rows.length > 1
+            ):
                 self.selection.scheduler.is_captured_by_sequence = True
             return self.adapted(rows, functools.partial(self.original, *args, **kwargs), *inputs)
         if self.is_used():
@@ -115,16 +203,17 @@ class Layer:
         """Whether this call has to apply a buffer. A graph must also serve the adapters loaded after it."""
         if name not in self.buffers:
             return False
-        if _compat.is_tracing():
+        if torch_internals.is_tracing():
             return True
         table = self.selection.local.state.table
         return _runs_idle_layers(table) or self.buffers[name] in table.choice.used
 
     def _gathered(self) -> Gathered | None:
-        if _compat.is_tracing() or not torch.is_grad_enabled():
+        if torch_internals.is_tracing() or not torch.is_grad_enabled():
             return None
         table = self.selection.local.state.table
-        return None if table.is_shared else table.choice.gathered
+        links = table.choice.links
+        return None if table.is_shared or links is None else links.gathered
 
     def tensor(self, name: str) -> Tensor:
         """A buffer that may be trained. Its first dimension goes with the slots of `trained_rows`."""
@@ -134,7 +223,7 @@ class Layer:
         if not torch.is_grad_enabled():
             return buffer.tensor
         table = self.selection.local.state.table
-        if _compat.is_tracing():
+        if torch_internals.is_tracing():
             return buffer.for_graph(table.is_shared)
         if (gathered := self._gathered()) is not None:
             return gathered.of(buffer)

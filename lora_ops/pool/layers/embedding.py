@@ -1,24 +1,28 @@
 """Embeddings: a matrix whose input is one-hot."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lora_ops.functional import shrink_embedding
+from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import token_rows
 from lora_ops.pool.layers.base import REPLACED, Base, Values, plus_expanded
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
-from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.rows import Rows
+from lora_ops.pool.layers.obstacles import Obstacle, check_weight
+from lora_ops.pool.store.memory import Spec
 
 # Models call these on one row of ids, and broadcast the result over the batch.
 _SHARED_BY_SEQUENCES = ("position_embeddings", "token_type_embeddings", "wpe")
 
 
 class Embedding(MatrixLayer):
+    is_transposed = takes_token_rows = True
+
     def __init__(self, path: str, module: Any, max_rank: int) -> None:
         vocabulary, features = module.weight.shape
         super().__init__(
@@ -27,8 +31,18 @@ class Embedding(MatrixLayer):
         self.output_scale = float(getattr(module, "embed_scale", 1))
         self._is_shared = path.rpartition(".")[2] in _SHARED_BY_SEQUENCES
 
-    def as_matrix(self, weight: Tensor) -> Tensor:
-        return weight.T
+    @classmethod
+    def of(cls, model: nn.Module, path: str, max_rank: int) -> "Embedding | None":
+        if not isinstance(module := model.get_submodule(path), nn.Embedding):
+            return None
+        if type(module).forward is not nn.Embedding.forward and not hasattr(module, "embed_scale"):
+            raise Obstacle(f"{type(module).__name__} has a forward of its own")
+        if module.max_norm is not None or module.scale_grad_by_freq:
+            raise Obstacle("it has a max_norm or scale_grad_by_freq")
+        if re.search(r"relative|distance|(^|_)rel_", path.rpartition(".")[2]):
+            raise Obstacle("its ids are distances between positions, which all sequences share")
+        check_weight(module.weight)
+        return cls(path, module, max_rank)
 
     def specs(self) -> dict[str, Spec]:
         weight = Spec((self.lora.in_features, self.lora.out_features), self.lora.dtype)

@@ -4,22 +4,44 @@ Their own forward has no place for a delta between its two GEMMs, so `moe` runs 
 module's activation, or with dropout, its GEMMs run one at a time.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fake_impls import checks
 from fake_impls.expert_layer import ACTIVATIONS
 from lora_ops.functional import Adapters, add_moe_lora_, moe, route_moe, shrink
 from lora_ops.ops.activations import activated, joined, split
-from lora_ops.pool.layers.base import Base, Layer, can_add_in_place, plus_expanded
-from lora_ops.pool.layers.lora_weights import LoraSlots
-from lora_ops.pool.slots.rows import Rows
+from lora_ops.pool.choice.rows import Rows
+from lora_ops.pool.layers import expert_tensors, parents
+from lora_ops.pool.layers.base import (
+    AdaptedLayer,
+    Base,
+    Creation,
+    SavedLora,
+    Update,
+    Values,
+    can_add_in_place,
+    plus_expanded,
+)
+from lora_ops.pool.layers.expert_tensors import DOWN, GATE_UP, MODULES, UP, ExpertLayout
+from lora_ops.pool.layers.lora_weights import LoraSlots, LoraWeights
+from lora_ops.pool.layers.obstacles import (
+    Obstacle,
+    activations_dtype,
+    check_present,
+    check_weight,
+    is_plain,
+)
+from lora_ops.pool.peft import keys
+from lora_ops.pool.peft.config import Config
+from lora_ops.pool.peft.keys import Parts
 from lora_ops.tuning.arithmetic import cdiv
 
-GATE_UP, UP, DOWN = "gate_up_proj", "up_proj", "down_proj"
 _FP8_CLASS = "transformers.integrations.finegrained_fp8.FP8Experts"
 
 
@@ -53,13 +75,43 @@ def _is_activation(result: Tensor, z: Tensor, name: str) -> bool:
     return bool(((result - expected).abs() <= 1e-5 * (expected.abs() + sum(inputs))).all())
 
 
-class Experts(Layer):
+def _check_experts(module: Any) -> None:
+    if not all(hasattr(module, name) for name in (first_weight(module), DOWN, "is_transposed", "has_bias")):
+        raise Obstacle(f"{type(module).__name__} does not hold its experts in the usual way")
+    for name in (first_weight(module), DOWN):
+        weight = getattr(module, name)
+        if not (is_fp8(module) and is_plain(weight)):
+            check_weight(weight)
+            continue
+        check_present(weight)
+        if weight_scale(module, name) is None:
+            raise Obstacle("FP8 experts need dynamic activations, and scales by tensor or by 128 x 128 block")
+    if getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False):
+        raise Obstacle("experts with a norm of their own, or spread over processes, are not supported")
+    if len(module.down_proj) > checks.MAX_EXPERTS:
+        raise Obstacle(f"it has more than {checks.MAX_EXPERTS} experts")
+
+
+def _check_experts_forward(module: nn.Module, parent: nn.Module) -> None:
+    """`moe` runs in place of the forward that `use_experts_implementation` gives the class."""
+    if (
+        getattr(parents.forward_of(module), "__globals__", {}).get("__name__")
+        != "transformers.integrations.moe"
+    ):
+        raise Obstacle(f"{type(module).__name__} has a forward of its own, which adapters would bypass")
+    if parents.has_another_forward(parent):
+        raise Obstacle(f"the forward of {type(parent).__name__} was replaced, and may not call its experts")
+
+
+class Experts(AdaptedLayer):
+    holds_experts = True
+
     def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype) -> None:
         super().__init__(path, module)
         self.count, self.is_quantised = len(module.down_proj), is_fp8(module)
         # Gate and up of rank r each are one matrix of rank 2r, and PEFT's "all-linear" saves them so.
         max_ranks = {GATE_UP: min(2 * max_rank, checks.MAX_RANK), UP: max_rank, DOWN: max_rank}
-        self.lacks_gradient = self.is_quantised
+        self.lacks_gradient, self.is_transposed = self.is_quantised, module.is_transposed
         self._first, self._weight_dtype = first_weight(module), module.down_proj.dtype
         self.weights = {}
         for name in (self._first, DOWN):
@@ -68,13 +120,68 @@ class Experts(Layer):
             self.weights[name] = LoraSlots(out_features, in_features, rank, dtype, (self.count,), f"{name}.")
         self.activation = self._name_of_activation()
 
+    @classmethod
+    def of(cls, model: nn.Module, path: str, max_rank: int) -> "Experts | None":
+        module: Any = model.get_submodule(path)
+        if not hasattr(module, "_apply_gate"):
+            return None
+        _check_experts(module)
+        _check_experts_forward(module, model.get_submodule(path.rpartition(".")[0]))
+        dtype = activations_dtype(module, model) if is_fp8(module) else module.down_proj.dtype
+        return cls(path, module, max_rank, dtype)
+
     def loras(self) -> list[LoraSlots]:
         return list(self.weights.values())
 
     def matrices(self, name: str) -> Tensor:
         """[E, K, N]"""
         weight = getattr(self.module, name)
-        return weight if self.module.is_transposed else weight.mT
+        return weight if self.is_transposed else weight.mT
+
+    def created(self, creation: Creation) -> Values:
+        config = creation.config
+        values: Values = {}
+        for name, lora in self.weights.items():
+            path = f"{self.path}.{name}"
+            rank = config.rank.at(path)
+            if not config.targets.has_parameter([self.path], name):
+                modules = [f"{self.path}.0.{module}" for module in MODULES[name]]
+                named = sum(config.targets.has_module([module]) for module in modules)
+                if not (creation.experts_were_linear and named):
+                    continue
+                if name == GATE_UP and named == 1:
+                    raise ValueError(f"gate and up are one weight in {self.path}: target both or neither")
+                rank *= 1 + (name == GATE_UP)
+            keys.check_rank(self.path, rank, lora.max_rank, creation.max_rank)
+            values |= lora.values(lora.initial(rank, config.scaling(path), creation.init))
+        return values
+
+    def read(self, found: list[Parts], replaced: Values, config: Config, max_rank: int) -> Values:
+        is_concatenated = getattr(self.module, "is_concatenated", True)
+        layout = ExpertLayout(self.path, self.count, self.weights, self.is_transposed, is_concatenated)
+        return expert_tensors.values(layout, found, config, max_rank)
+
+    def check_replaceable(self, name: str) -> None:
+        raise Obstacle("the pool keeps no copies of experts")
+
+    def _lora_weights(self, values: Values) -> dict[str, LoraWeights]:
+        return {name: lora.weights(values) for name, lora in self.weights.items() if lora.rank_name in values}
+
+    def saved_loras(self, values: Values) -> Iterator[SavedLora]:
+        # PEFT wraps the module once for each parameter, the first innermost.
+        for depth, (name, (a, b, scaling)) in enumerate(reversed(self._lora_weights(values).items())):
+            path = self.path + ".base_layer" * depth
+            tensors = {f"{path}.{keys.A}": a.flatten(0, 1), f"{path}.{keys.B}": b.permute(1, 2, 0).flatten(1)}
+            yield SavedLora(f"{self.path}.{name}", True, a.shape[1], scaling, tensors)
+
+    def updates(self, values: Values) -> Iterator[Update]:
+        if self.is_quantised:
+            yield from super().updates(values)
+        for name, (a, b, scaling) in self._lora_weights(values).items():
+            weight = self.stored(name)
+            for expert, matrix in enumerate(weight.mT if self.is_transposed else weight):
+                merged = functools.partial(LoraWeights(a[expert], b[expert], scaling).added_to, matrix)
+                yield Update(self, matrix, merged)
 
     def _activated(self, z: Tensor) -> Tensor:
         return self.module._apply_gate(z) if self._first == GATE_UP else self.module.act_fn(z)

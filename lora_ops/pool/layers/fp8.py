@@ -9,9 +9,9 @@ from torch import Tensor
 from fake_impls.checks import SCALE_BLOCK
 from lora_ops.functional import linear
 from lora_ops.ops.fp8 import dequantized
+from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers.base import Base
 from lora_ops.pool.layers.linear import OwnForward
-from lora_ops.pool.slots.rows import Rows
 from lora_ops.tuning.arithmetic import cdiv
 
 
@@ -37,12 +37,6 @@ def _scale_finder(module: Any) -> Callable[[Any], Tensor | None] | None:
     return _SCALES.get(f"{type(module).__module__}.{type(module).__name__}")
 
 
-def is_known(module: Any) -> bool:
-    finder = _scale_finder(module)
-    scale = finder(module) if finder and module.weight.dtype == torch.float8_e4m3fn else None
-    return scale is not None and scale.dtype == torch.float32
-
-
 class Fp8Linear(OwnForward):
     lacks_gradient = True
 
@@ -55,6 +49,12 @@ class Fp8Linear(OwnForward):
             and not torch.version.hip
             and torch.cuda.get_device_capability(self.device)[0] == 9
         )
+
+    @staticmethod
+    def takes(module: Any) -> bool:
+        finder = _scale_finder(module)
+        scale = finder(module) if finder and module.weight.dtype == torch.float8_e4m3fn else None
+        return scale is not None and scale.dtype == torch.float32
 
     def columns(self, start: int, stop: int) -> Tensor:
         return dequantized(self.module.weight, self._scale_of(self.module), torch.float32)[:, start:stop]

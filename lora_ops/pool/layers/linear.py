@@ -1,28 +1,45 @@
 """Layers that multiply their input by one matrix: nn.Linear, GPT-2's Conv1D, quantised layers, routers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fake_impls import checks
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink, with_lora
 from lora_ops.ops import invariance
+from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import token_rows
-from lora_ops.pool.layers.base import REPLACED, Base, Values, can_add_in_place, plus_expanded
+from lora_ops.pool.layers.base import (
+    REPLACED,
+    AdaptedLayer,
+    Base,
+    Update,
+    Values,
+    can_add_in_place,
+    plus_expanded,
+)
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
-from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.rows import Rows
+from lora_ops.pool.layers.obstacles import (
+    activations_dtype,
+    check_called,
+    check_present,
+    check_weight,
+    is_plain,
+)
+from lora_ops.pool.store.memory import Spec
 from lora_ops.tuning.arithmetic import cdiv
 
 
 class Linear(MatrixLayer):
     """Its forward is known, so the base GEMM and the adapters are one op."""
+
+    takes_token_rows = may_be_only_read = True
 
     def __init__(self, path: str, module: Any, max_rank: int) -> None:
         weight = module.weight
@@ -32,6 +49,20 @@ class Linear(MatrixLayer):
         # that `shrink` multiplies every row by its own slot's weight, and reads no other slot's.
         self._piece = min(out_features, checks.MAX_RANK)
         self._pieces = cdiv(out_features, self._piece)
+
+    @classmethod
+    def of(cls, model: nn.Module, path: str, max_rank: int) -> "Linear | None":
+        if not cls.takes(module := model.get_submodule(path)):
+            return None
+        check_called(model, path)
+        check_weight(module.weight)
+        return cls(path, module, max_rank)
+
+    @staticmethod
+    def takes(module: Any) -> bool:
+        # compressed-tensors keeps the class, and quantises in a forward that it puts on the instance.
+        is_compressed = hasattr(module, "quantization_scheme")
+        return type(module).forward is nn.Linear.forward and is_plain(module.weight) and not is_compressed
 
     def specs(self) -> dict[str, Spec]:
         weight = Spec((self._pieces * self._piece, self.lora.in_features), self.lora.dtype)
@@ -44,20 +75,20 @@ class Linear(MatrixLayer):
         return values if bias is None else values | {"bias": bias.detach()}
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
-        return self.linear(rows, base, inputs[0], is_plain=not self._is_hooked)
+        return self.linear(rows, base, inputs[0], is_product=not self._is_hooked)
 
-    def linear(self, rows: Rows, base: Base, x: Tensor, is_plain: bool) -> Tensor:
-        """`is_plain` says that `base` is the product of x with the module's weight and bias as they are."""
+    def linear(self, rows: Rows, base: Base, x: Tensor, is_product: bool) -> Tensor:
+        """`is_product` says that `base` is the product of x with the module's weight and bias as they are."""
         self.check_unmoved(self.module.weight, self.lora.dtype)
         has_lora, has_copies, has_tokens = map(self.needs, ("rank", REPLACED, token_rows.TOKEN_IDS))
-        if has_lora and is_plain and not (has_copies or has_tokens):
+        if has_lora and is_product and not (has_copies or has_tokens):
             return self.affine(rows, self._fused(rows, x))
         y = self.where_replaced(rows, self._replaced_linear(rows, x), base()) if has_copies else base()
         if has_tokens:
             y = token_rows.in_logits(self, rows, y, x)
         if has_lora:
             y = _add_lora(self, rows, y, x)
-        if has_lora and is_plain and invariance.is_on:
+        if has_lora and is_product and invariance.is_on:
             # What one adapter replaces must not change the bits of the others' rows.
             counts = [self.buffers[name] for name in (REPLACED, token_rows.COUNT) if name in self.buffers]
             is_own = torch.stack([own.of(rows.slots) != 0 for own in counts]).any(0)
@@ -87,13 +118,27 @@ class Linear(MatrixLayer):
 
 
 class Conv1D(Linear):
-    def as_matrix(self, weight: Tensor) -> Tensor:
-        return weight.T
+    """GPT-2's linear layer."""
+
+    is_transposed, takes_token_rows = True, False
+
+    @staticmethod
+    def takes(module: Any) -> bool:
+        return type(module).__name__ == "Conv1D" and _is_bare_matrix(module)
 
 
 class Router(Linear):
     """Each model's router treats its logits in its own way. It keeps its forward, and we step in for
     the product."""
+
+    is_parameter, takes_token_rows = True, False
+
+    @staticmethod
+    def takes(module: Any) -> bool:
+        name = type(module).__name__
+        if isinstance(module, nn.Linear):
+            return name.endswith("Router") and is_plain(module.weight)
+        return name.endswith(("Router", "Gate")) and _is_bare_matrix(module)
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         redirect = _Redirect(self, rows)
@@ -102,6 +147,17 @@ class Router(Linear):
         if not redirect.has_run and self.is_used():
             raise ValueError(f"{self.path} cannot be adapted: it does not pass its weight to F.linear")
         return result
+
+
+def _is_bare_matrix(module: nn.Module) -> bool:
+    """Whether it has a matrix and no children, and does not describe itself as a linear layer."""
+    weight = getattr(module, "weight", None)
+    is_leaf = not any(module.children()) and not _has_features(module)
+    return is_leaf and isinstance(weight, Tensor) and weight.dim() == 2
+
+
+def _has_features(module: nn.Module) -> bool:
+    return hasattr(module, "in_features") and hasattr(module, "out_features")
 
 
 class _Redirect(TorchFunctionMode):
@@ -117,9 +173,9 @@ class _Redirect(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.has_run = True
         bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
-        is_plain = args[1] is module.weight and bias is getattr(module, "bias", None)
+        is_product = args[1] is module.weight and bias is getattr(module, "bias", None)
         return self.layer.linear(
-            self.rows, functools.partial(func, *args, **(kwargs or {})), args[0], is_plain
+            self.rows, functools.partial(func, *args, **(kwargs or {})), args[0], is_product
         )
 
 
@@ -128,11 +184,27 @@ class OwnForward(MatrixLayer):
 
     # Large enough that a weight is not lost in the rounding of the bias that is added to it.
     _PROBE = 256
+    may_be_only_read = True
 
     def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype) -> None:
         super().__init__(path, module, LoraSlots(module.out_features, module.in_features, max_rank, dtype))
         # `with_lora` may read x while the forward runs, and an unknown forward may write it.
         self._keeps_input = type(module).__module__.startswith("bitsandbytes.")
+
+    @classmethod
+    def of(cls, model: nn.Module, path: str, max_rank: int) -> "OwnForward | None":
+        if not cls.takes(module := model.get_submodule(path)):
+            return None
+        check_called(model, path)
+        check_present(*module.parameters(), *module.buffers())
+        return cls(path, module, max_rank, activations_dtype(module, model))
+
+    @staticmethod
+    def takes(module: Any) -> bool:
+        return isinstance(module, nn.Linear) or (_has_features(module) and not any(module.children()))
+
+    def updates(self, values: Values) -> Iterator[Update]:
+        return AdaptedLayer.updates(self, values)
 
     def columns(self, start: int, stop: int) -> Tensor:
         """Only the forward knows the weight: it is given unit vectors, and then zeros for the bias."""

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lora_ops.functional import Adapters
-from lora_ops.pool.slots.memory import Spec
+from lora_ops.pool.peft import keys
+from lora_ops.pool.store.memory import Spec
 
 
 class LoraWeights(NamedTuple):
@@ -16,6 +17,11 @@ class LoraWeights(NamedTuple):
     a: Tensor  # [r, K]
     b: Tensor  # [N, r]
     scaling: float
+
+    def added_to(self, matrix: Tensor) -> Tensor:
+        """`matrix + scaling * B @ A`, in float32."""
+        a, b = (weight.to(matrix.device, torch.float32) for weight in (self.a, self.b))
+        return torch.addmm(matrix.float(), b, a, alpha=self.scaling)
 
 
 class LoraSlots(NamedTuple):
@@ -39,6 +45,11 @@ class LoraSlots(NamedTuple):
     def buffer_names(self) -> tuple[str, ...]:
         return *self.weight_names, self.prefix + "scaling", self.rank_name
 
+    @property
+    def key_parts(self) -> tuple[str, str]:
+        """The ends of PEFT's keys for A and B."""
+        return (keys.EMBEDDING_A, keys.EMBEDDING_B) if self.is_table else (keys.A, keys.B)
+
     def specs(self) -> dict[str, Spec]:
         a = (self.in_features, self.max_rank) if self.is_table else (self.max_rank, self.in_features)
         return {
@@ -60,14 +71,23 @@ class LoraSlots(NamedTuple):
         a, b, scaling, _ = (values[name] for name in self.specs())
         return LoraWeights(a.mT if self.is_table else a, b, float(scaling))
 
-    def initial(self, rank: int, scaling: float) -> LoraWeights:
-        """As in PEFT: B is zero and A random, or for an embedding the other way round."""
+    def initial(self, rank: int, scaling: float, init: bool | str = True) -> LoraWeights:
+        """As in PEFT: B is zero and A random, or for an embedding the other way round.
+
+        `init` is PEFT's `init_lora_weights`.
+        """
         a = torch.zeros(*self.experts, rank, self.in_features, dtype=torch.float32, device="cpu")
         b = a.new_zeros(*self.experts, self.out_features, rank)
         if self.is_table:
             b.normal_()
         else:
             a.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
+        if init == "gaussian" and not self.is_table:
+            a.normal_(std=1 / rank)
+        elif init is False and self.is_table:
+            a.normal_()
+        elif init is False:
+            b.uniform_(-(rank**-0.5), rank**-0.5)
         return LoraWeights(a, b, scaling)
 
     def adapters(self, tensors: Sequence[Tensor]) -> Adapters:

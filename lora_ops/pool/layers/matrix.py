@@ -3,22 +3,33 @@
 The two serve DoRA, `lora_bias` and replaced biases alike: y becomes y * gain + shift.
 """
 
+import functools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
-from lora_ops.pool.layers.base import Layer, Values
+from lora_ops.pool.choice.rows import Rows
+from lora_ops.pool.layers import token_rows
+from lora_ops.pool.layers.base import REPLACED, AdaptedLayer, Creation, SavedLora, Update, Values
 from lora_ops.pool.layers.lora_weights import LoraSlots, LoraWeights
-from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.rows import Rows
+from lora_ops.pool.layers.obstacles import (
+    Obstacle,
+)
+from lora_ops.pool.peft import keys
+from lora_ops.pool.peft.config import Config
+from lora_ops.pool.peft.keys import Parts
+from lora_ops.pool.store.memory import Spec
 
 AFFINE = ("gain", "shift")
 
 _BLOCK_ELEMENTS = 1 << 24
 
 
-class MatrixLayer(Layer):
+class MatrixLayer(AdaptedLayer):
     # What the module multiplies its product with, and so the adapter's too.
     output_scale = 1.0
+    is_parameter = False  # PEFT adapts its weight, through `target_parameters`, and not the module
 
     def __init__(self, path: str, module: nn.Module, lora: LoraSlots) -> None:
         super().__init__(path, module)
@@ -32,13 +43,18 @@ class MatrixLayer(Layer):
 
     def as_matrix(self, weight: Tensor) -> Tensor:
         """[N, K], from a weight as the module stores it."""
-        return weight
+        return weight.T if self.is_transposed else weight
+
+    def as_slot(self, weight: Tensor) -> Tensor:
+        """Between a weight as the module stores it and as a slot does, in either direction."""
+        return weight if self.lora.is_table else self.as_matrix(weight)
 
     def columns(self, start: int, stop: int) -> Tensor:
         """Of the base weight as a matrix."""
         return self.as_matrix(self.module.weight)[:, start:stop]
 
     def replacement(self, weight: Tensor) -> Values:
+        """The values that put this weight in the place of the module's."""
         raise NotImplementedError
 
     def specs(self) -> dict[str, Spec]:
@@ -99,3 +115,125 @@ class MatrixLayer(Layer):
             return y
         gain, shift = (self.buffers[name].of(rows.slots)[:, None] for name in AFFINE)
         return torch.addcmul(shift, rows.by_slot(y), gain).to(y.dtype).view(y.shape)
+
+    def created(self, creation: Creation) -> Values:
+        config, path = creation.config, self.path
+        is_parameter = config.targets.has_parameter([path], "weight")
+        is_linear = path in creation.linear_paths and (creation.experts_were_linear or not self.is_parameter)
+        if not (is_parameter or config.targets.has_module([path], is_linear) or path in creation.tied_paths):
+            return {}
+        spelling = path + ".weight" * is_parameter
+        rank, scaling = config.rank.at(spelling), config.scaling(spelling) * self.output_scale
+        keys.check_rank(path, rank, self.lora.max_rank, creation.max_rank)
+        return self.lora.values(self.lora.initial(rank, scaling, creation.init))
+
+    def read(self, found: list[Parts], replaced: Values, config: Config, max_rank: int) -> Values:
+        if not found:
+            return self.values(None, None, None, replaced)
+        if len(found) > 1:
+            raise ValueError(
+                f"{found[0].path} and {found[1].path} are one module, which takes one pair of A and B"
+            )
+        parts, lora = found[0], self.lora
+        # For a targeted parameter, the patterns see its name too.
+        is_parameter = config.targets.has_parameter(parts.spellings, "weight")
+        spellings = [path + ".weight" * is_parameter for path in parts.spellings]
+        rank = config.rank.at(*spellings)
+        keys.check_rank(parts.path, rank, lora.max_rank, lora.max_rank)
+
+        def matrix(part: str, *shape: int) -> Tensor:
+            return parts.take(part).checked(shape, lora.dtype, f"this model and the config's rank of {rank}")
+
+        if is_parameter and self.is_transposed:
+            # PEFT adds BA to a parameter as it is stored, and these store in_features first.
+            b, a = matrix(keys.A, rank, lora.out_features).T, matrix(keys.B, lora.in_features, rank).T
+        else:
+            names = lora.key_parts
+            a, b = matrix(names[0], rank, lora.in_features), matrix(names[1], lora.out_features, rank)
+        lora_weights = LoraWeights(a, b, config.scaling(*spellings))
+
+        def vector(part: str, field: str) -> Tensor:
+            return parts.take(part, f"{field} is on").checked([lora.out_features], torch.float32)
+
+        magnitude = vector(keys.MAGNITUDE, "use_dora") if config.use_dora else None
+        return self.values(
+            lora_weights, magnitude, vector(keys.BIAS, "lora_bias") if config.lora_bias else None, replaced
+        )
+
+    def check_replaceable(self, name: str) -> None:
+        if name not in ("weight", "bias"):
+            raise Obstacle(f"the pool keeps no copies of its {name}")
+
+    def with_copy(self, values: Values) -> Values:
+        tensors: Values = dict(self.module.named_parameters(recurse=False))
+        if "shift" in values:
+            tensors["bias"] = tensors["bias"] + values["shift"].to(self.device)
+        rest = {name: value for name, value in values.items() if name not in AFFINE}
+        return rest | self.values(None, None, None, tensors)
+
+    def _unscaled(self, values: Values) -> LoraWeights:
+        """An adapter's A and B for the weight itself, before the module's `output_scale`."""
+        a, b, scaling = self.lora.weights(values)
+        return LoraWeights(a, b, scaling / self.output_scale)
+
+    def saved_loras(self, values: Values) -> Iterator[SavedLora]:
+        if "rank" in values:
+            (a, b, scaling), name = self._unscaled(values), self.path + ".weight" * self.is_parameter
+            paths = (f"{self.path}.{part}" for part in self.lora.key_parts)
+            yield SavedLora(name, self.is_parameter, len(a), scaling, dict(zip(paths, (a, b), strict=True)))
+
+    def saved_others(self, values: Values, config: Config) -> tuple[Values, Values]:
+        """Undoes `values`: DoRA's magnitude or `lora_bias`, and the module's replaced tensors."""
+        lora: Values = {}
+        replaced = {}
+        if "weight" in values:
+            replaced["weight"] = self.as_slot(values["weight"])
+        if "bias" in values and "rank" not in values:
+            replaced["bias"] = values["bias"]
+        if "gain" not in values:
+            return lora, replaced
+        gain, shift = values["gain"].cpu(), values["shift"].cpu()
+        base_bias = getattr(self.module, "bias", None)
+        base_bias = torch.zeros_like(gain) if base_bias is None else base_bias.to(gain)
+        change = shift - (base_bias - gain * base_bias)
+        if "rank" in values and config.use_dora:
+            norms = self.row_norms(self._unscaled(values), replaced.get("weight"))
+            lora[keys.MAGNITUDE] = gain * norms.cpu()
+        if "rank" in values and config.lora_bias:
+            lora[keys.BIAS] = change / (float(values["scaling"]) or 1)
+        elif change.any():
+            replaced["bias"] = base_bias + change
+        return lora, replaced
+
+    def folded(self, values: Values) -> Values:
+        if values.keys() != self.lora.specs().keys():
+            return super().folded(values)
+        matrix = self._unscaled(values).added_to(self.columns(0, self.lora.in_features))
+        return self.replacement(self.as_matrix(matrix).to(self.lora.dtype))
+
+    def updates(self, values: Values) -> Iterator[Update]:
+        module = self.module
+        yield Update(self, self.stored("weight"), functools.partial(self._merged_weight, values))
+        has_bias = getattr(module, "bias", None) is not None
+        if has_bias and "gain" in values:
+            bias = self.stored("bias")
+            gain, shift = (values[name].to(bias.device) for name in AFFINE)
+            yield Update(self, bias, functools.partial(torch.addcmul, shift, gain, bias))
+        elif has_bias and "bias" in values:
+            yield Update(self, self.stored("bias"), values["bias"].detach)
+        elif "shift" in values and values["shift"].any():
+            raise ValueError(f"{self.path} has no bias to take the adapter's")
+
+    def _merged_weight(self, values: Values) -> Tensor:
+        """In float32, and shaped as the module stores it."""
+        weight = self.module.weight.to(torch.float32, copy=True)
+        matrix, by_token = self.as_matrix(weight), self.as_slot(weight)
+        if REPLACED in values:
+            by_token.copy_(values["weight"])
+        if token_rows.TOKEN_IDS in values:
+            by_token[values[token_rows.TOKEN_IDS].to(weight.device)] = values[token_rows.ROWS].to(weight)
+        if "rank" in values:
+            matrix.copy_(self._unscaled(values).added_to(matrix))
+        if "gain" in values:
+            matrix *= values["gain"].to(weight)[:, None]
+        return weight

@@ -3,14 +3,9 @@
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
-
-from lora_ops import _compat
-from lora_ops.pool.layers.base import Layer
-from lora_ops.pool.slots.selection import Selection
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _METADATA = ("dtype", "device", "shape", "size", "is_cuda", "requires_grad")
@@ -69,24 +64,3 @@ def without_fused_paths(module: nn.Module) -> dict[str, object]:
     if isinstance(module, nn.TransformerEncoderLayer):
         return {"activation_relu_or_gelu": 0}
     return {"use_nested_tensor": False} if isinstance(module, nn.TransformerEncoder) else {}
-
-
-def forward(
-    selection: Selection, method: Callable[..., Any], layers: Sequence[Layer], /, *args: Any, **kwargs: Any
-) -> Any:
-    """For a parent that calls these layers on some paths, and on others may only read their weights."""
-    if _compat.is_tracing():
-        return method(*args, **kwargs)
-    entered, called = selection.enter(), selection.local.state.called
-    try:
-        called.difference_update(layers)
-        result = method(*args, **kwargs)
-        for layer in layers:
-            if layer not in called and layer.is_used():
-                raise ValueError(
-                    f"the parent of {layer.path} reads its weight without calling it, so the adapter has no "
-                    "effect there. Switch off the parent's fused kernel, or leave this layer out"
-                )
-        return result
-    finally:
-        selection.end(entered)

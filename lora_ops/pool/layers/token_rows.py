@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lora_ops.functional import Adapters, shrink
-from lora_ops.pool.layers.base import Layer, Values
-from lora_ops.pool.slots.memory import Spec
-from lora_ops.pool.slots.rows import Rows
+from lora_ops.pool.choice.rows import Rows
+from lora_ops.pool.layers.base import AdaptedLayer, Values
+from lora_ops.pool.store.memory import Spec
 
 # An adapter with more tokens replaces the whole weight.
 MAX_TOKENS = 256
@@ -29,14 +29,14 @@ def values(ids: Tensor, weights: Tensor) -> Values:
     return {TOKEN_IDS: ids, ROWS: weights, COUNT: torch.tensor(len(ids), device="cpu")}
 
 
-def in_embeddings(layer: Layer, rows: Rows, y: Tensor, ids: Tensor, scale: float) -> Tensor:
+def in_embeddings(layer: AdaptedLayer, rows: Rows, y: Tensor, ids: Tensor, scale: float) -> Tensor:
     slots = rows.row_slots()
     is_own, position = (layer.buffers[TOKEN_IDS].of(slots) == ids.reshape(-1, 1)).max(1)
     own = layer.buffers[ROWS].tensor[slots, position] * scale
     return torch.where(is_own.view(*y.shape[:-1], 1), own.view(y.shape).to(y.dtype), y)
 
 
-def in_logits(layer: Layer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
+def in_logits(layer: AdaptedLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
     weights, ids = layer.buffers[ROWS].tensor, layer.buffers[TOKEN_IDS].of(rows.row_slots())
     is_own, ids, logits = ids >= 0, ids.clamp(min=0), y.reshape(-1, y.shape[-1])
     adapters = Adapters([weights], [], ranks=layer.buffers[COUNT].tensor)

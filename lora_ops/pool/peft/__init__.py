@@ -1,1 +1,1 @@
-"""Reads and writes adapters in PEFT's format."""
+"""PEFT's format: the fields of its config, and its keys."""

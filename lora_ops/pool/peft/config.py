@@ -133,10 +133,15 @@ def _version(value: object) -> tuple[int, ...] | None:
     return tuple(map(int, found[0].split("."))) if found else None
 
 
+def alters_base(init: object) -> bool:
+    """Whether this `init_lora_weights` changes the base weights as it makes an adapter."""
+    return str(init).lower().startswith(_BASE_ALTERING_INITS)
+
+
 def _check_init(init: object) -> None:
     if init is None or isinstance(init, bool) or str(init).lower() in _PLAIN_INITS:
         return
-    if str(init).lower().startswith(_BASE_ALTERING_INITS):
+    if alters_base(init):
         raise ValueError(
             f"init_lora_weights = {reprlib.repr(init)} is not supported, because the adapter was trained "
             "against altered base weights. "

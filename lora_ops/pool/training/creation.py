@@ -7,18 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from lora_ops.pool.layers.base import Layer, Values
-from lora_ops.pool.layers.experts import GATE_UP, Experts
-from lora_ops.pool.layers.linear import Router
-from lora_ops.pool.layers.lora_weights import LoraSlots
+from lora_ops.pool.files.replacements import Ties
+from lora_ops.pool.files.writer import can_peft_wrap
+from lora_ops.pool.layers.base import Creation
 from lora_ops.pool.layers.targets import is_inner_linear, matching
 from lora_ops.pool.model import AdaptedModel
-from lora_ops.pool.peft import keys
-from lora_ops.pool.peft.config import Config
-from lora_ops.pool.peft.expert_tensors import MODULES
-from lora_ops.pool.peft.replacements import Ties
+from lora_ops.pool.peft.config import Config, alters_base
 from lora_ops.pool.peft.targeting import names
-from lora_ops.pool.peft.writer import can_peft_wrap
 from lora_ops.pool.training.trainable import Adapter, saved_modules
 
 # PEFT trains these heads along, by the config's `task_type`.
@@ -46,9 +41,11 @@ def fields_of_config(model: nn.Module, given: Mapping[str, Any]) -> dict[str, An
     """With what PEFT would fill in."""
     fields, task = dict(given), given.get("task_type")
     if fields.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        advice = "make the adapter with PEFT, and load it"
+        if alters_base(fields["init_lora_weights"]):
+            advice = "it alters the base weights, which all adapters of a pool share"
         raise ValueError(
-            f"create does not support init_lora_weights = {fields['init_lora_weights']!r:.80}: "
-            "make the adapter with PEFT, and load it"
+            f"create does not support init_lora_weights = {fields['init_lora_weights']!r:.80}: {advice}"
         )
     heads = _HEADS.get(str(getattr(task, "value", task)), ())
     fields["modules_to_save"] = sorted({*names("modules_to_save", fields.get("modules_to_save")), *heads})
@@ -79,29 +76,19 @@ def of_config(adapted: AdaptedModel, config: Config, init: bool | str) -> Adapte
     model, saved = adapted.model, saved_modules(adapted.model, config.modules_to_save)
     tied = dict(Ties(model).of_embeddings()) if config.ties_lora else {}
     copied = dict(Ties(model).of_embeddings()) if config.ties_saved_modules else {}
-    experts = [layer for layer in adapted.targets.values() if isinstance(layer, Experts)]
+    layers = adapted.targets.values()
     # Only experts that were once linear layers, and their routers, answer to the names of modules.
-    were_linear = any(not layer.module.is_transposed for layer in experts)
+    were_linear = any(layer.holds_experts and not layer.is_transposed for layer in layers)
+    linear = {
+        layer.path for layer in layers if is_inner_linear(model, layer.module) and can_peft_wrap(model, layer)
+    }
+    creation = Creation(config, init, adapted.max_rank, were_linear, linear, tied)
     adapter: Adapter = {}
     for path, module in model.named_modules():
-        layer = adapted.targets.get(module)
         if path in saved or path in copied:
             continue
-        if isinstance(layer, Experts):
-            adapter[layer] = _of_experts(layer, config, init, were_linear, adapted.max_rank)
-        elif layer is not None:
-            is_linear = is_inner_linear(model, module) and can_peft_wrap(model, layer)
-            is_parameter = config.targets.has_parameter([path], "weight")
-            is_module = config.targets.has_module(
-                [path], is_linear and (were_linear or not isinstance(layer, Router))
-            )
-            if is_parameter or is_module or path in tied:
-                spelling = path + ".weight" * is_parameter
-                rank, scaling = (
-                    config.rank.at(spelling),
-                    config.scaling(spelling) * getattr(layer, "output_scale", 1),
-                )
-                adapter[layer] = _initial(layer, layer.loras()[0], rank, scaling, init, adapted.max_rank)
+        if (layer := adapted.targets.get(module)) is not None:
+            adapter[layer] = layer.created(creation)
         elif path and _is_selected(path, module, config):
             raise ValueError(f"the config selects {path}, which attach has not adapted")
     return _checked({layer: values for layer, values in adapter.items() if values})
@@ -113,34 +100,6 @@ def _is_selected(path: str, module: nn.Module, config: Config) -> bool:
     return config.targets.has_module([path], False) or any(
         config.targets.has_parameter([path], name) for name in own
     )
-
-
-def _of_experts(layer: Experts, config: Config, init: bool | str, were_linear: bool, max_rank: int) -> Values:
-    values: Values = {}
-    for name, lora in layer.weights.items():
-        path, modules = f"{layer.path}.{name}", [f"{layer.path}.0.{own}" for own in MODULES[name]]
-        rank, scaling = config.rank.at(path), config.scaling(path)
-        if config.targets.has_parameter([layer.path], name):
-            values |= _initial(layer, lora, rank, scaling, init, max_rank)
-        elif were_linear and (named := [own for own in modules if config.targets.has_module([own])]):
-            if name == GATE_UP and len(named) == 1:
-                raise ValueError(f"gate and up are one weight in {layer.path}: target both or neither")
-            values |= _initial(layer, lora, rank * (1 + (name == GATE_UP)), scaling, init, max_rank)
-    return values
-
-
-def _initial(
-    layer: Layer, lora: LoraSlots, rank: int, scaling: float, init: bool | str, max_rank: int
-) -> Values:
-    keys.check_rank(layer.path, rank, lora.max_rank, max_rank)
-    weights = lora.initial(rank, scaling)
-    if init == "gaussian" and not lora.is_table:
-        weights.a.normal_(std=1 / rank)
-    elif init is False and lora.is_table:
-        weights.a.normal_()
-    elif init is False:
-        weights.b.uniform_(-(rank**-0.5), rank**-0.5)
-    return lora.values(weights)
 
 
 def _checked(adapter: Adapter) -> Adapter:

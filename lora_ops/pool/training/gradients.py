@@ -4,15 +4,15 @@ The layers, and so the compiled graphs, see only the slots. The link is made out
 the adapters of one batch, so the others' `.grad` stays None.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lora_ops import _compat
-from lora_ops.pool.slots.adapter import PackedAdapter
-from lora_ops.pool.slots.memory import Page, SlotBuffer, corner, static
+from lora_ops.pool import torch_internals
+from lora_ops.pool.store.adapter import PackedAdapter, Page
+from lora_ops.pool.store.memory import SlotBuffer, corner, static
 from lora_ops.pool.training.registry import Registry
 
 
@@ -87,24 +87,71 @@ def _linked(trained: Trained, tensors: list[Tensor], places: list[int]) -> tuple
     return _Link.apply(trained, tensors, places, absent, anchor, *parameters, *absent)
 
 
+class Linker:
+    """Makes the links of each batch."""
+
+    def __init__(self, registry: Registry, num_slots: int) -> None:
+        self.registry, self.num_slots = registry, num_slots
+        # The buffers in which any adapter has been trained. It only grows, so that graphs stay valid.
+        self.buffers: tuple[SlotBuffer, ...] = ()
+
+    def add(self, buffers: Iterable[SlotBuffer]) -> None:
+        self.buffers = tuple(dict.fromkeys([*self.buffers, *buffers]))
+
+    def __call__(self, pages: Sequence[Page]) -> "Links":
+        return Links(self, pages)
+
+
 class Links:
-    """Aliases of the buffers that need gradients. Making them takes long, so it waits until they are read."""
+    """Ties one batch's slots to their parameters. Doing so takes long, so it waits until they are read.
 
-    def __init__(self, trained: Trained) -> None:
-        self._trained = trained
+    The history of gradient checkpointing keeps it for long, so after `release` it holds no tensor or adapter.
+    """
+
+    def __init__(self, linker: Linker, pages: Sequence[Page]) -> None:
+        self._linker, self._buffers, self._pages = linker, linker.buffers, pages
+        self._trained: Trained | None = None
         self._aliases: dict[SlotBuffer, Tensor] | None = None
+        self._gathered: Gathered | None = None
+        self._is_gathered = Gathered.saves_work(pages, linker.num_slots)
+        self._find_trained()
 
-    @_compat.never_traced
+    def _find_trained(self) -> Trained:
+        if self._trained is None:
+            present = {page: page.packed for page in self._pages if page.is_trained and page.packed}
+            if len(present) < sum(page.is_trained for page in self._pages):
+                raise RuntimeError(
+                    "an adapter was updated or unloaded between this forward pass and its backward pass: "
+                    "call backward first"
+                )
+            self._trained = Trained(self._buffers, present, self._linker.registry)
+        return self._trained
+
+    @torch_internals.never_traced
     @torch.inference_mode(False)
     def _make(self) -> dict[SlotBuffer, Tensor]:
-        buffers, slots = self._trained.buffers, [page.slot for page in self._trained.packed_adapters]
-        linked = _linked(self._trained, [own.tensor for own in buffers], slots)
-        return dict(zip(buffers, map(static, linked), strict=True))
+        trained = self._find_trained()
+        slots = [page.slot for page in trained.packed_adapters]
+        linked = _linked(trained, [buffer.tensor for buffer in trained.buffers], slots)
+        return dict(zip(trained.buffers, map(static, linked), strict=True))
 
     def aliases(self) -> Mapping[SlotBuffer, Tensor]:
         if self._aliases is None:
             self._aliases = self._make()
         return self._aliases
+
+    @property
+    def gathered(self) -> "Gathered | None":
+        if self._gathered is None and self._is_gathered:
+            self._gathered = Gathered(self._find_trained(), self._pages, self._linker.num_slots)
+        return self._gathered
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._gathered is None else self._gathered.nbytes
+
+    def release(self) -> None:
+        self._trained = self._aliases = self._gathered = None
 
 
 class Gathered:
@@ -122,6 +169,10 @@ class Gathered:
     @staticmethod
     def saves_work(pages: Sequence[Page], num_slots: int) -> bool:
         return 2 * max(1, len(pages)) <= num_slots
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._stacks.values(), *self._indices.values()))
 
     def _on(self, device: torch.device) -> Tensor:
         """The batch's slots, and then each slot's place among those. The last is for no adapter."""

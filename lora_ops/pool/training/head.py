@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from lora_ops import _compat
-from lora_ops.pool.layers.base import Layer
+from lora_ops.pool import torch_internals
+from lora_ops.pool.layers.base import AdaptedLayer
 
 
 class HeadCheck:
     """As hooks, since TRL and Liger put a `forward` of their own in the place of the model's, and of ours."""
 
-    def __init__(self, model: nn.Module, head: Layer) -> None:
+    def __init__(self, model: nn.Module, head: AdaptedLayer) -> None:
         self._head, head.is_watched = head, True
         self._hooks = model.register_forward_pre_hook(self._before), model.register_forward_hook(self._after)
 
@@ -21,11 +21,11 @@ class HeadCheck:
             hook.remove()
 
     def _before(self, *_: object) -> None:
-        if not _compat.is_tracing():
+        if not torch_internals.is_tracing():
             self._head.selection.local.state.called.discard(self._head)
 
     def _after(self, model: nn.Module, arguments: object, output: Any) -> None:
-        if _compat.is_tracing() or not isinstance(output, Mapping) or output.get("loss") is None:
+        if torch_internals.is_tracing() or not isinstance(output, Mapping) or output.get("loss") is None:
             return
         state = self._head.selection.local.state
         if (

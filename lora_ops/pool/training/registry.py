@@ -20,10 +20,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lora_ops import _compat
+from lora_ops.pool import torch_internals
 from lora_ops.pool.peft import keys
-from lora_ops.pool.slots import adapter
-from lora_ops.pool.slots.adapter import PackedAdapter
+from lora_ops.pool.store import adapter
+from lora_ops.pool.store.adapter import PackedAdapter
 from lora_ops.pool.training import shards
 
 ATTRIBUTE = "lora_adapters"
@@ -72,7 +72,7 @@ class AdapterParameters(nn.Module):
     def take_change(self) -> bool:
         """Whether the shards have changed since this was last asked."""
         earlier = self._gathered
-        self._gathered = [(id(own), _compat.version_of(own)) for own in self.shards.values()]
+        self._gathered = [(id(own), torch_internals.version_of(own)) for own in self.shards.values()]
         return self._gathered != earlier
 
     def check_held(self) -> None:
@@ -127,7 +127,7 @@ class Registry(nn.Module):
     def unregister(self, model: nn.Module) -> None:
         if self.is_registered:
             self._hook.remove()
-            _compat.children_of(model).pop(ATTRIBUTE, None)
+            torch_internals.children_of(model).pop(ATTRIBUTE, None)
             self.is_registered = False
             _REGISTERED.discard(self)
 
@@ -146,7 +146,7 @@ class Registry(nn.Module):
             self.gather()
 
     def _before_forward(self, *_: object) -> None:
-        if not _compat.is_tracing():
+        if not torch_internals.is_tracing():
             for own in self.adapters.values():
                 own.check_held()
             self.gather()
@@ -163,7 +163,7 @@ class Registry(nn.Module):
 
     def reduce_after_backward(self) -> None:
         if pairs := [pair for own in self._sharded() for pair in own.pairs()]:
-            _compat.queue_after_backward(functools.partial(shards.reduce_gradients, pairs))
+            torch_internals.queue_after_backward(functools.partial(shards.reduce_gradients, pairs))
 
     def is_replicated(self) -> bool:
         is_distributed = self.is_registered and dist.is_available() and dist.is_initialized()

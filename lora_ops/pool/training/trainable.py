@@ -7,22 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_ops.pool.layers.base import REPLACED, Layer, Values
-from lora_ops.pool.layers.embedding import Embedding
-from lora_ops.pool.layers.experts import Experts
-from lora_ops.pool.layers.linear import Conv1D
+from lora_ops.pool.files.replacements import Ties
+from lora_ops.pool.layers.base import REPLACED, AdaptedLayer, Values
 from lora_ops.pool.layers.lora_weights import LoraSlots
-from lora_ops.pool.layers.matrix import AFFINE, MatrixLayer
-from lora_ops.pool.layers.targets import Obstacle
+from lora_ops.pool.layers.obstacles import Obstacle
 from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft import keys
 from lora_ops.pool.peft.config import Config
-from lora_ops.pool.peft.replacements import Ties
 from lora_ops.pool.peft.targeting import is_named
-from lora_ops.pool.slots.adapter import PackedAdapter, Source
-from lora_ops.pool.slots.memory import SlotBuffer
+from lora_ops.pool.store.adapter import PackedAdapter, Source
+from lora_ops.pool.store.memory import SlotBuffer
 
-Adapter = dict[Layer, Values]
+Adapter = dict[AdaptedLayer, Values]
 
 _LORA_PARTS = (keys.A, keys.B, keys.EMBEDDING_A, keys.EMBEDDING_B)
 _UNTRAINABLE = ("use_dora", "lora_bias", "trainable_token_indices", "bias")
@@ -48,7 +44,7 @@ def saved_modules(model: nn.Module, names: Collection[str]) -> dict[str, nn.Modu
     return {path: module for path, module in model.named_modules() if module in within}
 
 
-def _copied_layers(adapted: AdaptedModel, config: Config) -> Iterator[Layer]:
+def _copied_layers(adapted: AdaptedModel, config: Config) -> Iterator[AdaptedLayer]:
     """Those of which the adapter trains a copy."""
     modules = saved_modules(adapted.model, config.modules_to_save)
     if config.ties_saved_modules:
@@ -57,8 +53,7 @@ def _copied_layers(adapted: AdaptedModel, config: Config) -> Iterator[Layer]:
         if any(True for _ in module.parameters(recurse=False)):
             try:
                 layer = adapted.replaceable(path)
-                if isinstance(layer, Experts):
-                    raise Obstacle("the pool keeps no copies of experts")
+                layer.check_replaceable("weight")
             except Obstacle as obstacle:
                 raise ValueError(
                     f"modules_to_save has {path}, which cannot be replaced: {obstacle}"
@@ -71,22 +66,13 @@ def with_copies(adapted: AdaptedModel, adapter: Adapter, config: Config) -> Adap
     complete = dict(adapter)
     for layer in _copied_layers(adapted, config):
         own: Values = adapter.get(layer, {})
-        if REPLACED in own:
-            continue
-        if isinstance(layer, MatrixLayer):
-            tensors = dict(layer.module.named_parameters(recurse=False))
-            if "shift" in own:
-                tensors["bias"] = tensors["bias"] + own["shift"].to(layer.device)
-            rest = {name: value for name, value in own.items() if name not in AFFINE}
-            complete[layer] = rest | layer.values(None, None, None, tensors)
-        else:
-            complete[layer] = layer.values({})  # type: ignore[attr-defined]
+        if REPLACED not in own:
+            complete[layer] = layer.with_copy(own)
     return complete
 
 
 def _key_parts(lora: LoraSlots) -> Iterator[tuple[str, str]]:
-    parts = (keys.EMBEDDING_A, keys.EMBEDDING_B) if lora.is_table else (keys.A, keys.B)
-    return zip(lora.weight_names, (lora.prefix + part for part in parts), strict=True)
+    return zip(lora.weight_names, (lora.prefix + part for part in lora.key_parts), strict=True)
 
 
 @torch.inference_mode(False)
@@ -99,7 +85,7 @@ def new_sources(adapted: AdaptedModel, adapter: Adapter, config: Config) -> dict
             parts |= {name: name for name, _ in layer.module.named_parameters(recurse=False)}
         for name, part in parts.items():
             if (value := adapter.get(layer, {}).get(name)) is not None:
-                is_transposed = name == "weight" and isinstance(layer, Conv1D)
+                is_transposed = name == "weight" and layer.is_transposed and not layer.loras()[0].is_table
                 shape = value.mT.shape if is_transposed else value.shape
                 parameter = nn.Parameter(torch.empty(shape, dtype=torch.float32, device=layer.device))
                 key = f"{keys.PREFIX}{layer.path}.{part}"
@@ -121,7 +107,7 @@ def _tied(
             continue
         # An embedding's A is kept transposed already.
         pairs = [("a", "a", False), ("b", "b", False)]
-        if not isinstance(layer, Embedding):
+        if not layer.loras()[0].is_table:
             pairs = [("a", "b", True), ("b", "a", False)]
         for own, shared, is_transposed in pairs if config.ties_lora else [("weight", "weight", False)]:
             if layer.buffers.get(own) in sources and owner.buffers.get(shared) in sources:
@@ -134,17 +120,11 @@ def copied_paths(packed: PackedAdapter | None) -> set[str]:
     return {buffer.path for buffer, source in sources.items() if not source.key.endswith(_LORA_PARTS)}
 
 
-def with_dropout(
-    adapted: AdaptedModel, values: Mapping[SlotBuffer, Tensor], p: float
-) -> dict[SlotBuffer, Tensor]:
-    return {**values, adapted.dropout_buffer(): torch.tensor(p, device="cpu")} if p else dict(values)
-
-
 def check_resumable(
-    name: str, old: PackedAdapter, new: PackedAdapter, values: Mapping[SlotBuffer, Tensor]
+    name: str, old: PackedAdapter, fields: Mapping[str, Any], values: Mapping[SlotBuffer, Tensor]
 ) -> None:
     """A load into a trainable adapter keeps its parameters, or its optimiser would silently train nothing."""
-    check_trainable(name, new.fields)
+    check_trainable(name, fields)
     held = old.values()
     was, now = (
         {own: held[own].shape for own in old.buffers},

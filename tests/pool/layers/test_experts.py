@@ -10,7 +10,7 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 
 import lora_ops
-from lora_ops.pool.layers.targets import layer_at
+from lora_ops.pool.layers.kinds import layer_at
 from tests.pool.models import (
     CONFIG,
     WEIGHTS,

@@ -85,7 +85,7 @@ def test_the_adapters_take_the_models_dtype_and_not_the_scales():
 
 def test_other_layouts_keep_their_own_forward():
     layer = finegrained_fp8.FP8Linear
-    assert fp8.is_known(layer(256, 256, (128, 128)))
+    assert fp8.Fp8Linear.takes(layer(256, 256, (128, 128)))
     for other in (
         layer(256, 256, (64, 64)),
         layer(128, 256, (1, 128)),
@@ -94,7 +94,7 @@ def test_other_layouts_keep_their_own_forward():
         layer(256, 256, (128, 128)).bfloat16(),
         finegrained_fp8.FP8GroupedLinear(256, 256, 2, (128, 128)),
     ):
-        assert not fp8.is_known(other)
+        assert not fp8.Fp8Linear.takes(other)
 
 
 @pytest.mark.parametrize("has_run", [False, True])

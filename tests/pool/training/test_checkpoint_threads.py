@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lora_ops
-from lora_ops.pool.training import recomputation
+from lora_ops.pool.training import history
 from tests.pool.training.test_gradients import taken_gradients
 
 pytestmark = pytest.mark.parametrize("reentrant", [False, True])
@@ -121,7 +121,7 @@ def test_a_thread_that_serves_does_not_disturb_it(reentrant, mode):
 def test_a_serving_threads_adapter_never_stands_in(reentrant, loss_of_history, monkeypatch):
     model = Model(reentrant, num_slots=1 if loss_of_history == "paged out" else 2)
     if loss_of_history == "forgotten":
-        monkeypatch.setattr(recomputation, "_MOST_SPANS", 4)
+        monkeypatch.setattr(history, "_MOST_SPANS", 4)
     loss = in_a_new_thread(model.loss, "a")
     with serving(model), pytest.raises(RuntimeError, match="call backward first"):
         loss.backward()

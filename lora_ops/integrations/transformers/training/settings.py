@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from lora_ops.pool.layers.fp8 import Fp8Linear
-from lora_ops.pool.model import AdaptedModel
+from lora_ops.pool.training.model import TrainableModel
 
 # These turn their last rate into a share of `args.learning_rate`.
 _LAST_RATES = {"cosine_with_min_lr": "min_lr", "cosine_warmup_with_min_lr": "min_lr", "polynomial": "lr_end"}
 
 
-def check(trainer: Any, adapted: AdaptedModel) -> None:
+def check(trainer: Any, adapted: TrainableModel) -> None:
     args = trainer.args
     if found := [what for what, is_on in _unsupported(trainer).items() if is_on]:
         raise ValueError(f"lora-ops cannot train with {found[0]}")
@@ -75,7 +75,7 @@ def check_rates(rates: Mapping[str, object], trainable: Collection[str]) -> None
             raise ValueError(f"the learning rate of {name!r} must be a finite number from 0 up, got {rate!r}")
 
 
-def check_differentiable(adapted: AdaptedModel) -> None:
+def check_differentiable(adapted: TrainableModel) -> None:
     """The pool has a gradient for FP8 layers, which their own forward lacks."""
     quantizer = getattr(adapted.model, "hf_quantizer", None)
     if quantizer is None or quantizer.is_trainable:

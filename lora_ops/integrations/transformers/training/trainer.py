@@ -16,10 +16,10 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_N
 
 from lora_ops.integrations.transformers.training import batches, checkpoints, losses, settings, updates
 from lora_ops.integrations.transformers.training.batches import Batch, Inputs, Numbering
-from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft import keys
 from lora_ops.pool.pool import Pool, adapted_model
 from lora_ops.pool.training import shards
+from lora_ops.pool.training.model import TrainableModel
 
 _Base: Any = object  # the trainer that follows among the bases
 
@@ -428,7 +428,7 @@ class AdapterTrainerMixin(_Base):
 
 
 @contextmanager
-def _frozen_for_trainer(adapted: AdaptedModel) -> Iterator[None]:
+def _frozen_for_trainer(adapted: TrainableModel) -> Iterator[None]:
     """Freezes the base for good. While a trainer is made, it hides the adapters' parameters, which TRL would
     round to bfloat16, and the quantisation, which `Trainer` accepts only under PEFT."""
     model: Any = adapted.model

@@ -1,0 +1,113 @@
+"""Notices changes to the model that would make an adapter silently wrong."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lora_ops.pool import torch_internals
+from lora_ops.pool.choice.choice import Choice
+from lora_ops.pool.layers import parents
+from lora_ops.pool.layers.base import AdaptedLayer, Values
+
+
+class _Members:
+    """The entries that some dicts have now."""
+
+    def __init__(self, tables: Iterable[Mapping[str, object]]) -> None:
+        entries = [(table, name) for table in tables for name, _ in table.items()]
+        self._tables, self._names = [table for table, _ in entries], [name for _, name in entries]
+        self._members = [table[name] for table, name in entries]
+
+    def have_changed(self) -> bool:
+        """Every call of the model asks this, so the loop is not Python's."""
+        try:
+            return any(map(operator.is_not, map(operator.getitem, self._tables, self._names), self._members))
+        except KeyError:
+            return True
+
+
+class ReplacedLayers:
+    """`resize_token_embeddings`, for one, puts a new head in the place of ours."""
+
+    def __init__(self, model: nn.Module, layers: Mapping[nn.Module, AdaptedLayer]) -> None:
+        self._model, self._layers = model, layers
+        experts = [layer.path for layer in layers.values() if layer.holds_experts]
+        self._parents = {path: model.get_submodule(path.rpartition(".")[0]) for path in experts}
+        self._look()
+
+    def _look(self) -> None:
+        modules = set(self._model.modules())
+        self._gone = [layer.path for module, layer in list(self._layers.items()) if module not in modules]
+        self._children = _Members(map(torch_internals.children_of, modules))
+
+    def check(self, paths: Mapping[str, None]) -> None:
+        if paths and self._children.have_changed():
+            self._look()
+        for path in self._gone:
+            if path in paths:
+                raise ValueError(f"{path} was replaced after attach: detach, and attach again")
+        for path, parent in self._parents.items():
+            if path in paths and parents.has_another_forward(parent):
+                raise ValueError(f"{path}: its parent's forward was replaced, and may not call its experts")
+
+    def __call__(self, choice: Choice) -> None:
+        self.check(choice.paths)
+        for page in choice.pages:
+            if (packed := page.packed) is not None and packed.check_base is not None:
+                packed.check_base()
+
+
+class _Seen(NamedTuple):
+    parameters: _Members
+    tensors: list[Tensor]
+    versions: list[int]
+    checksums: list[list[int]]  # by layer
+
+
+class BaseWeights:
+    """The base's tensors that an adapter's gains and shifts were computed from."""
+
+    def __init__(self, name: str, adapter: Mapping[AdaptedLayer, Values], has_dora: bool) -> None:
+        self._name, self._has_dora = name, has_dora
+        self._layers = [layer for layer, values in adapter.items() if "gain" in values]
+        self._seen = self._look()
+
+    def _look(self) -> _Seen:
+        by_layer = [
+            [own for name, own in layer.module.named_parameters() if self._has_dora or name == "bias"]
+            for layer in self._layers
+        ]
+        tensors = [own for found in by_layer for own in found if not own.is_inference()]
+        return _Seen(
+            _Members(torch_internals.parameters_of(layer.module) for layer in self._layers),
+            tensors,
+            list(map(torch_internals.version_of, tensors)),
+            [[_checksum(own) for own in found] for found in by_layer],
+        )
+
+    def check(self) -> None:
+        seen = self._seen
+        if seen.parameters.have_changed() or seen.versions != list(
+            map(torch_internals.version_of, seen.tensors)
+        ):
+            # The same values may have been loaded again.
+            latest = self._look()
+            for layer, was, now in zip(self._layers, seen.checksums, latest.checksums, strict=True):
+                if was != now:
+                    raise ValueError(
+                        f"the weights of {layer.path} have changed since {self._name!r} was loaded, and its "
+                        "DoRA norms or its biases were computed from them: load it again"
+                    )
+            self._seen = latest
+
+
+def _checksum(parameter: Tensor) -> int:
+    """Of the bits of each row and each column. A tensor subclass may not show them."""
+    data = parameter.data
+    if type(data) is not Tensor:
+        return 0
+    words = torch.atleast_2d(data).view({2: torch.int16, 4: torch.int32}.get(data.itemsize, torch.int8))
+    return hash(tuple(torch.cat([words.sum(0).flatten(), words.sum(1).flatten()]).tolist()))

@@ -1,0 +1,40 @@
+"""The registry of the kinds of layer. A new kind is a subclass of `AdaptedLayer`, and an entry here."""
+
+from torch import nn
+
+from lora_ops.pool.layers.base import AdaptedLayer
+from lora_ops.pool.layers.embedding import Embedding
+from lora_ops.pool.layers.experts import Experts
+from lora_ops.pool.layers.fp8 import Fp8Linear
+from lora_ops.pool.layers.linear import Conv1D, Linear, OwnForward, Router
+from lora_ops.pool.layers.obstacles import Obstacle, check_not_an_expert
+from lora_ops.pool.layers.replaced import Replaced
+
+# The first whose `of` takes a module adapts it.
+KINDS: tuple[type[AdaptedLayer], ...] = (Experts, Embedding, Linear, Conv1D, Router, Fp8Linear, OwnForward)
+
+
+def layer_at(model: nn.Module, path: str, max_rank: int) -> AdaptedLayer:
+    """A layer that takes LoRA. It changes nothing until a pool installs it.
+
+    Raises:
+        Obstacle: No kind can adapt the module.
+    """
+    for kind in KINDS:
+        if (layer := kind.of(model, path, max_rank)) is not None:
+            if not layer.holds_experts:
+                check_not_an_expert(path)
+            return layer
+    check_not_an_expert(path)
+    name = type(model.get_submodule(path)).__name__
+    raise Obstacle(f"{name} is no linear layer, embedding, router or set of experts")
+
+
+def replaceable_at(model: nn.Module, path: str, max_rank: int) -> AdaptedLayer:
+    """A layer for a module whose tensors an adapter replaces."""
+    try:
+        return layer_at(model, path, max_rank)
+    except Obstacle:
+        if (layer := Replaced.of(model, path, max_rank)) is None:
+            raise
+        return layer

@@ -1,1 +1,0 @@
-"""The slots: their memory, which adapters are in them, and which one each row uses."""

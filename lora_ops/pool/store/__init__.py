@@ -1,0 +1,1 @@
+"""The slots' memory, the adapters outside it, and the paging between the two."""

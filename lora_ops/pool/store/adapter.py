@@ -1,0 +1,198 @@
+"""One adapter, packed so that it enters a slot by a few large copies rather than by one for each tensor."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lora_ops.pool import torch_internals
+from lora_ops.pool.peft.keys import PREFIX
+from lora_ops.pool.store.memory import SlotBuffer, Upload
+
+_WATCHED = "_lora_ops_watched"
+_AFTER_STEPS: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+
+class Source(NamedTuple):
+    """The parameter that a buffer's value comes from. Tied buffers have the same."""
+
+    key: str  # PEFT's
+    parameter: nn.Parameter
+    is_transposed: bool = False
+
+    def oriented(self, tensor: Tensor) -> Tensor:
+        """From the buffer's shape to the parameter's, or back."""
+        return tensor.mT if self.is_transposed else tensor
+
+
+class Pack(NamedTuple):
+    """The values of one shape for buffers of one stack."""
+
+    buffers: list[SlotBuffer]
+    indices: Tensor  # of the buffers in their stack, on the device
+    shape: torch.Size  # of each value
+    # Stacked in host memory, or float32 parameters on the device once it is trained, all oriented alike.
+    values: Tensor | list[Source]
+
+    def each(self) -> Iterable[Tensor]:
+        return (
+            self.values
+            if isinstance(self.values, Tensor)
+            else (own.oriented(own.parameter) for own in self.values)
+        )
+
+    def stacked(self) -> Tensor:
+        if isinstance(self.values, Tensor):
+            return self.values
+        return self.values[0].oriented(torch.stack([own.parameter for own in self.values]))
+
+
+@dataclass(eq=False)
+class Page:
+    """The values of one adapter in one slot."""
+
+    slot: int
+    packed: "PackedAdapter | None"  # None once the adapter has other values, or has left the slot
+    source: object  # the adapter's
+    version: int  # of its parameters
+    is_trained: bool
+    is_intact: bool = True  # the slot still has the values
+
+    @property
+    def is_current(self) -> bool:
+        return self.packed is not None
+
+
+class PackedAdapter:
+    """A value that is smaller than its buffer fills the leading corner, so a low rank takes little room."""
+
+    def __init__(self, values: Mapping[SlotBuffer, Tensor]) -> None:
+        self.source = object()  # tells it from other adapters, without keeping it alive
+        self.fields: Mapping[str, Any] = {}  # of the config that it came with
+        self.buffers = list(values)
+        self.packs = _packs(values, {})
+        self.sources: Mapping[SlotBuffer, Source] = {}
+        self.parameters: dict[str, nn.Parameter] = {}  # by PEFT's keys
+        self.differentiated_version: int | None = None  # of the parameters, in the latest backward pass
+        self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
+        # Raises if base weights that its values were computed from have changed.
+        self.check_base: Callable[[], None] | None = None
+        self.page: Page | None = None  # its latest
+        # A layer in which it has something that no strength can scale.
+        self.path_beyond_lora = next((buffer.path for buffer in values if not buffer.is_lora), None)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A copied parameter loses its attributes."""
+        vars(self).update(state)
+        if self.parameters:
+            watch_steps(self.parameters.values())
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.parameters and self.fields.get("lora_dropout"))
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(pack.values.nbytes for pack in self.packs if isinstance(pack.values, Tensor))
+
+    def values(self) -> dict[SlotBuffer, Tensor]:
+        return {
+            buffer: value
+            for pack in self.packs
+            for buffer, value in zip(pack.buffers, pack.each(), strict=True)
+        }
+
+    def make_trainable(
+        self, values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Source]
+    ) -> None:
+        """From now on these buffers have parameters, which start as copies of `values`."""
+        self.sources = sources
+        self.parameters = {source.key: source.parameter for source in sources.values()}
+        watch_steps(self.parameters.values())
+        self.assign(values)
+
+    @torch.no_grad()
+    def assign(self, values: Mapping[SlotBuffer, Tensor]) -> None:
+        """Give a trainable adapter other values of the same shapes, in the parameters that it has."""
+        self.packs = _packs(values, self.sources)
+        for buffer, source in self.sources.items():
+            # Of tied buffers, the parameter's own has the say.
+            if source.key.startswith(f"{PREFIX}{buffer.path}."):
+                source.parameter.copy_(source.oriented(values[buffer]))
+
+    def has_changed(self) -> bool:
+        """Since it was paged in. A write through `.data` does not show."""
+        return self.page is not None and self.version() != self.page.version
+
+    def version(self) -> int:
+        return sum(map(torch_internals.version_of, self.parameters.values()))
+
+    @torch.no_grad()
+    def upload(self, only_trained: bool = False) -> list[Upload]:
+        """The part of paging in that can run out of memory. It does not wait for the GPU."""
+        uploads = []
+        for pack in self.packs:
+            if only_trained and isinstance(pack.values, Tensor):
+                continue
+            stack, stacked = pack.buffers[0].stack, pack.stacked()
+            uploads.append(
+                Upload(stack, pack.indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
+            )
+        return uploads
+
+
+def watch_steps(parameters: Iterable[nn.Parameter]) -> None:
+    """A fused optimiser's step leaves the versions of its parameters as they were, so we raise them."""
+    for parameter in parameters:
+        setattr(parameter, _WATCHED, True)
+    _register_step_hook()
+
+
+def call_after_steps(method: Callable[[], None]) -> None:
+    """Whenever an optimiser has changed any adapter's parameters, while the method's object lives."""
+    _AFTER_STEPS.append(weakref.WeakMethod(method, _AFTER_STEPS.remove))
+
+
+@functools.cache
+def _register_step_hook() -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        held = (own for group in optimizer.param_groups for own in group["params"])
+        if stepped := [own for own in held if hasattr(own, _WATCHED) and own.grad is not None]:
+            increment_version(stepped)
+            for reference in _AFTER_STEPS.copy():
+                if method := reference():
+                    method()
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def _packs(values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Source]) -> list[Pack]:
+    groups: dict[tuple[int, torch.Size, bool, bool], list[SlotBuffer]] = defaultdict(list)
+    for buffer, value in values.items():
+        is_transposed = buffer in sources and sources[buffer].is_transposed
+        groups[id(buffer.stack), value.shape, buffer in sources, is_transposed].append(buffer)
+    return [
+        Pack(
+            buffers,
+            torch.tensor([buffer.index for buffer in buffers], device=buffers[0].stack.device),
+            shape,
+            [sources[own] for own in buffers] if is_trained else _on_host(buffers, values),
+        )
+        for (_, shape, is_trained, _), buffers in groups.items()
+    ]
+
+
+@torch.no_grad()
+def _on_host(buffers: list[SlotBuffer], values: Mapping[SlotBuffer, Tensor]) -> Tensor:
+    stack, shape = buffers[0].stack, (len(buffers), *values[buffers[0]].shape)
+    packed = torch.empty(shape, dtype=stack.dtype, device="cpu", pin_memory=stack.is_cuda)
+    for place, buffer in zip(packed, buffers, strict=True):
+        place.copy_(values[buffer])
+    return packed

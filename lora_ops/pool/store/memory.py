@@ -1,0 +1,183 @@
+"""The slots' tensors on the device. Those of one shape are stacked across layers, to be written together."""
+
+import itertools
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from lora_ops.pool import torch_internals
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+# Inductor copies an input that is not aligned, and the kernels read it more slowly.
+_ALIGNED_ELEMENTS = 64
+
+
+def static(tensor: Tensor) -> Tensor:
+    """CUDA graphs read such a tensor in place."""
+    torch_internals.mark_static_address(tensor)
+    return tensor
+
+
+class Spec(NamedTuple):
+    """What a layer keeps in each slot."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # The value for an adapter that has none. Without it, the last owner's values stay, and must not be used.
+    neutral: int | None = None
+
+
+class _ThreadLink(threading.local):
+    def __init__(self) -> None:
+        self.linked: Tensor | None = None
+
+
+class SlotBuffer:
+    """One tensor of one layer, for all slots."""
+
+    def __init__(self, stack: Tensor, index: int, num_slots: int) -> None:
+        self.stack, self.index = stack, index
+        self.tensor = static(stack[index, :num_slots].detach())
+        self._with_neutral = static(stack[index].detach())
+        self.path = ""  # of its layer
+        self.is_lora = False  # A, B, or their scaling or rank
+        # The links that graphs read: for the shared table, and for each thread's.
+        self._linked: Tensor | None = None
+        self._thread = _ThreadLink()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy is outside any `use`."""
+        return vars(self) | {"_linked": None, "_thread": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _thread=_ThreadLink())
+
+    def link(self, linked: Tensor | None, is_shared: bool) -> None:
+        if is_shared:
+            self._linked = linked
+        else:
+            self._thread.linked = linked
+
+    def for_graph(self, is_shared: bool) -> Tensor:
+        linked = self._linked if is_shared else self._thread.linked
+        return self.tensor if linked is None else linked
+
+    def of(self, slots: Tensor) -> Tensor:
+        """Each slot's value. Slot -1 reads the neutral one, which follows the real slots."""
+        return self._with_neutral[slots]
+
+
+class Upload(NamedTuple):
+    """Values for some buffers of one stack, ready to be written."""
+
+    stack: Tensor
+    indices: Tensor
+    values: Tensor
+
+
+class SlotMemory:
+    def __init__(self, num_slots: int, device: torch.device) -> None:
+        """`device` is that of the first layer, and of the slot tables."""
+        self.num_slots, self.device = num_slots, device
+        self._stacks: list[tuple[Spec, Tensor]] = []
+        # The slots that a backward pass may yet read. Of compiled code we do not learn which they are.
+        self.differentiated: set[int] = set()
+        self.is_differentiated_in_graphs = False
+        self.dropout: SlotBuffer | None = None  # each slot's probability, once an adapter trains with one
+        # As long as the widest blend so far. The compiler would make a symbol of an int that changes.
+        self.blend_columns: tuple[int, ...] = ()
+        self._gpus: list[torch.device] = []
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"differentiated": set(), "_streams": set()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stack.untyped_storage().nbytes() for _, stack in self._stacks)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(stack.device for _, stack in self._stacks))
+
+    def is_capturing(self) -> bool:
+        return bool(self._gpus) and torch.cuda.is_current_stream_capturing()
+
+    @torch.inference_mode(False)
+    def allocate(self, specs: Mapping[_Key, tuple[Spec, torch.device]]) -> dict[_Key, SlotBuffer]:
+        """All of the buffers, or none if memory runs out."""
+        groups: dict[tuple[Spec, torch.device], list[_Key]] = defaultdict(list)
+        for key, placed in specs.items():
+            groups[placed].append(key)
+        stacks = {placed: self._stack(*placed, len(keys)) for placed, keys in groups.items()}
+        self._stacks += [(spec, stack) for (spec, _), stack in stacks.items()]
+        self._gpus = [device for device in self.devices if device.type == "cuda"]
+        return {
+            key: SlotBuffer(stacks[placed], index, self.num_slots)
+            for placed, keys in groups.items()
+            for index, key in enumerate(keys)
+        }
+
+    def _stack(self, spec: Spec, device: torch.device, buffers: int) -> Tensor:
+        shape = (self.num_slots + (spec.neutral is not None), *spec.shape)
+        size = math.prod(shape)
+        padded = size + -size % _ALIGNED_ELEMENTS
+        memory = torch.full((buffers, padded), spec.neutral or 0, dtype=spec.dtype, device=device)
+        return memory[:, :size].view(buffers, *shape)
+
+    def differentiated_among(self, slots: Collection[int]) -> Collection[int]:
+        if self.is_differentiated_in_graphs:
+            return slots
+        return self.differentiated.copy()
+
+    def write(self, slot: int, uploads: Sequence[Upload]) -> None:
+        """If a backward pass may need what the slot holds, autograd will refuse that pass."""
+        if slot in self.differentiated_among([slot]):
+            self.differentiated = set()
+            increment_version([stack for _, stack in self._stacks])
+        with self._between_streams():
+            for spec, stack in self._stacks:
+                if spec.neutral is not None:
+                    stack.data.select(1, slot).fill_(spec.neutral)
+            self.rewrite(slot, uploads)
+
+    def rewrite(self, slot: int, uploads: Sequence[Upload]) -> None:
+        """With the values that the slot has already, which spoils no backward pass."""
+        for stack, indices, values in uploads:
+            corner(stack.data.select(1, slot), values.shape[1:]).index_copy_(0, indices, values)
+
+    def join_stream(self) -> list[torch.cuda.Stream]:
+        """Note that the current CUDA streams use the slots, and return them."""
+        current = [] if self.is_capturing() else [torch.cuda.current_stream(gpu) for gpu in self._gpus]
+        for stream in current:
+            if stream not in self._streams:
+                _wait([stream], self._streams)
+                self._streams.add(stream)
+        return current
+
+    @contextmanager
+    def _between_streams(self) -> Iterator[None]:
+        """A write comes after what other streams have queued, and before what they queue later."""
+        current = self.join_stream()
+        _wait(current, self._streams)
+        yield
+        _wait(self._streams, current)
+
+
+def _wait(streams: Collection[torch.cuda.Stream], others: Collection[torch.cuda.Stream]) -> None:
+    for stream, other in itertools.product(streams, others):
+        if stream != other and stream.device == other.device:
+            stream.wait_stream(other)
+
+
+def corner(stacked: Tensor, shape: Sequence[int]) -> Tensor:
+    """The leading part of each tensor in a stack."""
+    return stacked[(slice(None), *(slice(size) for size in shape))]

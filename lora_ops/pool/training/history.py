@@ -1,0 +1,128 @@
+"""Gradient checkpointing runs layers again during backward, when another `use` may be open, or none.
+
+Autograd numbers its nodes as it makes them. So the number of the node that asks for a recomputation tells
+when the forward pass was, and a history tells which adapters were in use then.
+
+Each thread has its own numbers, and a node does not say whose it has. A CPU's nodes run in the thread that
+called backward, which has most likely made them. A GPU's run in a thread of autograd's, which has not.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from lora_ops.pool import torch_internals
+
+_State = TypeVar("_State")
+
+_MOST_SPANS = 1024
+
+
+class Moment(NamedTuple):
+    """A place in a backward pass."""
+
+    task: int
+    node: int
+
+
+def is_in_backward() -> bool:
+    return torch_internals.backward_task() != -1
+
+
+def moment() -> Moment:
+    return Moment(torch_internals.backward_task(), torch_internals.running_node())
+
+
+@dataclass(eq=False)
+class _Thread(Generic[_State]):
+    start: int = 0  # of its present state
+    state: _State | None = None
+    forgotten: int = 0  # its states before this number have left the history
+    is_training: bool = False  # it has run a forward pass that backward may come to
+
+
+class History(Generic[_State]):
+    """The latest states of each thread, by the numbers of the nodes that it made in them."""
+
+    def __init__(self) -> None:
+        self._spans: deque[tuple[_Thread[_State], range, _State | None]] = deque()
+        self._threads: WeakKeyDictionary[threading.Thread, _Thread[_State]] = WeakKeyDictionary()
+        self._lock = threading.RLock()
+
+    def _own(self) -> _Thread[_State]:
+        thread = threading.current_thread()
+        if (own := self._threads.get(thread)) is None:
+            with self._lock:
+                own = self._threads[thread] = _Thread()
+        return own
+
+    def present(self) -> _State | None:
+        return self._own().state
+
+    def correct(self, of_last_node: _State | None) -> None:
+        """The present state has been out of date since some node that cannot be told."""
+        own = self._own()
+        own.state = None
+        self.enter(of_last_node, max(own.start, torch_internals.next_node() - 1))
+
+    def enter(self, state: _State | None, start: int | None = None) -> None:
+        """None for one that cannot be gone back to."""
+        now, own = torch_internals.next_node() if start is None else start, self._own()
+        with self._lock:
+            if now > own.start:
+                self._spans.append((own, range(own.start, now), own.state))
+            own.start, own.state = now, state
+            if len(self._spans) > _MOST_SPANS:
+                owner, span, _ = self._spans.popleft()
+                owner.forgotten = span.stop
+
+    def note_training(self) -> None:
+        if not is_in_backward():
+            self._own().is_training = True
+
+    def _candidates(self) -> set[_Thread[_State]]:
+        """The threads that can have made a node which asks for a recomputation."""
+        threads = {*self._threads.values(), *(owner for owner, _, _ in self._spans)}
+        training = {own for own in threads if own.is_training}
+        # The forward pass of a reentrant checkpoint around compiled code runs none of our Python.
+        return training or {own for own in threads if own.start or own.state is not None}
+
+    def runs_for_several(self) -> bool:
+        """Whether this thread may be taking turns between the backward passes of others."""
+        with self._lock:
+            return not self._own().is_training and sum(own.is_training for own in self._candidates()) > 1
+
+    def at(self, node: int) -> tuple[_State | None, list[_State | None]]:
+        """This thread's state when it made a node of that number, and those of the other candidates.
+
+        Among the others, None is a state that is unknown.
+        """
+        with self._lock:
+            own, threads = self._own(), self._candidates()
+            ended = {owner: state for owner, span, state in self._spans if node in span and owner in threads}
+            found = {owner: owner.state for owner in threads if node >= owner.start} | ended
+            if (state := found.get(own)) is not None:
+                # Another thread may never have got as far as this number.
+                return state, [ended[owner] for owner in ended if owner is not own]
+            return None, [*found.values(), *(None for owner in threads if node < owner.forgotten)]
+
+
+class _Once:
+    """Autograd drops its callbacks without a call when backward raises."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._actions = [action]
+
+    def __call__(self) -> None:
+        while self._actions:
+            self._actions.pop()()
+
+    __del__ = __call__
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Run it when the current backward pass has ended, in success or not."""
+    torch_internals.queue_after_backward(_Once(action))

@@ -1,0 +1,62 @@
+"""Ctrl-C at every moment of a load."""
+
+import contextlib
+import itertools
+import os
+import sys
+
+import pytest
+import torch
+
+import lora_ops.pool
+from tests.pool.choice.test_concurrency import serving
+
+# Python drops an exception in a generator that is being closed.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+POOL = os.path.dirname(lora_ops.pool.__file__)
+# While this code runs, nothing has changed yet.
+READING = (os.path.join(POOL, "peft"), os.path.join(POOL, "files"))
+
+
+def is_interrupted(action, moment):
+    """Python acts on a signal as a function starts, and after a built-in one."""
+    steps = itertools.count()
+
+    def profile(frame, event, _):
+        caller = frame.f_back if event == "call" else frame
+        file = caller.f_code.co_filename
+        is_ours = file.startswith(POOL) and not file.startswith(READING)
+        if event in ("call", "c_return") and is_ours and next(steps) == moment:
+            raise KeyboardInterrupt
+
+    # An interrupted `no_grad` may not get to restore the mode.
+    with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(profile)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
+    return next(steps) > moment
+
+
+@pytest.mark.parametrize("case", ["own slot", "free slot", "in a block", "trained"])
+def test_a_load_over_a_known_name_leaves_the_old_adapter_or_the_new(case):
+    served, outcomes = serving("ab", 3 if case == "free slot" else 2), set()
+    if case == "trained":
+        served.pool.parameters("a")
+    for moment in itertools.count():
+        old = served.numbers["a"]
+        # A trained adapter keeps its rank and its layers.
+        new = old + (4 if case == "trained" else 1)
+        with served.pool.use("a") if case == "in a block" else contextlib.nullcontext():
+            has_stopped = is_interrupted(lambda new=new: served.load("a", new), moment)
+            came = served.call() if case == "in a block" else served.call(adapter_names=["a"])
+        served.numbers["a"] = int(came[0, 0, 0])
+        assert served.numbers["a"] in (old, new)
+        assert torch.equal(came, served.expected(["a"]))
+        served.serve(["b", "a"])
+        if not has_stopped:
+            break
+        outcomes.add(served.numbers["a"] == new)
+    assert outcomes == {False, True}

@@ -1,7 +1,7 @@
 """Describes signatures, op schemas and command-line flags as JSON, and compares two descriptions."""
 
 import argparse
-import importlib
+import importlib.util
 import inspect
 import re
 from unittest import mock
@@ -11,10 +11,13 @@ import torch
 import lora_ops
 from lora_ops import cli
 
+# A trainers' module is described only where its library is installed.
+TRAINERS = {f"lora_ops.integrations.{library}": library for library in ("transformers", "trl")}
 MODULES = (
     "lora_ops",
     "lora_ops.parallel",
-    *(f"lora_ops.integrations.{name}" for name in ("vllm", "transformers", "trl")),
+    "lora_ops.integrations.vllm",
+    *(module for module, library in TRAINERS.items() if importlib.util.find_spec(library)),
 )
 REQUIRED = "<required>"
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")

@@ -23,6 +23,8 @@ def names():
 
 @pytest.mark.parametrize("name", RELEASED["names"])
 def test_a_public_name_takes_the_released_calls(names, name):
+    if library := interface.TRAINERS.get(name.rpartition(".")[0]):
+        pytest.importorskip(library)
     assert name in names
     if (released := RELEASED["names"][name]) is not None:
         assert broken_calls(released, names[name]) == []

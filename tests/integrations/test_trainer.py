@@ -258,7 +258,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     with pytest.raises(ValueError, match=r"from a run of \['a', 'b', 'c'\], but the pool trains \['a'\]"):
         trainer_of(base, args, examples("a"), configs={"a": configs["a"]}).train(str(checkpoint))
     shutil.rmtree(checkpoint / "c")
-    with pytest.raises(ValueError, match="not a whole checkpoint of adapters: c is missing"):
+    with pytest.raises(ValueError, match=r"not a whole checkpoint of adapters: c/.* is missing"):
         resumed.train(str(checkpoint))
     torch.testing.assert_close(states(resumed), states(unbroken), atol=0, rtol=0)
 

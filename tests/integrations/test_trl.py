@@ -3,9 +3,11 @@
 import datasets
 import pytest
 import tokenizers
+import torch
 import transformers
 import trl
 
+from lora_ops.integrations.transformers import AdapterTrainerMixin
 from lora_ops.integrations.trl import SFTTrainer
 from tests.integrations.training import (
     CONFIGS,
@@ -14,6 +16,7 @@ from tests.integrations.training import (
     assert_as_alone,
     base_model,
     examples,
+    logged,
     pad,
     pooled,
     trainer_of,
@@ -117,3 +120,20 @@ def test_trls_own_fused_loss_refuses_an_adapted_head_by_name(tmp_path):
         assert trainer.train().global_step == 1
     with pool.use("c"), pytest.raises(ValueError, match="without calling lm_head, as a fused loss"):
         trainer.train()
+
+
+@pytest.mark.parametrize("kind", [SFTTrainer, type("Mine", (AdapterTrainerMixin, trl.SFTTrainer), {})])
+def test_a_routers_loss_does_not_tie_the_adapters_of_one_row_together(tmp_path, kind):
+    base = base_model("qwen3_moe", router_aux_loss_coef=1.0)
+    configs = {name: {"r": 2, "target_modules": ["q_proj", "v_proj"]} for name in "ab"}
+    flat = {"padding_free": True, "max_length": None, "pad_to_multiple_of": None, "warmup_steps": 0}
+    found = []
+    for names in ("aaa", "aaabb"):
+        args = arguments(tmp_path, trl.SFTConfig, bf16=False, per_device_train_batch_size=5, **flat)
+        options = {"data_collator": None, "processing_class": tokenizer()}
+        trainer = trainer_of(base, args, texts(examples(names)), kind, configs, **options)
+        trainer.train()
+        found.append(
+            (trainer.pool.state_dict("a"), logged(trainer, "loss/a"), logged(trainer, "grad_norm/a"))
+        )
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)

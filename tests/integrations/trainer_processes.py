@@ -22,6 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from lora_ops.integrations.trl import SFTTrainer
+from tests.integrations import preferences
 from tests.integrations.test_trl import HEADLESS, texts, tokenizer
 from tests.integrations.training import (
     CONFIGS,
@@ -214,6 +215,57 @@ def case_sft_with_a_tied_head_in_bfloat16(folder, alone):
     check_sft_with_fsdp(folder, base_model(tie_word_embeddings=True).bfloat16(), CONFIGS, 0.05, bf16=True)
 
 
+METHODS = {"dpo": preferences.DPO, "reward": preferences.REWARD, "grpo": preferences.GIVEN}
+
+
+def check_method(folder, alone, kind, is_sharded):
+    """Two of the adapters against TRL with PEFT, then an evaluation, then a resumed run."""
+    method = METHODS[kind]
+    size = 2 * method.rows_per_example
+    changes = {"per_device_train_batch_size": size, "save_strategy": "steps", "save_steps": 2}
+
+    def trainer_of_method():
+        args = method.arguments(folder, **changes | (with_fsdp() if is_sharded else {}))
+        return method.trainer(folder, args=as_if_on_gpus(args) if is_sharded else args)
+
+    trainer = trainer_of_method()
+    trainer.train()
+    assert hasattr(trainer.pool.parameters("a")[0], "device_mesh") == is_sharded
+    for name in "bc":
+        preferences.assert_as(trainer, name, *alone[kind, name])
+    metrics = trainer.evaluate(datasets.Dataset.from_list(preferences.examples("aabca")))
+    assert_same_everywhere([metrics[f"eval_loss/{name}"] for name in "abc"])
+    resumed = trainer_of_method()
+    resumed.train(str(folder / "checkpoint-2"))
+    torch.testing.assert_close(states(resumed), states(trainer), atol=0, rtol=0)
+
+
+def case_preferences(folder, alone):
+    for kind in METHODS:
+        check_method(folder / kind, alone, kind, is_sharded=False)
+
+
+def case_grpo_refuses_a_quantile_over_processes(folder, alone):
+    with pytest.raises(ValueError, match="top_entropy_quantile on several processes"):
+        preferences.SAMPLED.trainer(folder, top_entropy_quantile=0.5)
+
+
+def case_preferences_with_fsdp(folder, alone):
+    for kind in METHODS:
+        check_method(folder / kind, alone, kind, is_sharded=True)
+
+
+def case_grpo_generates_with_fsdp(folder, alone):
+    """DDP is the reference. Each process samples from its own seed."""
+    found = []
+    for changes in ({}, with_fsdp()):
+        args = preferences.SAMPLED.arguments(folder, per_device_train_batch_size=4, **changes)
+        trainer = preferences.SAMPLED.trainer(folder, args=as_if_on_gpus(args) if changes else args)
+        trainer.train()
+        found.append(states(trainer))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
 def case_what_cannot_work_is_refused(folder, alone):
     reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     with pytest.raises(ValueError, match="reentrant checkpoints under DDP"):
@@ -230,7 +282,9 @@ CASES = {name: case for name, case in vars().items() if name.startswith("case_")
 
 
 def run_peft(_, folder):
-    torch.save({name: peft_alone(base_model(), folder, name) for name in CONFIGS}, folder / "alone.pt")
+    alone = {name: peft_alone(base_model(), folder, name) for name in CONFIGS}
+    alone |= {(kind, name): method.alone(folder, name) for kind, method in METHODS.items() for name in "bc"}
+    torch.save(alone, folder / "alone.pt")
 
 
 def run_cases(process, folder, names):

@@ -113,7 +113,9 @@ def match(
 
 def are_equal(entry: Entry, other: Tensor) -> bool:
     """In the other's dtype. A NaN is refused as such, since it would only look like a difference."""
-    if not other.is_meta and torch.equal(entry.tensor.to(other.device, other.dtype), other):
+    # Another process holds a part of a sharded tensor, so that counts as different.
+    is_readable = not other.is_meta and not hasattr(other, "device_mesh")
+    if is_readable and torch.equal(entry.tensor.to(other.device, other.dtype), other):
         return True
     entry.checked(other.shape, other.dtype)
     return False

@@ -242,7 +242,8 @@ class AdaptedLayer:
         return lora.adapters([self.tensor(name) for name in lora.buffer_names])
 
     def dropout(self) -> Tensor | None:
-        if not self.module.training or (buffer := self.selection.memory.dropout) is None:
+        memory = self.selection.memory
+        if not self.module.training or (buffer := memory.dropout) is None or not memory.is_dropout_on:
             return None
         if invariance.is_on:
             table = self.selection.local.state.table

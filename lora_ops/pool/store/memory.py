@@ -91,6 +91,7 @@ class SlotMemory:
         # The slots that a backward pass may yet read. Of compiled code we do not learn which they are.
         self.differentiated: set[int] = set()
         self.is_differentiated_in_graphs = False
+        self.is_dropout_on = True  # a trainer may switch it off for all adapters
         self.dropout: SlotBuffer | None = None  # each slot's probability, once an adapter trains with one
         # As long as the widest blend so far. The compiler would make a symbol of an int that changes.
         self.blend_columns: tuple[int, ...] = ()

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lora_ops.integrations.transformers.training.batches import IGNORED, Batch, Inputs, are_token_labels
+from lora_ops.integrations.transformers.training.batches import IGNORED, AdapterBatch, are_token_labels
+from lora_ops.integrations.transformers.training.collation import Inputs
 
 _CLASSIFIERS = (
     "ForSequenceClassification",
@@ -28,6 +29,14 @@ def is_causal(model: nn.Module) -> bool:
     return has_causal_loss or not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
+def has_router_loss(model: Any, inputs: Inputs) -> bool:
+    """Whether the model adds its routers' load-balancing loss, which counts unlabelled tokens too."""
+    config: Any = getattr(model, "config", None)
+    configs = (config, config.get_text_config()) if hasattr(config, "get_text_config") else ()
+    is_configured = any(getattr(part, "output_router_logits", False) for part in configs)
+    return bool(inputs.get("output_router_logits", is_configured))
+
+
 def is_cross_entropy(model: Any, inputs: Inputs) -> bool:
     """Whether the model's own loss is known to be `cross_entropy` below, and nothing more."""
     forward, config, labels = (
@@ -40,10 +49,9 @@ def is_cross_entropy(model: Any, inputs: Inputs) -> bool:
         return False
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return False
-    for owner in (config, model.config.get_text_config()):
-        if getattr(owner, "output_router_logits", False) or getattr(owner, "z_loss_coefficient", 0):
-            return False
-    if inputs.get("output_router_logits") or inputs.get("logits_to_keep") is not None:
+    if any(getattr(part, "z_loss_coefficient", 0) for part in (config, model.config.get_text_config())):
+        return False
+    if has_router_loss(model, inputs) or inputs.get("logits_to_keep") is not None:
         return False
     if is_causal(model):
         return "loss_function" in mentions and model.loss_function is ForCausalLMLoss
@@ -57,7 +65,7 @@ def is_cross_entropy(model: Any, inputs: Inputs) -> bool:
 
 
 def targets_of(inputs: Inputs, causal: bool) -> Tensor | None:
-    """The label that goes with each row's or each token's logits. None if the labels are not classes."""
+    """Returns the label for each row's or token's logits, or None if the labels are not classes."""
     if "shift_labels" in inputs:
         return inputs["shift_labels"]
     labels = inputs.get("labels")
@@ -67,30 +75,33 @@ def targets_of(inputs: Inputs, causal: bool) -> Tensor | None:
 
 
 def cross_entropy(model: nn.Module, inputs: Inputs, causal: bool) -> tuple[Tensor, Any]:
-    """Of each item, and the model's outputs. An encoder-decoder needs the labels as its inputs too."""
+    """Runs the model, and returns each item's cross-entropy and the outputs."""
     targets = targets_of(inputs, causal)
     assert targets is not None
-    outputs = model(**{key: own for key, own in inputs.items() if not (causal and key.endswith("labels"))})
+    # An encoder-decoder needs the labels as its inputs too.
+    outputs = model(
+        **{key: value for key, value in inputs.items() if not (causal and key.endswith("labels"))}
+    )
     scores = outputs["logits"].float()
     losses = F.cross_entropy(scores.flatten(0, -2), targets.to(scores.device).flatten(), reduction="none")
     return losses.view(targets.shape), outputs
 
 
-def sums_by_adapter(values: Tensor, numbers: Tensor, adapters: int) -> Tensor:
-    """[adapters], from a value for each row or token. One adapter's NaN stays its own."""
-    if numbers.dim() == 1:
-        values = values.reshape(len(numbers), -1).sum(1)
+def sums_by_adapter(values: Tensor, adapter_ids: Tensor, num_adapters: int) -> Tensor:
+    """Adds up a value for each row or token into one for each adapter. A NaN reaches no other's sum."""
+    if adapter_ids.dim() == 1:
+        values = values.reshape(len(adapter_ids), -1).sum(1)
     else:
         # A causal loss may leave out the last token.
-        numbers = numbers[:, : values.shape[1]]
-    sums = values.new_zeros(adapters + 1).index_add(
-        0, numbers.flatten().to(values.device) + 1, values.flatten()
+        adapter_ids = adapter_ids[:, : values.shape[1]]
+    sums = values.new_zeros(num_adapters + 1).index_add(
+        0, adapter_ids.flatten().to(values.device) + 1, values.flatten()
     )
     return sums[1:]
 
 
-def counts_by_adapter(batch: Batch, causal: bool, adapters: int) -> Tensor:
-    """Of its items, in float32 on the host."""
+def counts_by_adapter(batch: AdapterBatch, causal: bool, num_adapters: int) -> Tensor:
+    """Returns how many items each adapter has in the batch, in float32 on the host."""
     targets = targets_of(batch.inputs, causal)
-    is_item = torch.ones_like(batch.numbers) if targets is None else (targets != IGNORED).cpu()
-    return sums_by_adapter(is_item.float(), batch.numbers, adapters)
+    is_item = torch.ones_like(batch.adapter_ids) if targets is None else (targets != IGNORED).cpu()
+    return sums_by_adapter(is_item.float(), batch.adapter_ids, num_adapters)

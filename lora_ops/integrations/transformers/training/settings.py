@@ -1,4 +1,4 @@
-"""Refuses the settings and models with which a trainer could not give each adapter its own result."""
+"""Refuses the trainers, settings and models with which an adapter would not get its own result."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -6,18 +6,56 @@ from numbers import Real
 from typing import Any
 
 import torch
+import transformers
 
 from lora_ops.pool.layers.fp8 import Fp8Linear
+from lora_ops.pool.pool import Pool, adapted_model
 from lora_ops.pool.training.model import TrainableModel
 
 # These turn their last rate into a share of `args.learning_rate`.
 _LAST_RATES = {"cosine_with_min_lr": "min_lr", "cosine_warmup_with_min_lr": "min_lr", "polynomial": "lr_end"}
 
 
-def check(trainer: Any, adapted: TrainableModel) -> None:
-    args = trainer.args
-    if found := [what for what, is_on in _unsupported(trainer).items() if is_on]:
+# Of TRL's trainers, the mixin alone serves only these. The others make rows, losses or models of their own.
+_PLAIN_TRAINERS = ("trl.trainer.base_trainer._BaseTrainer", "trl.trainer.sft_trainer.SFTTrainer")
+_REPLACED_TRAINERS = ("DPOTrainer", "GRPOTrainer", "RewardTrainer")
+
+
+def check_bases(trainer_class: type, served: type | None) -> None:
+    """Refuses a class that derives from a trainer of TRL or sentence-transformers, other than `served`."""
+    for base in trainer_class.__mro__:
+        library, path = base.__module__.partition(".")[0], f"{base.__module__}.{base.__name__}"
+        if library not in ("trl", "sentence_transformers") or not issubclass(base, transformers.Trainer):
+            continue
+        if base is served or path in _PLAIN_TRAINERS:
+            continue
+        has_replacement = base.__name__ in _REPLACED_TRAINERS and path.startswith("trl.trainer.")
+        raise ValueError(
+            f"AdapterTrainerMixin cannot give each adapter its own result in {library}'s {base.__name__}"
+            + (f": derive from lora_ops.integrations.trl.{base.__name__} first" if has_replacement else "")
+        )
+
+
+def check_pool(pool: Pool, model: object, peft_config: object) -> None:
+    """Refuses a model that is not the pool's, or that the trainer would wrap with PEFT."""
+    if not isinstance(pool, Pool):
+        raise TypeError(f"pool must come from lora_ops.attach, got {type(pool).__name__}")
+    if model is not adapted_model(pool).model or peft_config is not None:
+        raise ValueError(
+            "model must be the one that the pool is attached to, with no model_init or peft_config"
+        )
+
+
+def refuse(settings: Mapping[str, object]) -> None:
+    """Raises for the first of these settings, by their descriptions, that is on."""
+    if found := [description for description, is_on in settings.items() if is_on]:
         raise ValueError(f"lora-ops cannot train with {found[0]}")
+
+
+def check(trainer: Any, adapted: TrainableModel) -> None:
+    """Refuses the arguments of a trainer that has just been made."""
+    args = trainer.args
+    refuse(_unsupported(trainer))
     dtypes = {lora.dtype for layer in adapted.targets.values() for lora in layer.loras()}
     for what, dtype in _casts(trainer).items():
         if dtype and dtypes != {dtype}:
@@ -59,6 +97,7 @@ def _unsupported(trainer: Any) -> dict[str, Any]:
 
 
 def _casts(trainer: Any) -> dict[str, torch.dtype | None]:
+    """Returns the dtype to which each setting would cast the model."""
     policy = trainer.accelerator.state.fsdp_plugin.mixed_precision_policy if trainer.is_fsdp_enabled else None
     return {
         "FSDP": getattr(policy, "param_dtype", None),
@@ -68,6 +107,7 @@ def _casts(trainer: Any) -> dict[str, torch.dtype | None]:
 
 
 def check_rates(rates: Mapping[str, object], trainable: Collection[str]) -> None:
+    """Refuses `learning_rates` with an unknown name or a rate that is no finite number."""
     for name, rate in rates.items():
         if name not in trainable:
             raise ValueError(f"learning_rates has {name!r}, but the pool trains {list(trainable)}")
@@ -76,13 +116,14 @@ def check_rates(rates: Mapping[str, object], trainable: Collection[str]) -> None
 
 
 def check_differentiable(adapted: TrainableModel) -> None:
-    """The pool has a gradient for FP8 layers, which their own forward lacks."""
+    """Refuses a quantised layer that has no gradient for its input. FP8 layers have one through the pool."""
     quantizer = getattr(adapted.model, "hf_quantizer", None)
     if quantizer is None or quantizer.is_trainable:
         return
     for path, module in adapted.model.named_modules():
         is_narrow = any(
-            own.element_size() == 1 or not own.is_floating_point() for own in module.parameters(False)
+            weight.element_size() == 1 or not weight.is_floating_point()
+            for weight in module.parameters(False)
         )
         if is_narrow and not isinstance(adapted.layers.get(module), Fp8Linear):
             raise ValueError(

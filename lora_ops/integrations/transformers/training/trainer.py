@@ -1,10 +1,9 @@
 """The methods of transformers' `Trainer` that change when a batch trains many adapters."""
 
 import math
-import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,29 +11,24 @@ import transformers
 from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
-from lora_ops.integrations.transformers.training import batches, checkpoints, losses, settings, updates
-from lora_ops.integrations.transformers.training.batches import Batch, Inputs, Numbering
+from lora_ops.integrations.transformers.training import checkpoints, collation, losses, settings, updates
+from lora_ops.integrations.transformers.training.attributes import temporarily
+from lora_ops.integrations.transformers.training.batches import AdapterBatch, use_adapters
+from lora_ops.integrations.transformers.training.collation import (
+    BASE,
+    COLUMN,
+    NO_ADAPTER,
+    AdapterIndex,
+    Inputs,
+)
+from lora_ops.integrations.transformers.training.saving import SavingMixin
 from lora_ops.pool.peft import keys
 from lora_ops.pool.pool import Pool, adapted_model
-from lora_ops.pool.training import shards
 from lora_ops.pool.training.model import TrainableModel
 
-_Base: Any = object  # the trainer that follows among the bases
 
-
-@contextmanager
-def _setting(owner: object, name: str, value: object) -> Iterator[None]:
-    earlier = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, earlier)
-
-
-class AdapterTrainerMixin(_Base):
+class AdapterTrainerMixin(SavingMixin):
     """Makes a subclass of transformers' `Trainer` train a pool's adapters. It goes first among the bases.
 
     The data's `adapter` column names each example's adapter. The base model is frozen.
@@ -49,7 +43,13 @@ class AdapterTrainerMixin(_Base):
     Attributes:
         diverged: The step at which an adapter's loss or gradient was not finite, by its name. Such an
             adapter is no longer trained.
+
+    Raises:
+        ValueError: Another base is a trainer of TRL or sentence-transformers that the mixin does not serve.
     """
+
+    _served_trainer: type | None = None  # the trainer of TRL that a subclass has been written for
+    _rows_per_example = 1
 
     def __init__(
         self,
@@ -59,79 +59,92 @@ class AdapterTrainerMixin(_Base):
         learning_rates: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(pool, Pool):
-            raise TypeError(f"pool must come from lora_ops.attach, got {type(pool).__name__}")
-        adapted = adapted_model(pool)
-        if model is not adapted.model or kwargs.get("peft_config") is not None:
-            raise ValueError(
-                "model must be the one that the pool is attached to, with no model_init or peft_config"
-            )
+        settings.check_bases(type(self), self._served_trainer)
+        settings.check_pool(pool, model, kwargs.get("peft_config"))
         self.pool, self.learning_rates = pool, dict(learning_rates or {})
         self.diverged: dict[str, int] = {}
-        self._adapted, self._causal, self._logs = adapted, losses.is_causal(model), updates.Logs()
-        self._names = [batches.BASE]  # it only grows, since batches hold places in it
-        self._batch: Batch | None = None  # that is running
-        self._step: list[Inputs] = []  # the batches of this step
+        self._adapted, self._causal = adapted_model(pool), losses.is_causal(model)
+        self._step_logs = updates.StepLogs()
+        self._names = [BASE]  # it only grows, since an adapter's id is its position here
+        self._step_batches: list[Inputs] = []
         self.current_gradient_accumulation_steps = 1  # `Trainer` has none until its first step
-        self._weights: Tensor | None = None  # of each adapter's items, while a training batch runs
-        self._sums = self._counts = self._step_counts = torch.zeros(0)
-        settings.check_differentiable(adapted)
-        with _frozen_for_trainer(adapted):
+        # While a batch runs: the batch, its `pool.use`, and in training the weight of each adapter's items.
+        self._batch: AdapterBatch | None = None
+        self._open_block = ExitStack()
+        self._item_weights: Tensor | None = None
+        # By adapter: this process's losses and items so far in a step or an evaluation, and the step's items.
+        self._loss_sums = self._item_counts = self._step_counts = torch.zeros(0)
+        settings.check_differentiable(self._adapted)
+        with _frozen_for_trainer(self._adapted):
             super().__init__(model, *args, **kwargs)
-        settings.check(self, adapted)
+        settings.check(self, self._adapted)
         self._find_adapters()
         pool.register_parameters()
         # On the instance, so that they are outside any subclass's own methods.
-        self._own_loss: Any = self.compute_loss
+        self._inner_compute_loss: Any = self.compute_loss
         self.compute_loss: Any = self._loss_of_adapters
-        self._own_optimizer: Any = self.create_optimizer
+        self._inner_create_optimizer: Any = self.create_optimizer
         self.create_optimizer: Any = self._optimizer_of_adapters
+        self._inner_save_checkpoint: Any = self._save_checkpoint
+        self._save_checkpoint: Any = self._save_whole_checkpoint
 
     def _find_adapters(self) -> None:
+        """Makes the adapters trainable that the training data names, and checks all the names."""
         names = self.pool.names()
-        named = list(batches.names_in(self.train_dataset))
+        named = list(collation.names_in(self.train_dataset))
         for known in names:
             if known in named:
                 self.pool.parameters(known)
-        numbering = self._numbering()
-        for dataset in (self.train_dataset, *self._evaluated()):
-            for entry in batches.names_in(dataset):
-                numbering.of(entry, is_training=False)
-        for name in numbering.trainable:
+        index = self._adapter_index()
+        for dataset in (self.train_dataset, *self._eval_datasets()):
+            for entry in collation.names_in(dataset):
+                index.id_of(entry, is_training=False)
+        for name in index.trainable:
             checkpoints.check_name(name, self.args.push_to_hub)
-        if batches.BASE in names:
-            raise ValueError(f"{batches.BASE} means no adapter in the data, so no adapter can have that name")
-        settings.check_rates(self.learning_rates, numbering.trainable)
+        if BASE in names:
+            raise ValueError(f"{BASE} means no adapter in the data, so no adapter can have that name")
+        settings.check_rates(self.learning_rates, index.trainable)
 
-    def _evaluated(self) -> Iterable[Any]:
+    def _eval_datasets(self) -> Iterable[Any]:
         return self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
 
-    def _numbering(self) -> Numbering:
-        known = set(self._names)
-        self._names += sorted(name for name in self.pool.names() if name not in known)
-        return Numbering(tuple(self._names), sorted(self._adapted.registry.adapters))
+    def _trainable(self) -> list[str]:
+        return sorted(self._adapted.registry.adapters)
+
+    def _nameable(self) -> Iterable[str]:
+        """Returns the adapters that the data may name."""
+        return self.pool.names()
+
+    def _adapter_index(self) -> AdapterIndex:
+        self._names += sorted(set(self._nameable()).difference(self._names))
+        return AdapterIndex(tuple(self._names), self._trainable())
 
     def _parameters(self, names: Collection[str] | None = None) -> updates.Parameters:
-        chosen = sorted(self._adapted.registry.adapters) if names is None else names
-        return {name: self.pool.parameters(name) for name in chosen}
+        return {name: self.pool.parameters(name) for name in (self._trainable() if names is None else names)}
 
-    def _total(self, values: Tensor) -> Tensor:
-        """Over all processes, on the host."""
+    def _sum_over_processes(self, values: Tensor) -> Tensor:
         return self.accelerator.reduce(values.to(self.args.device), "sum").cpu()
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._find_adapters()
-        if not self._adapted.registry.adapters:
+        if not self._trainable():
             raise ValueError("the pool has no adapter to train: call pool.create")
-        if self.args.eval_strategy != "no" and any(map(batches.lacks_column, self._evaluated())):
-            self._numbering().only("the evaluation data")
+        if self.args.eval_strategy != "no" and any(map(collation.lacks_column, self._eval_datasets())):
+            self._adapter_index().default_id("the evaluation data")
+        checkpoint = self._whole_checkpoint(resume_from_checkpoint)
         if self.args.world_size > 1 and not self.is_fsdp_enabled:
             self._allow_ddp()
-        return super().train(*args, **kwargs)
+        with self._training_run():
+            return super().train(checkpoint, *args, **kwargs)
+
+    @contextmanager
+    def _training_run(self) -> Iterator[None]:
+        """Surrounds a run, once its adapters are known and before any checkpoint is loaded."""
+        yield
 
     def _allow_ddp(self) -> None:
-        """accelerate does not wrap a model that it has prepared for an evaluation, so nothing is reduced."""
-        if not any(isinstance(own, DistributedDataParallel) for own in self.model_wrapped.modules()):
+        """Lets accelerate wrap a model that it has prepared for an evaluation, which it would leave bare."""
+        if not any(isinstance(module, DistributedDataParallel) for module in self.model_wrapped.modules()):
             self.model_wrapped: nn.Module = self.model
             self.model_wrapped.__dict__.pop("_is_accelerate_prepared", None)
 
@@ -139,161 +152,212 @@ class AdapterTrainerMixin(_Base):
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        if batches.COLUMN not in self._signature_columns:
-            self._signature_columns.append(batches.COLUMN)
+        if COLUMN not in self._signature_columns:
+            self._signature_columns.append(COLUMN)
 
     def _get_dataloader(self, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
-        with _setting(
-            self, "data_collator", batches.Collator(self.data_collator, self._numbering(), is_training)
-        ):
+        with temporarily(self, data_collator=self._collator(is_training)):
             return super()._get_dataloader(*args, is_training=is_training, **kwargs)
 
-    def _batch_of(self, inputs: Inputs, is_training: bool) -> Batch:
-        batch = Batch.of(inputs, self._numbering(), is_training)
+    def _collator(self, is_training: bool) -> Any:
+        index = self._adapter_index()
+        return collation.Collator(self.data_collator, index, is_training, self._rows_per_example)
+
+    def _batch_of(self, inputs: Inputs, is_training: bool) -> AdapterBatch:
+        batch = AdapterBatch.of(inputs, self._adapter_index(), is_training)
         # Attention would carry a NaN along a row that sequences share.
-        if is_training or batch.numbers.dim() > 1:
+        if is_training or batch.is_packed:
             return batch.without([self._names.index(name) for name in self.diverged])
         return batch
 
-    def _counts_in(self, batch: Batch) -> Tensor:
+    def _counts_in(self, batch: AdapterBatch) -> Tensor:
+        """Returns the number of each adapter's items, over which its loss is a mean."""
         return losses.counts_by_adapter(batch, self._causal, len(self._names))
 
+    def _use(self, adapter_ids: Tensor) -> AbstractContextManager[None]:
+        return use_adapters(self.pool, self._names, adapter_ids)
+
     @contextmanager
-    def _running(self, batch: Batch, weights: Tensor | None = None) -> Iterator[None]:
-        with (
-            _setting(self, "_batch", batch),
-            _setting(self, "_weights", weights),
-            batch.use(self.pool, self._names),
-        ):
+    def _running(self, batch: AdapterBatch, weights: Tensor | None = None) -> Iterator[None]:
+        """Puts the batch's adapters on the model, and tells `compute_loss` which batch it is given."""
+        with ExitStack() as block, temporarily(self, _batch=batch, _item_weights=weights, _open_block=block):
+            block.enter_context(self._use(batch.adapter_ids))
             yield
 
     # Losses
 
-    def _has_item_losses(self, inputs: Inputs) -> bool:
-        """Whether `_item_losses` gives the loss that `compute_loss` would."""
-        is_own = self._own_loss.__func__ is transformers.Trainer.compute_loss
-        is_plain = is_own and self.compute_loss_func is None and self.label_smoother is None
-        return is_plain and losses.is_cross_entropy(self._adapted.model, inputs)
-
-    def _item_losses(self, model: nn.Module, inputs: Inputs, return_outputs: bool) -> tuple[Tensor, Any]:
-        """Each row's or token's loss from one forward pass, and the outputs."""
-        return losses.cross_entropy(model, inputs, self._causal)
-
     def _loss_of_adapters(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        """Takes the place of `compute_loss`: the weighted sum of the adapters' losses."""
         if self._batch is None:
             with self._running(batch := self._batch_of(inputs, is_training=False)):
                 return self._loss_of_adapters(model, batch.inputs, return_outputs)
+        if not self._batch.still_describes(inputs):
+            raise ValueError(
+                f"{type(self).__name__} added, dropped or reordered rows between the collator and "
+                "compute_loss, so their adapters cannot be told. Do that in the data or inside compute_loss"
+            )
         batch = self._batch._replace(inputs=dict(inputs))
-        counted = batch if self._weights is not None else self._without_repeats(batch)
-        counts = self._counts_in(counted)
-        if self._has_item_losses(inputs):
-            found, outputs = self._item_losses(model, batch.inputs, return_outputs)
-            sums = losses.sums_by_adapter(found, counted.numbers, len(counts))
-        else:
-            sums, outputs = self._sums_apart(model, counted, counts), None
-            if return_outputs:
-                outputs = self._own_loss(model, batch.inputs, return_outputs=True)[1]
-        if len(self._sums) == len(counts):
-            self._sums, self._counts = self._sums.to(sums.device) + sums.detach(), self._counts + counts
-        weights = 1 / counts.sum().clamp(min=1) if self._weights is None else self._weights
+        if self._item_weights is None:
+            batch = self._without_repeats(batch)
+        counts = self._counts_in(batch)
+        sums, outputs = self._sums_of(model, batch, counts, return_outputs)
+        if len(self._loss_sums) == len(counts):
+            self._loss_sums = self._loss_sums.to(sums.device) + sums.detach()
+            self._item_counts = self._item_counts + counts
+        weights = 1 / counts.sum().clamp(min=1) if self._item_weights is None else self._item_weights
         loss = (sums * weights.to(sums.device)).sum()
         return (loss, outputs) if return_outputs else loss
 
-    def _sums_apart(self, model: nn.Module, batch: Batch, counts: Tensor) -> Tensor:
-        """For any other loss, which is taken to be a mean: a forward pass on each adapter's rows."""
-        parts = [(number, batch.part(number)) for number in batch.adapters() if counts[number]]
+    def _sums_of(
+        self, model: nn.Module, batch: AdapterBatch, counts: Tensor, return_outputs: bool
+    ) -> tuple[Tensor, Any]:
+        """Returns each adapter's loss times its count of items, and the model's outputs."""
+        if self._has_known_loss(batch.inputs):
+            return self._sums_in_one_pass(model, batch, counts, return_outputs)
+        sums = self._sums_in_a_pass_each(model, batch, counts)
+        return sums, self._whole_loss(model, batch, True)[1] if return_outputs else None
+
+    def _has_known_loss(self, inputs: Inputs) -> bool:
+        """Whether `_sums_in_one_pass` gives the loss that the trainer's `compute_loss` would."""
+        is_plain = self.compute_loss_func is None and self.label_smoother is None
+        is_inherited = self._inner_compute_loss.__func__ is transformers.Trainer.compute_loss
+        return is_plain and is_inherited and losses.is_cross_entropy(self._adapted.model, inputs)
+
+    def _sums_in_one_pass(
+        self, model: nn.Module, batch: AdapterBatch, counts: Tensor, return_outputs: bool
+    ) -> tuple[Tensor, Any]:
+        item_losses, outputs = losses.cross_entropy(model, batch.inputs, self._causal)
+        return losses.sums_by_adapter(item_losses, batch.adapter_ids, len(counts)), outputs
+
+    def _sums_in_a_pass_each(self, model: nn.Module, batch: AdapterBatch, counts: Tensor) -> Tensor:
+        """Serves any other loss, which is taken to be a mean, by a forward pass on each adapter's rows."""
+        present = [adapter_id for adapter_id in batch.adapters() if counts[adapter_id]]
+        parts = [(adapter_id, batch.part(adapter_id, self._rows_per_example)) for adapter_id in present]
+        is_uncut = any((part.adapter_ids != adapter_id).any() for adapter_id, part in parts)
+        if is_uncut and self._has_router_loss(batch.inputs):
+            raise ValueError(
+                "the routers' auxiliary loss would tie the adapters together, since this batch cannot be "
+                "split by example. Switch that loss off, or give each batch one adapter"
+            )
         passes = int(self.accelerator.gather(torch.tensor([len(parts)], device=self.args.device)).max())
         # A forward pass has collectives, so every process must make as many.
-        idle = batch.keeping(torch.tensor(False))
-        parts += [(batches.NO_ADAPTER, idle)] * (max(1, passes) - len(parts))
-        found = []
-        # Each loss is a plain mean: `_backward` weighs it among the processes and the step's batches.
-        with (
-            _setting(self.args, "average_tokens_across_devices", False),
-            _setting(self, "current_gradient_accumulation_steps", 1),
-        ):
-            for number, part in parts:
-                count = counts[number].clamp(min=1).to(self.args.device)
-                with part.use(self.pool, self._names):
-                    found.append(
-                        self._own_loss(model, dict(part.inputs), num_items_in_batch=count).float() * count
-                    )
-        return losses.sums_by_adapter(
-            torch.stack(found), torch.tensor([own for own, _ in parts]), len(counts)
-        )
+        parts += [(NO_ADAPTER, batch.keeping(torch.tensor(False)))] * (max(1, passes) - len(parts))
+        sums = []
+        for adapter_id, part in parts:
+            with temporarily(self, _batch=part), self._use(part.adapter_ids):
+                sums.append(self._sum_of_part(model, adapter_id, part, counts))
+        ids = torch.tensor([adapter_id for adapter_id, _ in parts])
+        return losses.sums_by_adapter(torch.stack(sums), ids, len(counts))
 
-    def _without_repeats(self, batch: Batch) -> Batch:
-        """The last batch of an evaluation is filled up with repeated examples, in the last processes."""
-        state, places = self.accelerator.gradient_state, batch.examples
+    def _has_router_loss(self, inputs: Inputs) -> bool:
+        return getattr(self, "aux_loss_enabled", False) or losses.has_router_loss(self._adapted.model, inputs)
+
+    def _sum_of_part(self, model: Any, adapter_id: int, part: AdapterBatch, counts: Tensor) -> Tensor:
+        """Returns the trainer's own loss on one adapter's rows, times their count of items."""
+        count = (counts.new_ones(()) if adapter_id == NO_ADAPTER else counts[adapter_id]).to(self.args.device)
+        # It must be a plain mean: `_step_weights` weighs it among the processes and the step's batches.
+        with (
+            temporarily(self.args, average_tokens_across_devices=False),
+            temporarily(self, current_gradient_accumulation_steps=1),
+        ):
+            return (
+                self._inner_compute_loss(model, dict(part.inputs), num_items_in_batch=count).float() * count
+            )
+
+    def _whole_loss(self, model: Any, batch: AdapterBatch, return_outputs: bool) -> Any:
+        """Runs the trainer's own loss on all rows, for the sake of its forward pass."""
+        return self._inner_compute_loss(model, dict(batch.inputs), return_outputs=return_outputs)
+
+    def _without_repeats(self, batch: AdapterBatch) -> AdapterBatch:
+        """Leaves out the repeated examples that fill up an evaluation's last batch, in the last processes."""
+        state, example_ids = self.accelerator.gradient_state, batch.example_ids
         if self.args.world_size == 1 or not state.end_of_dataloader or state.remainder <= 0:
             return batch
         # A stream's batches are dealt out by rows, after the collator.
-        if isinstance(state.active_dataloader, DataLoaderDispatcher) and places.dim() > 1:
-            places = torch.zeros_like(places)
-        return batch.keeping(self.args.process_index * (places.max() + 1) + places < state.remainder)
+        if isinstance(state.active_dataloader, DataLoaderDispatcher) and batch.is_packed:
+            example_ids = torch.zeros_like(example_ids)
+        first = self.args.process_index * (example_ids.max() + 1)
+        return batch.keeping(first + example_ids < state.remainder)
 
     def _start_sums(self) -> None:
-        self._sums = self._counts = torch.zeros(len(self._numbering().names))
+        self._loss_sums = self._item_counts = torch.zeros(len(self._adapter_index().names))
 
     # Steps
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        self._step, count = super().get_batch_samples(*args, **kwargs)
+        self._step_batches, count = super().get_batch_samples(*args, **kwargs)
         self._start_sums()
-        counts = (self._counts_in(self._batch_of(own, is_training=True)) for own in self._step)
-        self._step_counts = self._total(sum(counts, self._counts))
-        return self._step, count
+        self._step_counts = self._counts_in_step(self._step_batches)
+        return self._step_batches, count
+
+    def _counts_in_step(self, step_batches: list[Any]) -> Tensor:
+        """Returns the number of each adapter's items in a step's batches, over all processes."""
+        counts = (self._counts_in(self._batch_of(inputs, is_training=True)) for inputs in step_batches)
+        return self._sum_over_processes(sum(counts, torch.zeros(len(self._names))))
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Any = None) -> Tensor:
-        return self._backward(model, self._batch_of(inputs, is_training=True))
+        batch, earlier = self._batch_of(inputs, is_training=True), self._loss_sums
+        loss = self._backward(model, batch)
+        if self._step_batches and self._loss_sums is earlier and len(self._trainable()) > 1:
+            raise ValueError(
+                f"{type(self).__name__}.training_step does not call compute_loss, so its loss cannot be "
+                "split by adapter. Put that loss in compute_loss"
+            )
+        return loss
 
-    def _backward(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Returns the batch's share of the mean of the adapters' losses."""
-        counts = self._step_counts if self._step else self._total(self._counts_in(batch))
+    def _step_weights(self, counts: Tensor) -> Tensor:
+        """Returns the weight of an item's loss, for adapters that have `counts` items in the whole step."""
         # The processes' gradients are averaged, and `training_step` may divide by the number of batches.
         is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
         is_divided = not (self.compute_loss_func is not None if is_scaled is None else is_scaled)
         factor = self.args.world_size * (self.current_gradient_accumulation_steps if is_divided else 1)
+        return factor / counts.clamp(min=1)
+
+    def _backward(self, model: nn.Module, batch: AdapterBatch) -> Tensor:
+        """Runs both passes, and returns the batch's share of the mean of the adapters' losses."""
+        counts = self._step_counts if self._step_batches else self._sum_over_processes(self._counts_in(batch))
         # A schedule-free optimiser changes the parameters here, which must come before `use` reads them.
         if callable(switch := getattr(self.optimizer, "train", None)):
             switch()
-        with self._running(batch, factor / counts.clamp(min=1)):
-            loss = super().training_step(model, batch.inputs, None)
+        with self._running(batch, self._step_weights(counts)):
+            loss = super().training_step(model, dict(batch.inputs), None)
         return loss / max(1, int(counts.count_nonzero()))
 
     def _step_losses(self) -> dict[str, float]:
-        means = (self._total(self._sums) / self._step_counts).tolist()
-        return {
-            self._names[number]: means[number] for number in self._step_counts.nonzero().flatten().tolist()
-        }
+        """Returns the loss of each adapter that is in this step."""
+        means = (self._sum_over_processes(self._loss_sums) / self._step_counts).tolist()
+        present = self._step_counts.nonzero().flatten().tolist()
+        return {self._names[adapter_id]: means[adapter_id] for adapter_id in present}
 
     def _not_finite(self, step_losses: Mapping[str, float]) -> list[str]:
-        """Under a loss scale, a gradient that overflows is the scaler's business."""
+        """Returns the adapters whose loss or gradient is not finite. A loss scaler sees to the gradients."""
         is_scaled = self.accelerator.scaler is not None
         norms = {} if is_scaled else updates.as_floats(updates.norms_of(self._parameters(step_losses)))
         return [name for name, loss in step_losses.items() if not math.isfinite(loss + norms.get(name, 0))]
 
     def _repeat_alone(self, model: nn.Module, name: str) -> None:
-        """The step's batches once more, for an adapter that may only have caught a neighbour's NaN."""
-        number = self._names.index(name)
-        updates.clear(self.pool.parameters(name))
-        self._sums = self._sums.index_fill(0, torch.tensor(number, device=self._sums.device), 0)
-        for inputs in self._step:
+        """Runs the step's batches once more, for an adapter that may only have caught a neighbour's NaN."""
+        adapter_id = self._names.index(name)
+        updates.clear_gradients(self.pool.parameters(name))
+        self._loss_sums = self._loss_sums.clone()
+        self._loss_sums[adapter_id] = 0
+        for inputs in self._step_batches:
             batch = self._batch_of(inputs, is_training=True)
-            self._backward(model, batch.keeping(batch.numbers == number))
+            self._backward(model, batch.keeping(batch.adapter_ids == adapter_id))
 
     def _give_up(self, name: str, step: int) -> None:
         self.diverged[name] = step
         warnings.warn(f"adapter {name!r} diverged at step {step}, and is no longer trained", stacklevel=1)
-        if self.diverged.keys() >= self._adapted.registry.adapters.keys():
+        if self.diverged.keys() >= set(self._trainable()):
             self.control.should_training_stop = True
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
-        """`_get_grad_norm` clips, since only that is called in every step."""
+        """Does nothing. `_get_grad_norm` clips, since only that is called in every step."""
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> float:
+        """Ends a step: gives up on the adapters that diverged, and clips each of the others' gradients."""
         step_losses = self._step_losses()
         if len(failed := self._not_finite(step_losses)) > 1:
             for name in failed:
@@ -302,43 +366,44 @@ class AdapterTrainerMixin(_Base):
             failed = self._not_finite(step_losses)
         for name in failed:
             self._give_up(name, self.state.global_step + 1)
-        parameters = self._parameters([name for name in step_losses if name not in failed])
-        for name, own in self._parameters().items():
-            if name not in parameters:
-                updates.clear(own)
+        stepped = self._parameters([name for name in step_losses if name not in failed])
+        for name, parameters in self._parameters().items():
+            if name not in stepped:
+                updates.clear_gradients(parameters)
         self.accelerator.unscale_gradients()
-        norms = updates.norms_of(parameters)
+        norms = updates.norms_of(stepped)
         sizes = updates.as_floats(norms)
         for name, size in sizes.items():
             if 0 < self.args.max_grad_norm < size + 1e-6:
-                torch.nn.utils.clip_grads_with_norm_(parameters[name], self.args.max_grad_norm, norms[name])
-        self._logs.add(
-            step_losses, grad_norm=sizes, learning_rate=updates.rates_of(self.optimizer, parameters)
+                torch.nn.utils.clip_grads_with_norm_(stepped[name], self.args.max_grad_norm, norms[name])
+        self._step_logs.add(
+            step_losses, grad_norm=sizes, learning_rate=updates.rates_of(self.optimizer, stepped)
         )
-        self._step = []
+        self._step_batches = []
         return math.hypot(*sizes.values())
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
-            logs |= self._logs.take(self.diverged)
+            logs |= self._step_logs.take(self.diverged)
         super().log(logs, *args, **kwargs)
 
     # The optimiser
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        """A copy of a module decays if the module would."""
+        """Returns the adapters' parameters that decay. A module's copy decays if the module would."""
         usual = set(super().get_decay_parameter_names(self._adapted.model))
         decayed = {
             parameter
-            for name in self._adapted.registry.adapters
+            for name in self._trainable()
             for key, parameter in self.pool.named_parameters(name)
             if "lora_" in key or key.removeprefix(keys.PREFIX) in usual
         }
         return [path for path, parameter in model.named_parameters() if parameter in decayed]
 
     def _optimizer_of_adapters(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of `create_optimizer`, and gives each adapter its own groups."""
         is_new = self.optimizer is None
-        self._own_optimizer(*args, **kwargs)
+        self._inner_create_optimizer(*args, **kwargs)
         optimizer = self.optimizer
         updates.check_held(optimizer, self._parameters())
         if is_new:
@@ -348,91 +413,38 @@ class AdapterTrainerMixin(_Base):
     # Evaluation
 
     def prediction_step(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Any:
-        batch, earlier = self._batch_of(inputs, is_training=False), self._sums
+        batch, earlier = self._batch_of(inputs, is_training=False), self._loss_sums
         with self._running(batch):
             result = super().prediction_step(model, dict(batch.inputs), *args, **kwargs)
             # `Seq2SeqTrainer` goes past `compute_loss` when it generates.
-            if result[0] is not None and self._sums is earlier:
+            if result[0] is not None and self._loss_sums is earlier:
                 with torch.no_grad(), self.compute_loss_context_manager():
-                    self.compute_loss(model, self._prepare_inputs(batch.inputs))
+                    self.compute_loss(model, self._prepare_inputs(dict(batch.inputs)))
         return result
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        with _setting(self, "_sums", None), _setting(self, "_counts", None):
+        with temporarily(self, _loss_sums=None, _item_counts=None):
             self._start_sums()
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-            sums, counts = self._total(self._sums).tolist(), self._total(self._counts).tolist()
+            sums = self._sum_over_processes(self._loss_sums).tolist()
+            counts = self._sum_over_processes(self._item_counts).tolist()
         means = {
-            name: own / count for name, own, count in zip(self._names, sums, counts, strict=False) if count
+            name: total / count
+            for name, total, count in zip(self._names, sums, counts, strict=False)
+            if count
         }
         output.metrics.update(updates.loss_logs(f"{metric_key_prefix}_loss", means, self.diverged))
         return output
 
-    # Checkpoints
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write a PEFT folder for each trained adapter, named after it, and not the base."""
-        folder, trained = output_dir or self.args.output_dir, self._adapted.registry.adapters
-        finite = [
-            name
-            for name, own in trained.items()
-            if all(whole.isfinite().all() for whole in own.whole.values())
-        ]
-        for name in trained:
-            if name not in finite and name not in self.diverged:
-                self._give_up(name, self.state.global_step)
-        if self.args.should_save:
-            checkpoints.save(self.pool, folder, trained, finite, self.diverged)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(folder)
-            torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """transformers uploads the output folder, and copies only a single model's files there."""
-        if not self.is_world_process_zero() or self.args.hub_strategy == "end":
-            return
-        if self.args.hub_always_push or self.push_in_progress is None or self.push_in_progress.is_done():
-            checkpoints.copy(checkpoint_folder, self.args.output_dir)
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        self._adapted.registry.gather()
-        self.diverged = checkpoints.load(self.pool, resume_from_checkpoint, self._adapted.registry.adapters)
-
-    def _load_best_model(self) -> None:
-        self.accelerator.wait_for_everyone()
-        checkpoints.load(self.pool, self.state.best_model_checkpoint, self._adapted.registry.adapters)
-
-    def _is_sharded(self) -> bool:
-        return any(shards.is_shard(own[0]) for own in self._parameters().values())
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """Under FSDP, transformers would save the base too."""
-        if not self._is_sharded():
-            return super()._save_optimizer_and_scheduler(output_dir)
-        state = checkpoints.whole_state(self.optimizer)
-        if self.args.should_save:
-            torch.save(state, os.path.join(output_dir, OPTIMIZER_NAME))
-            torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if not self._is_sharded():
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None and os.path.isfile(path := os.path.join(checkpoint, OPTIMIZER_NAME)):
-            checkpoints.load_whole_state(self.optimizer, torch.load(path, "cpu", weights_only=True))
-            self.lr_scheduler.load_state_dict(
-                torch.load(os.path.join(checkpoint, SCHEDULER_NAME), weights_only=True)
-            )
-
 
 @contextmanager
 def _frozen_for_trainer(adapted: TrainableModel) -> Iterator[None]:
-    """Freezes the base for good. While a trainer is made, it hides the adapters' parameters, which TRL would
-    round to bfloat16, and the quantisation, which `Trainer` accepts only under PEFT."""
+    """Freezes the base for good, and hides two things from the trainer that is made in the block.
+
+    TRL would round the adapters' parameters to bfloat16, and `Trainer` accepts quantisation only under PEFT.
+    """
     model: Any = adapted.model
-    trained = [own for own in adapted.registry.parameters() if own.requires_grad]
+    trained = [parameter for parameter in adapted.registry.parameters() if parameter.requires_grad]
     hidden = {"is_quantized": vars(model).pop("is_quantized")} if "is_quantized" in vars(model) else {}
     model.requires_grad_(False)
     try:

@@ -17,8 +17,9 @@ _GROUP_KEY = "adapter"
 
 
 def check_held(optimizer: Any, parameters: Parameters) -> None:
-    held = {own for group in optimizer.param_groups for own in group["params"] if own.requires_grad}
-    if missing := [name for name, own in parameters.items() if held.isdisjoint(own)]:
+    """Refuses an optimiser that leaves out an adapter, or holds anything else."""
+    held = {tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad}
+    if missing := [name for name, trained in parameters.items() if held.isdisjoint(trained)]:
         raise ValueError(
             f"the optimiser has no parameter of {missing[0]!r} that needs a gradient: give it "
             "pool.parameters(name), or make a new trainer if the adapter is newer than this one's first run"
@@ -31,52 +32,58 @@ def check_held(optimizer: Any, parameters: Parameters) -> None:
 
 
 def split_groups(optimizer: Any, parameters: Parameters, rates: Mapping[str, float]) -> None:
-    """Sorted by name, so that a saved state fits whatever the order in which the adapters were made."""
+    """Splits each of the optimiser's groups into one for each adapter, with that adapter's rate.
+
+    They are sorted by name, so that a saved state fits whatever the order in which the adapters were made.
+    """
     members = [(group, set(group["params"])) for group in optimizer.param_groups]
     if rates and len({float(group["lr"] or 0) for group, held in members if held}) > 1:
         raise ValueError("learning_rates would overwrite the different rates of the optimiser's groups")
     optimizer.param_groups = [
-        group | {"params": own, _GROUP_KEY: name} | ({"lr": rates[name]} if name in rates else {})
+        group | {"params": shared, _GROUP_KEY: name} | ({"lr": rates[name]} if name in rates else {})
         for name in sorted(parameters)
         for group, held in members
-        if (own := [parameter for parameter in parameters[name] if parameter in held])
+        if (shared := [parameter for parameter in parameters[name] if parameter in held])
     ]
 
 
 def rates_of(optimizer: Any, parameters: Parameters) -> dict[str, float]:
-    groups = {own: group for group in optimizer.param_groups for own in group["params"]}
+    """Returns each adapter's current learning rate."""
+    groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
     return {
         name: float(group["lr"])
         for name, held in parameters.items()
-        if (group := next((groups[own] for own in held if own in groups), None)) and group["lr"] is not None
+        if (group := next(filter(None, map(groups.get, held)), None)) and group["lr"] is not None
     }
 
 
-def clear(parameters: Sequence[nn.Parameter]) -> None:
+def clear_gradients(parameters: Sequence[nn.Parameter]) -> None:
     for parameter in parameters:
         parameter.grad = None
 
 
 def norms_of(parameters: Parameters) -> dict[str, Tensor]:
+    """Returns the norm of each adapter's gradient."""
     return {
-        name: torch.nn.utils.get_total_norm([own.grad for own in held if own.grad is not None])
+        name: torch.nn.utils.get_total_norm([tensor.grad for tensor in held if tensor.grad is not None])
         for name, held in parameters.items()
     }
 
 
 def as_floats(norms: Mapping[str, Any]) -> dict[str, float]:
+    """Reads the norms to the host. Under FSDP2 this is a collective."""
     return {name: float(norm.full_tensor() if is_shard(norm) else norm) for name, norm in norms.items()}
 
 
 def loss_logs(key: str, losses: Mapping[str, float], diverged: Collection[str]) -> dict[str, float]:
-    """Each adapter's loss, and their mean. That picks checkpoints and stops runs, so one NaN stays out."""
+    """Returns each adapter's loss and their mean. The mean picks checkpoints, so it leaves out a NaN."""
     sound = [loss for name, loss in losses.items() if name not in diverged and math.isfinite(loss)]
     logs = {f"{key}/{name}": loss for name, loss in losses.items()}
     return logs | {key: statistics.fmean(sound or [math.nan])} if losses else logs
 
 
-class Logs:
-    """What the steps since the last log have found."""
+class StepLogs:
+    """Each adapter's losses in the steps since the last log, and its latest norm and rate."""
 
     def __init__(self) -> None:
         self._losses: dict[str, list[float]] = defaultdict(list)
@@ -86,11 +93,12 @@ class Logs:
         for name, loss in losses.items():
             self._losses[name].append(loss)
         self._latest |= {
-            f"{kind}/{name}": value for kind, own in latest.items() for name, value in own.items()
+            f"{kind}/{name}": value for kind, by_name in latest.items() for name, value in by_name.items()
         }
 
     def take(self, diverged: Collection[str]) -> dict[str, float]:
-        means = {name: statistics.fmean(own) for name, own in self._losses.items()}
+        """Returns the entries to log, and forgets them."""
+        means = {name: statistics.fmean(losses) for name, losses in self._losses.items()}
         logs = loss_logs("loss", means, diverged) | self._latest
         self._losses.clear()
         self._latest = {}

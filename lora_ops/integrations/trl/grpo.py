@@ -1,0 +1,258 @@
+"""TRL's `GRPOTrainer`, for all the trainable adapters of a pool at once.
+
+TRL generates a large batch, scores it, shuffles it and trains on slices of it. So a row's adapter is not the
+data loader's to tell: it travels with the completions, as one more tensor.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+
+from lora_ops.integrations.transformers.training import losses, settings
+from lora_ops.integrations.transformers.training.attributes import temporarily
+from lora_ops.integrations.transformers.training.batches import AdapterBatch
+from lora_ops.integrations.transformers.training.collation import COLUMN, NO_ADAPTER, Inputs
+from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
+from lora_ops.integrations.trl import rewards
+from lora_ops.integrations.trl.heads import with_adapted_head
+from lora_ops.integrations.trl.references import ReferenceMixin
+
+# For each row: how many completions and tokens its adapter has in the generation batch, over all processes.
+_ADAPTER_ROWS, _ADAPTER_TOKENS = "adapter_rows", "adapter_tokens"
+
+
+@dataclass
+class _Generation:
+    """A generation batch, while TRL completes and scores it."""
+
+    adapter_ids: Tensor  # of this process's prompts
+    completions: list[list[int]] | None = None
+    scores: Tensor | None = None  # [all processes' completions, reward functions]
+
+
+class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
+    """TRL's `GRPOTrainer` with `AdapterTrainerMixin`, which lists the further arguments.
+
+    One batch generates for all adapters. Each has its own reward statistics, count of tokens and reference
+    policy. Reward functions get the `adapter` column, as they get any other.
+    """
+
+    _served_trainer = trl.GRPOTrainer
+
+    def __init__(
+        self, model: Any, reward_funcs: Any = None, args: Any = None, *rest: Any, **kwargs: Any
+    ) -> None:
+        settings.refuse(_unsupported(args or trl.GRPOConfig, kwargs))
+        self._generation: _Generation | None = None
+        self._training_block: ExitStack | None = None  # lasts until the end of the backward pass
+        super().__init__(model, reward_funcs, args, *rest, **kwargs)
+        if not self.use_vllm:
+            # Sampling would raise on the NaN of an adapter that has just diverged, and end the run for all.
+            self.generation_config.remove_invalid_values = True
+
+    def _needs_references(self) -> bool:
+        return self.beta != 0
+
+    def _with_head(self, model: Any) -> Any:
+        return with_adapted_head(model, self._adapted, self.temperature)
+
+    def _collator(self, is_training: bool) -> Any:
+        return self.data_collator
+
+    def _ids_of_prompts(self, examples: list[Inputs], is_training: bool) -> Tensor:
+        """Returns each prompt's adapter. The base generates in place of one that has diverged."""
+        index = self._adapter_index()
+        ids = index.ids_of(examples, is_training)
+        if ids is None:
+            ids = torch.full((len(examples),), index.default_id())
+        return (
+            AdapterBatch({}, ids, ids)
+            .without([self._names.index(name) for name in self.diverged])
+            .adapter_ids
+        )
+
+    # Generating and scoring
+
+    def _generate_and_score_completions(self, inputs: list[Inputs]) -> dict[str, Any]:
+        generation = _Generation(self._ids_of_prompts(inputs, self.model.training))
+        self._log_completion_extra(COLUMN, [example.get(COLUMN) for example in inputs])
+        with temporarily(self, _generation=generation):
+            scored = super()._generate_and_score_completions(inputs)
+        rows = scored["completion_ids"].tolist()
+        completions = generation.completions or []
+        if len(rows) != len(completions) or any(
+            row[: len(tokens)] != list(tokens) for row, tokens in zip(rows, completions, strict=True)
+        ):
+            raise ValueError(
+                f"{type(self).__name__} added, dropped or reordered completions before they had their "
+                "adapters. Do that in a subclass of lora_ops.integrations.trl.GRPOTrainer, to all of the "
+                "batch's tensors"
+            )
+        return scored | self._by_adapter(generation, scored)
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        generation = self._generation
+        if generation is None or len(prompts) != len(generation.adapter_ids):
+            raise ValueError("these prompts are not the data loader's, so their adapters cannot be told")
+        with self._use(generation.adapter_ids):
+            generated = super()._generate(prompts)
+        generation.completions = generated[1]
+        return generated
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs a generation batch on its adapters or their references, a few rows at a time."""
+        if self._generation is None:
+            return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
+        remaining = self._generation.adapter_ids
+
+        def on_next_rows(**inputs: Any) -> Any:
+            nonlocal remaining
+            ids, remaining = remaining.tensor_split([len(inputs["input_ids"])])
+            with self._references.use(self._names, ids) if model is self.ref_model else self._use(ids):
+                return self._with_head(self.model)(**inputs)
+
+        return super()._get_per_token_logps_and_entropies(on_next_rows, *args, **kwargs)
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
+        scores = super()._calculate_rewards(*args, **kwargs)
+        if self._generation is not None:
+            self._generation.scores = scores
+        return scores
+
+    def _by_adapter(self, generation: _Generation, scored: Inputs) -> dict[str, Tensor]:
+        """Logs each adapter's rewards, and returns the rows' tensors that TRL computes over all adapters."""
+        assert generation.scores is not None
+        assert generation.completions is not None
+        device, mode = self.args.device, "train" if self.model.training else "eval"
+        token_counts = (scored["completion_mask"] * scored.get("tool_mask", 1)).sum(1).cpu()
+        lengths = torch.tensor([len(tokens) for tokens in generation.completions])
+        local = torch.stack([generation.adapter_ids, token_counts, lengths], 1)
+        ids, token_counts, lengths = self.accelerator.gather(local.to(device)).cpu().T
+        scores, weights = generation.scores.cpu(), self.reward_weights.cpu()
+        normalises_first = self.multi_objective_aggregation == "normalize_then_sum"
+        is_batch_scaled = normalises_first or self.scale_rewards == "batch"
+        group_size = self.num_generations if mode == "train" else self.num_generations_eval
+        advantages, rows, tokens = torch.zeros(3, len(ids))
+        for adapter_id in ids.unique().tolist():
+            is_chosen = ids == adapter_id
+            rows[is_chosen], tokens[is_chosen] = float(is_chosen.sum()), float(token_counts[is_chosen].sum())
+            if adapter_id == NO_ADAPTER:
+                continue
+            if is_batch_scaled:
+                advantages[is_chosen] = rewards.batch_scaled_advantages(
+                    scores[is_chosen], weights, group_size, normalises_first
+                )
+            found = rewards.statistics(scores[is_chosen], weights, self.reward_func_names)
+            found["completions/mean_length"] = float(lengths[is_chosen].float().mean())
+            for key, value in found.items():
+                self._metrics[mode][f"{key}/{self._names[adapter_id]}"].append(value)
+        columns = {COLUMN: ids, _ADAPTER_ROWS: rows, _ADAPTER_TOKENS: tokens}
+        if is_batch_scaled:
+            columns["advantages"], logged = advantages, self._logs["advantages"]
+            for back in range(1, min(len(logged), len(ids)) + 1):
+                logged[-back] = float(advantages[-back])
+        process = self.accelerator.process_index
+        return {key: column.split(len(local))[process].to(device) for key, column in columns.items()}
+
+    # Losses
+
+    def _counts_in_step(self, step_batches: list[Any]) -> Tensor:
+        """Returns, for each adapter, how many of a step's batches are slices of a generation that has it."""
+        rows = torch.zeros(len(step_batches), len(self._names))
+        for counts, examples in zip(rows, step_batches, strict=True):
+            ids = self._ids_of_prompts(examples, is_training=True)
+            counts += losses.sums_by_adapter(torch.ones(len(ids)), ids, len(counts))
+        return (self._sum_over_processes(rows) > 0).sum(0).float()
+
+    def _counts_in(self, batch: AdapterBatch) -> Tensor:
+        """Counts each adapter's rows: in training, as a share of what an average batch has of it."""
+        units = torch.ones(len(batch.adapter_ids))
+        if self._item_weights is not None:
+            units = self.args.steps_per_generation / batch.inputs[_ADAPTER_ROWS].cpu()
+        return losses.sums_by_adapter(units, batch.adapter_ids, len(self._names))
+
+    def _without_repeats(self, batch: AdapterBatch) -> AdapterBatch:
+        """Keeps them, as TRL does: accelerate's count of repeats ignores `num_generations`."""
+        return batch
+
+    def _sum_of_part(self, model: Any, adapter_id: int, part: AdapterBatch, counts: Tensor) -> Tensor:
+        inputs = part.inputs | {"num_items_in_batch": part.inputs[_ADAPTER_TOKENS][0]}
+        return super()._sum_of_part(model, adapter_id, part._replace(inputs=inputs), counts)
+
+    @contextmanager
+    def _alone(self, part: AdapterBatch) -> Iterator[dict[str, list[float]]]:
+        """Shows TRL the adapter's completions as spread over equal processes, of which this part is one.
+
+        A loss that divides by the generation batch's tokens then takes this part's share of them.
+        """
+        shares = float(part.inputs[_ADAPTER_ROWS][0]) / len(part.adapter_ids)
+        with super()._alone(part) as metrics, temporarily(self.args, steps_per_generation=1):
+            self.accelerator.num_processes = shares
+            yield metrics
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if not self._step_batches:
+            self._step_counts = self._counts_in_step([inputs])
+        with ExitStack() as block, temporarily(self, _training_block=block):
+            loss = super(AdapterTrainerMixin, self).training_step(model, inputs, num_items_in_batch)
+        return loss / max(1, int(self._step_counts.count_nonzero()))
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        return super(AdapterTrainerMixin, self).prediction_step(*args, **kwargs)
+
+    def _loss_of_adapters(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Any:
+        if self._batch is None and not inputs.keys() >= {COLUMN, _ADAPTER_ROWS, _ADAPTER_TOKENS}:
+            raise ValueError(
+                f"{type(self).__name__} made a batch without the tensors that tell its rows' adapters: keep "
+                "all that _generate_and_score_completions returns"
+            )
+        if self._batch is None and self._training_block is not None:
+            batch = self._batch_of(inputs, is_training=True)
+            self._training_block.enter_context(self._running(batch, self._step_weights(self._step_counts)))
+            inputs = batch.inputs
+        return super()._loss_of_adapters(model, inputs, *args, **kwargs)
+
+    # Checkpoints
+
+    def _buffer_file(self, folder: str) -> str:
+        return os.path.join(folder, f"completions_{self.args.process_index}_of_{self.args.world_size}.pt")
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """Also saves the completions that later steps will train on, which TRL would generate anew."""
+        super()._save_checkpoint(model, trial)
+        buffered, period = self._buffered_inputs, self.args.steps_per_generation * self.num_iterations
+        if buffered and self._step % period and not self.args.save_only_model and "images" not in buffered[0]:
+            state = {"names": self._names, "step": self._step, "batches": buffered}
+            torch.save(state, self._buffer_file(self._checkpoint_folder(trial)))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self._buffered_inputs: Any = None
+        if (
+            os.path.isfile(path := self._buffer_file(resume_from_checkpoint))
+            and not self.args.ignore_data_skip
+        ):
+            state = torch.load(path, self.args.device, weights_only=True)
+            if state["names"] == self._names and len(state["batches"]) == self.args.steps_per_generation:
+                self._step: int = state["step"]
+                self._buffered_inputs = state["batches"]
+
+
+def _unsupported(args: Any, options: Inputs) -> dict[str, object]:
+    """Returns whether each mode is on in which the adapters would be mixed up or tied together."""
+    has_processes = isinstance(args, trl.GRPOConfig) and args.world_size > 1
+    return {
+        "tools": options.get("tools"),
+        "environment_factory": options.get("environment_factory"),
+        "use_vllm": args.use_vllm,
+        "use_transformers_continuous_batching": args.use_transformers_continuous_batching,
+        "use_adaptive_entropy, whose one controller all adapters would share": args.use_adaptive_entropy,
+        "top_entropy_quantile on several processes": has_processes and args.top_entropy_quantile < 1,
+        "cast_lm_head_to_fp32, which would cast the base under the pool": args.cast_lm_head_to_fp32,
+    }

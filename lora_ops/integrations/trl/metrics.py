@@ -1,0 +1,73 @@
+"""TRL's metrics for each adapter, merged over a step's batches and over the processes."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from accelerate.utils import gather_object
+
+TOKENS = "num_tokens"
+
+
+class SingleProcess:
+    """An accelerator whose collectives stay in this process.
+
+    TRL's losses gather their metrics, which cannot work when each process has other adapters and row counts.
+    """
+
+    def __init__(self, accelerator: Any, num_processes: float = 1) -> None:
+        self._accelerator, self.num_processes = accelerator, num_processes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+    def gather(self, tensor: Any, *_: object, **__: object) -> Any:
+        return tensor
+
+    gather_for_metrics = reduce = pad_across_processes = gather
+
+
+class _Measurement(NamedTuple):
+    adapter: str
+    key: str
+    value: float
+    rows: int
+
+
+class AdapterMetrics:
+    """What TRL has measured on the adapters' parts of the batches, since it was last taken."""
+
+    def __init__(self) -> None:
+        self._measurements: list[_Measurement] = []
+
+    def add(self, adapter: str, metrics: Mapping[str, Sequence[float]], rows: int) -> None:
+        self._measurements += [
+            _Measurement(adapter, key, float(value), rows)
+            for key, values in metrics.items()
+            for value in values
+        ]
+
+    def take(self) -> dict[str, float]:
+        """Returns each metric over all adapters, and as `metric/name` for each. It is a collective."""
+        grouped: dict[tuple[str, str], list[_Measurement]] = defaultdict(list)
+        for measurement in gather_object(self._measurements):
+            grouped[measurement.key, ""].append(measurement)
+            if measurement.key != TOKENS:
+                grouped[measurement.key, f"/{measurement.adapter}"].append(measurement)
+        self._measurements = []
+        return {key + suffix: _merged(key, group) for (key, suffix), group in sorted(grouped.items())}
+
+
+def _merged(key: str, measurements: Sequence[_Measurement]) -> float:
+    """Returns the sum of token counts, the extreme of extremes, or else the mean over rows, without NaN."""
+    known = [measurement for measurement in measurements if not math.isnan(measurement.value)]
+    values, words = [measurement.value for measurement in known], re.split("[/_]", key)
+    if not known:
+        return math.nan
+    if key == TOKENS:
+        return sum(values)
+    if "min" in words or "max" in words:
+        return min(values) if "min" in words else max(values)
+    return sum(part.value * part.rows for part in known) / sum(part.rows for part in known)

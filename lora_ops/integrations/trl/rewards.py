@@ -1,0 +1,50 @@
+"""GRPO's statistics that span a whole generation batch, computed here on one adapter's completions.
+
+`scores` is always [completions, reward functions], with NaN where a function gave None. The completions of
+one prompt are adjacent.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from trl.trainer.utils import nanstd
+
+_EPSILON = 1e-4  # what TRL adds to a standard deviation
+
+
+def total_rewards(scores: Tensor, weights: Tensor) -> Tensor:
+    """Returns each completion's weighted sum of scores, or NaN if no function has scored it."""
+    return (scores * weights).nansum(-1).masked_fill(scores.isnan().all(-1), torch.nan)
+
+
+def _centred(values: Tensor, group_size: int) -> Tensor:
+    """Returns the values less their group's mean, as [groups, group_size, ...]."""
+    groups = values.unflatten(0, (-1, group_size))
+    # Shifted by a member first, so that a group of equal values gives exact zeros.
+    groups = groups - groups.nanmedian(1, keepdim=True).values
+    return groups - groups.nanmean(1, keepdim=True)
+
+
+def batch_scaled_advantages(
+    scores: Tensor, weights: Tensor, group_size: int, normalises_first: bool
+) -> Tensor:
+    """Returns the advantages under `scale_rewards="batch"`, or under `"normalize_then_sum"`."""
+    if normalises_first:
+        centred = _centred(scores, group_size)
+        normalised = (centred / (nanstd(centred, 1, keepdim=True) + _EPSILON)).flatten(0, 1)
+        rewards = total_rewards(normalised.nan_to_num().where(~scores.isnan(), torch.nan), weights)
+        deviations = rewards - rewards.nanmean()
+    else:
+        rewards = total_rewards(scores, weights)
+        deviations = _centred(rewards, group_size).flatten()
+    return (deviations / (nanstd(rewards) + _EPSILON)).nan_to_num()
+
+
+def statistics(scores: Tensor, weights: Tensor, function_names: Sequence[str]) -> dict[str, float]:
+    """Returns the mean and the standard deviation of the rewards, under TRL's names."""
+    rewards = total_rewards(scores, weights)
+    found = {"reward": rewards.nanmean(), "reward_std": nanstd(rewards)}
+    for name, column in zip(function_names, scores.T, strict=True):
+        found |= {f"rewards/{name}/mean": column.nanmean(), f"rewards/{name}/std": nanstd(column)}
+    return {key: float(value) for key, value in found.items()}

@@ -1,0 +1,133 @@
+"""Our `GRPOTrainer`, against TRL with PEFT on each adapter alone, given the same completions."""
+
+import datasets
+import pytest
+import torch
+import trl
+
+from lora_ops.integrations.trl import GRPOTrainer
+from tests.integrations.preferences import GIVEN, GROUP, HEADLESS, POLICIES, SAMPLED, STEPS, examples
+from tests.integrations.test_preferences import passes_with_gradients
+from tests.integrations.training import RATES, STEP, logged
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::peft", "ignore::FutureWarning", "ignore:You are using `roll"
+)
+
+REWARDS = ["reward", "reward_std", "rewards/length/mean", "rewards/parity/std", "completions/mean_length"]
+ONE_BATCH = {"per_device_train_batch_size": GROUP * len(STEP), "gradient_accumulation_steps": 1}
+
+
+def test_three_adapters_end_where_three_runs_of_trl_and_peft_end(tmp_path):
+    trainer = GIVEN.trainer(tmp_path)
+    assert passes_with_gradients(trainer) == 2 * STEPS
+    GIVEN.assert_as_alone(trainer, tmp_path, metrics=REWARDS)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"scale_rewards": "batch", "loss_type": "grpo", "gradient_checkpointing": True},
+        {
+            "multi_objective_aggregation": "normalize_then_sum",
+            "reward_weights": [1, 3],
+            "loss_type": "dr_grpo",
+        },
+        {"num_iterations": 2, "epsilon": 0.01, "beta": 0.0},
+    ],
+    ids=["scaled by the batch", "normalised first", "off policy"],
+)
+def test_statistics_are_each_adapters_own(tmp_path, changes):
+    method = GIVEN.but(configs=HEADLESS)
+    trainer = method.trainer(tmp_path, **changes)
+    trainer.train()
+    method.assert_as_alone(trainer, tmp_path, "c", **changes)
+
+
+def test_losses_that_span_a_batch_see_one_adapters_rows(tmp_path):
+    changes = {"loss_type": "bnpo", "top_entropy_quantile": 0.5, "entropy_coef": 0.5}
+    trainer = GIVEN.trainer(tmp_path, **ONE_BATCH, **changes)
+    trainer.train()
+    GIVEN.assert_as_alone(trainer, tmp_path, "c", ["entropy", "kl"], **changes)
+
+
+class Doubled(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        return 2 * super()._compute_loss(model, inputs)
+
+
+def test_a_loss_of_ones_own(tmp_path):
+    method = GIVEN.but(theirs=Doubled, ours=type("Mine", (GRPOTrainer, Doubled), {}))
+    trainer = method.trainer(tmp_path)
+    trainer.train()
+    method.assert_as_alone(trainer, tmp_path, "c")
+
+
+def test_one_batch_generates_for_all_with_their_latest_values(tmp_path):
+    """Sampling is greedy, and the entropy bonus moves the adapters all the same."""
+    seen = []
+
+    def reward(prompts, completion_ids, adapter, **_):
+        for prompt, ids, name in zip(prompts, completion_ids, adapter, strict=True):
+            inputs = trainer.processing_class(prompt, return_tensors="pt")["input_ids"]
+            with trainer.pool.use(name), torch.no_grad():
+                logits = trainer.model(torch.cat([inputs, torch.tensor([ids])], 1)).logits
+            assert logits[0, inputs.shape[1] - 1 : -1].argmax(-1).tolist() == ids
+        seen.append(completion_ids)
+        return [0.0] * len(prompts)
+
+    data = [examples()[0] | {"adapter": name} for name in [*STEP[:-1], None] * 2]
+    options = {"reward_funcs": reward, "learning_rates": dict.fromkeys(POLICIES, 0.2)}
+    trainer = SAMPLED.trainer(tmp_path, data, options, top_k=1, entropy_coef=1.0, warmup_steps=0)
+    calls, generate = [], trainer.model.generate
+    trainer.model.generate = lambda **inputs: calls.append(1) or generate(**inputs)
+    trainer.train()
+    assert len(calls) == len(seen) == 2
+    assert len(set(map(tuple, seen[1]))) == 4
+    assert list(trainer._logs["extra"]["adapter"])[::GROUP] == [*STEP[:-1], None]
+
+
+def test_an_adapter_that_samples_from_nan_stops_no_other(tmp_path):
+    trainer = SAMPLED.trainer(tmp_path, options={"learning_rates": RATES | {"b": 1e30}}, warmup_steps=0)
+    with pytest.warns(UserWarning, match="adapter 'b' diverged at step 2"):
+        trainer.train()
+    assert list(trainer.diverged) == ["b"]
+    assert len(logged(trainer, "reward/a")) == STEPS
+
+
+def test_evaluation_has_each_adapters_rewards_and_loss(tmp_path):
+    trainer, data = GIVEN.trainer(tmp_path, per_device_eval_batch_size=16, max_steps=2), examples(STEP)
+    trainer.train()
+    mixed = trainer.evaluate(datasets.Dataset.from_list(data))
+    alone = trainer.evaluate(datasets.Dataset.from_list([row for row in data if row["adapter"] == "b"]))
+    for key in ("eval_loss", "eval_reward", "eval_kl"):
+        assert mixed[f"{key}/b"] == pytest.approx(alone[key], rel=1e-4)
+
+
+class Reversing(trl.GRPOTrainer):
+    def _generate_and_score_completions(self, inputs):
+        scored = super()._generate_and_score_completions(inputs)
+        return {key: value.flip(0) if value.dim() else value for key, value in scored.items()}
+
+
+def test_completions_may_be_reordered_only_once_they_have_their_adapters(tmp_path):
+    with pytest.raises(ValueError, match="Mine added, dropped or reordered completions"):
+        GIVEN.but(ours=type("Mine", (GRPOTrainer, Reversing), {})).trainer(tmp_path).train()
+    trainer = GIVEN.but(ours=type("Mine", (Reversing, GRPOTrainer), {})).trainer(tmp_path)
+    trainer.train()
+    GIVEN.assert_as_alone(trainer, tmp_path, "a")
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"tools": [len]}, "tools"),
+        ({}, {"environment_factory": dict}, "environment_factory"),
+        ({"use_transformers_continuous_batching": True}, {}, "use_transformers_continuous_batching"),
+        ({"use_adaptive_entropy": True}, {}, "use_adaptive_entropy"),
+        ({"cast_lm_head_to_fp32": True}, {}, "cast_lm_head_to_fp32"),
+    ],
+)
+def test_modes_that_are_not_built_are_refused(tmp_path, changes, options, message):
+    with pytest.raises(ValueError, match=f"cannot train with {message}"):
+        SAMPLED.trainer(tmp_path, options=options, **changes)

@@ -15,7 +15,7 @@ from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.layers import kinds, parents
 from lora_ops.pool.layers.base import AdaptedLayer, Values
 from lora_ops.pool.layers.changes import BaseWeights, ReplacedLayers
-from lora_ops.pool.layers.matrix import AFFINE
+from lora_ops.pool.layers.matrix import PER_OUTPUT
 from lora_ops.pool.store.adapter import PackedAdapter
 from lora_ops.pool.store.memory import SlotBuffer
 
@@ -90,10 +90,10 @@ class AdaptedModel:
     def by_buffer(self, adapter: Mapping[AdaptedLayer, Values]) -> dict[SlotBuffer, Tensor]:
         """Makes the buffers that no adapter has needed so far, which is all that can cause a recompile."""
         wanted = [(layer, name) for layer, values in adapter.items() for name in values]
-        if any(name in AFFINE for _, name in wanted):
+        if any(name in PER_OUTPUT for _, name in wanted):
             # For all layers at once, so that the next such adapter costs no compile.
             layers = self.targets.values()
-            wanted += [(layer, name) for layer in layers for name in layer.specs() if name in AFFINE]
+            wanted += [(layer, name) for layer in layers for name in layer.specs() if name in PER_OUTPUT]
         self._install(wanted)
         return {
             layer.buffers[name]: value for layer, values in adapter.items() for name, value in values.items()

@@ -3,7 +3,8 @@
 import copy
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -350,6 +351,18 @@ class Pool:
 def adapted_model(pool: Pool) -> TrainableModel:
     """For the integrations."""
     return pool._attached()[0]
+
+
+@contextmanager
+def reattached(pool: Pool) -> Iterator[None]:
+    """Detaches a pool for a block that replaces layers, and attaches it to them again, with no adapters."""
+    adapted = adapted_model(pool)
+    targets = [layer.path for layer in adapted.targets.values()]
+    pool.detach()
+    try:
+        yield
+    finally:
+        vars(pool).update(vars(attach(adapted.owner, adapted.memory.num_slots, adapted.max_rank, targets)))
 
 
 def _fields_of(config: Any) -> Mapping[str, Any]:

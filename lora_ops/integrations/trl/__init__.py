@@ -5,6 +5,7 @@ replay        runs TRL's loss on each adapter's rows of one forward pass
 metrics       TRL's metrics, for each adapter
 references    each adapter as it was when training began
 heads         TRL's fused head, for adapters that change the head
+chat_tokens   the tokens that a chat template adds
 recording     keeps a forward pass's outputs, and its routers' logits
 rewards       GRPO's advantages and reward statistics, for each adapter
 """

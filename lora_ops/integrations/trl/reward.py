@@ -1,8 +1,12 @@
 """TRL's `RewardTrainer`, for all the trainable adapters of a pool at once."""
 
+from typing import Any
+
 import trl
 
+from lora_ops.integrations.trl.chat_tokens import training_new_tokens
 from lora_ops.integrations.trl.replay import ReplayMixin
+from lora_ops.pool.pool import Pool
 
 
 class RewardTrainer(ReplayMixin, trl.RewardTrainer):
@@ -13,3 +17,7 @@ class RewardTrainer(ReplayMixin, trl.RewardTrainer):
 
     _served_trainer = trl.RewardTrainer
     _rows_per_example = 2
+
+    def __init__(self, *args: Any, pool: Pool, **kwargs: Any) -> None:
+        with training_new_tokens(pool, trl.RewardTrainer):
+            super().__init__(*args, pool=pool, **kwargs)

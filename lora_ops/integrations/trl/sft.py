@@ -14,8 +14,10 @@ from lora_ops.integrations.transformers.training import losses
 from lora_ops.integrations.transformers.training.batches import AdapterBatch
 from lora_ops.integrations.transformers.training.collation import COLUMN, Inputs
 from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
+from lora_ops.integrations.trl.chat_tokens import training_new_tokens
 from lora_ops.integrations.trl.heads import with_adapted_head
 from lora_ops.integrations.trl.recording import RecordedModel
+from lora_ops.pool.pool import Pool
 
 _TOKEN_COLUMNS = ["input_ids", "labels"]
 # The number of examples that TRL packs at a time.
@@ -26,8 +28,12 @@ class SFTTrainer(AdapterTrainerMixin, trl.SFTTrainer):
     """TRL's `SFTTrainer` with `AdapterTrainerMixin`, which lists the further arguments.
 
     Packing joins only examples of the same adapter. If an adapter changes the head, the loss is computed from
-    the logits, in place of TRL's fused loss.
+    the logits, in place of TRL's fused loss. Every adapter trains the tokens that `chat_template_path` adds.
     """
+
+    def __init__(self, *args: Any, pool: Pool, **kwargs: Any) -> None:
+        with training_new_tokens(pool, trl.SFTTrainer):
+            super().__init__(*args, pool=pool, **kwargs)
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, *rest: Any

@@ -66,7 +66,7 @@ def _match(
     located = _locate(tensors, adapted.model, ties, ignored)
     lora = _lora_parts([own for own in located if own.key.is_lora], config, adapted, ties, ignored)
     replaced = replacements.match(
-        [own for own in located if not own.key.is_lora], config, adapted, ties, trained
+        [own for own in located if not own.key.is_lora], config, adapted, ties, trained, lora
     )
     if not lora:
         raise ValueError("there are no LoRA tensors" + f" but {_listing(ignored)}" * bool(ignored))

@@ -74,7 +74,12 @@ _Place = tuple[nn.Module, str]  # a module, and the name of a tensor in it
 
 
 def match(
-    located: Sequence[Located], config: Config, adapted: AdaptedModel, ties: Ties, trained: Collection[str]
+    located: Sequence[Located],
+    config: Config,
+    adapted: AdaptedModel,
+    ties: Ties,
+    trained: Collection[str],
+    with_lora: Collection[AdaptedLayer],
 ) -> dict[AdaptedLayer, Replacements]:
     """Tensors that equal the model's are left out, unless their module's path is among `trained`."""
     whole = _whole_tensors([own for own in located if own.key.part != keys.TOKEN_ROWS], config, ties)
@@ -103,7 +108,9 @@ def match(
         weight = own.tensors.get("weight", layer.module.weight)
         ids, rows = _distinct_rows(entry, indices, layer.module.weight)
         # DoRA's norms are those of the weight with its new rows.
-        is_sparse = layer.takes_token_rows and not own.tensors and not config.use_dora
+        is_sparse = (
+            layer.takes_token_rows and not own.tensors and not (config.use_dora and layer in with_lora)
+        )
         if is_sparse and len(ids) <= token_rows.MAX_TOKENS:
             own.token_rows.update(token_rows.values(ids, rows))
         else:

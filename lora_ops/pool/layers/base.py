@@ -33,8 +33,8 @@ class Creation(NamedTuple):
     config: Config
     init: bool | str  # PEFT's `init_lora_weights`
     max_rank: int
-    # Whether PEFT lets experts and routers answer to the names of the linear layers that they once were.
-    experts_were_linear: bool
+    # The names of the linear layers that the experts once were, if PEFT lets them and their routers answer.
+    expert_modules: Collection[str]
     linear_paths: Collection[str]  # the layers that "all-linear" takes
     tied_paths: Collection[str]  # those that `ensure_weight_tying` adds
 
@@ -69,6 +69,7 @@ class AdaptedLayer:
     may_be_only_read = False  # its parent could use its weight and never call it
     is_time_first = False  # its input is [tokens, batch, features]
     is_watched = False  # its parent checks that it was called
+    has_dora_dropout = False  # an adapter that has both is trained in it
     lacks_gradient = False  # its own forward has none for the input, which the layers before it need
 
     def __init__(self, path: str, module: nn.Module) -> None:
@@ -112,6 +113,10 @@ class AdaptedLayer:
         """A new adapter's first values, or none if its config does not select the layer."""
         raise NotImplementedError
 
+    def with_dora(self, values: Values) -> Values:
+        """A new adapter's values with DoRA's magnitudes added, which start as the norms."""
+        raise ValueError(f"PEFT cannot run use_dora on {self.path}: leave it out of the targets")
+
     def read(self, found: list[Parts], replaced: Values, config: Config, max_rank: int) -> Values:
         """The checked values from a file's LoRA tensors, and from the module's tensors that it replaces."""
         raise NotImplementedError
@@ -149,6 +154,10 @@ class AdaptedLayer:
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         """The module's result with each row's adapter. `base` computes it with none."""
+        raise NotImplementedError
+
+    def with_dora_dropout(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        """`adapted`, for a layer that `has_dora_dropout`."""
         raise NotImplementedError
 
     def shape_of_rows(self, x: Tensor) -> Sequence[int]:
@@ -190,7 +199,8 @@ class AdaptedLayer:
                 and rows.length > 1
             ):
                 self.selection.scheduler.is_captured_by_sequence = True
-            return self.adapted(rows, functools.partial(self.original, *args, **kwargs), *inputs)
+            run = self.with_dora_dropout if self.has_dora_dropout else self.adapted
+            return run(rows, functools.partial(self.original, *args, **kwargs), *inputs)
         if self.is_used():
             raise row_map.refusal(() if self.is_time_first else shape, self.path)
         return self.original(*args, **kwargs)

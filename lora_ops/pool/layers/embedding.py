@@ -65,10 +65,12 @@ class Embedding(MatrixLayer):
         if ids.numel() != rows.sequences * rows.length:
             ids, y = ids.expand(rows.sequences, -1), y.repeat(rows.sequences, 1, 1)
         if self.needs(REPLACED):
-            own = self.tensor("weight")[self.trained_rows(rows).row_slots(), ids.flatten()]
-            y = self.where_replaced(rows, self._without_padding(own, ids) * self.output_scale, y)
+            copied = self.tensor("weight")[self.trained_rows(rows).row_slots(), ids.flatten()]
+            y = self.where_replaced(rows, self._without_padding(copied, ids) * self.output_scale, y)
         if self.needs(token_rows.TOKEN_IDS):
-            y = token_rows.in_embeddings(self, rows, y, ids, self.output_scale)
+            is_replaced, found = token_rows.in_embeddings(self, rows, ids)
+            found = (self._without_padding(found, ids) * self.output_scale).to(y.dtype)
+            y = torch.where(is_replaced, found, y.reshape(found.shape)).view(y.shape)
         if self.needs("rank"):
             adapters = self.adapters(self.lora)
             hidden = self._without_padding(shrink_embedding(ids, adapters, self.routing(rows))[0], ids)[None]
@@ -77,7 +79,7 @@ class Embedding(MatrixLayer):
         return self.affine(rows, y)
 
     def _without_padding(self, found: Tensor, ids: Tensor) -> Tensor:
-        """As in the base and in PEFT, padding's own entry is not trained."""
+        """Cuts the gradient of the padding token's rows, which neither the base nor PEFT trains."""
         if not found.requires_grad or self.module.padding_idx is None:
             return found
         is_padding = ids.reshape(-1, *[1] * (found.dim() - 1)) == self.module.padding_idx

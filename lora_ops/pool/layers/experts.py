@@ -145,9 +145,9 @@ class Experts(AdaptedLayer):
             path = f"{self.path}.{name}"
             rank = config.rank.at(path)
             if not config.targets.has_parameter([self.path], name):
-                modules = [f"{self.path}.0.{module}" for module in MODULES[name]]
-                named = sum(config.targets.has_module([module]) for module in modules)
-                if not (creation.experts_were_linear and named):
+                modules = [module for module in MODULES[name] if module in creation.expert_modules]
+                named = sum(config.targets.has_module([f"{self.path}.0.{module}"]) for module in modules)
+                if not named:
                     continue
                 if name == GATE_UP and named == 1:
                     raise ValueError(f"gate and up are one weight in {self.path}: target both or neither")

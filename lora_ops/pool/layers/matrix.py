@@ -5,23 +5,25 @@ The two serve DoRA, `lora_bias` and replaced biases alike: y becomes y * gain + 
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import token_rows
-from lora_ops.pool.layers.base import REPLACED, AdaptedLayer, Creation, SavedLora, Update, Values
+from lora_ops.pool.layers.base import REPLACED, AdaptedLayer, Base, Creation, SavedLora, Update, Values
 from lora_ops.pool.layers.lora_weights import LoraSlots, LoraWeights
-from lora_ops.pool.layers.obstacles import (
-    Obstacle,
-)
+from lora_ops.pool.layers.obstacles import Obstacle
 from lora_ops.pool.peft import keys
 from lora_ops.pool.peft.config import Config
 from lora_ops.pool.peft.keys import Parts
 from lora_ops.pool.store.memory import Spec
 
 AFFINE = ("gain", "shift")
+# DoRA's, from which the gain is computed. No layer multiplies by it: it is kept to be trained and saved.
+MAGNITUDE = "magnitude"
+PER_OUTPUT = (*AFFINE, MAGNITUDE)
 
 _BLOCK_ELEMENTS = 1 << 24
 
@@ -42,15 +44,15 @@ class MatrixLayer(AdaptedLayer):
         return super().initial(rank, scaling * self.output_scale)
 
     def as_matrix(self, weight: Tensor) -> Tensor:
-        """[N, K], from a weight as the module stores it."""
+        """Returns a weight as [N, K], from how the module stores it."""
         return weight.T if self.is_transposed else weight
 
     def as_slot(self, weight: Tensor) -> Tensor:
-        """Between a weight as the module stores it and as a slot does, in either direction."""
+        """Turns a weight from how the module stores it to how a slot does, or back."""
         return weight if self.lora.is_table else self.as_matrix(weight)
 
     def columns(self, start: int, stop: int) -> Tensor:
-        """Of the base weight as a matrix."""
+        """Returns some columns of the base weight, as [N, stop - start]."""
         return self.as_matrix(self.module.weight)[:, start:stop]
 
     def replacement(self, weight: Tensor) -> Values:
@@ -62,6 +64,7 @@ class MatrixLayer(AdaptedLayer):
         affine = {
             "gain": Spec(outputs, torch.float32, neutral=1),
             "shift": Spec(outputs, torch.float32, neutral=0),
+            MAGNITUDE: Spec(outputs, torch.float32, neutral=0),
         }
         return super().specs() | affine
 
@@ -72,7 +75,7 @@ class MatrixLayer(AdaptedLayer):
         lora_bias: Tensor | None,
         replaced: Values,
     ) -> Values:
-        """`magnitude` is DoRA's. `replaced` may hold a weight and a bias."""
+        """Returns what the buffers hold for an adapter's tensors. `replaced` may have a weight and a bias."""
         weight = replaced.get("weight")
         values = {} if weight is None else self.replacement(weight)
         if lora_weights is not None:
@@ -86,9 +89,9 @@ class MatrixLayer(AdaptedLayer):
 
         gain = torch.ones(self.lora.out_features, dtype=torch.float32, device=self.device)
         if lora_weights is not None and magnitude is not None:
+            values[MAGNITUDE] = magnitude
             gain = magnitude.to(gain) / self.row_norms(lora_weights, weight)
-        base_bias = getattr(self.module, "bias", None)
-        base_bias = torch.zeros_like(gain) if base_bias is None else base_bias.to(gain)
+        base_bias = self._base_bias(gain)
         # The gain reaches the base's bias with the rest of y, so the shift takes that out again.
         shift = replaced.get("bias", base_bias).to(gain) - gain * base_bias
         if lora_weights is not None and lora_bias is not None:
@@ -98,7 +101,7 @@ class MatrixLayer(AdaptedLayer):
         return values | {"gain": gain, "shift": shift}
 
     def row_norms(self, lora_weights: LoraWeights, weight: Tensor | None) -> Tensor:
-        """Of W + sBA, by expanding the square, since that matrix would be as large as W."""
+        """Returns the row norms of W + sBA. It expands the square, so as not to make a matrix like W."""
         a, b = (matrix.to(self.device, torch.float32) for matrix in lora_weights[:2])
         b = b * lora_weights.scaling
         squares = (b @ (a @ a.T) * b).sum(1)
@@ -113,13 +116,65 @@ class MatrixLayer(AdaptedLayer):
     def affine(self, rows: Rows, y: Tensor) -> Tensor:
         if not self.needs("gain"):
             return y
-        gain, shift = (self.buffers[name].of(rows.slots)[:, None] for name in AFFINE)
+        gain, shift = self._by_row(rows, "gain", neutral=1), self._by_row(rows, "shift", neutral=0)
         return torch.addcmul(shift, rows.by_slot(y), gain).to(y.dtype).view(y.shape)
+
+    def _by_row(self, rows: Rows, name: str, neutral: float) -> Tensor:
+        """Returns a buffer's vector for each run of rows, as [runs, 1, N], linked for gradients."""
+        if not (tensor := self.tensor(name)).requires_grad:
+            return self.buffers[name].of(rows.slots)[:, None]
+        slots = self.trained_rows(rows).slots
+        return torch.where(slots[:, None] < 0, neutral, tensor[slots])[:, None]
+
+    def dropout(self) -> Tensor | None:
+        """Returns each slot's probability for the kernels. That is 0 where `with_dora_dropout` drops."""
+        probabilities = super().dropout()
+        if probabilities is None or not self.has_dora_dropout:
+            return probabilities
+        return probabilities.masked_fill(self.tensor(MAGNITUDE).detach().any(1), 0)
+
+    def with_dora_dropout(self, rows: Rows, base: Base, *inputs: Any) -> Any:
+        """Returns what `adapted` does, with dropout as PEFT applies it under DoRA.
+
+        There the gain sees only the inputs that are kept, so the rest take a second product with the weight.
+        """
+        probabilities = super().dropout() if self.has_dora_dropout and self.needs(MAGNITUDE) else None
+        if probabilities is None:
+            return self.adapted(rows, base, *inputs)
+        x = inputs[0]
+        slots, has_dora = self.trained_rows(rows).slots, self.buffers[MAGNITUDE].of(rows.slots).any(1)
+        p = torch.where(has_dora, probabilities[slots], 0)[:, None, None]
+        runs = rows.by_slot(x)
+        is_kept = torch.rand(runs.shape, device=x.device) >= p
+        kept = (runs * torch.where(is_kept, 1 / (1 - p), 0)).to(x.dtype).view(x.shape)
+        y, rest = self.adapted(rows, functools.partial(self.original, kept), kept), self.original(x - kept)
+        bias = getattr(self.module, "bias", None)
+        return y + (rest if bias is None else rest - bias.to(rest.dtype))
+
+    def norms_of(self, values: Values) -> Tensor:
+        """Returns the norms by which DoRA divides, for an adapter's values."""
+        weight = values.get("weight")
+        return self.row_norms(self._unscaled(values), None if weight is None else self.as_slot(weight))
+
+    def with_dora(self, values: Values) -> Values:
+        if self.is_parameter:
+            return super().with_dora(values)
+        return self.values(self._unscaled(values), self.norms_of(values), None, {})
+
+    def bias_change(self, values: Values) -> Tensor:
+        """Returns the part of an adapter's shift that is not there to keep the gain from the base's bias."""
+        gain, shift = values["gain"].detach().cpu(), values["shift"].detach().cpu()
+        base_bias = self._base_bias(gain)
+        return shift - (base_bias - gain * base_bias)
+
+    def _base_bias(self, like: Tensor) -> Tensor:
+        bias = getattr(self.module, "bias", None)
+        return torch.zeros_like(like) if bias is None else bias.detach().to(like)
 
     def created(self, creation: Creation) -> Values:
         config, path = creation.config, self.path
         is_parameter = config.targets.has_parameter([path], "weight")
-        is_linear = path in creation.linear_paths and (creation.experts_were_linear or not self.is_parameter)
+        is_linear = path in creation.linear_paths and bool(creation.expert_modules or not self.is_parameter)
         if not (is_parameter or config.targets.has_module([path], is_linear) or path in creation.tied_paths):
             return {}
         spelling = path + ".weight" * is_parameter
@@ -168,7 +223,7 @@ class MatrixLayer(AdaptedLayer):
         tensors: Values = dict(self.module.named_parameters(recurse=False))
         if "shift" in values:
             tensors["bias"] = tensors["bias"] + values["shift"].to(self.device)
-        rest = {name: value for name, value in values.items() if name not in AFFINE}
+        rest = {name: value for name, value in values.items() if name not in PER_OUTPUT}
         return rest | self.values(None, None, None, tensors)
 
     def _unscaled(self, values: Values) -> LoraWeights:
@@ -192,17 +247,13 @@ class MatrixLayer(AdaptedLayer):
             replaced["bias"] = values["bias"]
         if "gain" not in values:
             return lora, replaced
-        gain, shift = values["gain"].cpu(), values["shift"].cpu()
-        base_bias = getattr(self.module, "bias", None)
-        base_bias = torch.zeros_like(gain) if base_bias is None else base_bias.to(gain)
-        change = shift - (base_bias - gain * base_bias)
-        if "rank" in values and config.use_dora:
-            norms = self.row_norms(self._unscaled(values), replaced.get("weight"))
-            lora[keys.MAGNITUDE] = gain * norms.cpu()
+        change = self.bias_change(values)
+        if MAGNITUDE in values:
+            lora[keys.MAGNITUDE] = values[MAGNITUDE]
         if "rank" in values and config.lora_bias:
             lora[keys.BIAS] = change / (float(values["scaling"]) or 1)
         elif change.any():
-            replaced["bias"] = base_bias + change
+            replaced["bias"] = self._base_bias(change) + change
         return lora, replaced
 
     def folded(self, values: Values) -> Values:
@@ -225,7 +276,7 @@ class MatrixLayer(AdaptedLayer):
             raise ValueError(f"{self.path} has no bias to take the adapter's")
 
     def _merged_weight(self, values: Values) -> Tensor:
-        """In float32, and shaped as the module stores it."""
+        """Returns the weight with the adapter in it, in float32 and shaped as the module stores it."""
         weight = self.module.weight.to(torch.float32, copy=True)
         matrix, by_token = self.as_matrix(weight), self.as_slot(weight)
         if REPLACED in values:

@@ -29,20 +29,21 @@ def values(ids: Tensor, weights: Tensor) -> Values:
     return {TOKEN_IDS: ids, ROWS: weights, COUNT: torch.tensor(len(ids), device="cpu")}
 
 
-def in_embeddings(layer: AdaptedLayer, rows: Rows, y: Tensor, ids: Tensor, scale: float) -> Tensor:
-    slots = rows.row_slots()
-    is_own, position = (layer.buffers[TOKEN_IDS].of(slots) == ids.reshape(-1, 1)).max(1)
-    own = layer.buffers[ROWS].tensor[slots, position] * scale
-    return torch.where(is_own.view(*y.shape[:-1], 1), own.view(y.shape).to(y.dtype), y)
+def in_embeddings(layer: AdaptedLayer, rows: Rows, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns whether each id is among its adapter's tokens [T, 1], and if so its row [T, features]."""
+    is_replaced, position = (layer.buffers[TOKEN_IDS].of(rows.row_slots()) == ids.reshape(-1, 1)).max(1)
+    return is_replaced[:, None], layer.tensor(ROWS)[layer.trained_rows(rows).row_slots(), position]
 
 
 def in_logits(layer: AdaptedLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
-    weights, ids = layer.buffers[ROWS].tensor, layer.buffers[TOKEN_IDS].of(rows.row_slots())
-    is_own, ids, logits = ids >= 0, ids.clamp(min=0), y.reshape(-1, y.shape[-1])
-    adapters = Adapters([weights], [], ranks=layer.buffers[COUNT].tensor)
-    own = shrink(x.reshape(-1, x.shape[-1]).to(weights.dtype), adapters, rows.routing_without_blends())[0]
+    """Returns the head's output y, with the logits of each adapter's tokens computed from its rows."""
+    weights, ids = layer.tensor(ROWS), layer.buffers[TOKEN_IDS].of(rows.row_slots())
+    is_used, ids, logits = ids >= 0, ids.clamp(min=0), y.reshape(-1, y.shape[-1])
+    adapters = Adapters([weights], [], ranks=layer.tensor(COUNT))
+    routing = layer.trained_rows(rows).routing_without_blends()
+    replaced = shrink(x.reshape(-1, x.shape[-1]).to(weights.dtype), adapters, routing)[0]
     if layer.module.bias is not None:
-        own = own + layer.module.bias[ids]
+        replaced = replaced + layer.module.bias[ids]
     # The unused entries all point at token 0, where a plain scatter would race with a used one.
-    cleared = logits.scatter_add(1, ids, torch.where(is_own, -logits.gather(1, ids), 0))
-    return cleared.scatter_add_(1, ids, torch.where(is_own, own, 0).to(y.dtype)).view(y.shape)
+    cleared = logits.scatter_add(1, ids, torch.where(is_used, -logits.gather(1, ids), 0))
+    return cleared.scatter_add_(1, ids, torch.where(is_used, replaced, 0).to(y.dtype)).view(y.shape)

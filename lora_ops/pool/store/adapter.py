@@ -20,16 +20,36 @@ _WATCHED = "_lora_ops_watched"
 _AFTER_STEPS: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
+class Derived(NamedTuple):
+    """A value that is computed from a parameter, element by element, and its derivative by that."""
+
+    value: Tensor
+    slope: Tensor
+
+
 class Source(NamedTuple):
     """The parameter that a buffer's value comes from. Tied buffers have the same."""
 
     key: str  # PEFT's
     parameter: nn.Parameter
     is_transposed: bool = False
+    derived: Derived | None = None  # what the buffer holds, if not the parameter itself
 
     def oriented(self, tensor: Tensor) -> Tensor:
-        """From the buffer's shape to the parameter's, or back."""
+        """Turns a tensor from the buffer's shape to the parameter's, or back."""
         return tensor.mT if self.is_transposed else tensor
+
+    def stored(self) -> Tensor:
+        """Returns the buffer's value, in the parameter's shape."""
+        return self.parameter if self.derived is None else self.derived.value
+
+    def value(self) -> Tensor:
+        """Returns the buffer's value."""
+        return self.oriented(self.stored())
+
+    def gradient(self, of_buffer: Tensor) -> Tensor:
+        """Returns what the gradient of the buffer's value adds to the parameter's."""
+        return self.oriented(of_buffer) if self.derived is None else of_buffer * self.derived.slope
 
 
 class Pack(NamedTuple):
@@ -42,16 +62,13 @@ class Pack(NamedTuple):
     values: Tensor | list[Source]
 
     def each(self) -> Iterable[Tensor]:
-        return (
-            self.values
-            if isinstance(self.values, Tensor)
-            else (own.oriented(own.parameter) for own in self.values)
-        )
+        """Returns each buffer's value."""
+        return self.values if isinstance(self.values, Tensor) else map(Source.value, self.values)
 
     def stacked(self) -> Tensor:
         if isinstance(self.values, Tensor):
             return self.values
-        return self.values[0].oriented(torch.stack([own.parameter for own in self.values]))
+        return self.values[0].oriented(torch.stack([source.stored() for source in self.values]))
 
 
 @dataclass(eq=False)
@@ -84,6 +101,7 @@ class PackedAdapter:
         self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
         # Raises if base weights that its values were computed from have changed.
         self.check_base: Callable[[], None] | None = None
+        self.derive: Callable[[], None] | None = None  # brings its sources' derived values up to date
         self.page: Page | None = None  # its latest
         # A layer in which it has something that no strength can scale.
         self.path_beyond_lora = next((buffer.path for buffer in values if not buffer.is_lora), None)
@@ -103,6 +121,9 @@ class PackedAdapter:
         return sum(pack.values.nbytes for pack in self.packs if isinstance(pack.values, Tensor))
 
     def values(self) -> dict[SlotBuffer, Tensor]:
+        """Returns what each buffer holds for the adapter. Trained values are not copied."""
+        if self.derive is not None:
+            self.derive()
         return {
             buffer: value
             for pack in self.packs
@@ -124,11 +145,11 @@ class PackedAdapter:
         self.packs = _packs(values, self.sources)
         for buffer, source in self.sources.items():
             # Of tied buffers, the parameter's own has the say.
-            if source.key.startswith(f"{PREFIX}{buffer.path}."):
+            if source.derived is None and source.key.startswith(f"{PREFIX}{buffer.path}."):
                 source.parameter.copy_(source.oriented(values[buffer]))
 
     def has_changed(self) -> bool:
-        """Since it was paged in. A write through `.data` does not show."""
+        """Whether a parameter was written, other than through `.data`, since it was paged in."""
         return self.page is not None and self.version() != self.page.version
 
     def version(self) -> int:
@@ -136,7 +157,9 @@ class PackedAdapter:
 
     @torch.no_grad()
     def upload(self, only_trained: bool = False) -> list[Upload]:
-        """The part of paging in that can run out of memory. It does not wait for the GPU."""
+        """Returns its values on the device, without waiting. This part of paging can run out of memory."""
+        if self.derive is not None:
+            self.derive()
         uploads = []
         for pack in self.packs:
             if only_trained and isinstance(pack.values, Tensor):
@@ -149,22 +172,22 @@ class PackedAdapter:
 
 
 def watch_steps(parameters: Iterable[nn.Parameter]) -> None:
-    """A fused optimiser's step leaves the versions of its parameters as they were, so we raise them."""
+    """Has each optimiser's step raise these parameters' versions, which a fused one would not do."""
     for parameter in parameters:
         setattr(parameter, _WATCHED, True)
     _register_step_hook()
 
 
 def call_after_steps(method: Callable[[], None]) -> None:
-    """Whenever an optimiser has changed any adapter's parameters, while the method's object lives."""
+    """Calls a method after each step that changes an adapter, for as long as its object lives."""
     _AFTER_STEPS.append(weakref.WeakMethod(method, _AFTER_STEPS.remove))
 
 
 @functools.cache
 def _register_step_hook() -> None:
     def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        held = (own for group in optimizer.param_groups for own in group["params"])
-        if stepped := [own for own in held if hasattr(own, _WATCHED) and own.grad is not None]:
+        held = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        if stepped := [tensor for tensor in held if hasattr(tensor, _WATCHED) and tensor.grad is not None]:
             increment_version(stepped)
             for reference in _AFTER_STEPS.copy():
                 if method := reference():
@@ -183,7 +206,7 @@ def _packs(values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Sou
             buffers,
             torch.tensor([buffer.index for buffer in buffers], device=buffers[0].stack.device),
             shape,
-            [sources[own] for own in buffers] if is_trained else _on_host(buffers, values),
+            [sources[buffer] for buffer in buffers] if is_trained else _on_host(buffers, values),
         )
         for (_, shape, is_trained, _), buffers in groups.items()
     ]

@@ -14,6 +14,7 @@ from lora_ops.pool.layers.targets import is_inner_linear, matching
 from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft.config import Config, alters_base
 from lora_ops.pool.peft.targeting import names
+from lora_ops.pool.training import tokens
 from lora_ops.pool.training.trainable import Adapter, saved_modules
 
 # PEFT trains these heads along, by the config's `task_type`.
@@ -21,6 +22,11 @@ _HEADS = {
     "SEQ_CLS": ("classifier", "score"),
     "TOKEN_CLS": ("classifier", "score"),
     "QUESTION_ANS": ("qa_outputs",),
+}
+# The linear layers that an expert once was, by the model type whose old checkpoints a model shares.
+_EXPERT_MODULES: dict[str | None, tuple[str, ...]] = {
+    "mixtral": ("w1", "w2", "w3"),
+    "qwen2_moe": ("gate_proj", "up_proj", "down_proj"),
 }
 
 
@@ -38,7 +44,7 @@ def fields_of_arguments(
 
 
 def fields_of_config(model: nn.Module, given: Mapping[str, Any]) -> dict[str, Any]:
-    """With what PEFT would fill in."""
+    """Returns a config's fields, with the targets and the heads that PEFT would fill in."""
     fields, task = dict(given), given.get("task_type")
     if fields.get("init_lora_weights", True) not in (True, False, "gaussian"):
         advice = "make the adapter with PEFT, and load it"
@@ -59,7 +65,7 @@ def fields_of_config(model: nn.Module, given: Mapping[str, Any]) -> dict[str, An
 
 
 def of_targets(adapted: AdaptedModel, config: Config, targets: str | Collection[str] | None) -> Adapter:
-    """Every layer has the one rank."""
+    """Returns a new adapter on these targets, with the same rank in every layer."""
     saved = saved_modules(adapted.model, config.modules_to_save)
     layers = {layer.path: layer for layer in adapted.targets.values()}
     paths: Collection[str] = [path for path, layer in layers.items() if can_peft_wrap(adapted.model, layer)]
@@ -72,17 +78,16 @@ def of_targets(adapted: AdaptedModel, config: Config, targets: str | Collection[
 
 
 def of_config(adapted: AdaptedModel, config: Config, init: bool | str) -> Adapter:
-    """The layers, ranks and scalings that PEFT would choose."""
+    """Returns a new adapter with the layers, ranks and scalings that PEFT would choose."""
     model, saved = adapted.model, saved_modules(adapted.model, config.modules_to_save)
     tied = dict(Ties(model).of_embeddings()) if config.ties_lora else {}
     copied = dict(Ties(model).of_embeddings()) if config.ties_saved_modules else {}
     layers = adapted.targets.values()
-    # Only experts that were once linear layers, and their routers, answer to the names of modules.
-    were_linear = any(layer.holds_experts and not layer.is_transposed for layer in layers)
+    expert_modules = _expert_modules(model) if any(layer.holds_experts for layer in layers) else ()
     linear = {
         layer.path for layer in layers if is_inner_linear(model, layer.module) and can_peft_wrap(model, layer)
     }
-    creation = Creation(config, init, adapted.max_rank, were_linear, linear, tied)
+    creation = Creation(config, init, adapted.max_rank, expert_modules, linear, tied)
     adapter: Adapter = {}
     for path, module in model.named_modules():
         if path in saved or path in copied:
@@ -91,14 +96,27 @@ def of_config(adapted: AdaptedModel, config: Config, init: bool | str) -> Adapte
             adapter[layer] = layer.created(creation)
         elif path and _is_selected(path, module, config):
             raise ValueError(f"the config selects {path}, which attach has not adapted")
-    return _checked({layer: values for layer, values in adapter.items() if values})
+    adapter = _checked({layer: values for layer, values in adapter.items() if values})
+    if config.use_dora:
+        with adapted.without_autocast():
+            adapter = {layer: layer.with_dora(values) for layer, values in adapter.items()}
+    for layer, rows in tokens.initial_rows(adapted, config, adapter, {*saved, *copied}).items():
+        adapter[layer] = adapter.get(layer, {}) | rows
+    return adapter
+
+
+def _expert_modules(model: nn.Module) -> tuple[str, ...]:
+    """Returns the names by which PEFT lets a model's fused experts be targeted as if they were modules."""
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    layouts = importlib.import_module("transformers.conversion_mapping")._MODEL_TO_CONVERSION_PATTERN
+    return _EXPERT_MODULES.get(model_type) or _EXPERT_MODULES.get(layouts.get(model_type), ())
 
 
 def _is_selected(path: str, module: nn.Module, config: Config) -> bool:
-    """By its name: "all-linear" takes only what is adapted."""
-    own = (name for name, _ in module.named_parameters(recurse=False))
+    """Whether the config selects a module by its name. "all-linear" takes only what is adapted."""
+    parameters = (name for name, _ in module.named_parameters(recurse=False))
     return config.targets.has_module([path], False) or any(
-        config.targets.has_parameter([path], name) for name in own
+        config.targets.has_parameter([path], name) for name in parameters
     )
 
 

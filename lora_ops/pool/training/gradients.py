@@ -68,7 +68,7 @@ def _gradients_of(
             stacked = stacked.to(torch.float32, memory_format=torch.contiguous_format)
             own.update(zip(buffers, stacked.unbind(), strict=True))
     return [
-        source.oriented(own[buffer])
+        source.gradient(own[buffer])
         if buffer in own
         else torch.zeros_like(source.parameter)
         if fills

@@ -14,7 +14,7 @@ from lora_ops.pool.model import AdaptedModel
 from lora_ops.pool.peft.config import parse
 from lora_ops.pool.store.memory import SlotBuffer, SlotMemory, Spec
 from lora_ops.pool.store.paging import Pager
-from lora_ops.pool.training import shards, trainable
+from lora_ops.pool.training import dora, shards, trainable
 from lora_ops.pool.training.checkpointing import RecordingSelection
 from lora_ops.pool.training.gradients import Linker
 from lora_ops.pool.training.head import HeadCheck
@@ -36,8 +36,11 @@ class TrainableModel(AdaptedModel):
         """Puts an adapter under this name, with parameters that start at its values. Hold the locks."""
         scheduler, config = self.selection.scheduler, parse(fields, f"config of {name!r}")
         adapter = trainable.with_copies(self, adapter, config)
+        trainable.check_tokens(name, self, config, adapter)
+        dora.allow_dropout(adapter, trainable.dropout_of(fields))
         packed, sources = self.pack(name, adapter, fields), trainable.new_sources(self, adapter, config)
         packed.make_trainable(self._with_dropout(self.by_buffer(adapter), fields), sources)
+        packed.derive = dora.Gains(adapter, sources) if config.use_dora else None
         self._linker.add(sources)
         scheduler.make_links = self._linker
         self._check_head(packed.paths)
@@ -56,10 +59,12 @@ class TrainableModel(AdaptedModel):
             # `save` had to leave it out, for PEFT's sake.
             fields = {**fields, "lora_dropout": packed.fields.get("lora_dropout")}
         values = self._with_dropout(values, fields)
+        dora.allow_dropout(adapter, trainable.dropout_of(fields))
+        derive = packed.derive and dora.Gains(adapter, packed.sources)
 
         def assign() -> None:
             packed.assign(values)
-            packed.fields = fields
+            packed.fields, packed.derive = fields, derive
             shards.scatter(self.registry.adapters[name].pairs())
             self.selection.refresh()
 

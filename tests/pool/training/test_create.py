@@ -197,7 +197,7 @@ def test_peft_loads_a_default_adapter_of_whisper(tmp_path):
             ValueError,
             "v_proj, which attach has not adapted",
         ),
-        ({"config": {"use_dora": True}}, ValueError, "cannot be trained.*use_dora"),
+        ({"config": {"lora_bias": True}}, ValueError, "cannot be trained.*lora_bias"),
         ({"config": {"init_lora_weights": "pissa"}}, ValueError, "init_lora_weights = 'pissa'"),
         ({"config": {"layer_replication": [[0, 1]]}}, ValueError, "layer_replication"),
     ],
@@ -207,3 +207,22 @@ def test_bad_arguments_leave_no_adapter(arguments, error, message):
     with pytest.raises(error, match=message):
         pool.create("a", **arguments)
     assert pool.names() == []
+
+
+@pytest.mark.parametrize(
+    "targets", ["all-linear", ["q_proj", "down_proj"], ["q_proj", "w2", "gate"]], ids=str
+)
+@pytest.mark.parametrize("model_type", ["gemma4_text", "granitemoe", "mixtral", "olmoe", "qwen3_moe"])
+def test_experts_answer_to_the_names_of_modules_only_where_peft_lets_them(model_type, targets):
+    sizes = dict(
+        hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=2, head_dim=8
+    )
+    experts = dict(num_experts=2, num_local_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    gemma = dict(enable_moe_block=True, top_k_experts=1, hidden_size_per_layer_input=0)
+    fields = sizes | experts | (gemma if model_type == "gemma4_text" else {})
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=8, num_hidden_layers=1, **fields)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    theirs = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(r=2, target_modules=targets))
+    pool = lora_ops.attach(model, 1, 4)
+    pool.create("a", config=peft.LoraConfig(r=2, target_modules=targets))
+    assert pool.state_dict("a").keys() == peft.get_peft_model_state_dict(theirs).keys()

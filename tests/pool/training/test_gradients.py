@@ -332,10 +332,8 @@ def test_a_load_into_a_trained_adapter_resumes_it_exactly(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"use_dora": True}, "use_dora"),
         ({"bias": "all"}, "bias"),
         ({"lora_bias": True}, "lora_bias"),
-        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_by_name(base, pool, tmp_path, fields, cause):

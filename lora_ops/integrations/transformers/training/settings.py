@@ -1,12 +1,14 @@
 """Refuses the trainers, settings and models with which an adapter would not get its own result."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from lora_ops.pool.layers.fp8 import Fp8Linear
 from lora_ops.pool.pool import Pool, adapted_model
@@ -43,6 +45,21 @@ def check_pool(pool: Pool, model: object, peft_config: object) -> None:
     if model is not adapted_model(pool).model or peft_config is not None:
         raise ValueError(
             "model must be the one that the pool is attached to, with no model_init or peft_config"
+        )
+
+
+@contextmanager
+def vocabulary_kept(pool: Pool) -> Iterator[None]:
+    """Refuses a trainer that resizes the embeddings as it is made, unless it attaches the pool anew."""
+    adapted = adapted_model(pool)
+    tables = {
+        module: len(module.weight) for module in adapted.model.modules() if isinstance(module, nn.Embedding)
+    }
+    yield
+    if adapted_model(pool) is adapted and any(len(table.weight) != rows for table, rows in tables.items()):
+        raise ValueError(
+            "the trainer resized the embeddings, and no adapter would train or save the new tokens: use "
+            "lora_ops.integrations.trl.SFTTrainer, or resize before attach and use trainable_token_indices"
         )
 
 
@@ -85,10 +102,12 @@ def _unsupported(trainer: Any) -> dict[str, Any]:
         getattr(args, "activation_checkpointing_kwargs", None) or args.gradient_checkpointing_kwargs
     )
     is_ddp, optimizer = args.world_size > 1 and not is_fsdp, getattr(args.optim, "value", args.optim)
+    has_dora = any(held.packed.derive for held in trainer._adapted.registry.adapters.values())
     return {
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "FSDP1": is_fsdp and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2,
         "FSDP on an 8-bit bitsandbytes base": is_fsdp and getattr(trainer.model, "is_loaded_in_8bit", False),
+        "FSDP and use_dora, whose norms need whole weights": is_fsdp and has_dora,
         "DataParallel (start a process for each GPU)": args.n_gpu > 1,
         "tensor or context parallelism": parallelism and parallelism.non_data_parallel_size > 1,
         "reentrant checkpoints under DDP": is_ddp and (checkpointing or {}).get("use_reentrant"),

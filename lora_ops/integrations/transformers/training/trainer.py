@@ -63,7 +63,7 @@ class AdapterTrainerMixin(SavingMixin):
         settings.check_pool(pool, model, kwargs.get("peft_config"))
         self.pool, self.learning_rates = pool, dict(learning_rates or {})
         self.diverged: dict[str, int] = {}
-        self._adapted, self._causal = adapted_model(pool), losses.is_causal(model)
+        self._causal = losses.is_causal(model)
         self._step_logs = updates.StepLogs()
         self._names = [BASE]  # it only grows, since an adapter's id is its position here
         self._step_batches: list[Inputs] = []
@@ -75,7 +75,7 @@ class AdapterTrainerMixin(SavingMixin):
         # By adapter: this process's losses and items so far in a step or an evaluation, and the step's items.
         self._loss_sums = self._item_counts = self._step_counts = torch.zeros(0)
         settings.check_differentiable(self._adapted)
-        with _frozen_for_trainer(self._adapted):
+        with _frozen_for_trainer(self._adapted), settings.vocabulary_kept(pool):
             super().__init__(model, *args, **kwargs)
         settings.check(self, self._adapted)
         self._find_adapters()
@@ -87,6 +87,10 @@ class AdapterTrainerMixin(SavingMixin):
         self.create_optimizer: Any = self._optimizer_of_adapters
         self._inner_save_checkpoint: Any = self._save_checkpoint
         self._save_checkpoint: Any = self._save_whole_checkpoint
+
+    @property
+    def _adapted(self) -> TrainableModel:
+        return adapted_model(self.pool)
 
     def _find_adapters(self) -> None:
         """Makes the adapters trainable that the training data names, and checks all the names."""
@@ -396,7 +400,7 @@ class AdapterTrainerMixin(SavingMixin):
             parameter
             for name in self._trainable()
             for key, parameter in self.pool.named_parameters(name)
-            if "lora_" in key or key.removeprefix(keys.PREFIX) in usual
+            if "lora_" in key or keys.TOKEN_ROWS in key or key.removeprefix(keys.PREFIX) in usual
         }
         return [path for path, parameter in model.named_parameters() if parameter in decayed]
 

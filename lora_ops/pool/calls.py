@@ -65,7 +65,7 @@ def _whole_call(selection: Selection, method: Method, kind: Forward, args: Any, 
     _check_arguments(selection, kind, args, kwargs)
     result = _forward_pass(selection, method, kind, args, kwargs)
     if torch.is_grad_enabled():
-        selection.note_result(result)
+        selection.check_result(result)
     return result
 
 
@@ -123,7 +123,9 @@ def watching_forward(
     if torch_internals.is_tracing():
         return method(*args, **kwargs)
     if not _is_in_call(selection):
-        return selection.run(functools.partial(watching_forward, selection, method, layers, *args, **kwargs))
+        return selection.run(
+            functools.partial(watching_forward, selection, method, layers, *args, **kwargs), is_whole=False
+        )
     called = selection.local.state.called
     called.difference_update(layers)
     result = method(*args, **kwargs)

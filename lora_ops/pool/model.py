@@ -56,12 +56,12 @@ class AdaptedModel:
                 patches.patch(module, name, value)
         read: dict[nn.Module, list[AdaptedLayer]] = defaultdict(list)
         for layer in self.targets.values():
-            path, _, name = layer.path.rpartition(".")
-            parent = self.model.get_submodule(path)
-            layer.is_time_first = parents.is_time_first(parent)
-            if layer.may_be_only_read and name in parents.mentions_of(parent).read:
+            layer.is_time_first = parents.is_time_first(
+                self.model.get_submodule(layer.path.rpartition(".")[0])
+            )
+            for reader in parents.readers(self.model, layer.path) if layer.may_be_only_read else ():
                 layer.is_watched = True
-                read[parent].append(layer)
+                read[reader].append(layer)
         for parent, layers in read.items():
             self.wrap(parent, "forward", calls.watching_forward, layers)
 

@@ -181,8 +181,8 @@ class Pool:
     def use(self, names: Names, *, index: Tensor | None = None) -> Use:
         """Choose the adapters that the model runs with, in a `with` block or in a decorated function.
 
-        A block belongs to the thread, asyncio task or generator that entered it. Code with no block of its
-        own follows the open one if there is just one owner, and raises if there are several.
+        A block covers the thread, asyncio task or generator that entered it, and what inherits its context.
+        Code with no block of its own gets the base while no block is open, and raises while one is.
 
         Args:
             names: A name or None for each sequence, or one for a batch of any size. Packed rows take one
@@ -282,12 +282,20 @@ class Pool:
             adapted.registry.remove(name)
 
     def memory(self) -> dict[str, int]:
-        """Bytes of the "slots" and trained "parameters" on the device, and of adapters on the "host"."""
+        """The bytes of all tensors that the pool holds.
+
+        Returns:
+            On the device, the "slots", the trainable adapters' "parameters", their "gradients", and the
+            "working" memory of the threads and their open blocks. The other adapters are on the "host".
+        """
         adapted, scheduler = self._attached()
         packed_adapters = list(scheduler.pager.packed_adapters.values())
+        parameters = [parameter for packed in packed_adapters for parameter in packed.parameters.values()]
         return {
             "slots": adapted.memory.nbytes,
-            "parameters": sum(own.nbytes for packed in packed_adapters for own in packed.parameters.values()),
+            "parameters": sum(parameter.nbytes for parameter in parameters),
+            "gradients": sum(parameter.grad.nbytes for parameter in parameters if parameter.grad is not None),
+            "working": adapted.selection.nbytes + sum(packed.index_bytes for packed in packed_adapters),
             "host": sum(packed.host_bytes for packed in packed_adapters),
         }
 

@@ -60,6 +60,13 @@ def is_in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def is_only_serving() -> bool:
+    """Whether no backward pass can come to what runs now, and none is running it again."""
+    if torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
+        return False
+    return torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+
+
 def running_node() -> int:
     """The sequence number of the autograd node that is running, or -1."""
     node = torch._C._current_autograd_node()
@@ -102,3 +109,8 @@ def hook_of(handle: Any) -> Callable[..., Any]:
 def drop_forward_hooks(module: torch.nn.Module) -> None:
     """For a shallow copy, which would otherwise share its original's."""
     module._forward_hooks, module._forward_pre_hooks = {}, {}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host, PyTorch and safetensors say so only in the text of a plain error."""
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error)

@@ -157,7 +157,7 @@ def test_the_memory_is_reported(caplog):
     pool.load("a", {f"base_model.model.0.{key}": t for key, t in lora_weights.items()}, config={"r": 2})
     pool.create("b", rank=3)
     expected = {"slots": 4 * 16 * 4096 * 4, "parameters": 3 * 4096 * 4, "host": 2 * 4096 * 4}
-    assert pool.memory() == pytest.approx(expected, rel=1e-3)
+    assert {place: pool.memory()[place] for place in expected} == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_cast_after_attach_is_refused(model, pool):
@@ -168,3 +168,12 @@ def test_a_cast_after_attach_is_refused(model, pool):
 def test_importing_needs_neither_peft_nor_transformers():
     code = "import sys, lora_ops; print({'peft', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_slots_that_do_not_fit_name_their_sizes(model, monkeypatch):
+    full = torch.full
+    monkeypatch.setattr(torch, "full", lambda _, *args, **kwargs: full((2**58,), *args, **kwargs))
+    with pytest.raises(torch.OutOfMemoryError, match=r"num_slots = 64: .* num_slots or max_rank"):
+        lora_ops.attach(model, 64, 8)
+    monkeypatch.undo()
+    lora_ops.attach(model, 1, 8)

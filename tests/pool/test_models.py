@@ -1,11 +1,15 @@
 """Models that would silently drop or mix adapters, and changes to a model after `attach`."""
 
+import contextlib
+
 import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import lora_ops
 from tests.pool.choice.test_tokens import close
@@ -65,14 +69,86 @@ class SometimesFused(nn.Module):
         return F.linear(x, self.head.weight) if is_fused else self.head(x)
 
 
-def test_a_call_that_only_reads_the_weight_is_refused():
-    model, x = SometimesFused(), torch.randn(2, 4)
+class ReadsInAHelper(SometimesFused):
+    def project(self, x):
+        return F.linear(x, self.head.weight)
+
+    def forward(self, x, is_fused):
+        return self.project(x) if is_fused else self.head(x)
+
+
+class ReadsInAProperty(SometimesFused):
+    @property
+    def matrix(self):
+        return self.head.weight.T
+
+    def forward(self, x, is_fused):
+        return x @ self.matrix if is_fused else self.head(x)
+
+
+class ReadsAGrandchild(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential()
+        self.inner.head = nn.Linear(4, 4, bias=False)
+
+    def forward(self, x, is_fused):
+        return F.linear(x, self.inner.head.weight) if is_fused else self.inner(x)
+
+
+@pytest.mark.parametrize("kind", [SometimesFused, ReadsInAHelper, ReadsInAProperty, ReadsAGrandchild])
+def test_a_call_that_only_reads_the_weight_is_refused(kind):
+    model, x = kind(), torch.randn(2, 4)
     pool = with_random_adapter(model)
     with pool.use("a"):
         adapted = model(x, False)
-        with pytest.raises(ValueError, match="parent of head reads its weight without calling it"):
+        with pytest.raises(ValueError, match="head reads its weight without calling it"):
             model(x, True)
     assert not torch.allclose(model(x, True), adapted)
+
+
+def test_a_weight_that_only_a_helper_reads_is_no_target():
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 4, bias=False)
+
+        project = ReadsInAHelper.project
+
+    with pytest.raises(ValueError, match="head: Parent reads its weight without calling it"):
+        lora_ops.attach(Parent(), 1, 4)
+
+
+@pytest.mark.parametrize("is_cross", [False, True])
+def test_fused_projections_do_not_drop_an_adapter(is_cross):
+    attention = pytest.importorskip("diffusers.models.attention_processor").Attention(
+        8, 8 if is_cross else None
+    )
+    pool = with_random_adapter(attention, ["to_q", "to_v"])
+    pool.create("queries", rank=4, targets=["to_q"])
+    attention.fuse_projections()
+    with pytest.raises(ValueError, match="is no longer called, since fuse_qkv_projections"), pool.use("a"):
+        pass
+    with (
+        contextlib.nullcontext() if is_cross else pytest.raises(ValueError, match="to_q is no longer called")
+    ):
+        attention(torch.randn(1, 2, 8), adapter_names=["queries"])
+
+
+def test_a_tensor_parallel_model_is_refused_by_name(model):
+    model._tp_size = 2
+    with pytest.raises(ValueError, match="loaded with tp_size = 2"):
+        lora_ops.attach(model, 1, 4)
+
+
+def test_a_model_that_fsdp_has_sharded_gets_slots_of_its_dtype(model, tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        fully_shard(model.bfloat16(), mesh=init_device_mesh("cpu", (1,)))
+        pool = lora_ops.attach(model, 1, 4, ["q_proj"])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert pool.memory()["slots"] == lora_ops.attach(llama().bfloat16(), 1, 4, ["q_proj"]).memory()["slots"]
 
 
 def test_offloaded_layers_are_named_and_the_others_work(model, base, sql, tmp_path):

@@ -48,7 +48,7 @@ def llava():
     return tf.LlavaForConditionalGeneration(config).eval(), ["fc1", "linear_1", "v_proj"], prompts
 
 
-def qwen():
+def qwen(kind=tf.Qwen2_5_VLForConditionalGeneration, tower=None, text=None):
     torch.manual_seed(0)
     vision = dict(
         depth=2,
@@ -61,9 +61,9 @@ def qwen():
         fullatt_block_indexes=[1],
     )
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-    config = tf.Qwen2_5_VLConfig(
-        vision_config=vision,
-        text_config=TEXT | {"rope_parameters": rope},
+    config = kind.config_class(
+        vision_config=vision | (tower or {}),
+        text_config=TEXT | {"rope_parameters": rope} | (text or {}),
         image_token_id=IMAGE,
         video_token_id=97,
         vision_start_token_id=98,
@@ -80,14 +80,47 @@ def qwen():
         if grids:
             thw = torch.tensor([(1, *grid) for grid in grids])
             prompts[-1] |= {"image_grid_thw": thw, "pixel_values": torch.randn(int(thw.prod(1).sum()), 24)}
-    return tf.Qwen2_5_VLForConditionalGeneration(config).eval(), ["qkv", "mlp.0", "mlp.2", "v_proj"], prompts
+    return kind(config).eval(), ["qkv", "mlp.0", "mlp.2", "linear_fc1", "pos_embed", "v_proj"], prompts
+
+
+def qwen3_vl():
+    tower = dict(num_position_embeddings=16, deepstack_visual_indexes=[0])
+    return qwen(tf.Qwen3VLForConditionalGeneration, tower, dict(head_dim=16))
+
+
+def qwen3_5():
+    text = dict(head_dim=16, layer_types=["full_attention"])
+    return qwen(tf.Qwen3_5ForConditionalGeneration, dict(num_position_embeddings=16), text)
+
+
+def gemma4():
+    """Its images are padded to 16 patches, of which four make a token."""
+    torch.manual_seed(0)
+    tower = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, head_dim=8)
+    tower |= dict(num_key_value_heads=2, patch_size=2, pooling_kernel_size=2, position_embedding_size=8)
+    text = TEXT | dict(head_dim=8, vocab_size_per_layer_input=100, hidden_size_per_layer_input=4)
+    config = tf.Gemma4Config(
+        vision_config=tower, text_config=text, image_token_id=IMAGE, initializer_range=0.15
+    )
+    prompts = []
+    for sizes in ([(2, 2), (4, 4)], [], [(6, 2)]):
+        ids, start, positions = torch.randint(3, 90, (1, 12)), 1, torch.full((len(sizes), 16, 2), -1)
+        for places, (height, width) in zip(positions, sizes, strict=True):
+            places[: height * width] = torch.cartesian_prod(torch.arange(height), torch.arange(width))
+            ids[0, start : start + height * width // 4] = IMAGE
+            start += height * width // 4
+        prompts.append({"input_ids": ids, "mm_token_type_ids": (ids == IMAGE).int()})
+        if sizes:
+            prompts[-1] |= {"image_position_ids": positions, "pixel_values": torch.rand(len(sizes), 16, 12)}
+    targets = ["input_proj", "up_proj.linear", "embedding_projection"]
+    return tf.Gemma4ForConditionalGeneration(config).eval(), targets, prompts
 
 
 def joined(prompts):
     return {key: torch.cat([own[key] for own in prompts if key in own]) for key in prompts[0]}
 
 
-@pytest.mark.parametrize("make", [llava, qwen])
+@pytest.mark.parametrize("make", [llava, qwen, qwen3_vl, qwen3_5, gemma4])
 @torch.no_grad()
 def test_images_follow_their_prompts(tmp_path, make):
     base, targets, prompts = make()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.families import Family
@@ -16,14 +17,25 @@ from lora_ops.pool.model import AdaptedModel
 _ONE_ADAPTER = "continuous batching serves one adapter at a time"
 # The adapter whose results the manager's cache holds.
 _CACHED: WeakKeyDictionary[Selection, object] = WeakKeyDictionary()
+_REQUESTS: WeakKeyDictionary[Selection, Any] = WeakKeyDictionary()
 
 
 class ContinuousBatching(Family):
     def install(self, adapted: AdaptedModel) -> None:
+        torch_internals.skip_frames(_forward)
         for module in adapted.model.modules():
             if hasattr(module, "main_input_name"):
+                adapted.wrap(module, "forward", _forward, module)
                 adapted.wrap(module, "generate_batch", generate_batch, module)
                 adapted.wrap(module, "init_continuous_batching", init_continuous_batching, module)
+
+
+def _forward(
+    selection: Selection, method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if type(kwargs.get("cache")).__name__ != "PagedAttentionCache" or selection.local.state.choice:
+        return method(*args, **kwargs)
+    return selection.run(functools.partial(method, *args, **kwargs), _REQUESTS.get(selection))
 
 
 def generate_batch(
@@ -64,7 +76,7 @@ def _add_request(
     is_shared = getattr(getattr(manager, "continuous_batching_config", None), "allow_block_sharing", True)
     if is_shared and _CACHED.get(selection) not in (None, adapter):
         raise ValueError(f"{_ONE_ADAPTER}, and this manager's cache has another's prefixes: make a new one")
-    _CACHED[selection] = adapter
+    _CACHED[selection], _REQUESTS[selection] = adapter, selection.request()
     return method(*args, **kwargs)
 
 

@@ -81,6 +81,11 @@ class Transformers(Family):
     """Every `PreTrainedModel` in the model starts a pass, since `generate` calls an encoder on its own."""
 
     def prepare(self, model: nn.Module) -> None:
+        if (size := max(getattr(module, "_tp_size", None) or 1 for module in model.modules())) > 1:
+            raise ValueError(
+                f"the model was loaded with tp_size = {size}, and the pool cannot adapt layers that are "
+                "split among processes. Load it whole or with fsdp_size, or use lora_ops.parallel"
+            )
         # compressed-tensors would decompress in the first call, and rebind every `forward`, ours included.
         for module in list(model.modules()):
             if handle := vars(module).get("ct_decompress_hook"):

@@ -55,11 +55,22 @@ def _whole_sounds(media: Media, config: Any, tensors: Sequence[Tensor]) -> Media
     )
 
 
+def _padded_patches(media: Media, config: Any, tensors: Sequence[Tensor]) -> Media:
+    """The tower takes each image's patches, padded with positions of -1. The projector takes the tokens."""
+    positions = [tensor for tensor in tensors if tensor.dim() == 3 and not tensor.is_floating_point()]
+    if len(positions) != 1:
+        return _whole_sounds(media, config, tensors) if media.token_id == config.audio_token_id else media
+    patches = (positions[0] != -1).all(2).sum(1)
+    return media._replace(item_tokens=patches // config.vision_config.pooling_kernel_size**2)
+
+
 _BY_MODEL_TYPE: dict[str, Describe] = {
+    "gemma4": _padded_patches,
     "idefics3": _even_tiles,
     "llava_next": _tiles_by_size,
     "qwen2_5_vl": _flat_patches,
     "qwen2_vl": _flat_patches,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _flat_patches),
     "smolvlm": _even_tiles,
 }
 

@@ -15,9 +15,10 @@ from lora_ops.pool.choice.request import Request
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
-SEVERAL_OWNERS = (
-    "several threads, tasks or generators have a pool.use open, and this code is in none of them, so its "
-    "adapters are unknown. Enter pool.use around it, with None for the base, or pass adapter_names"
+_NO_BLOCK = (
+    "another thread, task or generator has a pool.use open, and this code is in none, so its adapters are "
+    "unknown. Enter pool.use around it, with None for the base, or pass adapter_names. A streamer's thread "
+    "takes pool.use(name)(model.generate) as its target"
 )
 _OUTLIVED = (
     "this task was started in a pool.use that has ended, so its adapters are unknown. Await it inside the "
@@ -126,14 +127,14 @@ class Blocks:
         return all(block.owner is self.open[0].owner for block in self.open)
 
     def current(self) -> Block | None:
-        """The running code's own block, or else the only owner's."""
+        """The running code's own block, or None for the base. It never follows another's."""
         if (own := self._own()) is not None:
             if own.owner is None:
                 raise RuntimeError(_OUTLIVED)
             return own
-        if not self.have_one_owner():
-            raise RuntimeError(SEVERAL_OWNERS)
-        return self.open[-1] if self.open else None
+        if self.open:
+            raise RuntimeError(_NO_BLOCK)
+        return None
 
     def _last_of(self, owner: object) -> Block | None:
         return next((block for block in reversed(self.open) if block.owner is owner), None)

@@ -40,6 +40,7 @@ class Media(NamedTuple):
     # The first dimensions that a layer's input may have if each of its items stands for as many tokens.
     even_sizes: tuple[int, ...] | None = ()  # None for any
     items: tuple[int, ...] = ()  # or how many items each unbroken run of placeholders stands for
+    item_tokens: Tensor | None = None  # or how many tokens each item gives; flat rows are then those tokens
 
 
 class PassInputs(NamedTuple):

@@ -86,6 +86,8 @@ class RowMap:
     def __init__(self, table: SlotTable, batch: PassInputs, num_slots: int) -> None:
         self.table, self.batch, self._num_slots = table, batch, num_slots
         self._known: list[tuple[Sequence[int], torch.device, Rows]] = []
+        # By the whole shape of an input and its device, for the layers that only serve.
+        self.routings: dict[tuple[torch.Size, torch.device], Tensor] = {}
         self._graph_known: list[tuple[Sequence[int], torch.device, Rows]] = []
 
     def prepare_graph(self) -> None:
@@ -273,11 +275,18 @@ class RowMap:
         is_split = is_place[:, 1:] & is_place[:, :-1] & (slots[:, 1:] != slots[:, :-1])
         passed = is_place.flatten().cumsum(0)
         places = passed[-1].clamp(min=1)
-        if (media.even_sizes is None or items in media.even_sizes) and _holds(
+        firsts = None  # of each item, among the placeholders
+        if media.item_tokens is not None and (len(shape) == 1 or items == len(media.item_tokens)):
+            counts = media.item_tokens.to(slots.device)
+            counts = counts.new_ones(items) if len(shape) == 1 else counts
+            if _holds(lambda: (counts.sum() == places) & ~is_split.any(), in_graph=True):
+                firsts = counts.cumsum(0) - counts
+        elif (media.even_sizes is None or items in media.even_sizes) and _holds(
             lambda: is_place.any() & ~is_split.any() & ((places % items == 0) | (items % places == 0)),
             in_graph=True,
         ):
             firsts = torch.arange(items, device=slots.device) * places // items
+        if firsts is not None:
             return slots.flatten()[torch.searchsorted(passed, firsts, right=True).clamp(max=len(passed) - 1)]
         if media.items and sum(media.items) == items and not is_split.any():
             by_run = slots[is_place & ~F.pad(is_place, (1, -1))]

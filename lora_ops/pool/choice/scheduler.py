@@ -12,13 +12,17 @@ import torch
 
 from fake_impls.checks import MAX_BLEND
 from lora_ops.pool.choice import blends
-from lora_ops.pool.choice.blocks import SEVERAL_OWNERS, Block, Blocks
+from lora_ops.pool.choice.blocks import Block, Blocks
 from lora_ops.pool.choice.choice import Choice, Links
 from lora_ops.pool.choice.request import Request
 from lora_ops.pool.choice.table import SlotTable
 from lora_ops.pool.store.adapter import PackedAdapter, Page
 from lora_ops.pool.store.paging import NoSlotError, Pager
 
+_SEVERAL_OWNERS = (
+    "several threads, tasks or generators have a pool.use open, and a compiled function around the model "
+    "cannot tell which one it runs in. Let them take turns, or compile the model itself"
+)
 _CAPTURED = "a CUDA graph was captured from this model, and its replays "
 
 
@@ -86,17 +90,38 @@ class Scheduler:
             if call.choice.links is not None:
                 self.links.add(call.choice.links)
 
-    def begin(self, call: Call, request: Request | None, block: Block | None = None) -> None:
-        """Give a call the request's adapters, or those of its block, until it ends."""
+    def begin(
+        self, call: Call, request: Request | None, block: Block | None = None, is_whole: bool = True
+    ) -> None:
+        """Gives a call the request's adapters, or those of its block, until it ends.
+
+        `is_whole` is false for a layer that is called alone, which cannot afford to copy the parameters.
+        """
         with self.lock:
             if request is not None:
                 call.choice = self._choose(request, not torch.is_inference_mode_enabled())
                 self.hold(call)
                 self._settle()
             else:
-                call.choice = self.choice_of(block or self.blocks.current())
+                block = block or self.blocks.current()
+                if block is not None and any(page.is_trained for page in block.choice.pages):
+                    self._take_parameters(block, is_whole)
+                call.choice = self.choice_of(block)
                 self.hold(call)
             self.pager.memory.join_stream()
+
+    def _take_parameters(self, block: Block, is_whole: bool) -> None:
+        """The parameters may have been written since the block began."""
+        packed_adapters = [page.packed for page in block.choice.pages if page.packed is not None]
+        running, links = self._running(), block.choice.links
+        if any(packed.has_changed() for packed in packed_adapters):
+            self.pager.refresh(packed_adapters, running)
+            self._settle()
+        elif is_whole and not self.pager.memory.is_capturing() and running.isdisjoint(block.choice.pages):
+            for packed in packed_adapters:
+                self.pager.rewrite(packed)
+            if links is not None and links.nbytes:  # It has copies of the slots.
+                links.release()
 
     def end(self, call: Call) -> None:
         with self.lock:
@@ -200,7 +225,7 @@ class Scheduler:
         choice = self.blocks.open[-1].choice if self.blocks.open else self.choice_of(None)
         # The table is left as it is for a graph that may be reading it.
         if not self.blocks.have_one_owner():
-            self.shared.refusal = SEVERAL_OWNERS + ". A compiled function around the model never is in one"
+            self.shared.refusal = _SEVERAL_OWNERS
         elif not all(page.is_current for page in choice.pages):
             self.shared.refusal = "an adapter of this pool.use has changed, and running calls hold all slots"
         else:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -56,14 +57,17 @@ class Selection:
         self.loading = threading.RLock()
         # Each is given a choice before a block or a call runs with it, and may refuse it.
         self.checks: list[Callable[[Choice], None]] = []
+        # Each is given the choice and the result of a call of the model that has gradients.
+        self.result_checks: list[Callable[[Choice, object], None]] = []
         self.is_detached = False
+        self._tables = weakref.WeakSet([self.scheduler.shared])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is outside any `use`."""
-        return type(self), (self.pager,), (self.checks, self.scheduler.make_links)
+        return type(self), (self.pager,), (self.checks, self.result_checks, self.scheduler.make_links)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.checks, self.scheduler.make_links = state
+        self.checks, self.result_checks, self.scheduler.make_links = state
 
     # Blocks
 
@@ -91,15 +95,18 @@ class Selection:
             block = self.scheduler.blocks.current()
         return Request.of(None) if block is None else block.request
 
-    def run(self, function: Callable[[], _Result], request: Request | None = None) -> _Result:
+    def run(
+        self, function: Callable[[], _Result], request: Request | None = None, is_whole: bool = True
+    ) -> _Result:
         """Runs a function as one call, whose adapters keep their slots and their values until it returns.
 
-        They are the request's, or else those of the running call, or else those of the block.
+        They are the request's, or else those of the running call, or else those of the block. `is_whole` is
+        false for a part of the model that is called alone.
         """
         call = self.prepare()
         try:
             try:
-                self.begin(call, request)
+                self.begin(call, request, is_whole=is_whole)
                 return function()
             finally:
                 self.end(call)
@@ -114,11 +121,17 @@ class Selection:
         return ThreadCall(self.local.state)
 
     @torch_internals.never_traced
-    def begin(self, call: ThreadCall, request: Request | None = None, block: Block | None = None) -> None:
+    def begin(
+        self,
+        call: ThreadCall,
+        request: Request | None = None,
+        block: Block | None = None,
+        is_whole: bool = True,
+    ) -> None:
         """Starts a call, which `end` must end even if this raises."""
         self.before_call(request)
         if request is not None or block is not None or call.state.choice is None:
-            self.scheduler.begin(call, request, block)
+            self.scheduler.begin(call, request, block, is_whole)
             self._check(call.choice)
         self.switch(call.choice)
 
@@ -177,7 +190,22 @@ class Selection:
         return RowMap(state.table, state.batch, self.memory.num_slots)
 
     def new_table(self) -> SlotTable:
-        return SlotTable(self.memory, is_shared=False)
+        table = SlotTable(self.memory, is_shared=False)
+        with self.scheduler.lock:
+            self._tables.add(table)
+        return table
+
+    @property
+    def nbytes(self) -> int:
+        """Of the threads' tables, and of the copies of slots that open blocks and running calls train on."""
+        with self.scheduler.lock:
+            tables, links = list(self._tables), list(self.scheduler.links)
+        return sum(table.tensor.nbytes for table in tables) + sum(link.nbytes for link in links)
+
+    @torch_internals.never_traced
+    def check_result(self, result: object) -> None:
+        for check in self.result_checks:
+            check(self.local.state.table.choice, result)
 
     def _check(self, choice: Choice) -> None:
         for check in self.checks:
@@ -199,6 +227,3 @@ class Selection:
 
     def note_adapters(self, choice: Choice) -> None:
         """Called as a layer applies the adapters."""
-
-    def note_result(self, result: object) -> None:
-        """Called with what a call of the model returns, if gradients are on."""

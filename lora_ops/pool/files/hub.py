@@ -46,15 +46,16 @@ def _first_present(where: Address, names: Sequence[str]) -> Path:
     except ImportError:
         raise ValueError("a hub id needs huggingface_hub: pip install 'lora-ops[hf]'") from None
     failures: list[Exception] = []
-    for name in names:
+    for name in names:  # While the hub is down, a later one may still be in the cache.
         try:
             return Path(hf_hub_download(where.repo, name, subfolder=where.subfolder, revision=where.revision))
         except errors.EntryNotFoundError as error:
-            _check_not_refused(error)
             failures.append(error)
         except Exception as error:  # Each transport under huggingface_hub has its own types.
             _check_not_refused(error)
             raise ValueError(f"the download of {name} from the hub failed: {error}") from error
+    for failure in failures:
+        _check_not_refused(failure)
     wanted = " or ".join(names)
     if any(isinstance(error, errors.LocalEntryNotFoundError) for error in failures):
         reason = "the hub is offline or out of reach, and its cache"

@@ -14,7 +14,7 @@ from lora_ops._files import printable
 from lora_ops.pool.files import replacements
 from lora_ops.pool.files.paths import Found, Paths
 from lora_ops.pool.files.replacements import Located, Replacements, Ties
-from lora_ops.pool.layers import targets
+from lora_ops.pool.layers import parents, targets
 from lora_ops.pool.layers.base import AdaptedLayer, Values
 from lora_ops.pool.layers.kinds import layer_at
 from lora_ops.pool.layers.obstacles import Obstacle
@@ -27,6 +27,7 @@ from lora_ops.pool.peft.patterns import PatternError
 # VeLoRA compresses activations with this in training. It has no part in the result.
 _TRAINING_ONLY = "lora_velora_embed"
 _UNSELECTED = "the config's target_modules, exclude_modules and layers_to_transform do not select the module"
+_NEVER_CALLED = "the model never calls the module, so its B is still zero"
 
 _Ignored = dict[str, list[str]]  # keys, by the reason
 
@@ -116,6 +117,9 @@ def _lora_parts(
         if not _is_selected(first, config, adapted, ties):
             ignored[_UNSELECTED] += [own.entry.key for own in group]
             continue
+        if first.found.module not in adapted.targets and _has_no_effect(group, adapted):
+            ignored[_NEVER_CALLED] += [own.entry.key for own in group]
+            continue
         parts = Parts(path + ".base_layer" * depth, first.spellings)
         for own in group:
             if own.key.part != _TRAINING_ONLY:
@@ -127,12 +131,20 @@ def _lora_parts(
 def _is_selected(own: Located, config: Config, adapted: AdaptedModel, ties: Ties) -> bool:
     """Only their shapes tell the experts' weights apart, so `expert_tensors` checks those."""
     module, model = own.found.module, adapted.model
-    layer = adapted.targets.get(module)
-    if (layer is not None and layer.holds_experts) or config.targets.has_parameter(own.spellings, "weight"):
+    # Whether or not they are adapted, and in whatever form they hold their weights.
+    holds_experts = hasattr(module, "down_proj") and not isinstance(module.down_proj, nn.Module)
+    if holds_experts or config.targets.has_parameter_of(own.spellings, module):
         return True
     if config.ties_lora and any(found.module is module for found in ties.of_embeddings()):
         return True
     return config.targets.has_module(own.spellings, targets.is_inner_linear(model, module))
+
+
+def _has_no_effect(group: list[Located], adapted: AdaptedModel) -> bool:
+    """PEFT's "all-linear" also wraps layers whose weight the model only reads. They get no gradient."""
+    tensors = {located.key.part: located.entry.tensor for located in group}
+    is_zero = tensors.keys() == {keys.A, keys.B} and not tensors[keys.B].any()
+    return is_zero and parents.only_reader(adapted.model, group[0].found.path) is not None
 
 
 def _layer_of(entry: Entry, found: Found, adapted: AdaptedModel) -> AdaptedLayer:

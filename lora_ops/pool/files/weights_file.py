@@ -12,6 +12,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from lora_ops.pool import torch_internals
+
 # A safetensors header or a pickle. A key per expert, in the largest models, takes half of this.
 _MAX_INDEX_BYTES = 32 << 20
 # Tied weights share their bytes, and an archive may have been compressed afterwards.
@@ -23,6 +25,8 @@ _TENSOR_GLOBALS = re.compile(
     r"collections OrderedDict|torch\._utils _rebuild_(tensor_v[23]|parameter)"
     r"|torch(\.storage)? \w+Storage|torch (b?float|u?int)\d\w*"
 )
+# What PyTorch makes of a Ctrl-C that comes while safetensors has it build a tensor.
+_LOST_INTERRUPT = "could not determine the shape of object type 'torch.storage.UntypedStorage'"
 
 
 def read(file: Path) -> Mapping[str, Any]:
@@ -30,11 +34,21 @@ def read(file: Path) -> Mapping[str, Any]:
 
 
 @contextmanager
-def _decoding(file: Path) -> Iterator[None]:
+def _decoding(file: Path, has_checked_sizes: bool = True) -> Iterator[None]:
+    """Without `has_checked_sizes`, a damaged size could be what asks for too much memory."""
     try:
         yield
     except Exception as error:  # Damaged bytes can raise nearly any type.
-        raise ValueError(f"{file} is cut off or damaged: {error!s:.200}") from None
+        if _LOST_INTERRUPT in str(error):
+            raise KeyboardInterrupt from None
+        if has_checked_sizes and torch_internals.is_out_of_memory(error):
+            raise MemoryError(f"memory ran out while reading {file}") from error
+        cause = (
+            "too large for the memory that is left, or damaged"
+            if torch_internals.is_out_of_memory(error)
+            else "cut off or damaged"
+        )
+        raise ValueError(f"{file} is {cause}: {error!s:.200}") from None
 
 
 def _read_safetensors(file: Path) -> Mapping[str, Any]:
@@ -55,7 +69,7 @@ def _read_pickled(file: Path) -> Mapping[str, Any]:
     for content in map(BytesIO, pickles):
         for _ in range(1 if zipped else _LEGACY_PICKLES):
             _check_globals(file, content)
-    with _decoding(file):
+    with _decoding(file, has_checked_sizes=zipped):
         tensors = torch.load(file, map_location="cpu", weights_only=True)
     if not isinstance(tensors, Mapping):
         raise ValueError(f"{file} must hold a dict of tensors, got {type(tensors).__name__}")
@@ -76,7 +90,7 @@ def _zipped_pickles(file: Path) -> list[bytes]:
 
 
 def _check_globals(file: Path, pickle: BytesIO) -> None:
-    with _decoding(file):
+    with _decoding(file, has_checked_sizes=False):
         names = {str(name) for code, name, _ in pickletools.genops(pickle) if code.name == "GLOBAL"}
     for name in sorted(names):
         if not _TENSOR_GLOBALS.fullmatch(name):

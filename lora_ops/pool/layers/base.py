@@ -173,7 +173,7 @@ class AdaptedLayer:
         selection.note_pass()
         state = selection.local.state
         if state.choice is None:
-            return selection.run(functools.partial(self.forward, *args, **kwargs))
+            return selection.run(functools.partial(self.forward, *args, **kwargs), is_whole=False)
         choice = state.table.choice
         if self.is_watched:
             state.called.add(self)

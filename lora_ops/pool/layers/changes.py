@@ -36,6 +36,12 @@ class ReplacedLayers:
         self._model, self._layers = model, layers
         experts = [layer.path for layer in layers.values() if layer.holds_experts]
         self._parents = {path: model.get_submodule(path.rpartition(".")[0]) for path in experts}
+        places = {layer.path: layer.path.rpartition(".") for layer in layers.values()}
+        self._attentions = {
+            path: (parent, name)
+            for path, (above, _, name) in places.items()
+            if parents.may_be_fused(parent := model.get_submodule(above), name)
+        }
         self._look()
 
     def _look(self) -> None:
@@ -52,6 +58,12 @@ class ReplacedLayers:
         for path, parent in self._parents.items():
             if path in paths and parents.has_another_forward(parent):
                 raise ValueError(f"{path}: its parent's forward was replaced, and may not call its experts")
+        for path, (parent, name) in self._attentions.items():
+            if path in paths and parents.is_fused_away(parent, name):
+                raise ValueError(
+                    f"{path} is no longer called, since fuse_qkv_projections has copied its weight, so the "
+                    "adapter would have no effect there: leave the projections unfused"
+                )
 
     def __call__(self, choice: Choice) -> None:
         self.check(choice.paths)

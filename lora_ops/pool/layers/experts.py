@@ -92,12 +92,9 @@ def _check_experts(module: Any) -> None:
         raise Obstacle(f"it has more than {checks.MAX_EXPERTS} experts")
 
 
-def _check_experts_forward(module: nn.Module, parent: nn.Module) -> None:
-    """`moe` runs in place of the forward that `use_experts_implementation` gives the class."""
-    if (
-        getattr(parents.forward_of(module), "__globals__", {}).get("__name__")
-        != "transformers.integrations.moe"
-    ):
+def check_forward(module: nn.Module, parent: nn.Module, source: str) -> None:
+    """`moe` runs in place of the experts' forward, which must be the one of this Python module."""
+    if getattr(parents.forward_of(module), "__globals__", {}).get("__name__") != source:
         raise Obstacle(f"{type(module).__name__} has a forward of its own, which adapters would bypass")
     if parents.has_another_forward(parent):
         raise Obstacle(f"the forward of {type(parent).__name__} was replaced, and may not call its experts")
@@ -111,7 +108,7 @@ class Experts(AdaptedLayer):
         self.count, self.is_quantised = len(module.down_proj), is_fp8(module)
         # Gate and up of rank r each are one matrix of rank 2r, and PEFT's "all-linear" saves them so.
         max_ranks = {GATE_UP: min(2 * max_rank, checks.MAX_RANK), UP: max_rank, DOWN: max_rank}
-        self.lacks_gradient, self.is_transposed = self.is_quantised, module.is_transposed
+        self.lacks_gradient, self.is_transposed = self.is_quantised, getattr(module, "is_transposed", True)
         self._first, self._weight_dtype = first_weight(module), module.down_proj.dtype
         self.weights = {}
         for name in (self._first, DOWN):
@@ -126,7 +123,7 @@ class Experts(AdaptedLayer):
         if not hasattr(module, "_apply_gate"):
             return None
         _check_experts(module)
-        _check_experts_forward(module, model.get_submodule(path.rpartition(".")[0]))
+        check_forward(module, model.get_submodule(path.rpartition(".")[0]), "transformers.integrations.moe")
         dtype = activations_dtype(module, model) if is_fp8(module) else module.down_proj.dtype
         return cls(path, module, max_rank, dtype)
 
@@ -206,7 +203,7 @@ class Experts(AdaptedLayer):
     def _operands(self, name: str) -> tuple[Tensor, Tensor | None, Tensor | None, Adapters | None]:
         """The weight as [E, N, K], its bias, its scale and its adapters."""
         module, weight, lora = self.module, self.matrices(name).mT, self.weights[name]
-        bias = getattr(module, f"{name}_bias").to(lora.dtype) if module.has_bias else None
+        bias = getattr(module, f"{name}_bias").to(lora.dtype) if getattr(module, "has_bias", False) else None
         adapters = self.adapters(lora) if self.needs(lora.rank_name) else None
         if self.is_quantised:  # transformers makes the weight require a gradient, and gives it none
             return weight.detach(), bias, weight_scale(module, name), adapters
@@ -214,12 +211,24 @@ class Experts(AdaptedLayer):
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         tokens, topk_ids, topk_weights = inputs
+        rows = self.trained_rows(rows)
+        return self.run(tokens, topk_ids, topk_weights, *rows.lora_slots(), rows.num_slots)
+
+    def run(
+        self,
+        tokens: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        slots: Tensor,
+        strengths: Tensor | None,
+        num_slots: int,
+    ) -> Tensor:
+        """The weighted sum of each token's experts, with the adapters of its slots."""
         self.check_unmoved(self.module.down_proj, self._weight_dtype)
-        rows, dropout = self.trained_rows(rows), self.dropout()
-        x, (slots, strengths) = tokens.flatten(0, -2).to(self.weights[DOWN].dtype), rows.lora_slots()
+        x, dropout = tokens.flatten(0, -2).to(self.weights[DOWN].dtype), self.dropout()
         topk_ids, topk_weights = topk_ids.flatten(0, -2), topk_weights.flatten(0, -2)
         if self.activation is None or dropout is not None:
-            routing = route_moe(slots, topk_ids, rows.num_slots, self.count, weights=strengths)
+            routing = route_moe(slots, topk_ids, num_slots, self.count, weights=strengths)
             z = self._project(self._first, x, topk_ids, routing, dropout)
             inner = self._activated(z.flatten(0, 1)).to(x.dtype).unflatten(0, topk_ids.shape)
             y = (self._project(DOWN, inner, topk_ids, routing, dropout) * topk_weights[..., None]).sum(1)

@@ -7,11 +7,21 @@ from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
 from lora_ops.pool.layers.fp8 import Fp8Linear
 from lora_ops.pool.layers.linear import Conv1D, Linear, OwnForward, Router
+from lora_ops.pool.layers.llama4 import Llama4Experts
 from lora_ops.pool.layers.obstacles import Obstacle, check_not_an_expert
 from lora_ops.pool.layers.replaced import Replaced
 
 # The first whose `of` takes a module adapts it.
-KINDS: tuple[type[AdaptedLayer], ...] = (Experts, Embedding, Linear, Conv1D, Router, Fp8Linear, OwnForward)
+KINDS: tuple[type[AdaptedLayer], ...] = (
+    Llama4Experts,
+    Experts,
+    Embedding,
+    Linear,
+    Conv1D,
+    Router,
+    Fp8Linear,
+    OwnForward,
+)
 
 
 def layer_at(model: nn.Module, path: str, max_rank: int) -> AdaptedLayer:

@@ -1,7 +1,7 @@
 """Layers that multiply their input by one matrix: nn.Linear, GPT-2's Conv1D, quantised layers, routers."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fake_impls import checks
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink, with_lora
 from lora_ops.ops import invariance
+from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import token_rows
 from lora_ops.pool.layers.base import (
@@ -32,7 +33,7 @@ from lora_ops.pool.layers.obstacles import (
     check_weight,
     is_plain,
 )
-from lora_ops.pool.store.memory import Spec
+from lora_ops.pool.store.memory import SlotBuffer, Spec
 from lora_ops.tuning.arithmetic import cdiv
 
 
@@ -49,6 +50,8 @@ class Linear(MatrixLayer):
         # that `shrink` multiplies every row by its own slot's weight, and reads no other slot's.
         self._piece = min(out_features, checks.MAX_RANK)
         self._pieces = cdiv(out_features, self._piece)
+        # For the buffers that the pool's adapters use: the layer's LoRA, if that is all that it has to apply.
+        self._served: tuple[object, Adapters | None] = None, None
 
     @classmethod
     def of(cls, model: nn.Module, path: str, max_rank: int) -> "Linear | None":
@@ -73,6 +76,33 @@ class Linear(MatrixLayer):
         values = {"weight": self.as_matrix(weight), REPLACED: torch.tensor(self._piece, device="cpu")}
         bias = getattr(self.module, "bias", None)
         return values if bias is None else values | {"bias": bias.detach()}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A step of `generate` calls hundreds of these, and is bound by the host. So plain LoRA without
+        gradients looks up what earlier calls have worked out, and all else takes the general path."""
+        if torch_internals.is_tracing() or len(args) != 1 or not torch_internals.is_only_serving():
+            return super().forward(*args, **kwargs)
+        state, module, x = self.selection.local.state, self.module, args[0]
+        row_map, table, (used, adapters) = state.row_map, state.table, self._served
+        if used is not table.choice.used:
+            self._served = _, adapters = table.choice.used, self._plain_lora(table.choice.used)
+        if adapters is None or row_map is None or table.is_shared or self.is_watched or invariance.is_on:
+            return super().forward(x, **kwargs)
+        if (routing := row_map.routings.get((x.shape, self.device))) is None:
+            if (rows := row_map.rows(x.shape[:-1], self.device)) is None:
+                return super().forward(x, **kwargs)
+            routing = row_map.routings[x.shape, self.device] = rows.routing()
+        weight, dropout = module.weight, self.dropout() if module.training else None
+        self.check_unmoved(weight, self.lora.dtype)
+        return linear(
+            x, weight.T if self.is_transposed else weight, adapters, routing, module.bias, None, dropout
+        )
+
+    def _plain_lora(self, used: Set[SlotBuffer]) -> Adapters | None:
+        names = {name for name, buffer in self.buffers.items() if buffer in used}
+        if names != set(self.lora.buffer_names) or self._is_hooked or self.is_time_first or self.is_parameter:
+            return None
+        return self.lora.adapters([self.buffers[name].tensor for name in self.lora.buffer_names])
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         return self.linear(rows, base, inputs[0], is_product=not self._is_hooked)
@@ -150,10 +180,9 @@ class Router(Linear):
 
 
 def _is_bare_matrix(module: nn.Module) -> bool:
-    """Whether it has a matrix and no children, and does not describe itself as a linear layer."""
+    """Whether it has a matrix of its own, and does not describe itself as a linear layer."""
     weight = getattr(module, "weight", None)
-    is_leaf = not any(module.children()) and not _has_features(module)
-    return is_leaf and isinstance(weight, Tensor) and weight.dim() == 2
+    return not _has_features(module) and isinstance(weight, Tensor) and weight.dim() == 2
 
 
 def _has_features(module: nn.Module) -> bool:

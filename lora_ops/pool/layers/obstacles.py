@@ -19,16 +19,8 @@ def check_not_an_expert(path: str) -> None:
 
 
 def check_called(model: nn.Module, path: str) -> None:
-    parent_path, _, name = path.rpartition(".")
-    parent, module = model.get_submodule(parent_path), model.get_submodule(path)
-    kind, mentions = type(parent), parents.mentions_of(parent)
-    # A module that has a second parent may be called by that one.
-    if name in mentions.read - mentions.called and hasattr(module, "in_features"):
-        owners = sum(own is module for _, own in model.named_modules(remove_duplicate=False))
-        if owners == 1:
-            raise Obstacle(f"{kind.__name__} reads its weight without calling it")
-    if issubclass(kind, nn.MultiheadAttention):
-        raise Obstacle("nn.MultiheadAttention reads its weight without calling it")
+    if (parent := parents.only_reader(model, path)) is not None:
+        raise Obstacle(f"{type(parent).__name__} reads its weight without calling it")
 
 
 def is_plain(weight: object) -> bool:
@@ -54,7 +46,8 @@ def activations_dtype(module: nn.Module, model: nn.Module) -> torch.dtype:
     """A quantised weight does not tell, but the model's other weights do. Scales may be in float32."""
     for owner in (module, model):
         for name, parameter in owner.named_parameters():
-            is_matrix = is_plain(parameter) and parameter.dim() > 1 and "scale" not in name.rpartition(".")[2]
+            is_dense = is_plain(parameter) or hasattr(parameter, "device_mesh")  # FSDP2's shards
+            is_matrix = is_dense and parameter.dim() > 1 and "scale" not in name.rpartition(".")[2]
             if is_matrix and parameter.dtype in checks.FLOAT_DTYPES:
                 return parameter.dtype
     return getattr(module, "compute_dtype", None) or torch.float32

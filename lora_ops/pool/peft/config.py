@@ -24,6 +24,8 @@ _INERT = frozenset({
 _VARIANTS = ("arrow_config", "kasa_config", "monteclora_config", "use_bdlora")
 # `ensure_weight_tying` acts only where the config names a module so.
 _TIED_NAMES = ("embed_tokens", "lm_head")
+_UNSLOTH_EXPERTS = "unsloth_fused_expert_lora"
+_EXPERT_LAYOUTS = {"lora_A_layout": "grouped_by_expert", "lora_B_layout": "rank_major"}  # PEFT's
 _BIASES = ("none", "all", "lora_only")
 _PLAIN_INITS = ("eva", "gaussian", "mica", "nora", "orthogonal")
 _BASE_ALTERING_INITS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
@@ -82,6 +84,9 @@ def parse(fields: Mapping[str, Any], source: str) -> Config:
         _check_choice("peft_type", rest.pop("peft_type", "LORA"), ("LORA",))
         _check_choice("bias", rest.pop("bias", "none"), _BIASES)
         _check_init(rest.pop("init_lora_weights", True))
+        _check_expert_layouts(rest.pop("lora_B_layout", None), rest.pop(_UNSLOTH_EXPERTS, None))
+        if isinstance(mapping := fields.get("auto_mapping"), Mapping):  # It may keep its record there.
+            _check_expert_layouts(None, mapping.get(_UNSLOTH_EXPERTS))
         budget = Budget()
         config = Config(
             rank=_per_layer(rest, "r", "rank_pattern", _rank, budget),
@@ -106,6 +111,24 @@ def parse(fields: Mapping[str, Any], source: str) -> Config:
 def _check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{field} = {reprlib.repr(value)} is not supported, only {', '.join(choices)}")
+
+
+def _check_expert_layouts(layout: object, record: Any) -> None:
+    """Unsloth says how it has packed the experts' A and B: once for all, and again for each weight."""
+    try:
+        entries = [
+            {"lora_B_layout": layout},
+            record or {},
+            *((record or {}).get("parameters") or {}).values(),
+        ]
+        found = [(field, entry.get(field)) for entry in entries for field in _EXPERT_LAYOUTS]
+    except AttributeError:
+        raise ValueError(
+            f"{_UNSLOTH_EXPERTS} must be a dict of layouts, got {reprlib.repr(record)}"
+        ) from None
+    for field, value in found:
+        if value is not None:
+            _check_choice(field, value, (_EXPERT_LAYOUTS[field],))
 
 
 def _check_switched_off(rest: Mapping[str, Any]) -> None:

@@ -55,6 +55,11 @@ class Targets:
     def has_parameter(self, paths: Sequence[str], name: str) -> bool:
         return bool(self._parameters) and is_named([f"{path}.{name}" for path in paths], self._parameters)
 
+    def has_parameter_of(self, paths: Sequence[str], module: object) -> bool:
+        """Whether `target_parameters` names any weight of the module at these paths."""
+        tails = {name.rpartition(".")[2] for name in self._parameters}
+        return any(hasattr(module, tail) and self.has_parameter(paths, tail) for tail in tails)
+
     def has_module(self, paths: Sequence[str], is_inner_linear: bool = True) -> bool:
         """`is_inner_linear` is false for the embeddings and the head, which "all-linear" leaves out."""
         if self._excluded.matches(paths):

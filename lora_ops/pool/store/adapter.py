@@ -120,6 +120,10 @@ class PackedAdapter:
     def host_bytes(self) -> int:
         return sum(pack.values.nbytes for pack in self.packs if isinstance(pack.values, Tensor))
 
+    @property
+    def index_bytes(self) -> int:
+        return sum(pack.indices.nbytes for pack in self.packs)
+
     def values(self) -> dict[SlotBuffer, Tensor]:
         """Returns what each buffer holds for the adapter. Trained values are not copied."""
         if self.derive is not None:

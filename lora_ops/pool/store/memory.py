@@ -92,6 +92,7 @@ class SlotMemory:
         self.differentiated: set[int] = set()
         self.is_differentiated_in_graphs = False
         self.is_dropout_on = True  # a trainer may switch it off for all adapters
+        self.writes = 0  # how often a slot has been given other values
         self.dropout: SlotBuffer | None = None  # each slot's probability, once an adapter trains with one
         # As long as the widest blend so far. The compiler would make a symbol of an int that changes.
         self.blend_columns: tuple[int, ...] = ()
@@ -118,7 +119,16 @@ class SlotMemory:
         groups: dict[tuple[Spec, torch.device], list[_Key]] = defaultdict(list)
         for key, placed in specs.items():
             groups[placed].append(key)
-        stacks = {placed: self._stack(*placed, len(keys)) for placed, keys in groups.items()}
+        try:
+            stacks = {placed: self._stack(*placed, len(keys)) for placed, keys in groups.items()}
+        except RuntimeError as error:
+            if not torch_internals.is_out_of_memory(error):
+                raise
+            size = self.num_slots * sum(math.prod(s.shape) * s.dtype.itemsize for s, _ in specs.values())
+            raise torch.OutOfMemoryError(
+                f"there is no room for {size / 2**30:,.2f} GiB of slots, with num_slots = {self.num_slots}: "
+                "attach with a lower num_slots or max_rank, or with fewer targets"
+            ) from error
         self._stacks += [(spec, stack) for (spec, _), stack in stacks.items()]
         self._gpus = [device for device in self.devices if device.type == "cuda"]
         return {
@@ -141,6 +151,7 @@ class SlotMemory:
 
     def write(self, slot: int, uploads: Sequence[Upload]) -> None:
         """If a backward pass may need what the slot holds, autograd will refuse that pass."""
+        self.writes += 1
         if slot in self.differentiated_among([slot]):
             self.differentiated = set()
             increment_version([stack for _, stack in self._stacks])

@@ -79,12 +79,16 @@ class Pager:
                 slot = self._next_slot(kept)
                 assert slot is not None
                 kept.add(page := self._write(slot, packed))
-            elif packed.parameters and page not in running:
-                # A write through `.data` does not show as a change.
-                self.memory.rewrite(page.slot, packed.upload(only_trained=True))
+            elif page not in running:
+                self.rewrite(packed)
             self._pages.move_to_end(page.slot)
             pages.append(page)
         return pages
+
+    def rewrite(self, packed: PackedAdapter) -> None:
+        """Copies a paged-in adapter's parameters again, since a write through `.data` shows as no change."""
+        if packed.parameters and packed.page is not None:
+            self.memory.rewrite(packed.page.slot, packed.upload(only_trained=True))
 
     def refresh(self, packed_adapters: Collection[PackedAdapter], running: Set[Page]) -> None:
         """Bring these adapters' slots up to date with their parameters.

@@ -2,10 +2,10 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.blocks import Block
@@ -16,10 +16,14 @@ from lora_ops.pool.choice.rows import RowMap
 from lora_ops.pool.choice.selection import Selection, ThreadCall
 from lora_ops.pool.choice.table import SlotTable, watch
 from lora_ops.pool.store import adapter
+from lora_ops.pool.store.adapter import Page
 from lora_ops.pool.store.paging import Pager
 from lora_ops.pool.training import history
 
 _ONE_THREAD = "with gradient checkpointing, run all passes that have gradients in one thread"
+
+# Stands in the history for every state whose slots have been written since.
+_LOST = Choice(torch.zeros(1, 1), pages=(Page(0, None, None, 0, False, is_intact=False),)), PassInputs()
 
 
 @dataclass
@@ -42,6 +46,7 @@ class RecordingSelection(Selection):
         super().__init__(pager)
         self._history: history.History[tuple[Choice, PassInputs]] = history.History()
         self._thread = _Local()
+        self._writes = 0  # of the slots, when the history last let go of what they had held
         watch(self.scheduler.shared.tensor, self._check_graph)
         adapter.call_after_steps(self.refresh)
 
@@ -75,15 +80,12 @@ class RecordingSelection(Selection):
         else:
             self._thread.progress.has_skipped_gradients = True
 
-    @torch_internals.never_traced
-    def note_result(self, result: object) -> None:
+    def check_detach(self, choice: Choice, result: object) -> None:
         """After `detach`, a reentrant checkpoint would recompute the base alone, and nothing would notice."""
-        if self._thread.progress.has_skipped_gradients and self.local.state.table.choice.pages:
-            for tensor in torch_internals.tensors_in(result):
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(self._check_attached)
+        if self._thread.progress.has_skipped_gradients and choice.pages:
+            before_backward(result, self._check_attached)
 
-    def _check_attached(self, _: Tensor) -> None:
+    def _check_attached(self) -> None:
         if self.is_detached:
             raise RuntimeError("the pool was detached before this checkpointed backward pass: call it first")
 
@@ -91,9 +93,12 @@ class RecordingSelection(Selection):
     def record(self) -> None:
         """Note the state that the autograd nodes from now on are made in."""
         state = self.local.state
+        if self._writes != self.memory.writes:
+            self._writes = self.memory.writes
+            self._history.replace(lambda state: bool(state[0].pages) and not state[0].is_intact, _LOST)
         if self._thread.progress.restored is None:
             choice = state.choice or self._idle_choice()
-            self._history.enter((choice, state.batch) if choice else None)
+            self._history.enter((choice, _needed(choice, state.batch)) if choice else None)
 
     def _catch_up(self) -> None:
         """Since this thread's last call, another may have closed or opened the block that it follows."""
@@ -186,6 +191,16 @@ class RecordingSelection(Selection):
             )
 
 
+def _needed(choice: Choice, batch: PassInputs) -> PassInputs:
+    """Without the tensors that no recomputation reads, since the history would keep them for long."""
+    prompts = batch.prompts
+    if prompts is None or batch.media is not None:
+        return batch
+    is_packed = len(choice.entries) > prompts.sequences
+    prompts = prompts._replace(ids=None, positions=prompts.positions if is_packed else None)
+    return batch._replace(prompts=prompts)
+
+
 def _differ(one: Choice, other: Choice) -> bool:
     return one.entries is not other.entries and bool(one.pages or other.pages)
 
@@ -193,3 +208,10 @@ def _differ(one: Choice, other: Choice) -> bool:
 def _refuse_recomputation(what: str) -> None:
     if history.is_in_backward():
         raise RuntimeError(f"{what} in a checkpointed function: enter pool.use outside")
+
+
+def before_backward(result: object, check: Callable[[], None]) -> None:
+    """Runs `check` when a backward pass reaches any tensor of a call's result."""
+    for tensor in torch_internals.tensors_in(result):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(lambda _: check())

@@ -41,8 +41,8 @@ class _Link(torch.autograd.Function):
         buffers, packed_adapters, registry = ctx.trained
         if any(packed.version() != page.version for page, packed in packed_adapters.items()):
             raise RuntimeError(
-                "an adapter's parameters were changed after pool.use began, so this backward pass belongs to "
-                "their old values. Enter pool.use anew after each update that no torch.optim optimiser makes"
+                "an adapter's parameters were changed after the forward pass, so this backward pass belongs "
+                "to their old values. Call backward before the update"
             )
         found = {
             buffer: gradient

@@ -44,11 +44,20 @@ class _Thread(Generic[_State]):
     is_training: bool = False  # it has run a forward pass that backward may come to
 
 
+@dataclass(eq=False)
+class _Span(Generic[_State]):
+    """The numbers of the nodes that one thread made in one state."""
+
+    thread: _Thread[_State]
+    nodes: range
+    state: _State | None
+
+
 class History(Generic[_State]):
     """The latest states of each thread, by the numbers of the nodes that it made in them."""
 
     def __init__(self) -> None:
-        self._spans: deque[tuple[_Thread[_State], range, _State | None]] = deque()
+        self._spans: deque[_Span[_State]] = deque()
         self._threads: WeakKeyDictionary[threading.Thread, _Thread[_State]] = WeakKeyDictionary()
         self._lock = threading.RLock()
 
@@ -73,11 +82,18 @@ class History(Generic[_State]):
         now, own = torch_internals.next_node() if start is None else start, self._own()
         with self._lock:
             if now > own.start:
-                self._spans.append((own, range(own.start, now), own.state))
+                self._spans.append(_Span(own, range(own.start, now), own.state))
             own.start, own.state = now, state
             if len(self._spans) > _MOST_SPANS:
-                owner, span, _ = self._spans.popleft()
-                owner.forgotten = span.stop
+                oldest = self._spans.popleft()
+                oldest.thread.forgotten = oldest.nodes.stop
+
+    def replace(self, is_lost: Callable[[_State], bool], stand_in: _State) -> None:
+        """Lets go of the past states that cannot be gone back to any more."""
+        with self._lock:
+            for span in self._spans:
+                if span.state is not None and span.state is not stand_in and is_lost(span.state):
+                    span.state = stand_in
 
     def note_training(self) -> None:
         if not is_in_backward():
@@ -85,7 +101,7 @@ class History(Generic[_State]):
 
     def _candidates(self) -> set[_Thread[_State]]:
         """The threads that can have made a node which asks for a recomputation."""
-        threads = {*self._threads.values(), *(owner for owner, _, _ in self._spans)}
+        threads = {*self._threads.values(), *(span.thread for span in self._spans)}
         training = {own for own in threads if own.is_training}
         # The forward pass of a reentrant checkpoint around compiled code runs none of our Python.
         return training or {own for own in threads if own.start or own.state is not None}
@@ -102,7 +118,11 @@ class History(Generic[_State]):
         """
         with self._lock:
             own, threads = self._own(), self._candidates()
-            ended = {owner: state for owner, span, state in self._spans if node in span and owner in threads}
+            ended = {
+                span.thread: span.state
+                for span in self._spans
+                if node in span.nodes and span.thread in threads
+            }
             found = {owner: owner.state for owner in threads if node >= owner.start} | ended
             if (state := found.get(own)) is not None:
                 # Another thread may never have got as far as this number.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lora_ops.pool import patches
+from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.choice.scheduler import finish
 from lora_ops.pool.layers.base import AdaptedLayer
 from lora_ops.pool.model import AdaptedModel
@@ -15,7 +16,7 @@ from lora_ops.pool.peft.config import parse
 from lora_ops.pool.store.memory import SlotBuffer, SlotMemory, Spec
 from lora_ops.pool.store.paging import Pager
 from lora_ops.pool.training import dora, shards, trainable
-from lora_ops.pool.training.checkpointing import RecordingSelection
+from lora_ops.pool.training.checkpointing import RecordingSelection, before_backward
 from lora_ops.pool.training.gradients import Linker
 from lora_ops.pool.training.head import HeadCheck
 from lora_ops.pool.training.registry import Registry
@@ -30,6 +31,7 @@ class TrainableModel(AdaptedModel):
         self.registry = Registry()
         self._linker = Linker(self.registry, num_slots)
         self._head_check: HeadCheck | None = None
+        selection.result_checks += [selection.check_detach, self._check_chosen]
         patches.patch(model, "zero_grad", functools.partial(_zero_grad, model.zero_grad, self.registry))
 
     def make_trainable(self, name: str, adapter: trainable.Adapter, fields: Mapping[str, Any]) -> None:
@@ -90,11 +92,23 @@ class TrainableModel(AdaptedModel):
                 self.memory.dropout = self.memory.allocate({"": (spec, self.memory.device)})[""]
             return self.memory.dropout
 
+    def _check_chosen(self, choice: Choice, result: object) -> None:
+        """A training loop that never names an adapter would run to its end, and train none."""
+        if choice.request is None and self.registry.adapters and self.model.training:
+            before_backward(result, _refuse_unchosen)
+
     def _check_head(self, trained: Collection[str]) -> None:
         """From now on, if the head is among these paths."""
         head = self.layers.get(getattr(self.model, "get_output_embeddings", lambda: None)())  # type: ignore[arg-type]
         if head is not None and head.path in trained and self._head_check is None:
             self._head_check = HeadCheck(self.model, head)
+
+
+def _refuse_unchosen() -> None:
+    raise RuntimeError(
+        "the pool has adapters to train, and this forward pass named none, so none would be trained. Run it "
+        "inside pool.use, with None to train the base alone, or use the Trainer of lora_ops.integrations"
+    )
 
 
 def _zero_grad(original: Callable[[bool], None], registry: Registry, set_to_none: bool = True) -> None:

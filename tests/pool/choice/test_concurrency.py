@@ -24,6 +24,7 @@ from tests.pool.models import llama, tokens, with_peft
 from tests.support.back_ends import DEVICES
 
 PATIENCE = 60
+NO_BLOCK = "has a pool.use open, and this code is in none"
 
 
 def serving(names, num_slots=3, device="cpu"):
@@ -81,6 +82,34 @@ def test_a_task_that_outlives_its_block_takes_neither_another_nor_the_base(is_an
         asyncio.run(requests())
 
 
+def test_a_thread_with_no_block_never_follows_another():
+    served = serving("ab")
+    with ThreadPoolExecutor(1) as thread:
+        with served.pool.use("a"):
+            with pytest.raises(RuntimeError, match=rf"{NO_BLOCK}.*pool\.use\(name\)\(model\.generate\)"):
+                thread.submit(served.call).result()
+            thread.submit(served.pool.use("b")(served.check), ["b"]).result()
+            assert torch.equal(
+                thread.submit(served.call, adapter_names=[None]).result(), served.expected([None])
+            )
+        thread.submit(served.check, [None]).result()
+
+
+def test_a_task_with_no_block_never_follows_another():
+    served = serving("a")
+
+    async def bare():
+        served.call()
+
+    async def requests():
+        task = asyncio.create_task(bare())
+        with served.pool.use("a"):
+            await task
+
+    with pytest.raises(RuntimeError, match=NO_BLOCK):
+        asyncio.run(requests())
+
+
 def test_a_chain_of_tasks_keeps_no_ended_blocks():
     """As on a connection that is kept alive, where each request's task starts the next."""
     served = serving("ab")
@@ -122,7 +151,7 @@ def test_one_thread_enters_blocks_for_several_requests():
     blocks = [managed(served.pool.use(name)) for name in "ab"]
     for block in blocks:
         contextvars.copy_context().run(block.__enter__)
-    with pytest.raises(RuntimeError, match="several threads, tasks or generators"):
+    with pytest.raises(RuntimeError, match=NO_BLOCK):
         served.call()
     for block in blocks:
         contextvars.copy_context().run(block.__exit__, None, None, None)
@@ -155,7 +184,7 @@ def test_functions_that_a_generator_calls_hand_on_their_blocks():
 
     def with_a_streamer(name):
         with served.pool.use(name), ThreadPoolExecutor(1) as thread:
-            thread.submit(served.check, [name]).result()
+            thread.submit(contextvars.copy_context().run, served.check, [name]).result()
 
     next(asyncio.run(requests()) for _ in range(1))
     with served.pool.use("c"):
@@ -176,10 +205,8 @@ def test_generators_hold_their_blocks_across_yield(wrap):
         assert torch.equal(next(streams[name]), served.expected([name]))
     with ThreadPoolExecutor(1) as thread:
         assert torch.equal(thread.submit(next, streams["a"]).result(), served.expected(["a"]))
-        assert "several threads" in str(
-            thread.submit(contextvars.copy_context().run, served.call).exception()
-        )
-    with pytest.raises(RuntimeError, match="several threads, tasks or generators"):
+        assert NO_BLOCK in str(thread.submit(contextvars.copy_context().run, served.call).exception())
+    with pytest.raises(RuntimeError, match=NO_BLOCK):
         served.call()
     for own in streams.values():
         own.close()
@@ -382,8 +409,7 @@ class Server(RuleBasedStateMachine):
         worker, has_stopped, may_go = self.workers[index], threading.Event(), threading.Event()
         if worker.call:
             return
-        owners = [worker] if worker.blocks else [own for own in self.workers if own.blocks]
-        names = adapter_names or (owners[0].blocks[-1][1] if owners else [None])
+        names = adapter_names or (worker.blocks[-1][1] if worker.blocks else [None])
 
         def between():
             has_stopped.set()
@@ -394,9 +420,9 @@ class Server(RuleBasedStateMachine):
         )
         call.add_done_callback(lambda _: has_stopped.set())
         has_stopped.wait(PATIENCE)
-        if adapter_names is None and len(owners) > 1:
+        if adapter_names is None and not worker.blocks and any(other.blocks for other in self.workers):
             may_go.set()
-            assert "several threads" in str(call.exception())
+            assert NO_BLOCK in str(call.exception())
         elif call.done():
             self.assert_refusable(call.exception(), names)
         else:

@@ -1,4 +1,4 @@
-"""Ctrl-C at every moment of a load."""
+"""Ctrl-C at every moment of a load, a block and a call."""
 
 import contextlib
 import itertools
@@ -17,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 POOL = os.path.dirname(lora_ops.pool.__file__)
 # While this code runs, nothing has changed yet.
 READING = (os.path.join(POOL, "peft"), os.path.join(POOL, "files"))
+# As a notebook does, this keeps the latest traceback, and so its frames.
+LATEST = []
 
 
 def is_interrupted(action, moment):
@@ -24,17 +26,18 @@ def is_interrupted(action, moment):
     steps = itertools.count()
 
     def profile(frame, event, _):
-        caller = frame.f_back if event == "call" else frame
-        file = caller.f_code.co_filename
-        is_ours = file.startswith(POOL) and not file.startswith(READING)
+        files = [at.f_code.co_filename for at in ((frame, frame.f_back) if event == "call" else (frame,))]
+        is_ours = any(file.startswith(POOL) and not file.startswith(READING) for file in files)
         if event in ("call", "c_return") and is_ours and next(steps) == moment:
             raise KeyboardInterrupt
 
     # An interrupted `no_grad` may not get to restore the mode.
-    with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt):
+    with torch.enable_grad(), torch.inference_mode(False):
         sys.setprofile(profile)
         try:
             action()
+        except KeyboardInterrupt as error:
+            LATEST[:] = [error]
         finally:
             sys.setprofile(None)
     return next(steps) > moment
@@ -60,3 +63,23 @@ def test_a_load_over_a_known_name_leaves_the_old_adapter_or_the_new(case):
             break
         outcomes.add(served.numbers["a"] == new)
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("case", ["block", "adapter_names", "layer"])
+def test_no_interrupt_leaves_an_adapter_on(case):
+    served = serving("ab", 2)
+
+    def request():
+        if case == "adapter_names":
+            return served.call(adapter_names=["a"])
+        with served.pool.use("a"):
+            return served.call() if case == "block" else served.layers[0](torch.ones(1, 1, 8))
+
+    request()
+    for moment in itertools.count():
+        has_stopped = is_interrupted(request, moment)
+        assert torch.equal(served.call(), served.expected([None])), moment
+        assert not served.pool._adapted.selection.scheduler.is_in_use(), moment
+        if not has_stopped:
+            break
+    assert moment > 100

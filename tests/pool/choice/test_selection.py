@@ -209,7 +209,7 @@ def test_a_name_for_each_beam_is_refused(model, pool):
         model.generate(tokens(1), num_beams=2, max_new_tokens=2)
 
 
-def test_a_streamers_thread_follows_the_open_block_to_the_end_of_its_call(model, base, pool, sql):
+def test_a_streamers_thread_keeps_its_adapter_after_the_open_block(model, base, pool, sql):
     has_begun, has_left = threading.Event(), threading.Event()
 
     def pause(_, scores):
@@ -219,7 +219,9 @@ def test_a_streamers_thread_follows_the_open_block_to_the_end_of_its_call(model,
 
     with ThreadPoolExecutor(1) as thread:
         with pool.use("sql"):
-            text = thread.submit(model.generate, tokens(1), max_new_tokens=3, logits_processor=[pause])
+            text = thread.submit(
+                pool.use("sql")(model.generate), tokens(1), max_new_tokens=3, logits_processor=[pause]
+            )
             has_begun.wait(60)
         has_left.set()
     assert torch.equal(text.result(), with_peft(base, sql).generate(input_ids=tokens(1), max_new_tokens=3))

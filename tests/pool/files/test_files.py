@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -237,6 +238,46 @@ def test_failed_downloads(monkeypatch, error, message):
     ],
 )
 def test_the_hubs_refusals(monkeypatch, status, code, message):
+    answer_with(monkeypatch, status, code)
+    with pytest.raises(ValueError, match=message):
+        reading.read("owner/name")
+
+
+def test_a_cached_pickle_loads_while_the_hub_is_down(cache, monkeypatch):
+    write(cache / "snapshots" / NEW, *FORMATS["zip"])
+    (cache / "refs").mkdir(exist_ok=True)
+    (cache / "refs" / "main").write_text(NEW)
+    answer_with(monkeypatch, 503, "")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    torch.testing.assert_close(reading.read("owner/name").tensors, TENSORS)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "zip"])
+def test_a_sound_file_is_not_called_damaged(tmp_path, monkeypatch, kind):
+    write(tmp_path, *FORMATS[kind])
+    with monkeypatch.context() as patch:
+        for module, name in ((safetensors.torch, "load_file"), (torch, "load")):
+            patch.setattr(module, name, lambda *_, **__: torch.empty(2**58))
+        with pytest.raises(MemoryError, match="memory ran out while reading"):
+            reading.read(tmp_path)
+    if kind == "safetensors":
+        monkeypatch.setattr(
+            torch.UntypedStorage, "__getitem__", interrupted_on(0, torch.UntypedStorage.__getitem__)
+        )
+        with pytest.raises(KeyboardInterrupt):
+            reading.read(tmp_path)
+
+
+def interrupted_on(place, getitem):
+    def interrupted(storage, index):
+        if index == place:
+            raise KeyboardInterrupt
+        return getitem(storage, index)
+
+    return interrupted
+
+
+def answer_with(monkeypatch, status, code):
     """huggingface_hub itself runs, on a transport that opens no socket."""
     http = sys.modules[type(huggingface_hub.get_session()).__module__.partition(".")[0]]
     transport = http.MockTransport(lambda _: http.Response(status, headers={"X-Error-Code": code}))
@@ -244,8 +285,6 @@ def test_the_hubs_refusals(monkeypatch, status, code, message):
     sessions = huggingface_hub.utils._http
     monkeypatch.setattr(sessions, "_GLOBAL_CLIENT_FACTORY", lambda: http.Client(transport=transport))
     monkeypatch.setattr(sessions, "_GLOBAL_CLIENT", None)
-    with pytest.raises(ValueError, match=message):
-        reading.read("owner/name")
 
 
 def test_escape_codes_in_a_file_are_not_printed(pool, tmp_path):

@@ -154,13 +154,14 @@ def test_another_threads_backward_pass_between_two_nodes_is_refused(reentrant):
 
 
 @pytest.mark.usefixtures("backward_thread")
-def test_a_worker_follows_the_block_that_another_thread_has_opened_since_its_last_step(reentrant):
+def test_a_worker_inherits_a_block_that_was_opened_since_its_last_step(reentrant):
     model, found = Model(reentrant), []
     with ThreadPoolExecutor(1) as worker:
         for is_checkpointed in (True, False):
             for name in "abab":
                 with model.pool.use(name):
-                    worker.submit(worker.submit(model, is_checkpointed).result().backward).result()
+                    loss = worker.submit(contextvars.copy_context().run, model, is_checkpointed).result()
+                    worker.submit(loss.backward).result()
                 found.append(taken_gradients(model.trained))
     torch.testing.assert_close(found[:4], found[4:])
 

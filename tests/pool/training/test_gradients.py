@@ -144,7 +144,7 @@ def test_a_new_adapter_has_no_effect_and_an_absent_one_no_gradient():
     assert all(own.grad is None for own in pool.parameters("b"))
 
 
-def test_steps_inside_one_use_are_seen_or_refused(trained):
+def test_steps_inside_one_use_are_seen(trained):
     model, pool, parameters = trained
     optimiser, losses = torch.optim.SGD(parameters, lr=1e-3), []
     with pool.use(["a", "b"]):
@@ -153,10 +153,6 @@ def test_steps_inside_one_use_are_seen_or_refused(trained):
             losses[-1].backward()
             optimiser.step()
         assert losses[0] > losses[1] > losses[2]
-        with torch.no_grad():
-            parameters[0] += 1
-        with pytest.raises(RuntimeError, match=r"changed after pool\.use began"):
-            loss_of(model, tokens(2)).backward()
 
 
 def test_paging_keeps_trained_weights(trained):

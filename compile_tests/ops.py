@@ -72,6 +72,7 @@ def sample(case, device, rows=20, seed=0):
         "scalars": [0] * 12,
         "dropout": None,
         "seed": None,
+        "has_no_base": False,
         "transposed": bool(projection),
     }
     if "gradient" in case:

@@ -8,16 +8,13 @@ import torch
 
 from compile_tests.ops import overload
 from fake_impls import layout
-from lora_ops.ops.operands import Operands, batch_of
-from lora_ops.tuning.configs import Op
-from tests.support.back_ends import batch_invariance, call_on, without_streams
+from tests.support.back_ends import batch_invariance, prepare_on_triton
 from tests.support.expert_layers import make_experts, op_arguments
 from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")
 
 from lora_ops import kernels  # noqa: E402
-from lora_ops.kernels import back_end  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compiling_for  # noqa: E402
 
 # Of each model: experts, top_k, and the inputs and widths of w13 and of w2.
@@ -70,7 +67,7 @@ def launch(
         values |= {"hidden": values["hidden"].to(dtype), "d_y": values["y"], "transposed": False}
     values |= {"scalars": [0] * 12, **given}
     names = [argument.name for argument in overload(name)._schema.arguments]
-    call_on("triton", name, **{name: values[name] for name in names if name in values})
+    prepare_on_triton(name, **{name: values[name] for name in names if name in values})
 
 
 def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat16):
@@ -85,17 +82,7 @@ def launch_moe(model, tokens, rank=16, dtype=torch.bfloat16, scales=None, slot=0
     layer = make_experts(
         "meta", [slot] * tokens, **sizes, dtype=dtype, scales=scales, ranks=[rank] * 3, **given
     )
-    call_on("triton", "moe", **op_arguments(layer))
-
-
-def launch_beside():
-    x, y, a, b = (
-        torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        for shape in ((32, 4096), (32, 4096), (8, 16, 4096), (8, 4096, 16))
-    )
-    batch = batch_of(torch.empty(layout.length(32, 8), dtype=torch.int32, device="meta"), 32, [a])
-    with without_streams():
-        back_end.add_beside(lambda: y, Operands(Op.ADD, batch, [a], [b], x, y))
+    prepare_on_triton("moe", **op_arguments(layer))
 
 
 def launch_blend(name, rows, size, **given):
@@ -131,7 +118,17 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_moe("Qwen3-30B-A3B", 4, scales="block", slot=[0, 1])
         launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
-        launch_beside()
+        launch("linear", 32, 4096, [4096], 16, torch.float32, **fp8_weight(4096, 4096, has_blocks=True))
+        launch("expand", 8192, 4096, [4096], 64, torch.float16)
+        launch(
+            "_factor_gradient",
+            8192,
+            4096,
+            [0],
+            16,
+            torch.float16,
+            hidden=torch.empty(1, 8192, 16, device="meta"),
+        )
         with batch_invariance():
             launch("linear", 32, 1001, [1000], 16)
         launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)

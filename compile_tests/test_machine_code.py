@@ -13,15 +13,18 @@ pytest.importorskip("triton")
 from compile_tests.machine_code import early_reads, listing_of, stray_descriptors
 from compile_tests.test_gpu_targets import fp8_weight, launch
 from fake_impls import layout
-from lora_ops.kernels.back_end import run_plan
-from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
-from lora_ops.kernels.splitk_linear import SplitKLinear
-from lora_ops.kernels.strategy import Plan
-from lora_ops.ops.operands import Operands, batch_of
-from lora_ops.tuning.configs import Config, Op
-from tests.support.ahead_of_time import GPUS, compiling_for
-from tests.support.back_ends import batch_invariance, call_on
+from lora_ops import formats
+from lora_ops.core.configs import Config
+from lora_ops.core.operands import Operands, batch_of
+from lora_ops.core.shapes import Op
+from lora_ops.core.steps import Steps
+from lora_ops.kernels.gemm.splitk import SplitKLinear
+from lora_ops.kernels.launcher import launch_once
+from lora_ops.kernels.lora.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.strategy import Plan, prepare_plan
+from tests.support.ahead_of_time import compiling_for
+from tests.support.back_ends import batch_invariance, prepare_on_triton
 from tests.support.expert_layers import make_experts, op_arguments
 
 
@@ -68,24 +71,28 @@ def test_sums_are_read_after_their_wait(tmp_path, strategy, inputs, rank, warps,
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
     y, x, a, b = empty(256, 2048), empty(256, inputs), [empty(8, rank, inputs)], [empty(8, 2048, rank)]
     batch = batch_of(
-        empty(layout.length(256, 8), dtype=torch.int32), 256, a, None, empty(8, dtype=torch.int32)
+        Steps(), empty(layout.length(256, 8), dtype=torch.int32), 256, a, None, empty(8, dtype=torch.int32)
     )
     tiles = Config(64, 128, 64, 1, warps, stages, 1, 528)
     plan = Plan(
         strategy, tiles._replace(block_size_n=rank), tiles._replace(block_size_k=min(rank, 64)), tiles
     )
     with compiling_for("sm90") as compiled:
-        run_plan(plan, Operands(Op.LINEAR, batch, a, b, x, y, weight=empty(2048, inputs)), GPUS["sm90"][1])
+        launch_once(
+            prepare_plan,
+            plan,
+            Operands(Op.LINEAR, batch, a, b, x, y, weight=formats.weight_of(empty(2048, inputs), None)),
+        )
     assert_sound(compiled, tmp_path)
 
 
 def test_a_fused_kernel_that_keeps_hidden_reads_it_after_the_wait(tmp_path):
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
     y, x, a, b = empty(256, 2048), empty(256, 768), [empty(8, 16, 768)], [empty(8, 2048, 16)]
-    batch = batch_of(empty(layout.length(256, 8), dtype=torch.int32), 256, a, None, None)
+    batch = batch_of(Steps(), empty(layout.length(256, 8), dtype=torch.int32), 256, a, None, None)
     with compiling_for("sm90") as compiled:
-        plan = Plan(FusedShrinkExpand, own=Config(64, 128, 64, 1, 4, 3, 1, 528))
-        run_plan(plan, Operands(Op.ADD, batch, a, b, x, y, keeps_hidden=True), GPUS["sm90"][1])
+        plan = Plan(FusedShrinkExpand, main=Config(64, 128, 64, 1, 4, 3, 1, 528))
+        launch_once(prepare_plan, plan, Operands(Op.ADD, batch, a, b, x, y, keeps_hidden=True))
     assert_sound(compiled, tmp_path)
 
 
@@ -134,7 +141,7 @@ def assert_sound(compiled, tmp_path):
 def test_the_experts_gemms_are_sound_where_k_is_one_step(tmp_path):
     layer = make_experts("meta", [0] * 700, hidden=48, inner=24, biased=True, ranks=[16] * 3)
     with compiling_for("sm90") as compiled:
-        call_on("triton", "moe", **op_arguments(layer))
+        prepare_on_triton("moe", **op_arguments(layer))
     for kernel in compiled:
         listing = listing_of(kernel, tmp_path)
         assert not early_reads(listing) + stray_descriptors(listing), kernel.name

@@ -9,8 +9,8 @@ import torch
 import fake_impls
 import lora_ops
 from compile_tests.ops import CASES, INTERNAL_CASES, OPS, mutates, op_of, overload, sample
-from lora_ops.ops.back_ends import BackEnd
-from lora_ops.ops.registration import implementation_of
+from lora_ops.core.back_end import BackEnd
+from lora_ops.ops.dispatch import implementation_of
 from tests.support.back_ends import DEVICES, needs_triton
 
 SCALARS = ["block_size_m", "block_size_n", "block_size_k", "group_size_m", "num_warps", "num_stages"]
@@ -107,16 +107,16 @@ def test_the_implementation_matches_the_fake(name):
     )
 
 
-@pytest.mark.parametrize("module", ["torch_backend", pytest.param("kernels.back_end", marks=needs_triton)])
-def test_each_back_end_has_the_whole_interface(module):
-    back_end = importlib.import_module(f"lora_ops.{module}")
-    methods = {name: method for name, method in vars(BackEnd).items() if not name.startswith("_")}
-    assert sorted(methods) == back_end.__all__
-    for name, method in methods.items():
-        assert (
-            list(inspect.signature(getattr(back_end, name)).parameters)
-            == list(inspect.signature(method).parameters)[1:]
-        )
+@pytest.mark.parametrize(
+    "path",
+    ["torch_backend.TorchBackEnd", pytest.param("ops.triton_back_end.TritonBackEnd", marks=needs_triton)],
+)
+def test_each_back_end_has_the_whole_interface(path):
+    module, _, name = path.rpartition(".")
+    back_end = object.__new__(getattr(importlib.import_module(f"lora_ops.{module}"), name))
+    for method in BackEnd.__abstractmethods__:
+        wanted = list(inspect.signature(getattr(BackEnd, method)).parameters)[1:]
+        assert list(inspect.signature(getattr(back_end, method)).parameters) == wanted
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -132,7 +132,7 @@ def test_opcheck(device, case):
 @pytest.mark.parametrize("device", DEVICES)
 def test_opcheck_of_training(device, case):
     arguments = sample(case, device)
-    if case in ("linear", "_expanded"):
+    if case in ("linear", "_delta", "_expanded"):
         arguments["b"][0].requires_grad_()
     results = torch.library.opcheck(overload(case), tuple(arguments.values()))
     assert set(results.values()) == {"SUCCESS"}

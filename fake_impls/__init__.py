@@ -1,7 +1,7 @@
 """The contract of every op under `torch.ops.lora`: one function per op, named as the op.
 
 Each holds the op's signature, equation, argument checks and output shapes, and computes nothing.
-The schema is inferred from it, and it runs before every real call as well as under tracing.
+The schema is inferred from it, and it runs under tracing, and before the first real call of each kind.
 This package is internal to lora-ops: call the ops, not these functions. So are the ops with a leading
 underscore.
 """
@@ -12,6 +12,7 @@ from fake_impls.expert_layer import _expert_gemm, moe
 from fake_impls.experts import fused_moe_lora
 from fake_impls.routing import route, route_moe
 from fake_impls.training import (
+    _delta,
     _expanded,
     _factor_gradient,
     _input_gradient,
@@ -20,6 +21,7 @@ from fake_impls.training import (
 )
 
 __all__ = [
+    "_delta",
     "_expanded",
     "_expert_gemm",
     "_factor_gradient",

@@ -1,6 +1,6 @@
 """Argument checks that the ops share. They read shapes, strides and dtypes, never values.
 
-They run on every eager call, so the passing path builds no message.
+On a CPU they run on every call, so the passing path builds no message.
 """
 
 import math
@@ -18,7 +18,7 @@ MAX_EXPERTS = 1024
 MAX_SLICES = 8
 MAX_BLEND = 8
 MAX_RANK = 512
-SCALE_BLOCK = 128
+SCALE_BLOCK = 128  # the side of a block of FP8 codes that share a scale
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 TUNING_VALUES: dict[str, Sequence[int]] = {
@@ -32,7 +32,7 @@ TUNING_VALUES: dict[str, Sequence[int]] = {
 
 
 def shape_of(tensor: Tensor) -> list[int]:
-    """The shape for a message: under tracing, the example's sizes in place of symbols."""
+    """Lists a shape for a message. Under tracing, that has the example's sizes in place of symbols."""
     return [int(size) for size in tensor.shape]
 
 
@@ -69,13 +69,13 @@ def ids(name: str, tensor: Tensor) -> None:
 
 
 def blend(routing: Tensor) -> tuple[int, ...]:
-    """The dimension that a routing adds to hidden: M, or none."""
+    """Returns the dimensions that a routing adds to hidden: (M,) for a blend, and else none."""
     size = layout.blend_of(routing)
     return (size,) if size else ()
 
 
 def hidden(tensor: Tensor, device: torch.device, has_experts: bool, routing: Tensor) -> torch.Size:
-    """Returns the sizes of y's rows: T, and top_k with experts."""
+    """Checks the input of an expand. Returns the sizes of y's rows: T, and top_k with experts."""
     placed("hidden", tensor, torch.float32, device)
     sizes = blend(routing)
     if tensor.dim() != 3 + has_experts + len(sizes) or tensor.shape[2 + has_experts : -1] != sizes:
@@ -85,7 +85,7 @@ def hidden(tensor: Tensor, device: torch.device, has_experts: bool, routing: Ten
 
 
 def has_experts(weights: Sequence[Tensor]) -> bool:
-    """For the ops that take both kinds of layer."""
+    """Tells the slices of an expert layer, [L, E, ., .], from a dense layer's."""
     return len(weights) > 0 and weights[0].dim() == 4
 
 
@@ -137,7 +137,7 @@ def embedding_a(a: Sequence[Tensor], device: torch.device) -> tuple[int, int]:
 
 
 def slots_of_b(b: Sequence[Tensor]) -> int:
-    """L, for the op that has no A to take it from."""
+    """Checks the slices of B alone, for the op that has no A. Returns L."""
     dimensions("b", b, "N_s, R", has_experts(b))
     capacity("b", b[0].shape[0], b[0].shape[-1])
     return b[0].shape[0]
@@ -156,43 +156,14 @@ def lora_b(
     dimensions("b", b, "N_s, R", has_experts)
     if len(b) != slices:
         raise ValueError(f"b must have {int(slices)} slices like {source}, got {len(b)}")
-    form, dtype, device, out_features = (
-        _form(f"N_s, rank R of {source}", has_experts),
-        like.dtype,
-        like.device,
-        0,
-    )
+    form = _form(f"N_s, rank R of {source}", has_experts)
+    dtype, device, out_features = like.dtype, like.device, 0
     for index, matrix in enumerate(b):
         *_, experts, columns, _ = matrix.shape
         shape = (num_slots, experts, columns, rank) if has_experts else (num_slots, columns, rank)
         shaped(f"b[{index}]", matrix, form, shape, dtype, device)
         out_features += columns
     return out_features
-
-
-def base_weight(weight: Tensor, scale: Tensor | None, out_features: int, x: Tensor) -> None:
-    in_features, is_fp8 = x.shape[-1], weight.dtype == torch.float8_e4m3fn
-    if is_fp8 and scale is None:
-        raise TypeError("weight is torch.float8_e4m3fn, so it needs a weight_scale")
-    if scale is not None and not is_fp8:
-        raise TypeError(f"weight must be torch.float8_e4m3fn to have a weight_scale, got {weight.dtype}")
-    shaped(
-        "weight",
-        weight,
-        "[N of b, K of x]",
-        (out_features, in_features),
-        weight.dtype if is_fp8 else x.dtype,
-        x.device,
-    )
-    if scale is None:
-        return
-    placed("weight_scale", scale, torch.float32, x.device)
-    blocks = [(size + SCALE_BLOCK - 1) // SCALE_BLOCK for size in weight.shape]
-    if scale.numel() != 1 and scale.shape != (out_features, 1) and list(scale.shape) != blocks:
-        raise ValueError(
-            f"weight_scale must have one element, or be [N, 1] = {[int(out_features), 1]}, or one for each "
-            f"{SCALE_BLOCK} x {SCALE_BLOCK} block = {[int(count) for count in blocks]}, got {shape_of(scale)}"
-        )
 
 
 def per_slot(scaling: Tensor | None, ranks: Tensor | None, num_slots: int, device: torch.device) -> None:
@@ -208,59 +179,6 @@ def dropout(probabilities: Tensor | None, seed: Tensor | None, num_slots: int, d
         shaped("seed", seed, "[words]", (mask.SEED_WORDS,), torch.int32, device)
     elif probabilities is not None or seed is not None:
         raise ValueError("dropout and seed go together, but only one of them was given")
-
-
-def is_weighted_for(routing: Tensor, tokens: int, top_k: int, num_slots: int) -> bool:
-    if not layout.is_weighted(routing) or (size := layout.blend_of(routing)) > MAX_BLEND:
-        return False
-    return routing.shape == layout.weighted_shape(tokens, top_k, size, num_slots)
-
-
-def routing(tensor: Tensor, rows: int, num_slots: int, device: torch.device) -> None:
-    placed("routing", tensor, torch.int32, device)
-    if tensor.dim() == 1 and tensor.shape[0] == layout.length(rows, num_slots):
-        return
-    if layout.is_fixed(tensor, num_slots) and rows <= layout.describe(tensor, num_slots).capacity:
-        return
-    if is_weighted_for(tensor, rows, 0, num_slots):
-        return
-    rows, num_slots = int(rows), int(num_slots)
-    came = f"a tensor of shape {shape_of(tensor)}"
-    if layout.top_k_of(tensor):
-        came += ", which may be from route_moe()"
-    if tensor.dim() == 1:
-        surplus = int(tensor.numel()) - layout.length(rows, num_slots)
-        if built_for := sizes_with(surplus, rows, "rows", layout.ROW_WORDS, num_slots, layout.SLOT_WORDS):
-            came = f"one for {built_for}"
-    if not layout.top_k_of(tensor):
-        came = weighted_origin(tensor, rows, "rows", num_slots) or came
-    raise ValueError(f"routing must come from route() for {rows} rows and {num_slots} slots, got {came}")
-
-
-def sizes_with(surplus: int, rows: int, unit: str, row_words: int, num_slots: int, slot_words: int) -> str:
-    """For a message: the sizes, wrong in T or in L, that give a routing so many more words."""
-    sizes = []
-    if surplus % row_words == 0:
-        sizes.append((rows + surplus // row_words, num_slots))
-    if surplus and surplus % slot_words == 0:
-        sizes.append((rows, num_slots + surplus // slot_words))
-    return ", or for ".join(f"{t} {unit} and {n} slots" for t, n in sizes if t >= 0 and 1 <= n <= MAX_SLOTS)
-
-
-def weighted_origin(routing: Tensor, rows: int, unit: str, num_slots: int) -> str:
-    """For a message: what a routing with weights was built for. Empty for any other tensor."""
-    if not layout.is_weighted(routing):
-        return ""
-    shape, top_k, size = shape_of(routing), int(layout.top_k_of(routing)), int(layout.blend_of(routing))
-    (*kind, words), (*_, with_row), (*_, with_slot) = (
-        layout.weighted_shape(tokens, top_k, size, slots)
-        for tokens, slots in ((rows, num_slots), (rows + 1, num_slots), (rows, num_slots + 1))
-    )
-    built_for = sizes_with(shape[-1] - words, rows, unit, with_row - words, num_slots, with_slot - words)
-    if shape[:-1] != kind or not built_for:
-        return ""
-    adapters = f"blends of M = {size}" if size else "weights"
-    return f"one with {adapters}{f' and top_k = {top_k}' if top_k else ''} for {built_for}"
 
 
 def _overlaps(tensor: Tensor) -> bool:
@@ -292,7 +210,7 @@ def destination(y: Tensor, rows: int, offset: int, out_features: int) -> None:
 
 
 def no_gradient(**arguments: Tensor | Sequence[Tensor] | None) -> None:
-    """Autograd cannot see through an op that writes in place: it would give wrong gradients."""
+    """Refuses arguments that need a gradient. Autograd would get that of an in-place op silently wrong."""
     if not torch.is_grad_enabled():
         return
     for name, argument in arguments.items():

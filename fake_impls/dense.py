@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fake_impls import checks, experts
+from fake_impls import checks, experts, routing_checks, weights
 
 
 def shrink(
@@ -44,11 +44,10 @@ def shrink(
     num_slots, rank = checks.lora_a(a, x, has_experts)
     rows: tuple[int, ...]
     if has_experts:
-        experts.check_counts(a=a)
-        rows = experts.check_input(x, routing, num_slots)
+        rows = experts.check_input(x, routing, num_slots, experts.count_experts(a=a))
     else:
         rows = (checks.rows_of(x),)
-        checks.routing(routing, rows[0], num_slots, x.device)
+        routing_checks.dense(routing, rows[0], num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
     checks.dropout(dropout, seed, num_slots, x.device)
     checks.tuning(
@@ -87,11 +86,11 @@ def expand(
     slices, rows, *_, rank = hidden.shape
     out_features = checks.lora_b(b, "hidden", slices, num_slots, rank, y, has_experts)
     if has_experts:
-        experts.check_counts(b=b)
-        pairs = experts.check_routing(routing, rows, hidden.shape[2], num_slots, y.device)
+        pairs = rows, hidden.shape[2]
+        routing_checks.with_experts(routing, *pairs, num_slots, experts.count_experts(b=b), y.device)
         experts.check_destination(y, pairs, offset, out_features)
     else:
-        checks.routing(routing, rows, num_slots, y.device)
+        routing_checks.dense(routing, rows, num_slots, y.device)
         checks.destination(y, rows, offset, out_features)
     checks.per_slot(None, ranks, num_slots, y.device)
     checks.no_gradient(y=y, hidden=hidden, b=b)
@@ -103,7 +102,7 @@ def expand(
 
 
 def new_delta(hidden: Tensor, b: Sequence[Tensor], routing: Tensor) -> Tensor:
-    """An empty y for `expand` to fill: [T, N], or [T, top_k, N]."""
+    """Allocates a y for `expand` to fill: [T, N], or [T, top_k, N]."""
     checks.slots_of_b(b)
     checks.activations("b[0]", b[0])
     rows = checks.hidden(hidden, b[0].device, checks.has_experts(b), routing)
@@ -140,7 +139,7 @@ def add_lora(
     num_slots, rank = checks.lora_a(a, x)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
     rows = checks.rows_of(x)
-    checks.routing(routing, rows, num_slots, x.device)
+    routing_checks.dense(routing, rows, num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
     checks.activations("y", y)
     checks.placed("y", y, x.dtype, x.device)
@@ -193,10 +192,10 @@ def linear(
     """
     num_slots, rank = checks.lora_a(a, x)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
-    checks.base_weight(weight, weight_scale, out_features, x)
+    weights.check("weight", weight, weight_scale, "[N of b, K of x]", (out_features, x.shape[-1]), x)
     if bias is not None:
         checks.shaped("bias", bias, "[N]", (out_features,), x.dtype, x.device)
-    checks.routing(routing, checks.rows_of(x), num_slots, x.device)
+    routing_checks.dense(routing, checks.rows_of(x), num_slots, x.device)
     checks.per_slot(scaling, ranks, num_slots, x.device)
     checks.dropout(dropout, seed, num_slots, x.device)
     checks.tuning(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fake_impls import checks
+from fake_impls import checks, routing_checks
 
 
 def shrink_embedding(
@@ -20,6 +20,6 @@ def shrink_embedding(
     """
     checks.ids("token_ids", token_ids)
     num_slots, rank = checks.embedding_a(a, token_ids.device)
-    checks.routing(routing, token_ids.numel(), num_slots, token_ids.device)
+    routing_checks.dense(routing, token_ids.numel(), num_slots, token_ids.device)
     checks.per_slot(scaling, ranks, num_slots, token_ids.device)
     return token_ids.new_empty((len(a), token_ids.numel(), *checks.blend(routing), rank), dtype=torch.float32)

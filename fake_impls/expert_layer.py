@@ -6,7 +6,7 @@ A name that ends in 13 belongs to the first GEMM, of gate and up, and one that e
 import torch
 from torch import Tensor
 
-from fake_impls import checks, routing
+from fake_impls import checks, routing, weights
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai", "relu2")
 
@@ -64,9 +64,9 @@ def moe(
         raise ValueError(f"x must be [T, H], got {checks.shape_of(x)}")
     (tokens, hidden), (experts, _, inner) = x.shape, _sizes("w2", w2, "[E, H, I]")
     is_gated = activation != "relu2"
-    _weight("w2", w2, w2_scale, "[E, H of x, I]", (experts, hidden, inner), x)
+    weights.check("w2", w2, w2_scale, "[E, H of x, I]", (experts, hidden, inner), x)
     form = f"[E, {'2I' if is_gated else 'I'}, H] for {activation!r} and this w2"
-    _weight("w13", w13, w13_scale, form, (experts, inner * (1 + is_gated), hidden), x)
+    weights.check("w13", w13, w13_scale, form, (experts, inner * (1 + is_gated), hidden), x)
     for name, bias, weight in (("13", bias13, w13), ("2", bias2, w2)):
         if bias is not None:
             checks.shaped(f"bias{name}", bias, f"[E, rows of w{name}]", weight.shape[:2], x.dtype, x.device)
@@ -111,7 +111,7 @@ def _expert_gemm(
     Returns [T, top_k, N].
     """
     experts, rows, columns = _sizes("weight", weight, "[E, N, K]")
-    _weight("weight", weight, weight_scale, "[E, N, K]", weight.shape, x)
+    weights.check("weight", weight, weight_scale, "[E, N, K]", weight.shape, x)
     out_features, in_features = (columns, rows) if transposed else (rows, columns)
     routing.check_pairs(topk_ids[:, 0], topk_ids, 1, experts, expert_map)
     shape = (*topk_ids.shape[: max(1, x.dim() - 1)], in_features)
@@ -127,29 +127,6 @@ def _sizes(name: str, weight: Tensor, form: str) -> torch.Size:
             f"{name} must be {form} with 1 to {checks.MAX_EXPERTS} experts, got {checks.shape_of(weight)}"
         )
     return weight.shape
-
-
-def _weight(
-    name: str, weight: Tensor, scale: Tensor | None, form: str, shape: tuple[int, ...], x: Tensor
-) -> None:
-    is_fp8 = weight.dtype == torch.float8_e4m3fn
-    if is_fp8 and scale is None:
-        raise TypeError(f"{name} is torch.float8_e4m3fn, so it needs a {name}_scale")
-    if scale is not None and not is_fp8:
-        raise TypeError(f"{name} must be torch.float8_e4m3fn to have a {name}_scale, got {weight.dtype}")
-    checks.shaped(name, weight, form, shape, weight.dtype if is_fp8 else x.dtype, x.device)
-    if scale is None:
-        return
-    checks.placed(f"{name}_scale", scale, torch.float32, x.device)
-    experts, side = shape[0], checks.SCALE_BLOCK
-    by_row, by_block = [experts, shape[1], 1], [experts, *((size + side - 1) // side for size in shape[1:])]
-    given = list(scale.shape)
-    if given not in (by_row, by_block) and not (scale.numel() == experts and given[:1] == [experts]):
-        by_row, by_block = ([int(size) for size in sizes] for sizes in (by_row, by_block))
-        raise ValueError(
-            f"{name}_scale must be [E] = [{int(experts)}], or [E, N, 1] = {by_row}, or one for each "
-            f"{side} x {side} block = {by_block}, got {checks.shape_of(scale)}"
-        )
 
 
 def _adapters(

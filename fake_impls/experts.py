@@ -6,10 +6,9 @@ a: S tensors [L, E, R, K]. b: S tensors [L, E, N_s, R]. An E of 1 is shared by a
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from fake_impls import checks, layout
+from fake_impls import checks, layout, routing_checks
 
 
 def fused_moe_lora(
@@ -47,8 +46,7 @@ def fused_moe_lora(
     """
     num_slots, rank = checks.lora_a(a, x, has_experts=True)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x, has_experts=True)
-    check_counts(a=a, b=b)
-    pairs = check_input(x, routing, num_slots)
+    pairs = check_input(x, routing, num_slots, count_experts(a=a, b=b))
     if topk_weights is not None:
         checks.activations("topk_weights", topk_weights)
         checks.shaped("topk_weights", topk_weights, "[T, top_k]", pairs, topk_weights.dtype, x.device)
@@ -69,8 +67,8 @@ def fused_moe_lora(
     )  # fmt: skip
 
 
-def check_counts(**weights: Sequence[Tensor]) -> None:
-    """Every A and B has the same number of experts, or one."""
+def count_experts(**weights: Sequence[Tensor]) -> int:
+    """Checks that every A and B has the same number of experts, or one that all share. Returns that E."""
     experts = 1
     for name, slices in weights.items():
         for index, matrix in enumerate(slices):
@@ -86,37 +84,16 @@ def check_counts(**weights: Sequence[Tensor]) -> None:
                     f"{name}[{index}] must have {int(experts)} experts like the weights before it, "
                     f"or 1 that all share, got {int(count)}"
                 )
+    return experts
 
 
-def check_input(x: Tensor, routing: Tensor, num_slots: int) -> tuple[int, int]:
-    """Check that the routing is for x. Returns T and top_k."""
+def check_input(x: Tensor, routing: Tensor, num_slots: int, num_experts: int) -> tuple[int, int]:
+    """Checks that the routing is for x. Returns T and top_k."""
     if x.dim() not in (2, 3):
         raise ValueError(f"with experts, x must be [T, K] or [T, top_k, K], got {checks.shape_of(x)}")
-    top_k = x.shape[1] if x.dim() == 3 else layout.top_k_of(routing) or None
-    return check_routing(routing, x.shape[0], top_k, num_slots, x.device)
-
-
-def check_routing(
-    routing: Tensor, tokens: int, top_k: int | None, num_slots: int, device: torch.device
-) -> tuple[int, int]:
-    checks.placed("routing", routing, torch.int32, device)
-    if top_k and (
-        routing.shape == layout.moe_shape(tokens, top_k, num_slots)
-        or checks.is_weighted_for(routing, tokens, top_k, num_slots)
-    ):
-        return tokens, top_k
-    tokens, num_slots, shape = int(tokens), int(num_slots), checks.shape_of(routing)
-    came = checks.weighted_origin(routing, tokens, "tokens", num_slots) or f"a tensor of shape {shape}"
-    if len(shape) == 1 or (layout.is_weighted(routing) and not layout.top_k_of(routing)):
-        came += ", which may be from route()"
-    if len(shape) == 2 and shape[0] > 0:
-        surplus = shape[1] - layout.moe_shape(tokens, shape[0], num_slots)[1]
-        if built_for := checks.sizes_with(surplus, tokens, "tokens", layout.PAIR_WORDS, num_slots, 1):
-            came = f"one with top_k = {shape[0]} for {built_for}"
-    wanted = "" if not top_k else f" with top_k = {int(top_k)}"
-    raise ValueError(
-        f"routing must come from route_moe(){wanted} for {tokens} tokens and {num_slots} slots, got {came}"
-    )
+    top_k = x.shape[1] if x.dim() == 3 else layout.top_k_of(routing)
+    routing_checks.with_experts(routing, x.shape[0], top_k, num_slots, num_experts, x.device)
+    return x.shape[0], top_k
 
 
 def check_destination(y: Tensor, pairs: tuple[int, int], offset: int, out_features: int) -> None:

@@ -54,7 +54,7 @@ def tag(count: _Ints, slot: _Ints, expert: _Ints) -> _Ints:
 
 
 def untag(word: _Ints) -> tuple[_Ints, _Ints, _Ints]:
-    """The count, the slot and the expert."""
+    """Unpacks a tag into its tile's count of rows, slot and expert."""
     slot, expert = word >> COUNT_BITS, word >> (COUNT_BITS + SLOT_BITS)
     return word % (1 << COUNT_BITS), slot % (1 << SLOT_BITS) - 1, expert % (1 << EXPERT_BITS)
 
@@ -64,24 +64,27 @@ def length(rows: int, num_slots: int) -> int:
 
 
 def moe_shape(tokens: int, top_k: int, num_slots: int) -> tuple[int, int]:
-    """L takes no room of its own: it is in the shape so that a mismatch shows."""
+    """Gives the shape of a routing with experts. L needs no room, and is added so that a mismatch shows."""
     return top_k, PAIR_WORDS * tokens + num_slots + 1
 
 
 def fixed_shape(capacity: int, num_slots: int) -> tuple[int, int, int]:
-    """The words are padded to a multiple of L, which may leave room for a few more rows."""
+    """Gives the shape of a fixed-capacity routing. Padded to a multiple of L, it may hold a few more rows."""
     return 1, num_slots, -(-length(capacity, num_slots) // num_slots)
 
 
 def weighted_shape(tokens: int, top_k: int, blend: int, num_slots: int) -> tuple[int, ...]:
-    """top_k is 0 for a dense routing, and `blend`, which is M, is 0 for slots of one dimension."""
+    """Gives the shape of a weighted routing.
+
+    top_k is 0 if it is dense, and `blend` is M, or 0 for slots [T].
+    """
     kind = 2 if top_k else 1, 2 if blend else 1
     words = _WEIGHTED_WORDS // (kind[0] * kind[1]) * (tokens + _WEIGHTED_SLOT_ROWS * (num_slots + 1))
     return *kind, top_k or 1, blend or 1, words
 
 
 def weights_start(rows: int, num_slots: int) -> int:
-    """In a weighted routing. The slots end there."""
+    """Finds the word of a weighted routing at which the rows' slots end and their weights start."""
     return (PAIR_WORDS + 1) * rows + SLOT_WORDS * (num_slots + 1)
 
 
@@ -96,7 +99,7 @@ def is_weighted(routing: Tensor) -> bool:
 
 
 def blend_of(routing: Tensor) -> int:
-    """M, or 0 if the slots had one dimension."""
+    """Returns a routing's M, or 0 if its slots had one dimension."""
     return routing.shape[3] if is_weighted(routing) and routing.shape[1] == 2 else 0
 
 
@@ -105,7 +108,7 @@ def blend_in(slots: Tensor) -> int:
 
 
 def top_k_of(routing: Tensor) -> int:
-    """0 for a dense routing."""
+    """Returns a routing's top_k, or 0 if it is dense."""
     if is_weighted(routing):
         return routing.shape[2] if routing.shape[0] == 2 else 0
     return routing.shape[0] if routing.dim() == 2 else 0
@@ -127,24 +130,24 @@ def describe(routing: Tensor, num_slots: int) -> Description:
 
 
 def weights_of(routing: Tensor, num_slots: int) -> Tensor:
-    """Float32 [rows, 1], of a weighted routing."""
+    """Views the weights in a weighted routing as float32 [rows, 1]."""
     rows = describe(routing, num_slots).capacity
     return routing.reshape(-1, 1).narrow(0, weights_start(rows, num_slots), rows).view(torch.float32)
 
 
 def table(rows: int, num_slots: int, height: int, has_experts: bool) -> tuple[int, int]:
-    """The first word of the table for a height, and its number of entries."""
+    """Finds the table of one tile height. Returns its first word and its number of entries."""
     start = rows
-    for own in TILE_HEIGHTS:
+    for table_height in TILE_HEIGHTS:
         # Every slot, and the rows with none, may end in a partial tile.
-        capacity = rows if has_experts else rows // own + num_slots + 1
-        if own == height:
+        capacity = rows if has_experts else rows // table_height + num_slots + 1
+        if table_height == height:
             break
         start += ENTRY_WORDS * capacity
     return start, capacity
 
 
 def most_tiles(rows: int, groups: int, height: int) -> int:
-    """The most tiles that so many groups can fill: at best each group's first row opens one."""
+    """Counts the most tiles that so many groups can fill. At worst, each group's first row opens one."""
     groups = min(rows, groups)
     return groups + (rows - groups) // height

@@ -47,7 +47,7 @@ def route_moe(
 
 
 def check_weights(name: str, weights: Tensor | None, slots: Tensor) -> bool:
-    """Returns whether the routing is a weighted one."""
+    """Checks the adapters' strengths. Returns whether the routing is a weighted one."""
     if weights is not None:
         checks.shaped(name, weights, "the shape of slots", slots.shape, torch.float32, slots.device)
     return weights is not None or slots.dim() == 2
@@ -65,8 +65,7 @@ def check_pairs(
             f"got {checks.shape_of(topk_ids)}"
         )
     _check_limit("topk_ids", slots.numel() * top_k, checks.MAX_PAIRS, "pairs")
-    if not 1 <= num_experts <= checks.MAX_EXPERTS:
-        raise ValueError(f"num_experts must be 1 to {checks.MAX_EXPERTS}, got {int(num_experts)}")
+    check_count("num_experts", num_experts, checks.MAX_EXPERTS)
     if expert_map is not None:
         _check_ids("expert_map", expert_map, 1, "[global experts]", slots.device)
 
@@ -85,11 +84,18 @@ def _check_slots(slots: Tensor, num_slots: int) -> None:
             f"slots must be [T], or [T, M] with M from 1 to {checks.MAX_BLEND}, "
             f"got shape {checks.shape_of(slots)}"
         )
-    if not 1 <= num_slots <= checks.MAX_SLOTS:
-        raise ValueError(f"num_slots must be 1 to {checks.MAX_SLOTS}, got {int(num_slots)}")
+    check_count("num_slots", num_slots, checks.MAX_SLOTS)
+
+
+def check_count(name: str, count: int, most: int) -> None:
+    if not 1 <= count <= most:
+        raise ValueError(f"{name} must be 1 to {most}, got {int(count)}")
 
 
 def _check_limit(name: str, size: int, limit: int, unit: str) -> None:
-    """A symbolic size is left to the real call, so that the limit adds no guard to a graph."""
+    """Refuses too many rows.
+
+    A symbolic size is left to the real call, so that it adds no guard to a graph.
+    """
     if isinstance(size, int) and size > limit:
         raise ValueError(f"{name} must have at most {limit} {unit}, got {size}")

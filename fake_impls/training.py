@@ -1,7 +1,7 @@
 """The internal ops of training. Only `lora_ops.ops.autograd` and the wrappers call them.
 
-Exported programs and cached backward graphs hold their names and schemas, so those only ever gain arguments
-with defaults.
+PyTorch's compile cache holds backward graphs that call them, under a key that does not cover this package. So
+an op gets a new name whenever a call that it accepted would mean something else.
 
 The names are those of dense.py and experts.py. With experts, a row is a (token, expert) pair. Given the
 forward pass's dropout and seed, the gradients of x and of A follow its mask. They leave out a routing's
@@ -11,14 +11,31 @@ weights, which are in the hidden that they are given.
 import torch
 from torch import Tensor
 
-from fake_impls import checks, dense, embedding, layout
+from fake_impls import checks, dense, embedding, layout, routing_checks, weights
 
 SCALARS = tuple(f"{stage}_{name}" for stage in ("shrink", "expand") for name in checks.TUNING_VALUES)
 
 
+def _delta(
+    x: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> Tensor:
+    """What `linear` adds to its base GEMM, [..., N], which is zero on rows with no adapter."""
+    num_slots, rank = checks.lora_a(a, x)
+    out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
+    dense.shrink(x, a, routing, scaling, ranks, dropout, seed)
+    return x.new_empty((*x.shape[:-1], out_features))
+
+
 def _linear_with_hidden(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     a: list[Tensor],
     b: list[Tensor],
     routing: Tensor,
@@ -32,10 +49,14 @@ def _linear_with_hidden(
 ) -> tuple[Tensor, Tensor]:
     """`linear`'s result, bit for bit, and `shrink`'s before its scaling, [S, T * M, R] in x's dtype.
 
-    scalars: the 12 tuning scalars, in the order of `SCALARS`.
+    With no weight, the result is `_delta`'s.
+    scalars: the 12 tuning scalars, in the order of `SCALARS`, or none.
     """
-    named = dict(zip(SCALARS, scalars, strict=True))
-    y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, **named)
+    named = dict(zip(SCALARS, scalars, strict=False))
+    if weight is None:
+        y = _delta(x, a, b, routing, scaling, ranks, dropout, seed)
+    else:
+        y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, **named)
     return y, x.new_empty((len(a), checks.rows_of(x) * (layout.blend_of(routing) or 1), a[0].shape[-2]))
 
 
@@ -64,19 +85,22 @@ def _factor_gradient(
     transpose of B for A, it is B's in `expand`. An integer x stands for one-hot rows, as in
     `shrink_embedding`. With experts the sum is over the rows of (l, e), or of l where they share A.
 
-    a: S tensors of one shape, which are not read. hidden: as `shrink` gives it, but in a's dtype.
+    a: S tensors of one shape, which are not read. hidden: as `shrink` gives it, but in a's dtype. Beside
+    float16 it may stay float32, whose range it then keeps.
     Returns [S, *a's shape] in a's dtype, with the last two dimensions swapped if `transposed`.
     """
     shrink = dense.shrink if x.is_floating_point() else embedding.shrink_embedding
     shape = shrink(x, a, routing, scaling, ranks).shape
-    checks.shaped("hidden", hidden, "the shape of shrink's result", shape, a[0].dtype, x.device)
+    is_wide = (a[0].dtype, hidden.dtype) == (torch.float16, torch.float32) and x.is_floating_point()
+    dtype = hidden.dtype if is_wide else a[0].dtype
+    checks.shaped("hidden", hidden, "the shape of shrink's result", shape, dtype, x.device)
     checks.dropout(dropout, seed, a[0].shape[0], x.device)
     if dropout is not None and not x.is_floating_point():
         raise ValueError("token ids have no dropout")
     for index, matrix in enumerate(a):
         checks.shaped(f"a[{index}]", matrix, "the shape of a[0]", a[0].shape, a[0].dtype, x.device)
     *groups, rank, in_features = a[0].shape
-    return hidden.new_empty((len(a), *groups, *((in_features, rank) if transposed else (rank, in_features))))
+    return a[0].new_empty((len(a), *groups, *((in_features, rank) if transposed else (rank, in_features))))
 
 
 def _input_gradient(
@@ -113,22 +137,26 @@ def _linear_gradients(
     ranks: Tensor | None,
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    has_no_base: bool = False,
 ) -> list[Tensor]:
     """The gradients in `linear`, from d_y [T, N], that of y. They are one op to save the host's time.
 
     Returns, in this order: x's, [T, K], if `weight` is given; A's, [S, L, R, K], if x [T, K] is;
-    and each slice of B's, if `hidden` from `_linear_with_hidden` is.
+    and each slice of B's, if `hidden` from `_linear_with_hidden` is. `has_no_base` asks for x's gradient
+    through the adapters alone, and goes in place of `weight`.
     """
     num_slots, rank = checks.embedding_a(a, d_y.device)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=a[0])
     rows, in_features, dtype, device = checks.rows_of(d_y), a[0].shape[-1], a[0].dtype, d_y.device
     checks.shaped("d_y", d_y, "[T, N]", (rows, out_features), dtype, device)
-    checks.routing(routing, rows, num_slots, device)
+    routing_checks.dense(routing, rows, num_slots, device)
     checks.per_slot(scaling, ranks, num_slots, device)
     checks.dropout(dropout, seed, num_slots, device)
     shapes: list[tuple[int, ...]] = []
     if weight is not None:
-        checks.shaped("weight", weight, "[N, K]", (out_features, in_features), dtype, device)
+        weights.check("weight", weight, weight_scale, "[N, K]", (out_features, in_features), d_y)
+    if weight is not None or has_no_base:
         shapes.append((rows, in_features))
     if x is not None:
         checks.shaped("x", x, "[T, K]", (rows, in_features), dtype, device)

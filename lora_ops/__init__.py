@@ -5,6 +5,7 @@ integrations that the manual names. Every other submodule is internal.
 """
 
 from lora_ops import parallel
+from lora_ops.core.invariance import set_batch_invariant
 from lora_ops.functional import (
     Adapters,
     add_lora_,
@@ -20,7 +21,6 @@ from lora_ops.functional import (
     with_lora,
 )
 from lora_ops.ops.explain import explain
-from lora_ops.ops.invariance import set_batch_invariant
 from lora_ops.pool import attach
 
 __version__ = "0.3.0"

@@ -1,16 +1,16 @@
 """Every private or version-dependent use of PyTorch, Triton and Gluon.
 
-Where a private call is only a shortcut, the public way serves if a release lacks it. Where there is no
-public way, the feature that needs it fails when it is used, and the rest of the package works.
 Triton is imported only by the functions that need it.
 """
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,33 +18,37 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 # Dispatch
 
 
-def _any_requires_grad(*arguments: Any) -> bool:
-    return any(
-        _any_requires_grad(*value) if isinstance(value, (list, tuple))
-        else isinstance(value, Tensor) and value.requires_grad
-        for value in arguments
-    )  # fmt: skip
-
-
-any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 
 # Far less host time than asking about one device, but it overlooks MPS.
 may_autocast: Callable[[], bool] = (
-    torch._C._is_any_autocast_enabled
-    if hasattr(torch._C, "_is_any_autocast_enabled") and not torch.backends.mps.is_built()
-    else lambda: True
+    (lambda: True) if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
 )
 
-may_be_in_torch_func: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+may_be_in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 def is_in_dispatch_mode() -> bool:
-    return not hasattr(torch._C, "_len_torch_dispatch_stack") or torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_dispatcher_idle() -> bool:
+    """Tells whether this thread has no mode, transform, tracer or profiler that would see an op."""
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def any_is_lazy(tensors: Sequence[Tensor]) -> bool:
+    """Tells whether some tensor's values are not in its memory, so that the dispatcher must make them."""
+    return any(map(Tensor.is_neg, tensors)) or tensors[0]._is_zerotensor()
 
 
 def is_in_forward_ad() -> bool:
@@ -56,23 +60,24 @@ def call_below_autograd(op: Any, keys: torch.DispatchKeySet, *args: Any, **kwarg
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
 
 
-def is_view(tensor: Tensor) -> bool:
-    """True where it cannot be told, which costs the callers only a `detach`."""
-    return not hasattr(tensor, "_is_view") or tensor._is_view()
+is_view: Callable[[Tensor], bool] = Tensor._is_view
 
 
 def may_share_memory(one: Tensor, other: Tensor) -> bool:
-    """True where it cannot be told, which costs the callers a copy. Inductor drops a needless one."""
-    if torch.compiler.is_compiling() or not hasattr(torch._C, "_is_alias_of"):
-        return True
-    return torch._C._is_alias_of(one, other)
+    """Says yes under tracing, which costs the callers a copy. Inductor drops a needless one."""
+    return torch.compiler.is_compiling() or torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
+def alias_with_version(tensor: Tensor) -> Tensor:
+    """Returns a tensor on the same memory that counts its writes, as one made in inference mode does not."""
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def reshape_without_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A contiguous tensor in another shape, which autograd does not track as a view."""
-    if hasattr(torch.ops.aten, "_unsafe_view"):
-        return torch.ops.aten._unsafe_view.default(tensor, shape)
-    return tensor.view(shape).clone()
+    """Gives a contiguous tensor another shape, which autograd does not track as a view."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def scaled_mm(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -93,15 +98,20 @@ def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Replaces the tensors in nested lists and tuples, in the order of `tensors_in`."""
+    return _pytree.tree_map_only(Tensor, function, value)
+
+
 def register_namedtuple(kind: type, serialized_name: str) -> None:
-    """Lets an exported program that takes one be saved and loaded."""
+    """Lets an exported program that takes such a named tuple be saved and loaded."""
     _pytree._register_namedtuple(kind, serialized_type_name=serialized_name)
 
 
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first use imports the compiler, which takes seconds."""
+        """Says no, or the first use would import the compiler, which takes seconds."""
         return False
 
 
@@ -111,98 +121,10 @@ class DispatchMode(TorchDispatchMode):
 COMPILER_MODULE = "torch._dynamo"
 
 
-def mark_static_address(tensor: Tensor) -> None:
-    """CUDA graphs then read the tensor in place. Without the mark they copy it at every replay."""
-    if mark := getattr(torch._dynamo, "mark_static_address", None):
-        mark(tensor, guard=False)
+# Autograd
 
-
-def is_tracing() -> bool:
-    """`torch.compiler.is_compiling` is also true in plain code while another thread compiles."""
-    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
-
-
-def run_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing the compiler. No graph will call it."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def never_traced(function: _Function) -> _Function:
-    """`torch.compiler.disable`, without importing the compiler until the first call."""
-    return cast(_Function, torch._disable_dynamo(function))
-
-
-def skip_frames(*functions: Callable[..., Any]) -> None:
-    """Compilation then starts at what they call. Called from traced code, they are still traced."""
-    for function in functions:
-        torch._dynamo.eval_frame.skip_code(function.__code__)
-
-
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """Traces, and does not wait for the device."""
-    torch._assert_async(condition, message)
-
-
-# Autograd's bookkeeping
-
-
-# It grows with every write in place. Each `pool.use` reads hundreds, so this is no Python function.
+# It grows with every write in place.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
-
-
-def backward_task() -> int:
-    """The number of the running backward pass, or -1 outside one."""
-    return torch._C._current_graph_task_id()
-
-
-def is_in_function_forward() -> bool:
-    """Of an `autograd.Function`, such as a reentrant checkpoint. Unlike `no_grad`, it stops forward AD."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def running_node() -> int:
-    """The sequence number of the autograd node that is running, or -1."""
-    node = torch._C._current_autograd_node()
-    return -1 if node is None else node._sequence_nr()
-
-
-def next_node() -> int:
-    """The sequence number that this thread's next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
-
-
-def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own dict, not a copy."""
-    return module._modules
-
-
-def state_of(module: torch.nn.Module) -> dict[str, Any]:
-    """`state_dict` without its hooks. FSDP2's would reshard, which all processes must do together."""
-    state: dict[str, Any] = {}
-    for path, inner in module.named_modules(remove_duplicate=False):
-        inner._save_to_state_dict(state, path and f"{path}.", keep_vars=False)
-    return state
-
-
-def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own dict, not a copy."""
-    return module._parameters
-
-
-def hook_of(handle: Any) -> Callable[..., Any]:
-    """The function that a `RemovableHandle` would remove."""
-    return handle.hooks_dict_ref()[handle.id]
-
-
-def queue_after_backward(action: Callable[[], None]) -> None:
-    """It runs when the current backward pass has ended, unless that raises."""
-    torch.autograd.Variable._execution_engine.queue_callback(action)
-
-
-def drop_forward_hooks(module: torch.nn.Module) -> None:
-    """For a shallow copy, which would otherwise share its original's."""
-    module._forward_hooks, module._forward_pre_hooks = {}, {}
 
 
 # torch.distributed
@@ -221,28 +143,28 @@ def register_collectives() -> None:
 
 
 def shared_memory_of(device: torch.device) -> int:
-    """The bytes that one program may have."""
+    """Returns the bytes of shared memory that one program may have."""
     import triton
 
     return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def compiler_target() -> Any:
-    """Triton's description of the current GPU."""
+    """Returns Triton's description of the current GPU."""
     import triton
 
     return triton.runtime.driver.active.get_current_target()
 
 
 def resource_errors() -> tuple[type[Exception], ...]:
-    """What Triton raises, before a kernel starts, if it lacks shared memory or registers."""
+    """Returns what Triton raises, before a kernel starts, if it lacks shared memory or registers."""
     from triton.runtime.errors import OutOfResources, PTXASError
 
     return OutOfResources, PTXASError
 
 
 def gluon_functions() -> tuple[Any, ...]:
-    """TMA's load and store, the barrier for a partition's threads, and a new view of shared memory."""
+    """Returns TMA's load and store, a partition's barrier, and the view of shared memory as another type."""
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia.hopper import tma
 
@@ -257,29 +179,70 @@ def gluon_functions() -> tuple[Any, ...]:
     )
 
 
-def runner_of(kernel: Any, programs: int, device: int) -> Callable[..., None]:
-    """`kernel[programs, 1, 1]` for a compiled kernel, in less host time while no profiler has a hook."""
+def allocator_for(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """Returns a function of shape, strides and dtype. For a GPU it allocates on the current one."""
+    if device.type == "cuda":
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+# A build of PyTorch for CPUs has neither.
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream_of: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+@functools.cache
+def _runtime_knobs() -> Any:
     import triton
 
-    public, knobs = kernel[programs, 1, 1], triton.knobs.runtime
+    return triton.knobs.runtime
+
+
+def has_launch_hooks() -> bool:
+    """Tells whether a profiler, such as Proton, wants to see Triton's launches."""
+    hook = _runtime_knobs().launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+def can_launch_by_address(device: torch.device) -> bool:
+    """Tells whether `runner_of` serves. For AMD, Triton also specialises on the size of each storage."""
+    return device.type == "cuda" and torch.version.hip is None and not has_launch_hooks()
+
+
+def runner_of(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """Returns a loaded kernel's launch function, and the fixed arguments that follow its stream."""
+    return kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
+
+
+@contextmanager
+def compiling_in(threads: Executor) -> Iterator[None]:
+    """Makes a kernel's warm-up return at once, and compile in `threads`. Leaving waits, and drops errors."""
+    from triton.runtime import _async_compile
+
+    outer = _async_compile.active_mode.set(None)
     try:
-        run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
-        stream_of, enter = torch._C._cuda_getCurrentRawStream, knobs.launch_enter_hook
-        hooks = enter.calls
-    except AttributeError:
-        return public
+        with _async_compile.AsyncCompileMode(threads, ignore_errors=True):
+            yield
+    finally:
+        _async_compile.active_mode.reset(outer)
 
-    def runner(*arguments: Any) -> None:
-        if hooks or knobs.launch_enter_hook is not enter:
-            public(*arguments)
-        else:
-            run(programs, 1, 1, stream_of(device), function, metadata, None, None, None, *arguments)
 
-    return runner
+def is_still_compiling(kernel: Any) -> bool:
+    return hasattr(type(kernel), "result")
+
+
+def loaded(kernel: Any) -> Any:
+    """Loads a kernel onto the current GPU, which raises if it does not fit."""
+    kernel = kernel.result() if is_still_compiling(kernel) else kernel
+    kernel._init_handles()
+    # A kernel that was loaded and then found too large raises only when it is launched.
+    if isinstance(kernel.run, functools.partial):
+        kernel.run()
+    return kernel
 
 
 def build_launcher(kernel: Any) -> None:
-    """Triton 3.6 builds a launcher in C for each signature, and caches it."""
+    """Fills Triton's cache with the kernel's launch function, which version 3.6 builds in C."""
     import triton
 
     triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
@@ -287,7 +250,7 @@ def build_launcher(kernel: Any) -> None:
 
 @contextmanager
 def compiling_only(gpu: Any) -> Iterator[list[Any]]:
-    """Every launch compiles for `gpu` and does not run. Yields the list that collects the kernels."""
+    """Makes every launch compile for `gpu` and not run. Yields the list that collects the kernels."""
     from unittest import mock
 
     import triton
@@ -298,8 +261,8 @@ def compiling_only(gpu: Any) -> Iterator[list[Any]]:
     run = JITFunction.run
 
     def compile_only(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        own = caches.setdefault(kernel, defaultdict(kernel.create_binder))
-        with mock.patch.object(kernel, "device_caches", own):
+        kernel_caches = caches.setdefault(kernel, defaultdict(kernel.create_binder))
+        with mock.patch.object(kernel, "device_caches", kernel_caches):
             compiled.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
 
     driver = SimpleNamespace(

@@ -9,10 +9,17 @@ from torch import Tensor
 from fake_impls import checks, dense, mask
 from fake_impls.checks import FLOAT_DTYPES
 from lora_ops import _compat
-from lora_ops.ops import invariance, overlap, registration  # noqa: F401  (registration defines the ops)
-from lora_ops.ops.arguments import require, require_int, require_optional, require_tensors
-from lora_ops.ops.autocast import autocast_dtype
-from lora_ops.ops.grad_mode import is_trained
+from lora_ops.core import invariance
+from lora_ops.core.arguments import require, require_int, require_optional, require_tensors
+from lora_ops.core.autocast import autocast_dtype
+from lora_ops.core.grad_mode import is_trained
+from lora_ops.ops import overlap, registration  # noqa: F401  (registration defines the ops)
+from lora_ops.ops.dispatch import shortcut_to
+
+_route, _route_moe = shortcut_to("route"), shortcut_to("route_moe")
+_linear, _moe = shortcut_to("linear"), shortcut_to("moe")
+_add_lora, _fused_moe_lora = shortcut_to("add_lora"), shortcut_to("fused_moe_lora")
+_shrink, _shrink_embedding, _expand = map(shortcut_to, ("shrink", "shrink_embedding", "expand"))
 
 
 class Adapters(NamedTuple):
@@ -37,11 +44,13 @@ torch.serialization.add_safe_globals([Adapters])
 
 
 def unpack(adapters: Adapters) -> Adapters:
+    """Checks the Python types in `adapters`, and returns it."""
     require("adapters", adapters, Adapters, "a lora_ops.Adapters")
-    for name, weights in (("a", adapters.a), ("b", adapters.b)):
-        require(name, weights, (list, tuple), "a list or tuple with a tensor for each slice")
-        for matrix in weights:
-            require(name, matrix, Tensor, "made of tensors")
+    for name, slices in (("a", adapters.a), ("b", adapters.b)):
+        require(name, slices, (list, tuple), "a list or tuple with a tensor for each slice")
+        for matrix in slices:
+            if not isinstance(matrix, Tensor):
+                require(name, matrix, Tensor, "made of tensors")
     require_optional("scaling", adapters.scaling)
     require_optional("ranks", adapters.ranks)
     _refuse_forward_ad()
@@ -49,13 +58,13 @@ def unpack(adapters: Adapters) -> Adapters:
 
 
 def _refuse_forward_ad() -> None:
-    """PyTorch would take the ops' tangents to be zero."""
+    """Raises in forward-mode differentiation, where PyTorch would take the ops' tangents to be zero."""
     if _compat.is_in_forward_ad():
         raise NotImplementedError("lora-ops has no forward-mode derivatives")
 
 
 def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
-    """Tensors, lists of them and None. Like autocast, it leaves float64 and integers alone."""
+    """Casts tensors, and lists of them. Like autocast, it leaves None, float64 and integers alone."""
     return [
         _cast(dtype, *argument) if isinstance(argument, (list, tuple))
         else argument.to(dtype) if argument is not None and argument.dtype in FLOAT_DTYPES
@@ -65,13 +74,16 @@ def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
 
 
 def _refuse_lost_gradient(**arguments: Any) -> None:
-    """The ops do so too, but `torch.func` hides from them what it differentiates."""
+    """Refuses arguments that need a gradient which the op lacks.
+
+    Under `torch.func` the op cannot see that.
+    """
     if _compat.may_be_in_torch_func():
         checks.no_gradient(**arguments)
 
 
 def _to_write_into(y: Tensor, **operands: Any) -> list[Any]:
-    """The operands of an in-place call, which under autocast take y's dtype."""
+    """Returns the operands of an in-place call, which under autocast take y's dtype."""
     _refuse_lost_gradient(y=y, **operands)
     if _compat.may_autocast() and autocast_dtype(y.device) and y.dtype in FLOAT_DTYPES:
         return _cast(y.dtype, *operands.values())
@@ -79,7 +91,7 @@ def _to_write_into(y: Tensor, **operands: Any) -> list[Any]:
 
 
 def _seeded(dropout: Tensor | None, x: Tensor) -> tuple[Tensor, ...]:
-    """The ops' last two arguments. The seed comes from the device's generator, as `F.dropout`'s mask does."""
+    """Returns the ops' `dropout` and `seed`, or nothing. The seed comes from the device's generator."""
     if dropout is None:
         return ()
     require_optional("dropout", dropout)
@@ -103,7 +115,7 @@ def route(slots: Tensor, num_slots: int, weights: Tensor | None = None) -> Tenso
     require_int("num_slots", num_slots)
     require_optional("weights", weights)
     _refuse_lost_gradient(weights=weights)
-    return torch.ops.lora.route.default(slots, num_slots, weights)
+    return _route(slots, num_slots, weights)
 
 
 def route_moe(
@@ -133,7 +145,7 @@ def route_moe(
     require_optional("expert_map", expert_map)
     require_optional("weights", weights)
     _refuse_lost_gradient(weights=weights)
-    return torch.ops.lora.route_moe.default(slots, topk_ids, num_slots, num_experts, expert_map, weights)
+    return _route_moe(slots, topk_ids, num_slots, num_experts, expert_map, weights)
 
 
 def linear(
@@ -155,9 +167,7 @@ def linear(
     a, b, scaling, ranks = unpack(adapters)
     if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, weight, bias, a, b = _cast(dtype, x, weight, bias, a, b)
-    return torch.ops.lora.linear.default(
-        x, weight, a, b, routing, bias, scaling, ranks, weight_scale, *_seeded(dropout, x)
-    )
+    return _linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, *_seeded(dropout, x))
 
 
 def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0) -> None:
@@ -166,7 +176,7 @@ def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset:
     require_int("offset", offset)
     a, b, scaling, ranks = unpack(adapters)
     x, a, b = _to_write_into(y, x=x, a=a, b=b)
-    torch.ops.lora.add_lora.default(y, x, a, b, routing, scaling, ranks, offset)
+    _add_lora(y, x, a, b, routing, scaling, ranks, offset)
 
 
 def with_lora(
@@ -197,12 +207,12 @@ def with_lora(
     a, b, scaling, ranks = unpack(adapters)
     checks.activations("x", x)
     checks.dimensions("b", b, "N_s, R", has_experts=False)
-    has_version = not (torch.compiler.is_compiling() or x.is_inference())
+    shown_to_base, x, is_counted = _protected(x)
 
     def base_output() -> Tensor:
-        version = _compat.version_of(x) if has_version else None
-        y, shape = base(x), (*x.shape[:-1], sum(matrix.shape[-2] for matrix in b))
-        if has_version and _compat.version_of(x) != version:
+        version = _compat.version_of(shown_to_base) if is_counted else None
+        y, shape = base(shown_to_base), (*x.shape[:-1], sum(matrix.shape[-2] for matrix in b))
+        if is_counted and _compat.version_of(shown_to_base) != version:
             raise ValueError("base must not change x, which the adapters read too")
         require("the result of base", y, Tensor, "a tensor")
         if y.shape != shape:
@@ -213,19 +223,41 @@ def with_lora(
         checks.activations("the result of base", y)
         may_differ = y.dtype != x.dtype and autocast_dtype(x.device) is not None
         checks.placed("the result of base", y, y.dtype if may_differ else x.dtype, x.device)
-        return y.clone() if _compat.may_share_memory(y, x) else y
+        return y.clone() if _compat.may_share_memory(y, shown_to_base) else y
 
     if dropout is None and overlap.is_possible(x):
-        return overlap.with_lora(base_output, x, a, b, routing, scaling, ranks)
+        return overlap.add_beside(base_output, x, a, b, routing, scaling, ranks)
     y = base_output()
-    if dropout is not None or is_trained(y, x, *a, *b):
-        total = y + expand(shrink(x, adapters, routing, dropout), adapters, routing).view(y.shape).to(y.dtype)
-        if invariance.is_on:  # the bits of inference, with the gradients of that sum
-            with torch.no_grad():
-                add_lora_(total.copy_(y), x, adapters, routing)
-        return total
-    add_lora_(y, x, adapters, routing)
-    return y
+    if dropout is None and not is_trained(y, x, *a, *b):
+        add_lora_(y, x, adapters, routing)
+        return y
+    total = y + _delta(x, adapters, routing, dropout).to(y.dtype)
+    if invariance.is_on:  # the bits of inference, with the gradients of that sum
+        with torch.no_grad():
+            add_lora_(total.copy_(y), x, adapters, routing)
+    return total
+
+
+def _protected(x: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Keeps a base layer that writes its input from changing what the adapters read, unnoticed.
+
+    Returns the x for the base, the x for the adapters, and whether the former counts its writes. Where it
+    cannot, the adapters get a copy, which the compiler drops if nothing writes x.
+    """
+    if torch.compiler.is_compiling() or (x.is_inference() and type(x) is not Tensor):
+        return x, x.clone(), False
+    return (_compat.alias_with_version(x) if x.is_inference() else x), x, True
+
+
+def _delta(x: Tensor, adapters: Adapters, routing: Tensor, dropout: Tensor | None) -> Tensor:
+    """Computes the adapters' part of `linear`, with gradients.
+
+    As there, the scaling comes after the expand.
+    """
+    a, b, scaling, ranks = adapters
+    if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
+        x, a, b = _cast(dtype, x, a, b)
+    return torch.ops.lora._delta.default(x, a, b, routing, scaling, ranks, *_seeded(dropout, x))
 
 
 def add_moe_lora_(
@@ -249,9 +281,7 @@ def add_moe_lora_(
     a, b, scaling, ranks = unpack(adapters)
     _refuse_lost_gradient(topk_weights=topk_weights)
     x, a, b = _to_write_into(y, x=x, a=a, b=b)
-    torch.ops.lora.fused_moe_lora.default(
-        y, x, a, b, routing, topk_weights, scaling, ranks, offset, add_inputs
-    )
+    _fused_moe_lora(y, x, a, b, routing, topk_weights, scaling, ranks, offset, add_inputs)
 
 
 def _unpack_optional(name: str, adapters: Adapters | None) -> tuple[Any, ...]:
@@ -318,7 +348,7 @@ def moe(
         x, w13, w2, a13, b13, a2, b2, bias13, bias2 = _cast(
             dtype, x, w13, w2, a13, b13, a2, b2, bias13, bias2
         )
-    return torch.ops.lora.moe.default(
+    return _moe(
         x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, bias13, bias2,
         w13_scale, w2_scale, expert_map, scaling13, ranks13, scaling2, ranks2, slot_weights,
     )  # fmt: skip
@@ -333,7 +363,7 @@ def shrink(x: Tensor, adapters: Adapters, routing: Tensor, dropout: Tensor | Non
     a, _, scaling, ranks = unpack(adapters)
     if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, a = _cast(dtype, x, a)
-    return torch.ops.lora.shrink.default(x, a, routing, scaling, ranks, *_seeded(dropout, x))
+    return _shrink(x, a, routing, scaling, ranks, *_seeded(dropout, x))
 
 
 def shrink_embedding(token_ids: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
@@ -343,7 +373,7 @@ def shrink_embedding(token_ids: Tensor, adapters: Adapters, routing: Tensor) -> 
     """
     require_tensors(token_ids=token_ids, routing=routing)
     a, _, scaling, ranks = unpack(adapters)
-    return torch.ops.lora.shrink_embedding.default(token_ids, a, routing, scaling, ranks)
+    return _shrink_embedding(token_ids, a, routing, scaling, ranks)
 
 
 def expand_(
@@ -359,7 +389,7 @@ def expand_(
     _, b, _, ranks = unpack(adapters)
     _refuse_lost_gradient(hidden=hidden)
     (b,) = _to_write_into(y, b=b)
-    torch.ops.lora.expand.default(y, hidden, b, routing, ranks, offset, add_inputs)
+    _expand(y, hidden, b, routing, ranks, offset, add_inputs)
 
 
 def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
@@ -371,5 +401,5 @@ def expand(hidden: Tensor, adapters: Adapters, routing: Tensor) -> Tensor:
     if is_trained(hidden, *b):
         return torch.ops.lora._expanded.default(hidden, b, routing, ranks)
     delta = dense.new_delta(hidden, b, routing)
-    torch.ops.lora.expand.default(delta, hidden, b, routing, ranks, 0, False)
+    _expand(delta, hidden, b, routing, ranks, 0, False)
     return delta

@@ -23,10 +23,10 @@ from lora_ops.bench.cases import Case
 from lora_ops.bench.peers import vllm
 from lora_ops.bench.results import Json
 from lora_ops.bench.workload import QWEN3_30B_A3B, DenseLayer, LayerCall
+from lora_ops.core import invariance
 from lora_ops.measure.accuracy import row_error
 from lora_ops.measure.random_tensors import random_input
 from lora_ops.measure.timing import Step, gpu_times, host_times
-from lora_ops.ops import invariance
 
 _ACTIVE = 4
 _ROUNDS = 75

@@ -10,6 +10,7 @@ from fake_impls.checks import SCALE_BLOCK
 from lora_ops.bench.cases import Case
 from lora_ops.bench.dense import Binder, Dense, via_linear
 from lora_ops.bench.peers import vllm
+from lora_ops.bench.quantize import quantized
 from lora_ops.bench.workload import DenseLayer, LayerCall
 
 
@@ -24,12 +25,10 @@ def via_linear_with_block_scales(layers: Sequence[DenseLayer], slots: Tensor) ->
 
 def via_vllms_block_gemm(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
     """vLLM's GEMM between our quantiser and our `add_lora_`."""
-    from lora_ops.kernels.quantize import quantized
-
     routing = lora_ops.route(slots, layers[0].num_slots)
 
     def linear(layer: DenseLayer, weight_scale: Tensor, x: Tensor) -> Tensor:
-        codes, scales = quantized(x, has_blocks=True, pdl=False)
+        codes, scales = quantized(x, has_blocks=True)
         y = vllm.block_gemm(codes, layer.weight, scales.T, weight_scale, x.dtype)
         lora_ops.add_lora_(y, x, layer.adapters, routing)
         return y

@@ -19,8 +19,8 @@ from lora_ops.bench.cases import Case
 from lora_ops.bench.driver import Benchmark, Implementation, Suite, Variant
 from lora_ops.bench.results import OVERHEAD, Json
 from lora_ops.bench.workload import ExpertBatch, ExpertLayer, ExpertShape
+from lora_ops.formats import QUANTIZATIONS
 from lora_ops.measure.accuracy import row_error
-from lora_ops.tuning.configs import QUANTIZATIONS
 
 Forward = Callable[[ExpertLayer], Tensor]
 

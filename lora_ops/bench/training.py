@@ -22,10 +22,10 @@ from lora_ops.bench.cases import Case
 from lora_ops.bench.driver import Benchmark, Implementation, Suite, Variant
 from lora_ops.bench.results import Json
 from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL, DenseLayer
+from lora_ops.core.operands import Dropout
 from lora_ops.measure import timing
 from lora_ops.measure.accuracy import row_error
 from lora_ops.measure.random_tensors import random_input, random_weight
-from lora_ops.ops.operands import Dropout
 from lora_ops.torch_backend.dropout import drop_
 
 _GPU_SIZE = BLOCK_SHAPES[DEFAULT_MODEL], Case(8192, "runs")

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls.checks import SCALE_BLOCK
-from lora_ops import Adapters, _compat
+from lora_ops import Adapters, _compat, formats
+from lora_ops.bench.quantize import quantized
+from lora_ops.core.arithmetic import cdiv
 from lora_ops.measure.random_tensors import random_input, random_lora_weights, random_weight
-from lora_ops.ops import fp8
-from lora_ops.tuning.arithmetic import cdiv
 
 LayerCall = Callable[[Tensor], Tensor]  # x to y
 # in_features, and the out_features of each slice, for q/k/v, o, gate/up and down.
@@ -46,10 +46,8 @@ class DenseLayer(NamedTuple):
     def base(self, x: Tensor) -> Tensor:
         """Runs the layer without adapters. In FP8, a launch quantises x by rows, and PyTorch multiplies."""
         if self.weight_scale is None or not x.is_cuda:
-            return F.linear(x, fp8.dequantized(self.weight, self.weight_scale, x.dtype))
-        from lora_ops.kernels.quantize import quantized
-
-        codes, scales = quantized(x, has_blocks=False, pdl=False)
+            return F.linear(x, formats.dequantized(self.weight, self.weight_scale, x.dtype))
+        codes, scales = quantized(x, has_blocks=False)
         return _compat.scaled_mm(codes, self.weight.T, scales.view(-1, 1), self.weight_scale.T, x.dtype)
 
     @property

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 
 from fake_impls import checks
-from lora_ops.tuning.configs import FOLDER_VARIABLE, QUANTIZATIONS, Shape
+from lora_ops.core.shapes import Shape
+from lora_ops.formats import QUANTIZATIONS
+from lora_ops.tuning import FOLDER_VARIABLE
 from lora_ops.tuning.search import layers
 
 _ROWS = [1 << power for power in range(14)]

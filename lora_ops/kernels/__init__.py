@@ -1,1 +1,1 @@
-"""The Triton back end. back_end.py is its way in, and strategies.py lists the ways to serve a call."""
+"""The Triton kernels, and the strategies that launch them. docs/kernels.md says how they work and why."""

@@ -1,6 +1,6 @@
 """Compiles the launches of real calls without a GPU, into Triton's cache.
 
-The calls go through the launchers and Triton's own argument handling, so they are specialised
+The calls are prepared as usual, and go through Triton's own argument handling, so they are specialised
 exactly as on that GPU. Pass meta tensors: nothing runs.
 """
 
@@ -10,8 +10,8 @@ from typing import Any
 from unittest import mock
 
 from lora_ops import _compat
+from lora_ops.core.target import Target
 from lora_ops.kernels import device
-from lora_ops.tuning.configs import Target
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The named tuples in which kernels take their arguments.
 
 Triton specialises on every integer in a tuple, whatever `do_not_specialize` says. So the integers that vary
-with T or L are parameters of their own: see schedule.py.
+with T or L are parameters of their own: see routing/tiles.py.
 """
 
 import functools
@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.ops.operands import Batch
-from lora_ops.tuning.configs import Config
+from lora_ops.core.configs import Config
+from lora_ops.core.operands import Batch
 
 constant = functools.lru_cache(maxsize=1 << 12, typed=True)(tl.constexpr)
 
 
 class Matrix(NamedTuple):
+    """x, y or a weight, in any strides."""
+
     pointer: Any
     row_stride: Any
     column_stride: Any
@@ -25,6 +27,8 @@ class Matrix(NamedTuple):
 
 
 class LoraA(NamedTuple):
+    """The slices of A, for all slots."""
+
     pointers: Any  # one for each slice
     strides: tl.constexpr
     is_aligned: tl.constexpr
@@ -33,6 +37,8 @@ class LoraA(NamedTuple):
 
 
 class LoraB(NamedTuple):
+    """The slices of B, for all slots."""
+
     pointers: Any  # one for each slice
     strides: tl.constexpr
     rank: tl.constexpr
@@ -46,20 +52,9 @@ class Partials(NamedTuple):
     count: tl.constexpr
 
 
-class Scales(NamedTuple):
-    """Of an FP8 base GEMM. Without one, the pointers are None."""
-
-    x: Any  # contiguous [blocks of K, rows]
-    weight: Any
-    weight_strides: tl.constexpr  # both 0 for one scale
-    has_blocks: tl.constexpr
-    x_stride: tl.constexpr  # 0 where all rows share one scale, which blocks never do
-
-
-NO_SCALES = Scales(None, None, constant((0, 0)), constant(False), constant(0))
-
-
 class Routing(NamedTuple):
+    """A routing, and the tensors that go by slot or by row."""
+
     words: Any
     capacity: Any  # None unless it is fixed
     scaling: Any
@@ -85,32 +80,34 @@ class KernelConfig(NamedTuple):
 
 
 def matrix(tensor: Tensor, rows: int) -> Matrix:
-    """For a routing of so many rows."""
+    """Bundles a matrix for a routing of `rows` rows, which may be a multiple of its own."""
     row_stride, column_stride = tensor.stride()
     return Matrix(tensor, row_stride, column_stride, constant(rows // tensor.shape[0]))
 
 
-def _strides(weights: Sequence[Tensor]) -> tl.constexpr:
-    """Each slice's strides by slot, expert, row and column; 0 by expert where all have the same matrix.
+def _strides(slices: Sequence[Tensor]) -> tl.constexpr:
+    """Lists each slice's strides by slot, expert, row and column; 0 by expert where all have the same matrix.
 
     A layer's never change. As constants they let the compiler use vector loads where an argument would
     hide that it may, as in B of rank 8.
     """
     found = []
-    for own in weights:
-        strides = own.stride()
-        found.append(strides if len(strides) == 4 and own.shape[1] > 1 else (strides[0], 0, *strides[-2:]))
+    for matrix in slices:
+        strides = matrix.stride()
+        found.append(strides if len(strides) == 4 and matrix.shape[1] > 1 else (strides[0], 0, *strides[-2:]))
     return constant(tuple(found))
 
 
 def lora_a(a: Sequence[Tensor]) -> LoraA:
     *_, rank, in_features = a[0].shape
-    is_aligned = all(own.data_ptr() % 16 == 0 for own in a)
+    is_aligned = all(matrix.data_ptr() % 16 == 0 for matrix in a)
     return LoraA(tuple(a), _strides(a), constant(is_aligned), constant(rank), constant(in_features))
 
 
 def lora_b(b: Sequence[Tensor]) -> LoraB:
-    return LoraB(tuple(b), _strides(b), constant(b[0].shape[-1]), constant(tuple(own.shape[-2] for own in b)))
+    return LoraB(
+        tuple(b), _strides(b), constant(b[0].shape[-1]), constant(tuple(matrix.shape[-2] for matrix in b))
+    )
 
 
 def partials(tensor: Tensor | None) -> Partials:
@@ -118,6 +115,7 @@ def partials(tensor: Tensor | None) -> Partials:
 
 
 def routing(batch: Batch, is_scaled: bool = True) -> Routing:
+    """Bundles a batch. Without `is_scaled`, the kernel leaves out the scaling and the rows' weights."""
     scaling, ranks, row_weights = (
         (batch.scaling, batch.ranks, batch.row_weights) if is_scaled else (None, batch.ranks, None)
     )

@@ -9,9 +9,14 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from lora_ops.ops.operands import Operands
-from lora_ops.tuning import heuristics
-from lora_ops.tuning.configs import CONFIG_VALUES, Config, Op, Shape, Target
+from lora_ops.core.configs import CONFIG_VALUES, Config
+from lora_ops.core.operands import Operands
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.target import Target
+from lora_ops.kernels.gemm.dequantize import prepare_dequantize
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.lora import heuristics
+from lora_ops.torch_backend.forward import base_gemm
 
 # For some fields of a config, the values that each may take.
 Values = dict[str, Sequence[int]]
@@ -20,85 +25,102 @@ BAND = 128
 
 
 class Plan(NamedTuple):
-    """A strategy and its configs. Any strategy may launch the shrink and expand kernels beside its own."""
+    """A strategy and its configs.
+
+    Any strategy may launch the shrink and expand kernels beside its main one.
+    """
 
     strategy: "type[Strategy]"
     shrink: Config = Config()
     expand: Config = Config()
-    own: Config = Config()  # of the strategy's own kernel
+    main: Config = Config()  # of the strategy's main kernel, if that is neither of those
 
 
 class Strategy:
     """Used as a class, with no instances. Shapes are rounded unless a method says otherwise."""
 
-    # Its own kernel's name in tables and in `explain`, which never changes. Empty if it has none.
+    # Its main kernel's name in tables and in `explain`, which never changes. Empty if it has none.
     key: ClassVar[str] = ""
     # What a table may give for that kernel.
     values: ClassVar[Values] = CONFIG_VALUES
     # Such a strategy serves only `linear`. The others leave its base GEMM to PyTorch.
     has_base_gemm: ClassVar[bool] = False
-    # The first version of the table format that may name it.
-    table_version: ClassVar[int] = 1
 
     @classmethod
     def requirement(cls, shape: Shape) -> str | None:
-        """What a layer lacks to be served on any GPU, as in "needs a rank of at most 128"."""
+        """Says what a layer lacks to be served on any GPU, as in "needs a rank of at most 128"."""
         return None
 
     @classmethod
     def applies(cls, op: Op, shape: Shape, target: Target) -> bool:
-        """Whether it can serve such calls."""
+        """Tells whether the strategy can serve such calls on this GPU."""
         return cls.requirement(shape) is None
 
     @classmethod
     def accepts(cls, operands: Operands) -> bool:
-        """Whether it can serve these very tensors, with their strides and addresses."""
+        """Tells whether it can serve these very tensors, with their strides and alignments."""
         return True
 
     @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
-        """Whether it should serve where no table speaks. The first in the list that says so does."""
+        """Tells whether it should serve where no table speaks. The first in the list that says so does."""
         return True
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
-        """Whether it loses at this exact T, though it may win at others that round alike."""
+        """Tells whether it loses at this exact T, though it may win at others that round alike."""
         return False
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
+        """Returns the heuristics' config of the main kernel."""
         return Config()
 
     @classmethod
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
-        """The plan with its open fields filled in, to suit those that are given."""
+        """Fills in the fields that a plan leaves open, to suit those that it gives."""
         return Plan(
             cls,
             heuristics.shrink(shape, target, given.shrink),
             heuristics.expand(shape, target, given.expand),
-            given.own.over(cls.default_config(shape, target)),
+            given.main.over(cls.default_config(shape, target)),
         )
 
     @classmethod
     def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
-        """For the tuner, where it applies."""
+        """Tells the tuner whether to time it on a shape to which it applies."""
         return True
 
     @classmethod
     def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
-        """By the field of `Plan`, for each kernel that it launches."""
+        """Lists the values that the tuner tries for each kernel, under that kernel's field of `Plan`."""
         raise NotImplementedError
 
     @classmethod
     def kernels(cls, plan: Plan) -> dict[str, Config]:
-        """What `explain` lists, in order."""
+        """Names its kernels and their configs for `explain`, in the order of their launches."""
         raise NotImplementedError
 
     @classmethod
-    def launch(cls, plan: Plan, operands: Operands, target: Target) -> Tensor | None:
-        """Returns hidden as partials, [split, S, rows, R], from a shrink or where it is kept.
+    def prepare(cls, builder: LauncherBuilder, plan: Plan, operands: Operands) -> Tensor | None:
+        """Adds a call's allocations and launches to its launcher. The tensors are placeholders.
 
-        Only its last kernel may write to anything that the caller holds, so that another plan can be tried
-        if a kernel does not fit the GPU.
+        Returns hidden as partials, [split, S, rows, R], from a shrink or where it is kept.
         """
         raise NotImplementedError
+
+
+def prepare_plan(builder: LauncherBuilder, plan: Plan, operands: Operands) -> Tensor | None:
+    """Adds a whole call to its launcher: the plan's launches, and PyTorch's GEMM if it has none.
+
+    Returns hidden, [S, rows, R], from a shrink or where it is kept.
+    """
+    if operands.op is Op.LINEAR and not plan.strategy.has_base_gemm:
+        weight = prepare_dequantize(builder, operands.weight, operands.x.dtype)
+        builder.call(base_gemm, operands.y, operands.x, weight, operands.bias)
+    hidden = plan.strategy.prepare(builder, plan, operands)
+    if hidden is None or not (operands.op is Op.SHRINK or operands.keeps_hidden):
+        return None
+    if hidden is operands.hidden:
+        return hidden
+    return hidden[0] if len(hidden) == 1 else builder.sum(hidden, 0, operands.hidden)

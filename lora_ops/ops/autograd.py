@@ -9,17 +9,21 @@ from torch import Tensor
 from fake_impls import layout
 from fake_impls.training import SCALARS
 from lora_ops import _compat
-from lora_ops.ops import blends, expert_gradients, fp8
-from lora_ops.ops.autocast import without_autocast
-from lora_ops.ops.backward import Traced, through_expand
-from lora_ops.ops.views import as_rows
+from lora_ops.core.autocast import without_autocast
+from lora_ops.core.steps import Steps
+from lora_ops.ops import dispatch, expert_gradients
+from lora_ops.ops.backward import Traced, for_gradient_of_b, through_expand
+from lora_ops.ops.refusals import refuse_gradients, refuse_second_derivative
+from lora_ops.torch_backend import blends
 
-_ops = torch.ops.lora
 _Gradients = list[Tensor | None]
+_linear_with_hidden = dispatch.shortcut_to("_linear_with_hidden")
+_linear_gradients = dispatch.shortcut_to("_linear_gradients")
+_as_rows = Steps().as_rows
 
 
 class Formula(NamedTuple):
-    """As `torch.library.register_autograd` takes them."""
+    """An op's two functions for `torch.library.register_autograd`."""
 
     save: Callable[..., None] | None
     backward: Callable[..., tuple[Any, ...]]
@@ -27,9 +31,9 @@ class Formula(NamedTuple):
 
 def trained_linear(
     x: Tensor,
-    weight: Tensor,
-    a: list[Tensor],
-    b: list[Tensor],
+    weight: Tensor | None,
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
     routing: Tensor,
     bias: Tensor | None = None,
     scaling: Tensor | None = None,
@@ -39,27 +43,23 @@ def trained_linear(
     seed: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    """`linear` when a gradient is needed."""
-    _refuse_gradients(scaling=scaling, dropout=dropout)
-    if weight_scale is not None and (weight.requires_grad or weight_scale.requires_grad):
-        name = "weight" if weight.requires_grad else "weight_scale"
-        raise ValueError(f"{name} requires grad, and an FP8 weight has no gradient: pass {name}.detach()")
-    in_order = [scalars.get(name, 0) for name in SCALARS]
+    """Computes `linear` with a node for autograd. With no weight, it gives the adapters' part alone."""
+    refuse_gradients(scaling=scaling, dropout=dropout)
+    if weight_scale is not None:
+        refuse_gradients("a quantised weight has", weight=weight, weight_scale=weight_scale)
+    in_order = [scalars.get(name, 0) for name in SCALARS] if scalars else []
     return _Linear.apply(
         x, weight, bias, routing, scaling, ranks, weight_scale, dropout, seed, in_order, len(a), *a, *b
     )
 
 
-def _refuse_gradients(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.requires_grad:
-            raise ValueError(f"{name} requires grad, and has no gradient: pass {name}.detach()")
+def _trained_delta(x: Tensor, a: list[Tensor], b: list[Tensor], routing: Tensor, *others: Any) -> Tensor:
+    scaling, ranks, *dropout = others
+    return trained_linear(x, None, a, b, routing, None, scaling, ranks, None, *dropout)
 
 
-def _refuse_graph() -> None:
-    """What is saved of hidden has no history, so a second derivative would miss terms."""
-    if torch.is_grad_enabled():
-        raise NotImplementedError("lora-ops has no second derivatives: leave out create_graph=True")
+# These ops have no formula. When they need a gradient, a function that also keeps hidden runs in their place.
+TRAINED: dict[str, Callable[..., Tensor]] = {"linear": trained_linear, "_delta": _trained_delta}
 
 
 def _any_trained(weights: Sequence[Tensor]) -> bool:
@@ -67,17 +67,19 @@ def _any_trained(weights: Sequence[Tensor]) -> bool:
 
 
 def _padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-    """One for each argument that came: the dispatcher drops trailing defaults."""
+    """Pads the gradients with None, up to one for each argument that the dispatcher has passed."""
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
 def _shaped(d_x: Tensor, shape: torch.Size) -> Tensor:
-    """Not a view, to which autograd would add the gradients of x's other uses in a third tensor."""
+    """Reshapes x's gradient without a view, to which autograd could not add x's other gradients in place."""
     return d_x if d_x.dim() == len(shape) else _compat.reshape_without_view(d_x, shape)
 
 
-def _of_a(steps: Traced, needs: Sequence[bool], x: Tensor, d_hidden: Tensor, a: list[Tensor]) -> _Gradients:
-    """Each is laid out as its slice of A is, so that autograd need not copy it."""
+def _gradients_of_a(
+    steps: Traced, needs: Sequence[bool], x: Tensor, d_hidden: Tensor, a: list[Tensor]
+) -> _Gradients:
+    """Computes each slice's gradient in that slice's layout, so that autograd need not copy it."""
     if not any(needs):
         return [None] * len(a)
     if all(needs) and all(matrix.shape[1] == a[0].shape[1] for matrix in a):
@@ -85,19 +87,19 @@ def _of_a(steps: Traced, needs: Sequence[bool], x: Tensor, d_hidden: Tensor, a: 
         d_a = steps.weight_gradient(x, d_hidden, a, transposed)
         return list((d_a.mT if transposed else d_a).unbind())
     return [
-        _of_a(steps, [need], x, part, [matrix])[0]
+        _gradients_of_a(steps, [need], x, part, [matrix])[0]
         for need, part, matrix in zip(needs, d_hidden.split(1), a, strict=True)
     ]
 
 
 class _Linear(torch.autograd.Function):
-    """A formula can save only what its op takes or returns, and takes long over lists of tensors."""
+    """`linear`'s node. A registered formula could not save hidden, and is slow with lists of tensors."""
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         routing: Tensor,
         scaling: Tensor | None,
@@ -110,12 +112,12 @@ class _Linear(torch.autograd.Function):
         *weights: Tensor,
     ) -> Tensor:
         a, b = weights[:slices], weights[slices:]
-        y, hidden = _ops._linear_with_hidden.default(
+        y, hidden = _linear_with_hidden(
             x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale, dropout, seed
         )
-        ctx.x_shape, ctx.trains_a = x.shape, _any_trained(a)
+        ctx.x_shape, ctx.trains_a, ctx.has_base = x.shape, _any_trained(a), weight is not None
         ctx.save_for_backward(
-            x if ctx.trains_a or weight.requires_grad else None,
+            x if ctx.trains_a or (weight is not None and weight.requires_grad) else None,
             weight if x.requires_grad else None,
             hidden if _any_trained(b) else None,
             routing, scaling, ranks, weight_scale, dropout, seed, *weights,
@@ -124,16 +126,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_graph()
+        refuse_second_derivative()
         x, weight, hidden, routing, scaling, ranks, weight_scale, dropout, seed, *weights = ctx.saved_tensors
-        weight = None if weight is None else fp8.dequantized(weight, weight_scale, d_y.dtype)
-        slices, (_, needs_weight, needs_bias) = len(weights) // 2, ctx.needs_input_grad[:3]
-        x, d_y = None if x is None else as_rows(x), as_rows(d_y)
-        found = _ops._linear_gradients.default(
+        slices, (needs_x, needs_weight, needs_bias) = len(weights) // 2, ctx.needs_input_grad[:3]
+        x, d_y = None if x is None else _as_rows(x), _as_rows(d_y)
+        found = _linear_gradients(
             d_y, x if ctx.trains_a else None, weight, hidden, weights[:slices], weights[slices:],
-            routing, scaling, ranks, dropout, seed,
+            routing, scaling, ranks, dropout, seed, weight_scale, needs_x and not ctx.has_base,
         )  # fmt: skip
-        d_x = None if weight is None else _shaped(found.pop(0), ctx.x_shape)
+        d_x = _shaped(found.pop(0), ctx.x_shape) if needs_x else None
         d_a = found.pop(0).unbind() if ctx.trains_a else [None] * slices
         d_b = [None] * slices if hidden is None else found
         with without_autocast(d_y.device):
@@ -144,14 +145,14 @@ class _Linear(torch.autograd.Function):
 
 def _save_shrink(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
     x, a, routing, scaling, ranks, dropout, seed = inputs + (None,) * (7 - len(inputs))
-    _refuse_gradients(scaling=scaling, dropout=dropout)
+    refuse_gradients(scaling=scaling, dropout=dropout)
     ctx.x_shape = x.shape
     ctx.save_for_backward(x if _any_trained(a) else None, routing, scaling, ranks, dropout, seed, *a)
 
 
 def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
-    """For `shrink_embedding` too, whose x needs none."""
-    _refuse_graph()
+    """Serves `shrink_embedding` too, whose token ids need no gradient."""
+    refuse_second_derivative()
     x, routing, scaling, ranks, dropout, seed, *a = ctx.saved_tensors
     needs_x, needs_a, *_ = ctx.needs_input_grad
     if layout.is_weighted(routing):
@@ -162,7 +163,7 @@ def _shrink_backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
         is_fanned_out = layout.top_k_of(routing) > 0 and len(ctx.x_shape) == 2
         with without_autocast(d_x.device):
             d_x = d_x.sum(1) if is_fanned_out else _shaped(d_x, ctx.x_shape)
-    return _padded(ctx, d_x, _of_a(steps, needs_a, x, d_hidden, a))
+    return _padded(ctx, d_x, _gradients_of_a(steps, needs_a, x, d_hidden, a))
 
 
 def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -171,19 +172,20 @@ def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _expand_backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
-    _refuse_graph()
+    refuse_second_derivative()
     hidden, routing, ranks, *b = ctx.saved_tensors
     needs_hidden, needs_b, *_ = ctx.needs_input_grad
     steps = Traced(blends.unweighted(routing, b[0].shape[0]), None, ranks)
+    hidden = None if hidden is None else for_gradient_of_b(hidden, d_y.dtype)
     return _padded(ctx, *through_expand(steps, d_y, hidden, b, needs_hidden, needs_b))
 
 
 def _refuse_trained_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _refuse_gradients(weights=inputs[-1])
+    refuse_gradients(weights=inputs[-1])
 
 
 def _no_gradient(*_: Any) -> tuple[Any, ...]:
-    """Without a formula, autograd would only warn, and leave the gradients out."""
+    """Refuses a backward pass. Without a formula, autograd would only warn, and leave the gradients out."""
     raise NotImplementedError("lora-ops has no second derivatives")
 
 
@@ -199,5 +201,5 @@ _FORMULAS = {
 
 
 def formula_of(name: str) -> Formula:
-    """The ops without one serve the gradients of others."""
+    """Returns an op's formula. The ops that compute others' gradients get one that refuses."""
     return _FORMULAS.get(name, Formula(None, _no_gradient))

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks
-from lora_ops.ops import activations
-from lora_ops.ops.autocast import without_autocast
-from lora_ops.ops.backward import Traced
+from lora_ops.core import activations
+from lora_ops.core.autocast import without_autocast
+from lora_ops.ops.backward import Traced, for_gradient_of_b
+from lora_ops.ops.refusals import refuse_gradients, refuse_second_derivative
 
 _ops = torch.ops.lora
 _WITHOUT_GRADIENT = ("w13_scale", "w2_scale", "adapters13.scaling", "adapters2.scaling", "slot_weights")
@@ -23,19 +24,15 @@ _WITHOUT_GRADIENT = ("w13_scale", "w2_scale", "adapters13.scaling", "adapters2.s
 def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
     x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, *optional = inputs
     _, _, w13_scale, w2_scale, _, scaling13, _, scaling2, _, slot_weights = optional
-    fixed = dict(
-        zip(_WITHOUT_GRADIENT, (w13_scale, w2_scale, scaling13, scaling2, slot_weights), strict=True)
-    )
-    fixed |= {name: own for name, own in (("w13", w13), ("w2", w2)) if own.dtype == torch.float8_e4m3fn}
-    for name, tensor in fixed.items():
-        if tensor is not None and tensor.requires_grad:
-            raise ValueError(f"{name} requires grad, and has no gradient: pass {name}.detach()")
-    ctx.activation, ctx.slices = activation, [len(own) for own in (a13, b13, a2, b2)]
+    fixed = w13_scale, w2_scale, scaling13, scaling2, slot_weights
+    refuse_gradients(**dict(zip(_WITHOUT_GRADIENT, fixed, strict=True)))
+    refuse_gradients(w13=None if w13_scale is None else w13, w2=None if w2_scale is None else w2)
+    ctx.activation, ctx.slices = activation, [len(slices) for slices in (a13, b13, a2, b2)]
     ctx.save_for_backward(x, w13, w2, slots, topk_ids, topk_weights, *optional, *a13, *b13, *a2, *b2)
 
 
 def backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
-    _refuse_graph()
+    refuse_second_derivative()
     # The dispatcher drops trailing defaults.
     needs = (*ctx.needs_input_grad, False, False, False)
     with without_autocast(d_y.device):
@@ -76,9 +73,9 @@ def _gradients(
         d_hidden = plain.hidden_gradient([d_y], b2)
         d_inner += scaled.input_gradient(d_hidden.to(dtype), a2)
         by_row = weights if slots.dim() == 1 else weights[..., None]
-        d_a2 = _of_a(scaled, needs_a2, inner, d_hidden * by_row, a2)
+        d_a2 = _gradients_of_a(scaled, needs_a2, inner, d_hidden * by_row, a2)
         hidden = _ops.shrink.default(inner, a2, routing, scaling2, ranks2) * by_row if any(needs_b2) else None
-        d_b2 = [None] if hidden is None else _of_b(plain, needs_b2, [d_y], hidden, b2)
+        d_b2 = [None] if hidden is None else _gradients_of_b(plain, needs_b2, [d_y], hidden, b2)
     d_weights = None
     if needs_weights:
         d_weights = (d_inner * inner).sum(-1)
@@ -93,8 +90,8 @@ def _gradients(
         columns = activations.split(d_z, activation, len(b13))
         d_hidden = plain.hidden_gradient(columns, b13)
         d_a13, d_b13 = (
-            _of_a(scaled, needs_a13, x, d_hidden, a13),
-            _of_b(plain, needs_b13, columns, hidden13, b13),
+            _gradients_of_a(scaled, needs_a13, x, d_hidden, a13),
+            _gradients_of_b(plain, needs_b13, columns, hidden13, b13),
         )
         if d_x is not None:
             d_x += scaled.input_gradient(d_hidden.to(dtype), a13)
@@ -111,19 +108,23 @@ def _gradients(
     return d_x, d_w13, d_w2, d_a13, d_b13, d_a2, d_b2, None, None, d_weights, None, d_bias13, d_bias2
 
 
-def _of_a(steps: Traced, needs: Sequence[bool], x: Tensor, d_hidden: Tensor, a: list[Tensor]) -> list[Any]:
+def _gradients_of_a(
+    steps: Traced, needs: Sequence[bool], x: Tensor, d_hidden: Tensor, a: list[Tensor]
+) -> list[Any]:
     return [
         steps.weight_gradient(x, part.to(x.dtype), [matrix], False)[0] if need else None
         for need, part, matrix in zip(needs, d_hidden.split(1), a, strict=True)
     ]
 
 
-def _of_b(
+def _gradients_of_b(
     steps: Traced, needs: Sequence[bool], d_y: Sequence[Tensor], hidden: Tensor, b: list[Tensor]
 ) -> list[Any]:
     return [
-        steps.weight_gradient(own, part.to(own.dtype), [matrix.mT], True)[0] if need else None
-        for need, own, part, matrix in zip(needs, d_y, hidden.split(1), b, strict=True)
+        steps.weight_gradient(columns, for_gradient_of_b(part, matrix.dtype), [matrix.mT], True)[0]
+        if need
+        else None
+        for need, columns, part, matrix in zip(needs, d_y, hidden.split(1), b, strict=True)
     ]
 
 
@@ -134,8 +135,8 @@ def save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def gemm_backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-    """For one GEMM alone, around an activation that `moe` lacks."""
-    _refuse_graph()
+    """Computes the gradients of `_expert_gemm`, the GEMM around an activation that `moe` lacks."""
+    refuse_second_derivative()
     x, weight, scale, topk_ids, expert_map = ctx.saved_tensors
     (needs_x, needs_weight, needs_bias, *_), experts = ctx.needs_input_grad, weight.shape[0]
     d_x = d_weight = d_bias = None
@@ -155,19 +156,14 @@ def gemm_backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     return d_x, d_weight, d_bias, None, None, None, None
 
 
-def _refuse_graph() -> None:
-    if torch.is_grad_enabled():
-        raise NotImplementedError("lora-ops has no second derivatives: leave out create_graph=True")
-
-
 def _by_expert_alone(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Traced:
-    """With every token in one slot."""
+    """Routes every token to one slot, so that the groups are the experts."""
     slots = topk_ids.new_zeros(topk_ids.shape[0])
     return Traced(_ops.route_moe.default(slots, topk_ids, 1, experts, expert_map), None, None)
 
 
 def _by_expert(steps: Traced, left: Tensor, right: Tensor, experts: int) -> Tensor:
-    """Each expert's sum of outer(left, right) over its pairs: A's gradient, for a rank of left's width."""
+    """Sums outer(left, right) over each expert's pairs. That is A's gradient, at a rank of left's width."""
     if not left.numel() or not right.numel():
         return right.new_zeros((experts, left.shape[-1], right.shape[-1]))
     parts = []

@@ -8,7 +8,7 @@ from fake_impls import layout
 
 
 def new_fixed_routing(capacity: int, num_slots: int, device: torch.device | str) -> Tensor:
-    """No row has an adapter yet."""
+    """Allocates a fixed-capacity routing in which no row has an adapter."""
     routing = torch.zeros(layout.fixed_shape(capacity, num_slots), dtype=torch.int32, device=device)
     route_into(routing, routing.new_empty(0))
     return routing

@@ -1,7 +1,7 @@
 """The forward ops, once for all back ends: from checked arguments to `Operands`, and back to a result.
 
 Each takes a back end, and then the arguments of its fake. The dispatcher drops trailing arguments that
-equal their defaults, so the defaults stand here too.
+equal their defaults, so the defaults stand here too. The tensors may be placeholders: see core/steps.py.
 """
 
 from collections.abc import Mapping
@@ -9,35 +9,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fake_impls import checks, dense
+from fake_impls import checks
 from fake_impls.checks import rows_of
 from fake_impls.training import SCALARS
-from lora_ops.ops import blends
-from lora_ops.ops.back_ends import BackEnd
-from lora_ops.ops.expert_layer import ExpertLayer, Projection, assignment_of, in_three_dimensions
-from lora_ops.ops.operands import Operands, batch_of
-from lora_ops.ops.views import as_rows, writable_rows
-from lora_ops.tuning.configs import Op
-
-
-def route(back_end: BackEnd, slots: Tensor, num_slots: int, weights: Tensor | None = None) -> Tensor:
-    if weights is not None or slots.dim() == 2:
-        return blends.route(back_end, slots, weights, num_slots)
-    return back_end.route(slots, num_slots)
-
-
-def route_moe(
-    back_end: BackEnd,
-    slots: Tensor,
-    topk_ids: Tensor,
-    num_slots: int,
-    num_experts: int,
-    expert_map: Tensor | None = None,
-    weights: Tensor | None = None,
-) -> Tensor:
-    if weights is not None or slots.dim() == 2:
-        return blends.route_moe(back_end, slots, weights, topk_ids, num_slots, num_experts, expert_map)
-    return back_end.route_moe(slots, topk_ids, num_slots, num_experts, expert_map)
+from lora_ops import formats
+from lora_ops.core.back_end import BackEnd
+from lora_ops.core.expert_layer import Assignment, ExpertLayer, Projection
+from lora_ops.core.operands import Operands, batch_of
+from lora_ops.core.shapes import Op
 
 
 def shrink(
@@ -51,11 +30,11 @@ def shrink(
     seed: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    batch = batch_of(routing, rows_of(x), a, scaling, ranks).with_dropout(dropout, seed)
+    batch = batch_of(back_end, routing, rows_of(x), a, scaling, ranks, dropout, seed)
     rows = ((x.shape[0], batch.top_k) if batch.top_k else (rows_of(x),)) + checks.blend(routing)
-    operands = Operands(Op.SHRINK, batch, a, x=as_rows(x), is_w2=x.dim() == 3)
+    operands = Operands(Op.SHRINK, batch, a, x=back_end.as_rows(x), is_w2=x.dim() == 3)
     hidden, shape = back_end.run(operands, scalars) if batch.rows else None, (len(a), *rows, a[0].shape[-2])
-    return x.new_empty(shape, dtype=torch.float32) if hidden is None else hidden.view(shape)
+    return back_end.empty(x, shape, torch.float32) if hidden is None else hidden.view(shape)
 
 
 def shrink_embedding(
@@ -66,17 +45,18 @@ def shrink_embedding(
     scaling: Tensor | None = None,
     ranks: Tensor | None = None,
 ) -> Tensor:
-    batch, (rank, vocabulary) = batch_of(routing, token_ids.numel(), a, scaling, ranks), a[0].shape[1:]
+    batch = batch_of(back_end, routing, token_ids.numel(), a, scaling, ranks)
+    _, rank, vocabulary = a[0].shape
     shape = len(a), token_ids.numel(), *checks.blend(routing), rank
     if batch.rows * vocabulary == 0:
-        return token_ids.new_zeros(shape, dtype=torch.float32)
-    return back_end.shrink_embedding(token_ids.reshape(-1), a, batch).view(shape)
+        return back_end.zeros(token_ids, shape, torch.float32)
+    return back_end.shrink_embedding(back_end.reshape(token_ids, (token_ids.numel(),)), a, batch).view(shape)
 
 
 def _write(back_end: BackEnd, y: Tensor, offset: int, operands: Operands, scalars: Mapping[str, int]) -> None:
     out_features = sum(matrix.shape[-2] for matrix in operands.b)
     if operands.batch.rows * out_features:
-        with writable_rows(y, offset, out_features) as matrix:
+        with back_end.writable_rows(y, offset, out_features) as matrix:
             back_end.run(operands._replace(y=matrix), scalars)
 
 
@@ -91,14 +71,17 @@ def expand(
     add_inputs: bool = True,
     **scalars: int,
 ) -> None:
-    op, batch = Op.EXPAND if add_inputs else Op.EXPAND_WRITE, batch_of(routing, rows_of(y), b, None, ranks)
-    _write(back_end, y, offset, Operands(op, batch, b=b, hidden=hidden.flatten(1, -2)), scalars)
+    op = Op.EXPAND if add_inputs else Op.EXPAND_WRITE
+    batch = batch_of(back_end, routing, rows_of(y), b, None, ranks)
+    hidden = back_end.reshape(hidden, (len(b), batch.rows, hidden.shape[-1]))
+    _write(back_end, y, offset, Operands(op, batch, b=b, hidden=hidden), scalars)
 
 
 def _expanded(
     back_end: BackEnd, hidden: Tensor, b: list[Tensor], routing: Tensor, ranks: Tensor | None
 ) -> Tensor:
-    delta = dense.new_delta(hidden, b, routing)
+    rows = hidden.shape[1 : 2 + checks.has_experts(b)]
+    delta = back_end.empty(b[0], (*rows, sum(matrix.shape[-2] for matrix in b)))
     expand(back_end, delta, hidden, b, routing, ranks, add_inputs=False)
     return delta
 
@@ -132,14 +115,16 @@ def fused_moe_lora(
     add_inputs: bool = True,
     **scalars: int,
 ) -> None:
-    batch = batch_of(routing, rows_of(y), [*a, *b], scaling, ranks, topk_weights)
-    operands = Operands(Op.ADD if add_inputs else Op.WRITE, batch, a, b, as_rows(x), is_w2=x.dim() == 3)
+    op = Op.ADD if add_inputs else Op.WRITE
+    batch = batch_of(back_end, routing, rows_of(y), [*a, *b], scaling, ranks, topk_weights=topk_weights)
+    operands = Operands(op, batch, a, b, back_end.as_rows(x), is_w2=x.dim() == 3)
     _write(back_end, y, offset, operands, scalars)
 
 
 def linear_operands(
+    back_end: BackEnd,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     a: list[Tensor],
     b: list[Tensor],
     routing: Tensor,
@@ -150,12 +135,17 @@ def linear_operands(
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> tuple[Tensor, Operands]:
-    y = x.new_empty((*x.shape[:-1], weight.shape[0]))
-    batch = batch_of(routing, rows_of(x), a, scaling, ranks).with_dropout(dropout, seed)
-    bias = None if bias is None else bias.contiguous()
-    return y, Operands(
-        Op.LINEAR, batch, a, b, as_rows(x), as_rows(y), None, weight, bias, weight_scale=weight_scale
-    )
+    """Allocates y, and returns it with the call's operands.
+
+    With no weight, y gets the adapters' part alone.
+    """
+    y = back_end.empty(x, (*x.shape[:-1], sum(matrix.shape[-2] for matrix in b)))
+    batch = batch_of(back_end, routing, rows_of(x), a, scaling, ranks, dropout, seed)
+    operands = Operands(Op.WRITE, batch, a, b, back_end.as_rows(x), back_end.as_rows(y))
+    if weight is None:
+        return y, operands
+    base = formats.weight_of(weight, weight_scale)
+    return y, operands._replace(op=Op.LINEAR, weight=base, bias=back_end.contiguous(bias))
 
 
 def linear(
@@ -173,16 +163,35 @@ def linear(
     seed: Tensor | None = None,
     **scalars: int,
 ) -> Tensor:
-    y, operands = linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed)
+    y, operands = linear_operands(
+        back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
+    )
     if y.numel():
         back_end.run(operands, scalars)
+    return y
+
+
+def _delta(
+    back_end: BackEnd,
+    x: Tensor,
+    a: list[Tensor],
+    b: list[Tensor],
+    routing: Tensor,
+    scaling: Tensor | None,
+    ranks: Tensor | None,
+    dropout: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> Tensor:
+    y, operands = linear_operands(back_end, x, None, a, b, routing, None, scaling, ranks, None, dropout, seed)
+    if y.numel():
+        back_end.run(operands, {})
     return y
 
 
 def _linear_with_hidden(
     back_end: BackEnd,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     a: list[Tensor],
     b: list[Tensor],
     routing: Tensor,
@@ -194,10 +203,12 @@ def _linear_with_hidden(
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    y, operands = linear_operands(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed)
-    named, shape = dict(zip(SCALARS, scalars, strict=True)), (len(a), operands.batch.rows, a[0].shape[-2])
+    y, operands = linear_operands(
+        back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
+    )
+    named, shape = dict(zip(SCALARS, scalars, strict=False)), (len(a), operands.batch.rows, a[0].shape[-2])
     hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
-    return y, x.new_zeros(shape) if hidden is None else hidden.to(x.dtype)
+    return y, back_end.zeros(x, shape) if hidden is None else back_end.cast(hidden, x.dtype)
 
 
 def moe(
@@ -226,12 +237,13 @@ def moe(
     **scalars: int,
 ) -> Tensor:
     if x.numel() == 0:
-        return x.new_empty(x.shape)
-    gate_up = Projection(w13, bias13, in_three_dimensions(w13_scale), a13, b13, scaling13, ranks13)
-    down = Projection(w2, bias2, in_three_dimensions(w2_scale), a2, b2, scaling2, ranks2, is_w2=True)
+        return back_end.empty(x, x.shape)
+    gate_up = Projection(formats.weight_of(w13, w13_scale), bias13, a13, b13, scaling13, ranks13)
+    down = Projection(formats.weight_of(w2, w2_scale), bias2, a2, b2, scaling2, ranks2, is_w2=True)
     num_slots = len((a13 or a2)[0]) if a13 or a2 else 0
-    assignment = assignment_of(slots, topk_ids, expert_map, num_slots, len(w13), slot_weights)
-    layer = ExpertLayer(x, gate_up, down, activation, assignment, topk_weights.contiguous())
+    ids = back_end.contiguous(topk_ids), back_end.contiguous(expert_map)
+    assignment = Assignment(slots, *ids, num_slots, len(w13), slot_weights)
+    layer = ExpertLayer(x, gate_up, down, activation, assignment, back_end.contiguous(topk_weights))
     return back_end.moe(layer, scalars)
 
 
@@ -247,7 +259,8 @@ def _expert_gemm(
 ) -> Tensor:
     shape = (*topk_ids.shape, weight.shape[2 if transposed else 1])
     if 0 in shape:
-        return x.new_empty(shape)
-    projection = Projection(weight, bias, in_three_dimensions(weight_scale))
-    assignment = assignment_of(topk_ids[:, 0], topk_ids, expert_map, 0, len(weight))
-    return back_end.expert_gemm(as_rows(x), projection, assignment, transposed).view(shape)
+        return back_end.empty(x, shape)
+    projection = Projection(formats.weight_of(weight, weight_scale), bias)
+    ids = back_end.contiguous(topk_ids), back_end.contiguous(expert_map)
+    assignment = Assignment(topk_ids[:, 0], *ids, 0, len(weight))
+    return back_end.expert_gemm(back_end.as_rows(x), projection, assignment, transposed).view(shape)

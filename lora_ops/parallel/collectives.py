@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lora_ops import _compat
-from lora_ops.ops.grad_mode import is_trained
+from lora_ops.core.grad_mode import is_trained
 
 _ops = _compat.functional_collectives
 

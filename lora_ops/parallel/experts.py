@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fake_impls import checks
 from lora_ops import functional
+from lora_ops.core.arguments import require, require_optional, require_tensors
 from lora_ops.functional import Adapters
-from lora_ops.ops.arguments import require, require_optional, require_tensors
 from lora_ops.parallel.collectives import Group, copied, group_of, summed
 from lora_ops.parallel.layers import with_summed_gradients
 from lora_ops.parallel.shards import (

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fake_impls import checks
 from lora_ops import functional
+from lora_ops.core.arguments import require, require_optional, require_tensors
+from lora_ops.core.grad_mode import is_trained
 from lora_ops.functional import Adapters
-from lora_ops.ops.arguments import require, require_optional, require_tensors
-from lora_ops.ops.grad_mode import is_trained
 from lora_ops.parallel.collectives import Group, copied, copied_slices, gathered, joined, scattered, summed
 from lora_ops.parallel.shards import Shard, Sharding, check_operand, check_shard, require_shard
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls import checks
+from lora_ops.core.arguments import require, require_int, require_tensors
+from lora_ops.core.autocast import autocast_dtype
 from lora_ops.functional import Adapters, unpack
-from lora_ops.ops.arguments import require, require_int, require_tensors
-from lora_ops.ops.autocast import autocast_dtype
 from lora_ops.parallel.collectives import Group, group_of, joined
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fake_impls import checks
-from lora_ops.ops.arguments import require
+from lora_ops.core.arguments import require
 from lora_ops.pool import calls, merging
 from lora_ops.pool.choice.request import Names
 from lora_ops.pool.choice.scheduler import Scheduler, finish

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lora_ops.ops.autocast import without_autocast
-from lora_ops.ops.operands import Batch
+from lora_ops.core.autocast import without_autocast
+from lora_ops.core.operands import Batch
 from lora_ops.torch_backend.dropout import drop_
 from lora_ops.torch_backend.forward import shrink
 from lora_ops.torch_backend.routing import row_slots, tile_batches
@@ -18,7 +18,7 @@ def hidden_gradient(out: Tensor, d_y: Tensor, b: Tensor, batch: Batch) -> None:
 
 
 def _accumulate(sums: Tensor, index: Tensor, terms: Tensor) -> None:
-    """Each of these adds in a fixed order on its own kind of device, and with atomics on the other."""
+    """Adds `terms` to `sums[index]` in a fixed order. Either call would use atomics on the other's device."""
     if sums.is_cpu:
         sums.index_add_(0, index, terms)
     else:
@@ -26,7 +26,7 @@ def _accumulate(sums: Tensor, index: Tensor, terms: Tensor) -> None:
 
 
 def _sums_of_rows(x: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
-    """hidden: [rows, S, R]. Returns [L * E, K, S * R]."""
+    """Sums outer(x, hidden) over each group's rows. hidden: [rows, S, R]. Returns [L * E, K, S * R]."""
     (rows, slices, rank), in_features = hidden.shape, x.shape[1]
     sums = x.new_zeros((batch.num_slots * batch.experts, in_features, slices * rank), dtype=torch.float32)
     for tiles in tile_batches(batch, slices * rank, in_features):
@@ -44,7 +44,7 @@ def _sums_of_rows(x: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
 
 
 def _sums_of_tokens(token_ids: Tensor, hidden: Tensor, batch: Batch, vocabulary: int) -> Tensor:
-    """hidden: [rows, S, R]. Returns [L * V, S, R]."""
+    """Sums hidden, [rows, S, R], over the rows of each slot and token. Returns [L * V, S, R]."""
     slots, in_rank = row_slots(batch, hidden.shape[-1])
     safe_ids = token_ids.clamp(0, vocabulary - 1)
     terms = hidden.float() if batch.scaling is None else hidden * batch.scaling[slots, None, None]
@@ -56,7 +56,7 @@ def _sums_of_tokens(token_ids: Tensor, hidden: Tensor, batch: Batch, vocabulary:
 
 def weight_gradient(x: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch, transposed: bool) -> Tensor:
     *groups, rank, in_features = a[0].shape
-    result = hidden.new_empty((len(a), *(a[0].mT if transposed else a[0]).shape))
+    result = a[0].new_empty((len(a), *(a[0].mT if transposed else a[0]).shape))
     by_row = hidden.transpose(0, 1)
     with without_autocast(x.device):
         if x.is_floating_point():
@@ -84,9 +84,3 @@ def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
             drop_(terms, tiles.sources, tiles.slots, batch.dropout)
             result[tiles.targets] = terms.flatten(0, 1).to(result.dtype)
     return result[: batch.rows]
-
-
-def linear_input_gradient(
-    d_y: Tensor, weight: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], batch: Batch
-) -> None:
-    return None

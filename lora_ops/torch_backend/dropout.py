@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from fake_impls import mask
-from lora_ops.ops.operands import Dropout
+from lora_ops.core.operands import Dropout
 
 
 def _xor_shifted(words: Tensor, bits: int) -> Tensor:
-    """int32 shifts its sign in."""
+    """Computes words ^ (words >> bits) as if they were unsigned."""
     return words ^ ((words >> bits) & ((1 << (32 - bits)) - 1))
 
 
 def drop_(tiles: Tensor, rows: Tensor, slots: Tensor, dropout: Dropout | None) -> Tensor:
-    """tiles: float32 [tiles, height, K]. rows: [tiles, height]. slots: [tiles]."""
+    """Applies dropout in place. tiles: float32 [tiles, height, K]. rows: [tiles, height]. slots: [tiles]."""
     if dropout is None:
         return tiles
     p = dropout.probabilities[slots, None, None].nan_to_num(0).clamp(0, 1)

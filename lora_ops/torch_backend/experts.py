@@ -1,38 +1,44 @@
 """A whole expert layer in float32. The base GEMMs go by tiles, as the adapters of a single slot would."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from lora_ops.ops import activations, fp8
-from lora_ops.ops.autocast import without_autocast
-from lora_ops.ops.expert_layer import Assignment, ExpertLayer, Projection
-from lora_ops.ops.operands import Operands, batch_of
+from lora_ops.core import activations
+from lora_ops.core.autocast import without_autocast
+from lora_ops.core.expert_layer import Assignment, ExpertLayer, Projection
+from lora_ops.core.operands import Operands, batch_of
+from lora_ops.core.shapes import Op
+from lora_ops.core.steps import Steps
+from lora_ops.core.weights import Weight
 from lora_ops.torch_backend.forward import aligned_bmm, refuse_invariance, run
 from lora_ops.torch_backend.routing import local_experts, route_moe, tile_batches
-from lora_ops.tuning.configs import Op
+
+
+def _of_experts(weight: Weight, chosen: Tensor) -> Weight:
+    """Copies the chosen experts' matrices.
+
+    Not every device can index quantised codes, so those go as bytes.
+    """
+    if not weight.format.is_quantized:
+        return weight._replace(codes=weight.codes.index_select(0, chosen))
+    codes = weight.codes.view(torch.uint8)[chosen].view(weight.codes.dtype)
+    return weight._replace(codes=codes, scale=weight.scale[chosen])
 
 
 def _base(x: Tensor, projection: Projection, assignment: Assignment, transposed: bool = False) -> Tensor:
-    """Float32 [pairs, N], zero for a pair with no expert."""
+    """Computes the base GEMM as float32 [pairs, N], which is zero for a pair with no expert."""
     refuse_invariance(x.device)
-    (_, topk_ids, expert_map, _, experts, _), (weight, bias, scale, *_) = assignment, projection
+    (_, topk_ids, expert_map, _, experts, _), (weight, bias, *_) = assignment, projection
     routing = route_moe(topk_ids.new_zeros(len(topk_ids)), topk_ids, 1, experts, expert_map)
-    batch = batch_of(routing, 0, [weight[None]])
-    _, out_features, in_features = (weight.mT if transposed else weight).shape
+    batch = batch_of(Steps(), routing, 0, [weight.codes[None]])
+    _, out_features, in_features = (weight.codes.mT if transposed else weight.codes).shape
     result = x.new_zeros((batch.rows + 1, out_features), dtype=torch.float32)
     for tiles in tile_batches(batch, max(1, out_features), in_features):
-        own = tiles.experts % experts
-        # Not every device can index FP8.
-        matrices = (
-            weight.index_select(0, own) if scale is None else weight.view(torch.uint8)[own].view(weight.dtype)
-        )
-        matrices = fp8.dequantized(matrices, None if scale is None else scale[own], torch.float32).float()
+        chosen = tiles.experts % experts
+        matrices = _of_experts(weight, chosen).dequantize(torch.float32)
         rows = x[tiles.sources // (batch.rows // len(x))].float()
         products = aligned_bmm(rows, matrices.mT if transposed else matrices)
-        result[tiles.targets] = (products if bias is None else products + bias[own, None]).flatten(0, 1)
+        result[tiles.targets] = (products if bias is None else products + bias[chosen, None]).flatten(0, 1)
     return result[:-1]
 
 
@@ -42,7 +48,7 @@ def expert_gemm(x: Tensor, projection: Projection, assignment: Assignment, trans
 
 
 def projected(x: Tensor, projection: Projection, activation: str, assignment: Assignment) -> Tensor:
-    """Float32 [pairs, N], before the activation."""
+    """Computes one projection with its adapters, as float32 [pairs, N], before any activation."""
     slots, topk_ids, expert_map, num_slots, experts, slot_weights = assignment
     result = _base(x, projection, assignment)
     if projection.a and result.numel():
@@ -51,12 +57,12 @@ def projected(x: Tensor, projection: Projection, activation: str, assignment: As
         )
         columns = activations.split(result, activation, len(projection.a))
         for y, a, b in zip(columns, projection.a, projection.b, strict=True):
-            batch = batch_of(routing, 0, [a, b], projection.scaling, projection.ranks)
-            run(Operands(Op.ADD, batch, [a], [b], x, y), {})
+            batch = batch_of(Steps(), routing, 0, [a, b], projection.scaling, projection.ranks)
+            run(Operands(Op.ADD, batch, [a], [b], x, y))
     return result
 
 
-def moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor:
+def moe(layer: ExpertLayer) -> Tensor:
     x, gate_up, down, activation, assignment, topk_weights = layer
     _, topk_ids, expert_map, _, experts, _ = assignment
     with without_autocast(x.device):
@@ -67,8 +73,3 @@ def moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> Tensor:
         for part in (outputs * weights[..., None]).unbind(1):
             y += part
         return y.to(x.dtype)
-
-
-def explain_moe(layer: ExpertLayer, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
-    refuse_invariance(layer.x.device)
-    return [{"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None}]

@@ -3,26 +3,25 @@
 The tiles' results are scattered into buffers with one more row, which takes what is to be thrown away.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls import layout
-from lora_ops.ops import invariance
-from lora_ops.ops.autocast import without_autocast
-from lora_ops.ops.operands import Batch, Operands
+from lora_ops.core import invariance
+from lora_ops.core.autocast import without_autocast
+from lora_ops.core.operands import Batch, Operands
+from lora_ops.core.shapes import Op
 from lora_ops.torch_backend.dropout import drop_
 from lora_ops.torch_backend.routing import RowSlots, few_rows, row_slots, tile_batches
-from lora_ops.tuning.configs import Op
 
 _ALIGNMENT = 64  # bytes
 
 
 def aligned_bmm(rows: Tensor, matrices: Tensor) -> Tensor:
-    """rows @ matrices.mT for each tile, with every row aligned to 64 bytes.
+    """Computes rows @ matrices.mT for each tile, with every row aligned to 64 bytes.
 
     The order of BLAS's sums depends on a row's alignment, which would tie its bits to its place in a tile.
     """
@@ -32,7 +31,7 @@ def aligned_bmm(rows: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _cleared(scratch: Tensor, kept: Tensor) -> Tensor:
-    """`scratch` in float32, with zeros where `kept` is false. It may be overwritten.
+    """Returns `scratch` in float32, with zeros where `kept` is false. It may be overwritten.
 
     Multiplying the bits removes a NaN as `where` would, in a fraction of its time on a CPU.
     """
@@ -42,12 +41,12 @@ def _cleared(scratch: Tensor, kept: Tensor) -> Tensor:
 
 
 def _gather(matrix: Tensor, rows: Tensor) -> Tensor:
-    """matrix[rows], which on a CPU would copy element by element."""
+    """Returns matrix[rows]. On a CPU, indexing itself would copy element by element."""
     return matrix.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 def _shrink_rows(x: Tensor, a: Sequence[Tensor], rows: RowSlots, scaling: Tensor | None) -> list[Tensor]:
-    """hidden, as [T, 1, R] for each slice."""
+    """Computes hidden row by row, as [T, 1, R] for each slice."""
     slots, in_rank = rows
     x = x.unsqueeze(1).float()
     if x.data_ptr() % _ALIGNMENT or not x.is_contiguous():
@@ -60,7 +59,10 @@ def _shrink_rows(x: Tensor, a: Sequence[Tensor], rows: RowSlots, scaling: Tensor
 
 
 def _expand_rows(hidden: list[Tensor], b: Sequence[Tensor], rows: RowSlots) -> Tensor:
-    """The float32 delta [T, N], from what `_shrink_rows` gives. It is zero on rows with no adapter."""
+    """Computes the float32 delta [T, N] from what `_shrink_rows` gives.
+
+    It is zero on rows with no adapter.
+    """
     parts = [
         aligned_bmm(part, _cleared(matrix.index_select(0, rows.slots), rows.in_rank))
         for part, matrix in zip(hidden, b, strict=True)
@@ -69,7 +71,7 @@ def _expand_rows(hidden: list[Tensor], b: Sequence[Tensor], rows: RowSlots) -> T
 
 
 def _add_rows(y: Tensor, delta: Tensor, rows: RowSlots) -> None:
-    """Adding even zero could change the bits of a row with no adapter."""
+    """Adds the delta to the rows that have an adapter. Adding even zero could change another row's bits."""
     y.copy_(torch.where(rows.in_rank[:, :, 0], delta.add_(y).to(y.dtype), y))
 
 
@@ -92,7 +94,7 @@ def _shrink_tiles(x: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
 
 
 def _expand_tiles(y: Tensor, hidden: Tensor, b: Sequence[Tensor], batch: Batch, add: bool) -> None:
-    """y is [rows, N]."""
+    """Expands tile by tile into y, which is [rows, N]."""
     if batch.blend > 1:
         return _expand_blends(y, hidden, b, batch, add)
     _, rows, rank = hidden.shape
@@ -110,7 +112,7 @@ def _expand_tiles(y: Tensor, hidden: Tensor, b: Sequence[Tensor], batch: Batch, 
 
 
 def _expand_blends(y: Tensor, hidden: Tensor, b: Sequence[Tensor], batch: Batch, add: bool) -> None:
-    """y is [rows / M, N], and is rounded once."""
+    """Expands a blend into y, which is [rows / M, N] and is rounded once."""
     deltas = y.new_empty((batch.rows, y.shape[1]), dtype=torch.float32)
     _expand_tiles(deltas, hidden, b, batch._replace(blend=1), False)
     has_adapter = y.new_zeros(batch.rows + 1, dtype=torch.bool)
@@ -149,38 +151,32 @@ def _expand(y: Tensor, operands: Operands) -> None:
 
 
 def refuse_invariance(device: torch.device) -> None:
-    """PyTorch's matmuls choose the order of their sums by their sizes."""
+    """Raises in the batch-invariant mode, since PyTorch's matmuls order their sums by their sizes."""
     if invariance.is_on:
         raise NotImplementedError(
             invariance.refusal(f"the PyTorch back end, which serves tensors on {device}")
         )
 
 
-def run(operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
+def base_gemm(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Writes the base layer's output to y. Writing to a given tensor also keeps autocast out."""
+    if bias is None:
+        torch.mm(x, weight.T, out=y)
+    else:
+        torch.addmm(bias, x, weight.T, out=y)
+
+
+def run(operands: Operands) -> Tensor | None:
     batch, x, y = operands.batch, operands.x, operands.y
     refuse_invariance(batch.routing.device)
     with without_autocast(batch.routing.device):
         if y is not None:
             if operands.op is Op.LINEAR:
-                operands.run_base_gemm()
+                base_gemm(y, x, operands.weight.dequantize(x.dtype), operands.bias)
             _expand(y, operands)
         if x is None or not (y is None or operands.keeps_hidden):
             return None
         return shrink(x, operands.a, batch._replace(scaling=None) if operands.keeps_hidden else batch)
-
-
-def add_beside(base: Callable[[], Tensor], operands: Operands) -> None:
-    run(operands._replace(y=base()), {})
-
-
-def replayed(call: Callable[..., Any], arguments: tuple[Any, ...], check: Callable[..., Any]) -> Any:
-    check(*arguments)
-    return call(*arguments)
-
-
-def explain(operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
-    refuse_invariance(operands.batch.routing.device)
-    return [{"kernel": "pytorch", "tiles": {}, "source": None, "file": None, "key": None}]
 
 
 def shrink_embedding(token_ids: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:

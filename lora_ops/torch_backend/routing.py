@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls import layout
-from lora_ops.ops.operands import Batch
-from lora_ops.tuning.arithmetic import cdiv
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.core.operands import Batch
 
 # Gathered weights and activations are held for one batch of tiles at a time, of about this size.
 _BATCH_ELEMENTS = 1 << 20
@@ -37,7 +37,7 @@ def route_moe(
 
 
 def local_experts(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> Tensor:
-    """-1 for a pair with no expert."""
+    """Maps each pair to its local expert, or to -1 if it has none."""
     experts = topk_ids.long()
     if expert_map is not None:
         known = torch.where(_is_within(experts, len(expert_map)), experts, len(expert_map))
@@ -50,7 +50,7 @@ def _is_within(ids: Tensor, count: int) -> Tensor:
 
 
 def _fill(routing: Tensor, groups: Tensor, num_slots: int, num_experts: int, has_experts: bool) -> None:
-    """A row's group is expert * L + slot, or E * L if it has no adapter."""
+    """Writes the order and the tables. A row's group is expert * L + slot, or E * L with no adapter."""
     rows = len(groups)
     if rows == 0:
         return
@@ -75,7 +75,7 @@ class RowSlots(NamedTuple):
 
 
 def _slots_of(batch: Batch) -> Tensor:
-    """From the end of a dense routing."""
+    """Views each row's slot, at the end of a dense routing."""
     if batch.routing.dim() == 1:
         return batch.routing[-batch.rows :]
     places = batch.rows if batch.capacity is None else batch.capacity
@@ -83,7 +83,10 @@ def _slots_of(batch: Batch) -> Tensor:
 
 
 def row_slots(batch: Batch, rank: int) -> RowSlots:
-    """T is not 0. A decode step runs this in every layer, and its time is that of its calls: add none."""
+    """Reads a dense batch row by row.
+
+    A decode step runs this in every layer, so every PyTorch call counts.
+    """
     slots = _slots_of(batch)
     safe_slots = slots.clamp(0, batch.num_slots - 1)
     ranks = (slots == safe_slots) * (rank if batch.ranks is None else batch.ranks.index_select(0, safe_slots))
@@ -91,7 +94,7 @@ def row_slots(batch: Batch, rank: int) -> RowSlots:
 
 
 def few_rows(batch: Batch, rank: int, features: int) -> RowSlots | None:
-    """None unless the rows are few and their weights fit one batch. L has no say, or it would change bits."""
+    """Reads the batch row by row if a copy of the weights for each row is cheap. L must not decide that."""
     if batch.dropout is not None or batch.is_weighted:
         return None
     if batch.top_k or not 0 < batch.rows <= _FEW_ROWS or batch.rows * rank * features > _BATCH_ELEMENTS:
@@ -104,19 +107,17 @@ class TileBatch(NamedTuple):
     experts: Tensor  # [tiles]: likewise
     in_rank: Tensor  # bool [tiles, R]
     sources: Tensor  # [tiles, height]: the rows to read; padding reads some valid row
-    targets: (
-        Tensor  # [tiles * height]: the rows to write; one past the last for padding and rows with no adapter
-    )
+    targets: Tensor  # [tiles * height]: the rows to write; T for padding and for rows with no adapter
 
     def of(self, matrix: Tensor) -> Tensor:
-        """A copy of each tile's matrix."""
+        """Copies each tile's matrix out of a slice of A or B."""
         if matrix.dim() == 3:
             return matrix.index_select(0, self.slots)
         return matrix[self.slots, self.experts % matrix.shape[1]]
 
 
 def tile_batches(batch: Batch, rank: int, features: int) -> Iterator[TileBatch]:
-    """Every tile that could have an adapter, for a matmul with so many input or output features.
+    """Yields every tile that could have an adapter, for a matmul with so many input or output features.
 
     All batches have one shape, so BLAS sums a row in the same order whichever batch it falls in.
     """
@@ -146,5 +147,5 @@ def tile_batches(batch: Batch, rank: int, features: int) -> Iterator[TileBatch]:
     sources = routing[(start[:, None] + index).clamp(0, rows - 1)].long().clamp(0, rows - 1)
     targets = torch.where((index < count[:, None]) & in_rank[:, :1], sources, rows)
     for first in range(0, len(slot), per_batch):
-        own = slice(first, first + per_batch)
-        yield TileBatch(safe_slot[own], expert[own], in_rank[own], sources[own], targets[own].flatten())
+        part = slice(first, first + per_batch)
+        yield TileBatch(safe_slot[part], expert[part], in_rank[part], sources[part], targets[part].flatten())

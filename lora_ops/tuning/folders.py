@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Call, Op, Shape
+from lora_ops.core.target import Target
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import vllm_file
-from lora_ops.tuning.configs import Call, Config, Op, Shape, Target
 from lora_ops.tuning.documents import read_text
 from lora_ops.tuning.table_file import (
     MOE_VALUES,

@@ -7,19 +7,24 @@ plan serves every T. The three strategies for `linear` all go on from the base G
 
 from collections.abc import Collection
 
-from lora_ops.kernels.moe.strategy import ExpertGemm
-from lora_ops.kernels.persistent_linear import PersistentLinear
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
-from lora_ops.kernels.splitk_linear import MOST_ROWS, UnsplitLinear
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.target import Target
+from lora_ops.kernels.experts import heuristics as expert_heuristics
+from lora_ops.kernels.experts.strategy import ExpertGemm
+from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear
+from lora_ops.kernels.gemm.splitk import UnsplitLinear
+from lora_ops.kernels.gemm.splitk_heuristics import MOST_ROWS
+from lora_ops.kernels.gemm.tiled import TiledLinear
+from lora_ops.kernels.lora import heuristics
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan, Strategy
-from lora_ops.kernels.tiled_linear import TiledLinear
-from lora_ops.tuning import expert_heuristics, heuristics
-from lora_ops.tuning.configs import Config, Op, Shape, Target
 
 _ROWS_OF_THE_ONE_PLAN = 128
 
 
 def plan(op: Op, shape: Shape, target: Target, excluded: Collection[type[Strategy]]) -> Plan:
+    """Chooses a call's plan. No table has a say."""
     if op is Op.MOE:  # with FP8, how it adds the expand depends on the tile
         return ExpertGemm.completed(Plan(ExpertGemm), expert_heuristics.for_any_batch(shape), target)
     follows_rows = target.has_wgmma and shape.itemsize == 2
@@ -33,5 +38,5 @@ def plan(op: Op, shape: Shape, target: Target, excluded: Collection[type[Strateg
         strategies = [UnsplitLinear, PersistentLinear, TiledLinear]
     else:
         strategies = [PersistentLinear, UnsplitLinear, TiledLinear]
-    strategy = next(own for own in strategies if own not in excluded)
+    strategy = next(strategy for strategy in strategies if strategy not in excluded)
     return strategy.completed(Plan(strategy, Config(split=1)), shape, target)

@@ -3,16 +3,17 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lora_ops.kernels.moe.strategy import ExpertGemm
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Call, Op, Shape
+from lora_ops.core.target import Target
+from lora_ops.kernels.experts.strategy import ExpertGemm
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import BAND, Plan, Strategy
-from lora_ops.tuning import invariant
-from lora_ops.tuning.configs import FOLDER_VARIABLE, Call, Config, Op, Shape, Target
+from lora_ops.tuning import FOLDER_VARIABLE, invariant
 from lora_ops.tuning.folders import Entry, Folder, Source
 
 SHIPPED_FOLDER = Path(__file__).with_name("tables")
@@ -26,9 +27,11 @@ _warned_of: set[Path | None] = set()
 
 
 class Query(NamedTuple):
+    """All that a call's plan depends on, besides the tables."""
+
     call: Call
     target: Target
-    shrink: Config = Config()  # the call's own scalars
+    shrink: Config = Config()  # the call's tuning scalars
     expand: Config = Config()
     excluded: tuple[type[Strategy], ...] = ()
     is_invariant: bool = False
@@ -42,21 +45,12 @@ class Choice(NamedTuple):
     sources: dict[str, Source]  # for each kernel of the plan
 
 
-def _without_plans() -> Callable[[Query], Plan]:
-    cached: Any = functools.lru_cache(maxsize=1 << 14)(lambda query: choose(query).plan)
-    return cached
-
-
-plan = _without_plans()
-
-
-def _forget_plans() -> None:
-    """As a new function, so that what was recorded under the old one is not found again."""
-    global plan
-    plan = _without_plans()
+def plan(query: Query) -> Plan:
+    return choose(query).plan
 
 
 def choose(query: Query) -> Choice:
+    """Finds a call's plan, and where each of its configs comes from."""
     if query.is_invariant:
         op, shape, _ = query.call
         chosen = invariant.plan(op, shape, query.target, query.excluded)
@@ -66,18 +60,18 @@ def choose(query: Query) -> Choice:
 
 
 def neighbours(query: Query) -> list[Query]:
-    """Among the sizes that round as this one does, one for each set of strategies that give way."""
+    """Among the sizes that round as this one does, lists one for each set of strategies that give way."""
     shape, top = query.call.shape, query.call.shape.rounded().rows
     sizes = {max(last - back, top // 2 + 1) for last in range(top, top // 2, -BAND) for back in (0, BAND - 1)}
     found = {
-        tuple(strategy.gives_way(own, query.target) for strategy in STRATEGIES): own
-        for own in (shape._replace(rows=rows) for rows in sizes)
+        tuple(strategy.gives_way(near, query.target) for strategy in STRATEGIES): near
+        for near in (shape._replace(rows=rows) for rows in sizes)
     }
-    return [query._replace(call=query.call._replace(shape=own)) for own in found.values()]
+    return [query._replace(call=query.call._replace(shape=near)) for near in found.values()]
 
 
 def default_plan(op: Op, shape: Shape, target: Target) -> Plan:
-    """What the heuristics give a rounded shape."""
+    """Returns the plan that the heuristics give a rounded shape."""
     return _choose_from([], Query(Call(op, shape, 0), target)).plan
 
 
@@ -92,12 +86,11 @@ def refuse(failed: Plan, query: Query) -> list[Source]:
     if not sources or choice.plan != failed:
         return []
     _refused.add(_refusal(query, failed))
-    _forget_plans()
     return sources
 
 
 def warn_of(sources: list[Source], reason: str) -> None:
-    """Once for each file, however many of its entries are refused."""
+    """Warns that entries were refused, once for each file."""
     paths = {source.path for source in sources}
     if not paths <= _warned_of:
         _warned_of.update(paths)
@@ -111,11 +104,13 @@ def warn_of(sources: list[Source], reason: str) -> None:
 
 
 def reset() -> None:
-    """Read the environment and the tables anew at the next call."""
+    """Makes the next lookup read the environment and the tables anew.
+
+    Launchers that exist keep their plans.
+    """
     _folders.cache_clear()
     _refused.clear()
     _warned_of.clear()
-    _forget_plans()
 
 
 @functools.cache
@@ -150,7 +145,7 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
     entries = _usable(
         [entry for folder in folders for entry in folder.entries(query.call)], strategy, allowed
     )
-    sources, own = {}, Config()
+    sources, main = {}, Config()
     if entries:
         strategy = entries[0].plan.strategy if entries[0].plan.strategy in allowed else ShrinkThenExpand
 
@@ -164,28 +159,31 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
             sources[kernel] = sources[kernel]._replace(kind="scalars")
     if strategy.key:
         sources[strategy.key] = entries[0].sources[strategy.key] if entries else _HEURISTICS
-        own = entries[0].plan.own if entries else own
-    given = Plan(strategy, configs["shrink"], configs["expand"], own)
+        main = entries[0].plan.main if entries else main
+    given = Plan(strategy, configs["shrink"], configs["expand"], main)
     return Choice(strategy.completed(given, shape, target), sources)
 
 
 def _choose_for_experts(folders: list[Folder], query: Query) -> Choice:
-    """The GEMM holds the expand, and so it takes the expand's scalars."""
+    """Chooses for one projection of `moe`. Its GEMM holds the expand, and so takes the expand's scalars."""
     entry = next((entry for folder in folders for entry in folder.entries(query.call)), None)
     tuned, configs, sources = entry.plan if entry else Plan(ExpertGemm), [], {}
     for kernel, forced, found in (
         ("shrink", query.shrink, tuned.shrink),
-        (ExpertGemm.key, query.expand, tuned.own),
+        (ExpertGemm.key, query.expand, tuned.main),
     ):
         source = entry.sources[kernel] if entry and any(found) else _HEURISTICS
         sources[kernel] = source._replace(kind="scalars") if any(forced) else source
         configs.append(forced.over(found))
-    given = Plan(ExpertGemm, configs[0], own=configs[1])
+    given = Plan(ExpertGemm, configs[0], main=configs[1])
     return Choice(ExpertGemm.completed(given, query.call.shape.rounded(), query.target), sources)
 
 
 def _usable(entries: list[Entry], default: type[Strategy], allowed: list[type[Strategy]]) -> list[Entry]:
-    """Only an entry for `linear` itself turns our base GEMM on or off, and the two never share configs."""
+    """Picks the entries that may serve.
+
+    Only one for `linear` turns our base GEMM on or off, or configures it.
+    """
     others = [entry for entry in entries if not entry.plan.strategy.has_base_gemm]
     for entry in entries:
         if entry.op is Op.LINEAR and entry in others:

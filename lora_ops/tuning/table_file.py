@@ -17,11 +17,13 @@ from pydantic import Field, TypeAdapter
 
 from fake_impls import checks
 from lora_ops._files import replace_file
-from lora_ops.kernels.moe.strategy import ExpertGemm
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.core.configs import CONFIG_VALUES, Config
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.formats import QUANTIZATIONS
+from lora_ops.kernels.experts.strategy import ExpertGemm
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import Plan, Values
-from lora_ops.tuning.configs import CONFIG_VALUES, QUANTIZATIONS, Config, Op, Shape
 from lora_ops.tuning.documents import integer, numbered, object_of, parse, read_text, validated
 
 VERSION_KEY = "lora_ops_table"
@@ -158,7 +160,7 @@ def _plans(shape: Shape, entries: dict[str, Any], place: str) -> Iterator[tuple[
             entries.get("moe", {}).get(entry_name(Op.ADD, gemm_shape, kernel)) for kernel in MOE_VALUES
         )
         if shrink is not None or gemm is not None:
-            yield (Op.MOE, gemm_shape), Plan(ExpertGemm, Config(**shrink or {}), own=Config(**gemm or {}))
+            yield (Op.MOE, gemm_shape), Plan(ExpertGemm, Config(**shrink or {}), main=Config(**gemm or {}))
     if "linear" in entries:
         yield (Op.LINEAR, shape), _plan(Op.LINEAR, shape, entries["linear"], place)
 
@@ -209,7 +211,7 @@ def _layers(table: Table) -> list[dict[str, Any]]:
         entries = layer["rows"].setdefault(str(shape.rows), {})
         kernels = {"shrink": plan.shrink, "expand": plan.expand}
         if plan.strategy.key:
-            kernels[plan.strategy.key] = plan.own
+            kernels[plan.strategy.key] = plan.main
         if op is Op.LINEAR:
             entries["linear"] = kernels
         elif op is Op.MOE:

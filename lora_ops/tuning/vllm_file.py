@@ -6,8 +6,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, StrictInt, TypeAdapter
 
 from fake_impls import checks
-from lora_ops.tuning.arithmetic import cdiv
-from lora_ops.tuning.configs import Call, Config, Op
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Call, Op
 from lora_ops.tuning.documents import numbered, parse, read_text, validated
 
 # What follows the GPU's name in a file's.

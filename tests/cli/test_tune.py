@@ -8,14 +8,15 @@ pytest.importorskip("triton")
 
 import lora_ops
 from lora_ops import cli
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.target import Target
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Op, Shape, Target
 from lora_ops.tuning.folders import Folder
 from lora_ops.tuning.table_file import Table, read_table, write_table
 from tests.support.layers import cycle, make_layer
 from tests.support.oracle import assert_right
 
-TARGET = Target(132, 227 * 1024, True, True, "NVIDIA H200", "sm90")
+TARGET = Target(132, 227 * 1024, True, True, has_fp8_mma=True, name="NVIDIA H200", architecture="sm90")
 
 
 @pytest.mark.parametrize(

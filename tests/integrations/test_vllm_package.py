@@ -23,9 +23,9 @@ from vllm.lora.punica_wrapper import punica_base
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.platforms import current_platform
 
+from lora_ops.core import invariance
 from lora_ops.integrations import vllm as ours
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
-from lora_ops.ops import invariance
 from tests.integrations import vllm_layers as layers
 from tests.integrations.pairs import assert_near, make_pair, prepared
 

@@ -29,10 +29,10 @@ from vllm.v1.worker import workspace
 
 import lora_ops
 from lora_ops import torch_backend
+from lora_ops.core import invariance
 from lora_ops.integrations.vllm.layers import candidate, takeover
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
-from lora_ops.kernels import quantize
-from lora_ops.ops import invariance
+from lora_ops.kernels.gemm import quantize
 from tests.integrations import vllm_layers as layers
 from tests.integrations.vllm_stand_ins import fp8_on_the_cpu
 

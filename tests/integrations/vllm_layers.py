@@ -23,9 +23,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
-from lora_ops.kernels import back_end, device
+from lora_ops.kernels import device
 from lora_ops.ops import back_ends
 from tests.integrations.vllm_stand_ins import experts_on_the_cpu
+from tests.support.back_ends import patched
 from tests.support.interpreter import TARGET, gpu_arithmetic
 
 # The interpreter's bfloat16 products are wrong.
@@ -58,8 +59,8 @@ def engine(store, rank=0, processes=1):
 def our_kernels():
     """Under TRITON_INTERPRET=1, our Triton kernels in place of the PyTorch back end."""
     with (
-        mock.patch.object(device, "target_of", return_value=TARGET),
-        mock.patch.object(back_ends, "torch_backend", back_end),
+        patched(device, "target_of", return_value=TARGET),
+        mock.patch.object(back_ends, "uses_kernels", return_value=True),
         gpu_arithmetic(),
     ):
         yield

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-import lora_ops
+from tests.support.back_ends import patched
 from tests.support.layers import CALLS, EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, in_fp8, make_layer
 from tests.support.oracle import assert_right, assert_right_in_fp8
 
@@ -50,7 +50,7 @@ def test_experts_without_dependent_launch(kind):
 
     layer = make_layer("cuda", cycle(600, 0, -1, 2), **KINDS[kind])
     older = device.target_of(layer.x.device)._replace(has_dependent_launch=False)
-    with mock.patch.object(device, "target_of", return_value=older):
+    with patched(device, "target_of", return_value=older):
         assert_right(layer, "add_lora")
 
 
@@ -60,24 +60,10 @@ def test_the_path_for_gpus_without_tma_or_dependent_launch(rows):
 
     layer = make_layer("cuda", cycle(rows, 0, -1, 2), inputs=520, biased=True)
     older = device.target_of(layer.x.device)._replace(
-        has_tma=False, has_dependent_launch=False, shared_memory=64 * 1024
+        has_tma=False, has_wgmma=False, has_dependent_launch=False, shared_memory=64 * 1024
     )
-    with mock.patch.object(device, "target_of", return_value=older):
+    with patched(device, "target_of", return_value=older):
         assert_right(layer, "linear")
-
-
-def test_a_launch_like_an_earlier_one_skips_triton_but_not_an_unaligned_one():
-    layer = make_layer("cuda")
-    first = layer.run("linear")
-    with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("bound anew")):
-        a, b, scaling, _ = layer.adapters
-        routing = lora_ops.route(layer.slots.cpu(), 3).cuda()
-        assert torch.equal(
-            torch.ops.lora.linear(layer.x.clone(), layer.weight, a, b, routing, None, scaling), first
-        )
-    shifted = layer.x.new_empty(layer.x.numel() + 1)[1:].view_as(layer.x).copy_(layer.x)
-    for x in (layer.x, shifted):
-        assert_right(layer.replace(x=x), "add_lora")
 
 
 def test_a_call_without_gradients_enters_the_dispatcher_once():

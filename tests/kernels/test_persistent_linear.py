@@ -1,23 +1,24 @@
 """The persistent GEMM. Gluon has no interpreter, so without a GPU only its schedule is tested."""
 
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lora_ops
+from lora_ops.core.configs import Config
+from lora_ops.core.operands import batch_of
+from lora_ops.core.steps import Steps
+from lora_ops.core.target import Target
 from lora_ops.kernels import bundles
-from lora_ops.kernels.persistent import ring
-from lora_ops.kernels.persistent_linear import PersistentLinear, schedule_of
-from lora_ops.kernels.shrink import Room, launch_shrink, new_hidden
+from lora_ops.kernels.gemm.persistent import ring
+from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear, schedule_of
+from lora_ops.kernels.launcher import launch_once
+from lora_ops.kernels.lora.shrink import Room, new_hidden, prepare_shrink
 from lora_ops.kernels.strategy import Plan
-from lora_ops.ops.operands import batch_of
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config, Target
 from tests.ops.test_blends import blended
-from tests.support.back_ends import running_on
+from tests.support.back_ends import patched, running_on
 from tests.support.layers import cycle, in_fp8, make_layer, relaid
 from tests.support.oracle import assert_right, assert_right_in_fp8, assert_same_bits
 from tests.support.training import assert_close_gradients, gradients
@@ -61,10 +62,16 @@ def test_the_tiles_cover_y_and_none_overhangs_a_tall_one(rows, outputs, width, g
 @pytest.mark.parametrize("slots", [[0], range(7)])
 def test_a_shrink_gives_the_same_hidden_in_any_room(device, room, slots):
     layer = make_layer(device, cycle(40, *slots), num_slots=7)
-    batch, config = batch_of(layer.routing, 40, layer.adapters.a), Config(16, 16, 32, 1, 4, 2, 1, 16)
-    found = [new_hidden(layer.x, layer.adapters.a, batch, config, is_kept=True) for _ in range(2)]
-    for hidden, given_room in zip(found, (None, room), strict=True):
-        launch_shrink(hidden, layer.x, layer.adapters.a, batch, config, room=given_room)
+    batch, config = batch_of(Steps(), layer.routing, 40, layer.adapters.a), Config(16, 16, 32, 1, 4, 2, 1, 16)
+
+    def prepare(builder, x, a, batch, given_room):
+        hidden = new_hidden(builder, x, a, batch, config, is_kept=True)
+        prepare_shrink(builder, hidden, x, a, batch, config, room=given_room)
+        return hidden
+
+    found = [
+        launch_once(prepare, layer.x, layer.adapters.a, batch, given_room) for given_room in (None, room)
+    ]
     assert found[0].abs().sum(-1).all()
     assert_same_bits(*found)
 
@@ -74,13 +81,13 @@ def persistent(request):
     """`linear` takes the persistent GEMM at every size."""
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
-    given_plan = Plan(PersistentLinear, own=Config(block_size_n=request.param))
+    given_plan = Plan(PersistentLinear, main=Config(block_size_n=request.param))
 
     def plan(query):
         assert not query.excluded
         return PersistentLinear.completed(given_plan, query.call.shape.rounded(), query.target)
 
-    with mock.patch.object(lookup, "plan", plan):
+    with patched(lookup, "plan", plan):
         yield
 
 
@@ -124,9 +131,9 @@ def test_rows_are_isolated_from_every_nan(persistent, scales):
     clean, idle = layer.run("linear"), layer.replace(slots=torch.full_like(layer.slots, -1)).run("linear")
     assert_right_in_fp8(layer, clean) if scales else assert_right(layer, "linear", clean)
     a, b, scaling, _ = layer.adapters
-    for own_a, own_b in zip(a, b, strict=True):
-        own_a[1], own_b[1], own_a[2, 5:], own_b[2, :, 5:] = torch.nan, torch.nan, torch.nan, torch.inf
-        own_a[4] = torch.nan
+    for slice_a, slice_b in zip(a, b, strict=True):
+        slice_a[1], slice_b[1], slice_a[2, 5:], slice_b[2, :, 5:] = torch.nan, torch.nan, torch.nan, torch.inf
+        slice_a[4] = torch.nan
     b[1][3, 700, 2], scaling[5], layer.x[7] = torch.inf, torch.nan, torch.nan
     y = layer.run("linear")
     is_spoilt = (layer.slots >= 3).index_fill(0, torch.tensor(7, device="cuda"), True)

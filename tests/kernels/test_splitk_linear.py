@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import lora_ops
-from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.core.configs import Config
+from lora_ops.kernels.gemm.splitk import SplitKLinear
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config
 from lora_ops.tuning.table_file import VALUES
-from tests.support.back_ends import running_on
+from tests.support.back_ends import patched, running_on
 from tests.support.layers import cycle, make_layer, relaid
 from tests.support.oracle import assert_right, assert_same_bits
 
@@ -21,7 +21,7 @@ interpreter = pytest.importorskip("triton.runtime.interpreter")
 def splitting(height, split=1, columns=64, depth=32):
     small, base = Config(16, 16, 32, 1, 4, 1, 1, 8), Config(height, columns, depth, 1, 4, 2, split)
     plan = Plan(SplitKLinear, small, small._replace(block_size_n=128, block_size_k=16), base)
-    return mock.patch.object(lookup, "plan", return_value=plan)
+    return patched(lookup, "plan", return_value=plan)
 
 
 @pytest.mark.parametrize(("width", "split"), [(136, 1), (67, 2)])

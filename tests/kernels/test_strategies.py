@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fake_impls import layout
-from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
-from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.core.configs import Config
+from lora_ops.kernels.gemm.splitk import SplitKLinear
+from lora_ops.kernels.lora.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config
-from tests.support.back_ends import call_on, running_on, settings_of
+from tests.support.back_ends import patched, prepare_on_triton, running_on, settings_of
 from tests.support.layers import EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, make_layer
 from tests.support.oracle import assert_right
 
@@ -46,19 +46,19 @@ def tiles(splits, widths=(32, 16, 64)):
     )
 
 
-def plan_of(strategy, shrink, expand, own):
+def plan_of(strategy, shrink, expand, main):
     tallest = max(strategy.values["block_size_m"])
-    return Plan(strategy, shrink, expand, own._replace(block_size_m=min(own.block_size_m, tallest)))
+    return Plan(strategy, shrink, expand, main._replace(block_size_m=min(main.block_size_m, tallest)))
 
 
 @pytest.mark.parametrize("strategy", [ShrinkThenExpand, FusedShrinkExpand, SplitKLinear])
 @settings(max_examples=settings().max_examples // 2)
-@given(shrink=tiles([1, 2, 3]), expand=tiles([1]), own=tiles([1, 2, 3], widths=[64, 128]))
-def test_any_plan(device, strategy, shrink, expand, own):
+@given(shrink=tiles([1, 2, 3]), expand=tiles([1]), main=tiles([1, 2, 3], widths=[64, 128]))
+def test_any_plan(device, strategy, shrink, expand, main):
     """More tiles than programs, ragged in every dimension, and some partials with no step of K."""
     slots = [*range(-1, 11), *cycle(17, 4)]
     layer = make_layer(device, slots, 88, [40, 8], 24, 11, ranks=cycle(11, 24, 0, 5, 17), biased=True)
-    with mock.patch.object(lookup, "plan", return_value=plan_of(strategy, shrink, expand, own)):
+    with patched(lookup, "plan", return_value=plan_of(strategy, shrink, expand, main)):
         assert_right(layer, "linear")
 
 
@@ -67,13 +67,13 @@ def test_any_plan(device, strategy, shrink, expand, own):
 @given(
     shrink=tiles([1, 2, 3]),
     expand=tiles([1]),
-    own=tiles([1, 2, 3]),
+    main=tiles([1, 2, 3]),
     projection=st.sampled_from(["w13", "w2"]),
     call=st.sampled_from(JOINT_CALLS),
 )
-def test_any_plan_with_experts(device, strategy, shrink, expand, own, projection, call):
+def test_any_plan_with_experts(device, strategy, shrink, expand, main, projection, call):
     layer = crowded_layer(device, projection)
-    with mock.patch.object(lookup, "plan", return_value=plan_of(strategy, shrink, expand, own)):
+    with patched(lookup, "plan", return_value=plan_of(strategy, shrink, expand, main)):
         assert_right(layer, call)
 
 
@@ -88,13 +88,7 @@ def crowded_layer(device, projection):
 
 
 @pytest.fixture
-def through_triton(monkeypatch):
-    """On a GPU, a launch like an earlier one would otherwise pass by `JITFunction.run`."""
-    monkeypatch.setattr("lora_ops.kernels.launch.known", mock.MagicMock(get=lambda _: None))
-
-
-@pytest.fixture
-def launches(device, through_triton):
+def launches(device):
     """The keyword arguments of each launch, by the kernel's name."""
     seen, run = {}, triton.JITFunction.run
 
@@ -122,11 +116,11 @@ def test_each_scalar_reaches_its_own_launch(device, launches, stage, name, value
 def test_all_twelve_scalars_reach_their_own_launch_parameters(device, launches, projection, call):
     """No value is given for two parameters that could be confused, so the tile heights differ too."""
     chosen = {"shrink": SCALARS, "expand": dict(zip(SCALARS, (64, 32, 16, 7, 8, 2), strict=True))}
-    scalars = {f"{stage}_{name}": value for stage, own in chosen.items() for name, value in own.items()}
+    scalars = {f"{stage}_{name}": value for stage, fields in chosen.items() for name, value in fields.items()}
     layer = crowded_layer(device, projection)
     assert_right(layer, call, layer.run(call, **scalars))
-    for stage, own in chosen.items():
-        assert {name: launches[f"{stage}_kernel"][name] for name in own} == own
+    for stage, fields in chosen.items():
+        assert {name: launches[f"{stage}_kernel"][name] for name in fields} == fields
 
 
 @pytest.mark.parametrize("stage", ["shrink", "expand"])
@@ -143,7 +137,7 @@ def test_one_scalar_selects_the_plain_launches_for_experts(stage, name, value, t
         seen[kernel.__name__] = settings_of(args, kwargs)
 
     with running_on("interpreter"), mock.patch.object(triton.JITFunction, "run", record):
-        call_on("triton", "fused_moe_lora", y, x, a, b, routing, **{f"{stage}_{name}": value})
+        prepare_on_triton("fused_moe_lora", y, x, a, b, routing, **{f"{stage}_{name}": value})
     assert list(seen) == ["shrink_kernel", "expand_kernel"]
     assert seen[f"{stage}_kernel"][name] == value
 
@@ -171,15 +165,15 @@ def test_tiles_that_do_not_fit_are_refused_by_name():
 
 
 @pytest.mark.parametrize("kind", EXPERT_KINDS)
-def test_slots_that_no_pair_uses_change_no_launch(device, through_triton, kind):
+def test_slots_that_no_pair_uses_change_no_launch(device, kind):
     run, grids = triton.JITFunction.run, []
 
     def record(kernel, *args, grid, **kwargs):
-        grids[-1].append((kernel.__name__, grid))
+        grids[-1] += [(kernel.__name__, grid)] * kwargs["warmup"]
         return run(kernel, *args, grid=grid, **kwargs)
 
     for num_slots in (8, 64):
         grids.append([])
-        with mock.patch.object(triton.JITFunction, "run", record):
+        with patched(triton.JITFunction, "run", record):
             assert_right(make_layer(device, num_slots=num_slots, **KINDS[kind]), "add_lora")
     assert grids[0] == grids[1]

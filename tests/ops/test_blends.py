@@ -197,20 +197,20 @@ def test_hidden_must_have_the_blends_size():
 
 def test_a_routing_for_other_sizes_says_what_it_was_built_for():
     layer, experts = blended("cpu"), blended("cpu", projection="w13")
-    for own, routing, message in [
-        (layer, blended("cpu", 5).routing, "got one with blends of M = 3 for 5 rows and 4 slots"),
+    for called, routing, message in [
+        (layer, blended("cpu", 5).routing, "got one for 5 rows and 4 slots, with blends of M = 3"),
         (
             layer,
             lora_ops.route(layer.slots[:, 0], 8, layer.weights[:, 0]),
-            "weights for .*7 rows and 8 slots",
+            "got one for 7 rows and 8 slots",
         ),
-        (layer, experts.routing, r"may be from route_moe\(\)"),
+        (layer, experts.routing, r"from route_moe\(\)"),
         (layer, layer.routing[:0], "got a tensor of shape"),
-        (experts, blended("cpu", 5, projection="w13").routing, "M = 3 and top_k = 2 for 5 tokens"),
-        (experts, layer.routing, r"may be from route\(\)"),
+        (experts, blended("cpu", 5, projection="w13").routing, "got one for 5 tokens .* top_k = 2 .* M = 3"),
+        (experts, layer.routing, r"from route\(\)"),
     ]:
         with pytest.raises(ValueError, match=f"routing must come from .*{message}"):
-            lora_ops.shrink(own.x, own.adapters, routing)
+            lora_ops.shrink(called.x, called.adapters, routing)
 
 
 @pytest.mark.gpu

@@ -53,7 +53,7 @@ SPOILED = [
     ("ranks", lambda r: r[None], ValueError, r"ranks must be \[L\] = \[3\], got \[1, 3\]"),
     ("routing", routed(830, 3), ValueError, r"for 5 rows and 3 slots, got one for 830 rows"),
     ("routing", routed(5, 8), ValueError, r"for 5 rows and 3 slots, got one for 5 rows and 8 slots"),
-    ("routing", routed_experts(5, 2, 3), ValueError, r"must come from route\(\).* of shape \[2, 49\]"),
+    ("routing", routed_experts(5, 2, 3), ValueError, r"must come from route\(\).* from route_moe\(\)"),
     ("routing", lambda r: r[:5], ValueError, r"routing must come from route.* a tensor of shape \[5\]"),
     ("routing", lambda r: r.long(), TypeError, r"routing must be torch.int32, got torch.int64"),
     ("weight", lambda w: w[:40], ValueError, r"weight must be .* \[48, 48\], got \[40, 48\]"),
@@ -82,9 +82,9 @@ SPOILED = [
 SPOILED_WITH_EXPERTS = [
     ("x", lambda x: x.double(), TypeError, r"x must be float16, bfloat16 or float32, got torch.float64"),
     ("x", lambda x: x[..., :40], ValueError, r"a\[0\] must be .* \[3, 4, 16, 40\], got \[3, 4, 16, 48\]"),
-    ("x", lambda x: x[:2], ValueError, r"for 2 tokens and 3 slots, got one with top_k = 2 for 5 tokens"),
-    ("x", lambda x: x[:, :1], ValueError, r"with top_k = 1 for 5 tokens .* got one with top_k = 2 for 5"),
-    ("x", lambda x: x.flatten(0, 1), ValueError, r"for 10 tokens and 3 slots, got one .* for 5 tokens"),
+    ("x", lambda x: x[:2], ValueError, r"for 2 tokens and 3 slots, .* got one for 5 tokens"),
+    ("x", lambda x: x[:, :1], ValueError, r"5 tokens .* with top_k = 1 .* got one for 5 .* top_k = 2"),
+    ("x", lambda x: x.flatten(0, 1), ValueError, r"for 10 tokens and 3 slots, .* got one for 5 tokens"),
     ("x", lambda x: x[None], ValueError, r"x must be \[T, K\] or \[T, top_k, K\], got \[1, 5, 2, 48\]"),
     ("x", lambda x: x[0, 0], ValueError, r"x must be \[T, K\] or \[T, top_k, K\], got \[48\]"),
     ("a", lambda a: [], ValueError, r"a must have 1 to 8 slices, got 0"),
@@ -98,10 +98,10 @@ SPOILED_WITH_EXPERTS = [
     ("b", each(lambda b: b[..., :8]), ValueError, r"rank.* \[3, 4, 32, 16\], got \[3, 4, 32, 8\]"),
     ("scaling", lambda s: s[:2], ValueError, r"scaling must be \[L\] = \[3\], got \[2\]"),
     ("ranks", lambda r: r.long(), TypeError, r"ranks must be torch.int32, got torch.int64"),
-    ("routing", routed_experts(830, 2, 3), ValueError, r"5 tokens and 3 slots, got one .* for 830 tokens"),
-    ("routing", routed_experts(5, 2, 8), ValueError, r"and 3 slots, got one .* for 5 tokens and 8 slots"),
-    ("routing", routed_experts(5, 3, 3), ValueError, r"with top_k = 2 .* got one with top_k = 3"),
-    ("routing", routed(5, 3), ValueError, r"must come from route_moe\(\).* may be from route\(\)"),
+    ("routing", routed_experts(830, 2, 3), ValueError, r"5 tokens and 3 slots, .* got one for 830 tokens"),
+    ("routing", routed_experts(5, 2, 8), ValueError, r"and 3 slots, .* got one for 5 tokens and 8 slots"),
+    ("routing", routed_experts(5, 3, 3), ValueError, r"with top_k = 2 .* got one .* with top_k = 3"),
+    ("routing", routed(5, 3), ValueError, r"must come from route_moe\(\).* from route\(\)"),
     ("routing", lambda r: r.long(), TypeError, r"routing must be torch.int32, got torch.int64"),
     ("topk_weights", lambda w: w.double(), TypeError, r"topk_weights must be float16, .* got torch.float64"),
     ("topk_weights", lambda w: w.T, ValueError, r"topk_weights must be .* = \[5, 2\], got \[2, 5\]"),
@@ -298,3 +298,44 @@ def test_in_place_calls_bump_the_version(device, kind, call):
 def test_inference_mode(where, kind, call):
     with torch.inference_mode():
         assert_right(make_layer(where, **KINDS[kind]), call)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_routing_whose_wrong_sizes_cancel_out_is_refused(device, weighted):
+    """Both routings have one shape."""
+    rows, slots = 36 if weighted else 70, torch.zeros(3, dtype=torch.int32)
+    layer = make_layer(device, [0] * rows, 16, [16], num_slots=4, strengths=[1] * rows if weighted else None)
+    routing = lora_ops.route(slots.to(device), 7, torch.ones(3, device=device) if weighted else None)
+    assert routing.shape == layer.routing.shape
+    lora_ops.linear(layer.x, layer.weight, layer.adapters, layer.routing)
+    with pytest.raises(ValueError, match=f"for {rows} rows and 4 slots, got one for 3 rows and 7 slots"):
+        lora_ops.linear(layer.x, layer.weight, layer.adapters, routing)
+
+
+@pytest.mark.parametrize("num_experts", [1, 2, 8])
+@pytest.mark.parametrize("call", ["add_lora", "expand"])
+def test_a_routing_for_other_experts_is_refused_unless_all_share_the_adapters(device, num_experts, call):
+    layer, shared = (
+        make_layer(device, projection="w13", num_experts=4, shared=names) for names in ("", "ab")
+    )
+    routing = layer.replace(num_experts=num_experts).routing
+    layer.run(call)
+    with pytest.raises(ValueError, match="with top_k = 2 and 4 experts, got one for 5 tokens"):
+        layer.run_onto(layer.y, call, routing)
+    shared.run_onto(shared.y, call, routing)
+
+
+def test_a_compiled_call_refuses_a_routing_for_other_experts():
+    layer = make_layer("cpu", projection="w13", num_experts=4)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def shrink():
+        return lora_ops.shrink(layer.x, layer.adapters, lora_ops.route_moe(layer.slots, layer.topk_ids, 3, 2))
+
+    with pytest.raises(ValueError, match="4 experts, got one for"):
+        shrink()
+
+
+def test_a_count_beyond_64_bits_is_refused_by_name():
+    with pytest.raises(ValueError, match="num_slots must fit in 64 bits"):
+        lora_ops.route(torch.zeros(3, dtype=torch.int32), 2**70)

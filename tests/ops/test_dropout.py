@@ -5,8 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import lora_ops
-from lora_ops.tuning import backward_heuristics
-from lora_ops.tuning.configs import Config
+from lora_ops.core.configs import Config
+from lora_ops.kernels.backward import heuristics as backward_heuristics
 from tests.support.back_ends import DEVICES
 from tests.support.layers import cycle, make_layer
 from tests.support.training import assert_close_gradients, exact_forward, leaves_of, upstream, with_leaves

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import lora_ops
-from lora_ops.tuning import backward_heuristics
-from lora_ops.tuning.configs import Config
+from lora_ops.core.configs import Config
+from lora_ops.kernels.backward import heuristics as backward_heuristics
 from tests.support.back_ends import DEVICES, needs_triton, running_on
 from tests.support.layers import LAYOUTS, cycle, expert_options, layer_options, make_layer, with_layouts
 from tests.support.oracle import assert_same_bits

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lora_ops
 from fake_impls import layout
-from tests.support.back_ends import call_on
+from tests.support.back_ends import call_on_pytorch
 from tests.support.layers import (
     CALLS,
     CALLS_OF,
@@ -32,14 +32,13 @@ def test_the_pytorch_back_end_reads_no_value():
     """Meta tensors have no values, so any branch on one raises."""
     layer = make_layer("meta", ranks=[16, 3, 0])
     a, b, scaling, ranks = layer.adapters
-    y = call_on(
-        "pytorch",
+    y = call_on_pytorch(
         "linear",
         layer.x,
         layer.weight,
         a,
         b,
-        call_on("pytorch", "route", layer.slots, 3),
+        call_on_pytorch("route", layer.slots, 3),
         None,
         scaling,
         ranks,
@@ -47,9 +46,9 @@ def test_the_pytorch_back_end_reads_no_value():
     assert y.shape == layer.y.shape
     layer = make_layer("meta", ranks=[16, 3, 0], expert_map=[0, -1], **KINDS["fused"])
     a, b, scaling, ranks = layer.adapters
-    routing = call_on("pytorch", "route_moe", layer.slots, layer.topk_ids, 3, 4, layer.expert_map)
-    call_on("pytorch", "fused_moe_lora", layer.y, layer.x, a, b, routing, layer.topk_weights, scaling, ranks)
-    assert call_on("pytorch", "shrink", layer.x, a, routing, scaling, ranks).shape == layer.hidden.shape
+    routing = call_on_pytorch("route_moe", layer.slots, layer.topk_ids, 3, 4, layer.expert_map)
+    call_on_pytorch("fused_moe_lora", layer.y, layer.x, a, b, routing, layer.topk_weights, scaling, ranks)
+    assert call_on_pytorch("shrink", layer.x, a, routing, scaling, ranks).shape == layer.hidden.shape
 
 
 @pytest.mark.gpu
@@ -243,10 +242,14 @@ def test_bad_ids_and_ranks_are_harmless(device, kind, call):
 
 
 @pytest.mark.parametrize(("kind", "call"), [case for case in CASES if case[0] != "dense"])
-def test_experts_that_the_routing_has_and_the_factors_lack_are_harmless(device, kind, call):
+def test_experts_that_a_copied_routing_has_and_the_adapters_lack_are_harmless(
+    device, kind, call, monkeypatch
+):
+    """A copy has no label, so it is not refused."""
     topk_ids = [[3, 4], [0, 5], [1023, 0], [2, 1], [7, 9]]
     layer = make_layer(device, ranks=[16, 3, 9], topk_ids=topk_ids, **KINDS[kind])
-    assert_right(layer, call, layer.replace(num_experts=1024).run(call))
+    monkeypatch.setattr(type(layer), "routing", layer.replace(num_experts=1024).routing.clone())
+    assert_right(layer, call)
 
 
 @pytest.mark.parametrize(("kind", "call"), CASES)
@@ -335,7 +338,7 @@ def test_the_pytorch_back_end_makes_no_copy_of_the_weights_per_row():
     layer = make_layer("cpu", cycle(2048, *range(64)), inputs=1024, widths=[1024], rank=64, num_slots=64)
     (a, b, *_), routing = layer.adapters, layer.routing
     with LargestTensor() as largest:
-        call_on("pytorch", "add_lora", layer.y, layer.x, a, b, routing)
+        call_on_pytorch("add_lora", layer.y, layer.x, a, b, routing)
     assert 0 < largest.elements < 2 * layer.y.numel()
 
 
@@ -344,7 +347,7 @@ def test_the_pytorch_back_end_makes_no_copy_of_the_weights_per_pair(shared):
     layer = make_layer("cpu", cycle(1024, 0, 1, 2), 512, [1024], 16, projection="w13", shared=shared)
     (a, b, *_), routing = layer.adapters, layer.routing
     with LargestTensor() as largest:
-        call_on("pytorch", "fused_moe_lora", layer.y, layer.x, a, b, routing)
+        call_on_pytorch("fused_moe_lora", layer.y, layer.x, a, b, routing)
     assert 0 < largest.elements < 2 * layer.y.numel()
 
 

@@ -4,7 +4,6 @@ import functools
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 import lora_ops
 from tests.ops.test_blends import blended
 from tests.support import training
-from tests.support.back_ends import batch_invariance, needs_triton, running_on
+from tests.support.back_ends import batch_invariance, needs_triton, patched, running_on
 from tests.support.layers import CALLS, cycle, in_fp8, make_layer, relaid
 from tests.support.oracle import assert_right, assert_right_in_fp8, assert_same_bits
 
@@ -39,7 +38,7 @@ def interpreted(request):
     from tests.support.interpreter import TARGET
 
     target = TARGET._replace(has_wgmma=request.param != "one plan")
-    with running_on("interpreter"), mock.patch.object(device, "target_of", return_value=target):
+    with running_on("interpreter"), patched(device, "target_of", return_value=target):
         yield
 
 

@@ -12,7 +12,13 @@ from fake_impls.expert_layer import ACTIVATIONS
 from lora_ops import Adapters, reference
 from tests.ops.test_blends import SLOTS, WEIGHTS
 from tests.ops.test_invariance import SIZES
-from tests.support.back_ends import TRITON_BACK_ENDS, batch_invariance, call_on, needs_triton, running_on
+from tests.support.back_ends import (
+    TRITON_BACK_ENDS,
+    batch_invariance,
+    call_on_pytorch,
+    needs_triton,
+    running_on,
+)
 from tests.support.expert_layers import assert_right, make_experts, mapped, op_arguments
 from tests.support.layers import DTYPES, LAYOUTS, cycle, relaid
 from tests.support.oracle import assert_same_bits
@@ -234,7 +240,7 @@ def test_batch_invariance_at_every_size(kind):
 
 def test_nothing_is_read_on_the_host():
     given = make_experts("cpu", scales="block", expert_map=[0, 1, -1], biased=True, ranks=[1, 2, 3])
-    y = call_on("pytorch", "moe", **op_arguments(mapped(lambda tensor: tensor.to("meta"), given)))
+    y = call_on_pytorch("moe", **op_arguments(mapped(lambda tensor: tensor.to("meta"), given)))
     assert y.shape == given["x"].shape
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import lora_ops
 from fake_impls import layout
-from tests.support.back_ends import DEVICES, call_on, needs_triton, running_on
+from tests.support.back_ends import DEVICES, call_on_pytorch, needs_triton, prepare_on_triton, running_on
 from tests.support.layers import relaid
 from tests.support.memory import LargestTensor
 
@@ -200,7 +200,9 @@ def test_memory_grows_with_pairs_plus_groups(back_end):
             stack.enter_context(running_on("interpreter"))
             stack.enter_context(mock.patch("triton.JITFunction.run"))
         largest = stack.enter_context(LargestTensor())
-        call_on(back_end, "route_moe", slots, topk_ids, num_slots, num_experts)
+        (prepare_on_triton if back_end == "triton" else call_on_pytorch)(
+            "route_moe", slots, topk_ids, num_slots, num_experts
+        )
     assert 0 < largest.elements <= 10 * tokens * top_k + 2 * num_slots * num_experts
 
 

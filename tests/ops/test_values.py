@@ -122,7 +122,7 @@ def test_the_highest_rank_with_experts(device):
 @pytest.mark.parametrize("kind", EXPERT_KINDS)
 @pytest.mark.parametrize("beyond", [0, 1])
 def test_around_the_size_where_experts_are_routed_differently(device, kind, beyond):
-    tokens = pytest.importorskip("lora_ops.kernels.route.experts").MOST_SORTED // 2 + beyond
+    tokens = pytest.importorskip("lora_ops.kernels.routing.experts").MOST_SORTED // 2 + beyond
     layer = make_layer(device, cycle(tokens, 0, 1, 1, -1), inputs=16, widths=[16], top_k=2, **KINDS[kind])
     assert_right(layer, "write" if beyond else "add_lora")
 

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import lora_ops
-from lora_ops.ops.operands import Operands, batch_of
-from lora_ops.tuning.configs import Op
+from lora_ops.ops import overlap
 from tests.support.back_ends import running_on, without_streams
 from tests.support.layers import cycle, make_layer
 from tests.support.oracle import assert_same_bits
@@ -62,10 +61,24 @@ def test_a_base_that_returns_the_memory_of_x_leaves_x_as_it_was(base, mode, is_c
     assert_same_bits(x, layer.x)
 
 
-def test_a_base_that_changes_x_is_refused():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_base_that_changes_x_is_refused(device, mode):
+    layer = make_layer(device)
+    with mode(), pytest.raises(ValueError, match="base must not change x"):
+        lora_ops.with_lora(
+            lambda x: x[None].relu_()[0] @ layer.weight.T, layer.x.clone(), layer.adapters, layer.routing
+        )
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_when_compiled_the_adapters_read_x_as_it_was_before_the_base(mode):
     layer = make_layer("cpu")
-    with pytest.raises(ValueError, match="base must not change x"):
-        lora_ops.with_lora(lambda x: x.relu_() @ layer.weight.T, layer.x, layer.adapters, layer.routing)
+    expected = F.linear(layer.x.relu(), layer.weight)
+    lora_ops.add_lora_(expected, layer.x, layer.adapters, routing := layer.routing)
+    compiled = torch.compile(lora_ops.with_lora, fullgraph=True, backend="aot_eager")
+    with mode():
+        y = compiled(lambda x: F.linear(x.relu_(), layer.weight), layer.x.clone(), layer.adapters, routing)
+    assert_same_bits(y, expected)
 
 
 @pytest.mark.parametrize(
@@ -99,13 +112,12 @@ def test_under_autocast_the_result_has_the_bases_dtype(is_trained):
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_a_delta_made_beside_the_base_is_added_with_the_same_bits(is_scaled):
     pytest.importorskip("triton")
-    from lora_ops.kernels import back_end
-
     layer = make_layer("cpu", cycle(7, 0, -1, 2, 1), 48, [1030, 16], ranks=[16, 0, 5], scaled=is_scaled)
     a, b, scaling, ranks = layer.adapters
     with running_on("interpreter"), without_streams():
-        y, batch = F.linear(layer.x, layer.weight), batch_of(layer.routing, 7, a, scaling, ranks)
-        back_end.add_beside(lambda: y, Operands(Op.ADD, batch, a, b, layer.x, torch.empty_like(y)))
+        y = overlap.add_beside(
+            lambda: F.linear(layer.x, layer.weight), layer.x, a, b, layer.routing, scaling, ranks
+        )
         assert_same_bits(y, added(layer))
 
 
@@ -113,8 +125,6 @@ def test_a_delta_made_beside_the_base_is_added_with_the_same_bits(is_scaled):
 @pytest.mark.parametrize("rows", [3, 200])
 @torch.no_grad()
 def test_in_a_graph_the_adapters_overlap_and_the_bits_stay(rows):
-    from lora_ops.kernels import side_stream
-
     layer = make_layer("cuda", cycle(rows, 0, -1, 2), 2048, [1032, 1016], ranks=[16, 0, 5])
 
     def chain(call):
@@ -125,7 +135,7 @@ def test_in_a_graph_the_adapters_overlap_and_the_bits_stay(rows):
 
     chain(around)
     with (
-        mock.patch.object(side_stream, "add_beside", wraps=side_stream.add_beside) as beside,
+        mock.patch.object(overlap, "add_beside", wraps=overlap.add_beside) as beside,
         torch.cuda.graph(graph := torch.cuda.CUDAGraph()),
     ):
         y = chain(around)

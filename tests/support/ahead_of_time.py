@@ -2,17 +2,17 @@
 
 from triton.backends.compiler import GPUTarget
 
+from lora_ops.core.target import Target
 from lora_ops.kernels.ahead_of_time import compiling
-from lora_ops.tuning.configs import Target
 
 # Shared memory is the most that one program may have.
 GPUS = {
-    "sm80": (GPUTarget("cuda", 80, 32), Target(108, 163 * 1024, False, False)),
-    "sm89": (GPUTarget("cuda", 89, 32), Target(128, 99 * 1024, False, False)),
-    "sm90": (GPUTarget("cuda", 90, 32), Target(132, 227 * 1024, True, True, has_wgmma=True)),
-    "sm100": (GPUTarget("cuda", 100, 32), Target(148, 227 * 1024, False, False)),
-    "sm120": (GPUTarget("cuda", 120, 32), Target(170, 99 * 1024, False, False)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(304, 64 * 1024, False, False)),
+    "sm80": (GPUTarget("cuda", 80, 32), Target(108, 163 * 1024)),
+    "sm89": (GPUTarget("cuda", 89, 32), Target(128, 99 * 1024)),
+    "sm90": (GPUTarget("cuda", 90, 32), Target(132, 227 * 1024, True, True, True, True)),
+    "sm100": (GPUTarget("cuda", 100, 32), Target(148, 227 * 1024)),
+    "sm120": (GPUTarget("cuda", 120, 32), Target(170, 99 * 1024)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(304, 64 * 1024)),
 }
 
 

@@ -1,14 +1,17 @@
 """The three ways in which the ops run under test."""
 
 import importlib.util
+import inspect
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 
+import fake_impls
 import lora_ops
-from lora_ops.ops.registration import implementation_of
+from lora_ops.ops import back_ends, launchers
+from lora_ops.ops.dispatch import implementation_of
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -39,10 +42,35 @@ def batch_invariance():
         lora_ops.set_batch_invariant(False)
 
 
-def call_on(back_end, name, *args, **kwargs):
-    """An op's implementation on "pytorch" or "triton", past the dispatcher: it takes meta tensors too."""
-    module = {"pytorch": "lora_ops.torch_backend", "triton": "lora_ops.kernels.back_end"}[back_end]
-    return implementation_of(name)(importlib.import_module(module), *args, **kwargs)
+@contextmanager
+def fresh_launchers():
+    """Calls inside are prepared anew, and later ones do not reuse their launchers."""
+    launchers.forget()
+    try:
+        yield
+    finally:
+        launchers.forget()
+
+
+@contextmanager
+def patched(owner, name, *args, **kwargs):
+    """`mock.patch.object`, for what a launcher would have read when it was prepared."""
+    with fresh_launchers(), mock.patch.object(owner, name, *args, **kwargs) as replacement:
+        yield replacement
+
+
+def call_on_pytorch(name, *args, **kwargs):
+    """An op's implementation on the PyTorch back end, past the dispatcher. It takes meta tensors too."""
+    return implementation_of(name)(back_ends.PYTORCH, *args, **kwargs)
+
+
+def prepare_on_triton(name, *args, **kwargs):
+    """Prepares an op for the Triton back end, and launches nothing. It takes meta tensors too."""
+    from lora_ops.ops.triton_back_end import prepare
+
+    bound = inspect.signature(getattr(fake_impls, name)).bind(*args, **kwargs)
+    bound.apply_defaults()
+    prepare(implementation_of(name), bound.args, bound.kwargs, False)
 
 
 def settings_of(args, options):

@@ -16,12 +16,13 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lora_ops.kernels import back_end, device
+from lora_ops.core.target import Target
+from lora_ops.kernels import device
 from lora_ops.ops import back_ends
-from lora_ops.tuning.configs import Target
+from tests.support.back_ends import fresh_launchers
 
 # Dependent launch cannot be interpreted. Few multiprocessors make small shapes fill the "GPU".
-TARGET = Target(multiprocessors=16, shared_memory=227 * 1024, has_tma=True, has_dependent_launch=False)
+TARGET = Target(multiprocessors=16, shared_memory=227 * 1024, has_tma=True, has_fp8_mma=True)
 
 Builder = interpreter.InterpreterBuilder
 _interpreted = functools.cache(interpreter.InterpretedFunction)
@@ -117,6 +118,8 @@ def interpreting():
     patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
 
     def launch(kernel, *args, **kwargs):
+        if kwargs["warmup"]:
+            return
         spans[:] = _spans([*args, *kwargs.values()])
         patched.clear()
         with _language_restored(), np.errstate(all="ignore"):
@@ -143,9 +146,9 @@ def interpreting():
         # These checks never fire outside Triton's debug mode, and triple the work of every integer sum.
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (device, "target_of", lambda _: TARGET),
-        (back_ends, "torch_backend", back_end),
+        (back_ends, "uses_kernels", lambda tensor: True),
     ]
-    with gpu_arithmetic(), ExitStack() as stack:
+    with gpu_arithmetic(), fresh_launchers(), ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         yield

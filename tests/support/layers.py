@@ -3,13 +3,13 @@
 import dataclasses
 import importlib.util
 from contextlib import nullcontext
-from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
 import lora_ops
-from lora_ops.tuning.configs import Config
+from lora_ops.core.configs import Config
+from tests.support.back_ends import patched
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 LAYOUTS = ["packed", "padded", "unaligned", "transposed", "stepped"]
@@ -44,10 +44,10 @@ def planning(strategy):
         return (
             usual
             if query.excluded or len(query.call.op.kernels) == 1
-            else usual._replace(strategy=named, own=config)
+            else usual._replace(strategy=named, main=config)
         )
 
-    return mock.patch.object(lookup, "plan", plan)
+    return patched(lookup, "plan", plan)
 
 
 def relaid(tensor, layout):

@@ -10,6 +10,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lora_ops.ops import launchers
+
 # Seeded and quick. LORA_OPS_TEST_EXAMPLES=500 searches further, from a fresh seed.
 _examples = os.environ.get("LORA_OPS_TEST_EXAMPLES")
 settings.register_profile(
@@ -47,8 +49,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    """Dynamo keeps its graphs, and its decisions to skip a function, for the whole process."""
+    """Dynamo keeps its graphs for the whole process, and so do the ops their launchers."""
     torch.compiler.reset()
+    launchers.forget()
 
 
 @pytest.fixture(params=["caller's thread", "autograd's thread"])

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from lora_ops.ops.operands import batch_of
+from lora_ops.core.operands import batch_of
+from lora_ops.core.steps import Steps
 from lora_ops.torch_backend.routing import few_rows
 from tests.support.layers import CALLS, cycle, make_layer
 from tests.support.oracle import assert_right, assert_same_bits
@@ -18,7 +19,7 @@ def test_each_side_of_the_limits_on_rows_and_on_size(rows, size, is_few):
     slots = cycle(rows, 1, 0, -1, 2, 7, 1)
     layer = make_layer("cpu", slots, size, [size], RANK, ranks=[RANK + 1, 5, -3], dtype=torch.float32)
     (a,), (b,), scaling, ranks = layer.adapters
-    assert bool(few_rows(batch_of(layer.routing, rows, [a], scaling, ranks), RANK, size)) == is_few
+    assert bool(few_rows(batch_of(Steps(), layer.routing, rows, [a], scaling, ranks), RANK, size)) == is_few
     clean = {call: layer.run(call) for call in CALLS}
     for call, result in clean.items():
         assert_right(layer, call, result)

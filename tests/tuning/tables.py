@@ -2,10 +2,12 @@
 
 import json
 
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Call, Shape
+from lora_ops.core.target import Target
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Call, Config, Shape, Target
 
-H200 = Target(132, 227 * 1024, True, True, "NVIDIA H200", "sm90")
+H200 = Target(132, 227 * 1024, True, True, has_fp8_mma=True, name="NVIDIA H200", architecture="sm90")
 QKV = Shape(16, 4096, (4096, 1024, 1024), 16, 2)
 W13 = Shape(512, 2048, (768, 768), 16, 2, top_k=8, experts=128)
 W2 = Shape(512, 768, (2048,), 16, 2, top_k=8, experts=128, is_w2=True)

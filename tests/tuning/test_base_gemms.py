@@ -6,12 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_ops.kernels.persistent_linear import PersistentLinear
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
-from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Call, Op, Shape
+from lora_ops.formats import QUANTIZATIONS
+from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear
+from lora_ops.kernels.gemm.splitk import SplitKLinear
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import QUANTIZATIONS, Call, Config, Op, Shape
 from lora_ops.tuning.table_file import VERSION, Table, read_table, write_table
 from tests.tuning.tables import H200, QKV, choose, layer_of, put, table_text
 
@@ -42,7 +44,7 @@ def test_an_fp8_weight_gets_a_gemm_that_can_store_its_result(shape, is_invariant
         query = query.without(PersistentLinear)
     plan = lookup.choose(query).plan
     assert plan.strategy.has_base_gemm
-    assert shape.quantization != "fp8_block" or plan.own.block_size_m <= 128
+    assert shape.quantization != "fp8_block" or plan.main.block_size_m <= 128
 
 
 def test_an_entry_serves_only_its_own_quantization(folder):
@@ -50,7 +52,7 @@ def test_an_entry_serves_only_its_own_quantization(folder):
     (folder / "mine.json").write_text(table_text(layer, lora_ops_table=2))
     for quantization in ("", *QUANTIZATIONS):
         plan = choose(Op.LINEAR, LARGE._replace(quantization=quantization), HOPPER).plan
-        assert (plan.own.group_size_m == 77) == (quantization == "fp8")
+        assert (plan.main.group_size_m == 77) == (quantization == "fp8")
     assert choose(Op.LINEAR, LARGE._replace(quantization="fp8")).plan.strategy is not PersistentLinear
 
 
@@ -63,7 +65,7 @@ def test_an_empty_entry_selects_pytorchs_gemm(folder):
     ("strategy", "quantization"), [(SplitKLinear, ""), (SplitKLinear, "fp8_block"), (PersistentLinear, "")]
 )
 def test_a_table_is_written_at_the_current_version(tmp_path, strategy, quantization):
-    plan = Plan(strategy, Config(num_warps=8), own=Config(block_size_n=128))
+    plan = Plan(strategy, Config(num_warps=8), main=Config(block_size_n=128))
     table = Table("sm90", {(Op.LINEAR, LARGE._replace(quantization=quantization)): plan})
     write_table(path := tmp_path / "table.json", table)
     assert read_table(path) == table

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lora_ops
-from lora_ops.tuning.configs import Shape
-from tests.support.back_ends import running_on, settings_of
+from lora_ops.core.shapes import Shape
+from tests.support.back_ends import patched, running_on, settings_of
 from tests.support.layers import make_layer
 from tests.support.oracle import assert_right, assert_same_bits
 from tests.tuning.tables import H200, layer_of, nested, put, put_vllm
@@ -33,7 +33,7 @@ def launches(folder):
         run = triton.JITFunction.run
 
         def record(kernel, *args, **kwargs):
-            if "num_stages" in kwargs and "rout" not in kernel.__name__:
+            if not kwargs["warmup"] and "num_stages" in kwargs and "rout" not in kernel.__name__:
                 seen.append((kernel.__name__, settings_of(args, kwargs)))
             if kwargs.get("num_stages") == TOO_BIG["num_stages"]:
                 raise triton.OutOfResources(300000, 232448, "shared memory")
@@ -41,7 +41,7 @@ def launches(folder):
 
         with (
             mock.patch.object(triton.JITFunction, "run", record),
-            mock.patch.object(device, "target_of", return_value=target),
+            patched(device, "target_of", return_value=target),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("error", "tuned tiles")

@@ -2,12 +2,13 @@ import json
 
 import pytest
 
-from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
-from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Call, Op
+from lora_ops.kernels.gemm.splitk import SplitKLinear
+from lora_ops.kernels.lora.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Call, Config, Op
 from lora_ops.tuning.folders import Source
 from lora_ops.tuning.table_file import Table, write_table
 from tests.tuning.tables import (
@@ -195,7 +196,7 @@ def test_a_misfit_among_the_tiles_that_stand_in_for_our_base_gemm_is_refused(fol
     partial = wide._replace(rows=160)
     assert lookup.refuse(choose(Op.LINEAR, partial).plan, lookup.Query(Call(Op.LINEAR, partial, 8), H200))
     assert choose(Op.LINEAR, partial).plan == ruled(Op.ADD, wide)
-    assert choose(Op.LINEAR, wide).plan.own.split == 3
+    assert choose(Op.LINEAR, wide).plan.main.split == 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import lora_ops
-from lora_ops.tuning.configs import Config, Op
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Op
 from lora_ops.tuning.table_file import read_table, write_table
 from tests.support.back_ends import TRITON_BACK_ENDS, running_on
 from tests.support.expert_layers import assert_right, make_experts, op_arguments
@@ -23,7 +24,7 @@ def test_scalars_go_over_a_table_and_that_over_the_heuristics(folder):
     entries = {"w13_gemm": {"block_size_n": 32, "num_stages": 2}, "w2_shrink": {"split": 3}}
     path = put_moe(folder, layer_of(W13, moe=entries, w13_shrink={"split": 7}))
     plan, sources = choose(Op.MOE, W13._replace(rows=300), expand=Config(num_stages=5))
-    assert (plan.own.block_size_n, plan.own.num_stages) == (32, 5)
+    assert (plan.main.block_size_n, plan.main.num_stages) == (32, 5)
     assert plan.shrink == ruled(Op.MOE, W13).shrink
     assert sources == {
         "shrink": ("rules", None, ""),
@@ -46,7 +47,7 @@ def test_a_step_keeps_to_one_block_of_scales(shipped):
         plan, _ = choose(
             Op.MOE, W2._replace(quantization="fp8_block"), target, expand=Config(block_size_k=256)
         )
-        assert plan.own.block_size_k == 128
+        assert plan.main.block_size_k == 128
 
 
 @pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_ops.kernels.fused_shrink_expand import FusedShrinkExpand
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
-from lora_ops.kernels.splitk_linear import SplitKLinear
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.kernels.gemm.splitk import SplitKLinear
+from lora_ops.kernels.lora.fused_shrink_expand import FusedShrinkExpand
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
-from lora_ops.tuning.configs import Config, Op, Shape
 from lora_ops.tuning.table_file import VALUES, Table, file_name, read_table, write_table
 from tests.tuning.tables import NONE, QKV, W13, layer_of, table_text
 

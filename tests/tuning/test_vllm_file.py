@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
-from lora_ops.tuning.configs import Config, Op
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Op
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from tests.tuning.tables import H200, QKV, W2, W13, choose, expand_alone, nested, put_vllm, ruled
 
 LEAF = {"block_m": 32}

@@ -17,8 +17,8 @@ import lora_ops
 from fake_impls.checks import SCALE_BLOCK
 from lora_ops.bench.peers.common import load
 from lora_ops.bench.peers.vllm import aligned_tables
+from lora_ops.bench.quantize import quantized
 from lora_ops.bench.workload import ExpertBatch, ExpertLayer
-from lora_ops.kernels.quantize import quantized
 
 MODULE = "vllm.model_executor.layers.fused_moe.fused_moe"
 _BLOCK = 1024
@@ -87,7 +87,7 @@ def forwards(
         def gemm(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
             y, matrix, x_scale = x.new_empty((tokens, top_k, weight.shape[1])), x.flatten(0, -2), None
             if scale is not None:
-                matrix, x_scale = quantized(matrix, has_blocks, False)
+                matrix, x_scale = quantized(matrix, has_blocks)
             module.invoke_fused_moe_triton_kernel(
                 matrix, weight, y, None if x_scale is None else x_scale.T, scale, None, *tables, False,
                 top_k if x.dim() == 2 else 1, config, getattr(tl, str(x.dtype).removeprefix("torch.")),

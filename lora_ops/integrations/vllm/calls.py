@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks
+from lora_ops.core.arguments import require_tensors
 from lora_ops.integrations.vllm import ops  # noqa: F401  (defines the ops)
-from lora_ops.ops.arguments import require_tensors
 from lora_ops.ops.fixed_routing import new_fixed_routing, route_into
 
 MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]

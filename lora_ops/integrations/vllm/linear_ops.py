@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls import checks, dense
-from lora_ops import torch_backend
+from lora_ops import formats
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.core.back_end import BackEnd
 from lora_ops.integrations.vllm.ops import register
-from lora_ops.ops import back_ends, forward, fp8
-from lora_ops.tuning.arithmetic import cdiv
+from lora_ops.ops import back_ends, forward
 
 
 class Layer(Protocol):
@@ -77,13 +78,12 @@ def _fp8_linear(
     arguments = x, weight, a, b, routing, bias, None, ranks, weight_scale
     if quantized is None:
         return torch.ops.lora.linear.default(*arguments)
-    replayed = back_ends.on_gpu().replayed if x.is_cuda else torch_backend.replayed
-    return replayed(_run_quantized, (*quantized, *arguments), _check_quantized)
+    return back_ends.run(_run_quantized, _check_quantized, (*quantized, *arguments))
 
 
 def _check_quantized(codes: Tensor, scales: Tensor, x: Tensor, weight: Tensor, *others: Any) -> None:
     dense.linear(x, weight, *others)
-    (rows, in_features), has_blocks = x.shape, fp8.has_blocks(weight, others[-1])
+    (rows, in_features), has_blocks = x.shape, formats.weight_of(weight, others[-1]).format.scales_inputs
     checks.shaped("x's codes", codes, "[T, K]", (rows, in_features), weight.dtype, x.device)
     shape = (rows, cdiv(in_features, checks.SCALE_BLOCK) if has_blocks else 1)
     is_shared = scales.dim() == 1 and not has_blocks
@@ -92,10 +92,10 @@ def _check_quantized(codes: Tensor, scales: Tensor, x: Tensor, weight: Tensor, *
     )
 
 
-def _run_quantized(codes: Tensor, scales: Tensor, x: Tensor, *others: Any) -> Tensor:
-    y, operands = forward.linear_operands(x, *others)
+def _run_quantized(back_end: BackEnd, codes: Tensor, scales: Tensor, x: Tensor, *others: Any) -> Tensor:
+    y, operands = forward.linear_operands(back_end, x, *others)
     if y.numel():
-        back_ends.serving(x).run(operands._replace(quantized=(codes, scales.t().contiguous())), {})
+        back_end.run(operands._replace(quantized=(codes, back_end.contiguous(scales.t()))), {})
     return y
 
 

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 import lora_ops
-from fake_impls import checks, layout
+from fake_impls import checks, layout, routing_checks
+from lora_ops.core.back_end import BackEnd
+from lora_ops.core.operands import Operands, batch_of
+from lora_ops.core.shapes import Op
 from lora_ops.ops import back_ends, forward
-from lora_ops.ops.operands import Operands, batch_of
-from lora_ops.ops.views import as_rows
-from lora_ops.tuning.configs import Op
 
 _library = torch.library.Library("lora_vllm", "DEF")
 
@@ -29,7 +29,7 @@ def _routing(slots: Tensor, routing: Tensor, num_slots: int) -> Tensor:
     """The prepared routing serves only weights with `max_loras` slots."""
     if not layout.is_fixed(routing, num_slots):
         return lora_ops.route(slots, num_slots)
-    checks.routing(routing, len(slots), num_slots, slots.device)
+    routing_checks.dense(routing, len(slots), num_slots, slots.device)
     return routing
 
 
@@ -71,11 +71,22 @@ def _shrink(
     _check_output(y, len(a) * rows, 0, rank, x.device)
     if rows == 0:
         return
-    batch = batch_of(_routing(slots, routing, num_slots), rows, a, _scaling(scale, num_slots, x.device))
+    lora = x, a, _routing(slots, routing, num_slots), _scaling(scale, num_slots, x.device)
+    back_ends.run(_shrink_into, _is_checked, (y, *lora))
+
+
+def _shrink_into(
+    back_end: BackEnd, y: Tensor, x: Tensor, a: list[Tensor], routing: Tensor, scaling: Tensor | None
+) -> None:
+    batch = batch_of(back_end, routing, checks.rows_of(x), a, scaling)
     out = y if y.dtype == torch.float32 and y.is_contiguous() else None
-    hidden = back_ends.serving(x).run(Operands(Op.SHRINK, batch, a, x=as_rows(x), hidden=out), {})
-    if hidden is not None and hidden is not y:
-        y.copy_(hidden)
+    hidden = back_end.run(Operands(Op.SHRINK, batch, a, x=back_end.as_rows(x), hidden=out), {})
+    if hidden is not y:
+        back_end.call(Tensor.copy_, y, hidden)
+
+
+def _is_checked(*_: Any) -> None:
+    """Stands for the check of a call whose arguments the op has checked itself."""
 
 
 def _expand(
@@ -107,7 +118,9 @@ def _expand(
         # The back ends' own overwriting would also clear the rows with no adapter.
         has_adapter = (slots >= 0) & (slots < num_slots)
         y.narrow(-1, offset, out_features).masked_fill_(has_adapter.view(*y.shape[:-1], 1), 0)
-    forward.expand(back_ends.serving(y), y, hidden, b, _routing(slots, routing, num_slots), offset=offset)
+    back_ends.run(
+        forward.expand, _is_checked, (y, hidden, b, _routing(slots, routing, num_slots), None, offset)
+    )
 
 
 def _add_lora(
@@ -131,7 +144,8 @@ def _add_lora(
     if rows * out_features == 0:
         return
     routing, scaling = _routing(slots, routing, num_slots), _scaling(scale, num_slots, x.device)
-    forward.fused_moe_lora(back_ends.serving(x), y, x, a, b, routing, None, scaling, add_inputs=add_inputs)
+    arguments = y, x, a, b, routing, None, scaling, None, 0, add_inputs
+    back_ends.run(forward.fused_moe_lora, _is_checked, arguments, writes_first=True)
 
 
 def register(

@@ -14,11 +14,11 @@ from vllm.utils import torch_utils
 
 import lora_ops
 from fake_impls import checks
-from lora_ops import torch_backend
+from lora_ops.core import invariance
 from lora_ops.integrations.vllm import serving
 from lora_ops.integrations.vllm.plugin import VARIABLE, is_tested
 from lora_ops.integrations.vllm.serving import WrapperMeta, shrink_and_expand
-from lora_ops.ops import back_ends, invariance
+from lora_ops.ops import back_ends
 
 
 def _refuse(obstacle: str) -> NoReturn:
@@ -29,7 +29,7 @@ def _refuse(obstacle: str) -> NoReturn:
 def _obstacle(lora_config: Any, device: torch.device | str) -> str | None:
     if not (current_platform.is_cuda_alike() or current_platform.is_cpu()):
         return f"it serves CUDA, ROCm and CPUs, and the platform is {current_platform.device_name}"
-    if envs.VLLM_BATCH_INVARIANT and back_ends.serving(torch.empty(0, device=device)) is torch_backend:
+    if envs.VLLM_BATCH_INVARIANT and not back_ends.uses_kernels(torch.empty(0, device=device)):
         return f"VLLM_BATCH_INVARIANT is set, which the PyTorch back end cannot follow on {device}"
     if lora_config.max_loras > checks.MAX_SLOTS:
         return f"max_loras must be at most {checks.MAX_SLOTS}, got {lora_config.max_loras}"

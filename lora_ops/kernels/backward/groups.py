@@ -1,16 +1,17 @@
 """Finds all the rows of one group in a routing, for sums over rows."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fake_impls import layout
+from lora_ops.core.configs import Config
+from lora_ops.core.operands import Batch
 from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import Routing
-from lora_ops.kernels.launch import launch
-from lora_ops.kernels.route.dense import route
-from lora_ops.kernels.schedule import (
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.routing.dense import prepare_route
+from lora_ops.kernels.routing.tiles import (
     UNSPECIALIZED,
     Table,
     load_adapter,
@@ -19,8 +20,6 @@ from lora_ops.kernels.schedule import (
     open_table,
     tile_stride_of,
 )
-from lora_ops.ops.operands import Batch
-from lora_ops.tuning.configs import Config
 
 # The tallest tiles have the shortest table.
 HEIGHT = tl.constexpr(layout.TILE_HEIGHTS[-1])
@@ -29,7 +28,10 @@ _PROBES = tl.constexpr(128)
 
 @triton.jit
 def _tiles_before(routing: Routing, table: Table, group: tl.tensor) -> tl.tensor:
-    """A table is sorted by group. Each round of this search cuts it in _PROBES, so few wait for memory."""
+    """Counts the tiles of lower groups.
+
+    Each round of the search cuts the table in _PROBES, so few are needed.
+    """
     low, size = 0, table.length
     while size > 0:
         step, high = tl.cdiv(size, _PROBES), low + size
@@ -42,7 +44,7 @@ def _tiles_before(routing: Routing, table: Table, group: tl.tensor) -> tl.tensor
 
 @triton.jit
 def places_of(routing: Routing, table: Table, group: tl.tensor) -> tl.tuple:
-    """Where a group's rows start and stop in the routing's order."""
+    """Finds where a group's rows start and stop in the routing's order."""
     first, after = _tiles_before(routing, table, group), _tiles_before(routing, table, group + 1)
     _, start, _ = load_tile(routing, table, tl.where(first < after, first, table.length), False)
     _, last, count = load_tile(routing, table, tl.where(first < after, after - 1, table.length), False)
@@ -64,10 +66,14 @@ def slots_kernel(
         group, start, count = load_tile(routing, table, tile, False)
 
 
-def by_slot(batch: Batch) -> Batch:
-    """The pairs of a batch with experts as the rows of a dense one, where each slot's are together."""
-    slots: Tensor = torch.full((batch.rows,), -1, dtype=torch.int32, device=batch.routing.device)
-    tile_stride = tile_stride_of(batch, Config(block_size_m=HEIGHT.value, programs=1024), 1)
+def by_slot(builder: LauncherBuilder, batch: Batch) -> Batch:
+    """Routes a batch's (token, expert) pairs again as dense rows, so that each slot's are together."""
+    slots = builder.empty(batch.routing, (batch.rows,))
+    builder.call(Tensor.fill_, slots, -1)
+    config = Config(block_size_m=HEIGHT.value, num_warps=4, programs=1024)
+    tile_stride = tile_stride_of(batch, config, 1)
     routing = bundles.routing(batch._replace(ranks=None), is_scaled=False)
-    launch(slots_kernel, tile_stride, slots, routing, batch.rows, batch.num_slots, tile_stride)
-    return batch._replace(routing=route(slots, batch.num_slots), top_k=0)
+    builder.launch(
+        slots_kernel, tile_stride, slots, routing, batch.rows, batch.num_slots, tile_stride, config=config
+    )
+    return batch._replace(routing=prepare_route(builder, slots, batch.num_slots), top_k=0)

@@ -1,19 +1,19 @@
 """The gradient of hidden in `linear`: a shrink of y's gradient, with the transpose of B for A."""
 
-import torch
 from torch import Tensor
 
-from lora_ops.kernels import device
-from lora_ops.kernels.shrink import launch_shrink, new_hidden
-from lora_ops.ops.operands import Batch
-from lora_ops.tuning import backward_heuristics
+from lora_ops.core.operands import Batch
+from lora_ops.kernels.backward import heuristics
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.lora.shrink import new_hidden, prepare_shrink
 
 
-def hidden_gradient(out: Tensor, d_y: Tensor, b: Tensor, batch: Batch) -> None:
+def prepare_hidden_gradient(
+    builder: LauncherBuilder, out: Tensor, d_y: Tensor, b: Tensor, batch: Batch
+) -> None:
     a = [b.mT]
-    config = backward_heuristics.hidden(batch.shape(a).rounded(), device.target_of(out.device))
-    partials = out if config.split == 1 else new_hidden(d_y, a, batch, config, is_kept=False)
-    with torch.cuda.device_of(out):
-        launch_shrink(partials, d_y, a, batch, config)
+    config = heuristics.hidden(batch.shape(a).rounded(), builder.target)
+    partials = out if config.split == 1 else new_hidden(builder, d_y, a, batch, config)
+    prepare_shrink(builder, partials, d_y, a, batch, config)
     if partials is not out:
-        out.copy_(partials.sum(0))
+        builder.sum(partials, 0, out)

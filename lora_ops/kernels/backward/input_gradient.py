@@ -6,16 +6,20 @@ are interleaved as in shrink and summed as one, and the result is written once.
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.kernels import bundles, device
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.core.configs import RANK_RUN
+from lora_ops.core.operands import Batch, Dropout
+from lora_ops.kernels import bundles
+from lora_ops.kernels.backward import heuristics
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Routing
-from lora_ops.kernels.dropout import dropped, open_mask
-from lora_ops.kernels.launch import launch, options_of
-from lora_ops.kernels.schedule import (
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.lora.dropout import dropped, open_mask
+from lora_ops.kernels.lora.matrices import interleaved, rows_of_a
+from lora_ops.kernels.routing.tiles import (
     UNSPECIALIZED,
     in_runs,
     load_adapter,
@@ -24,11 +28,6 @@ from lora_ops.kernels.schedule import (
     open_table,
     tile_stride_of,
 )
-from lora_ops.kernels.shrink import interleaved, rows_of_a
-from lora_ops.ops.operands import Batch, Dropout
-from lora_ops.tuning import backward_heuristics
-from lora_ops.tuning.arithmetic import cdiv
-from lora_ops.tuning.configs import RANK_RUN
 
 _RANK_RUN = tl.constexpr(RANK_RUN)
 
@@ -97,7 +96,7 @@ def input_gradient_kernel(
         first_tile = _hidden_tile(hidden_rows, a, rank, 0, WIDTH, HAS_RANKS)
         scale = tl.where(rank > 0, scale, 0.0)
         if dropout is not None:
-            own_mask, factor = open_mask(dropout.probabilities, dropout.seed, adapter[0], rank > 0)
+            slot_mask, factor = open_mask(dropout.probabilities, dropout.seed, adapter[0], rank > 0)
             scale *= factor
         for block in tl.range(config.split, num_stages=config.num_stages):
             k = first_k + block * config.block_size_k + tl.arange(0, config.block_size_k)
@@ -110,20 +109,21 @@ def input_gradient_kernel(
             # Even without scaling this multiplies, for the reason given in `shrink_mainloop`.
             total *= scale
             if dropout is not None:
-                total = dropped(total, row, k, own_mask)
+                total = dropped(total, row, k, slot_mask)
             mask = is_row[:, None] & (k < a.in_features)[None, :]
             tl.store(d_x + row[:, None] * a.in_features + k[None, :], total, mask=mask)
 
 
-def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
-    d_x = hidden.new_empty((batch.rows, a[0].shape[-1]))
-    config = backward_heuristics.input_gradient(batch.shape(a).rounded(), device.target_of(d_x.device))
+def prepare_input_gradient(
+    builder: LauncherBuilder, hidden: Tensor, a: Sequence[Tensor], batch: Batch
+) -> Tensor:
+    d_x = builder.empty(hidden, (batch.rows, a[0].shape[-1]))
+    config = heuristics.input_gradient(batch.shape(a).rounded(), builder.target)
     blocks = cdiv(d_x.shape[1], config.split * config.block_size_k)
     tile_stride = tile_stride_of(batch, config, blocks)
-    with torch.cuda.device_of(d_x):
-        launch(
-            input_gradient_kernel, tile_stride * blocks, d_x, hidden.contiguous(), bundles.lora_a(a),
-            bundles.routing(batch), batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
-            batch.dropout, **options_of(config),
-        )  # fmt: skip
+    builder.launch(
+        input_gradient_kernel, tile_stride * blocks, d_x, builder.contiguous(hidden), bundles.lora_a(a),
+        bundles.routing(batch), batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
+        batch.dropout, config=config,
+    )  # fmt: skip
     return d_x

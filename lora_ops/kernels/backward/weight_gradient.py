@@ -13,20 +13,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.kernels import bundles, device, dropout
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.core.operands import Batch
+from lora_ops.kernels import bundles
+from lora_ops.kernels.backward import heuristics
 from lora_ops.kernels.backward.groups import HEIGHT, by_slot, places_of
 from lora_ops.kernels.bundles import KernelConfig, Routing
-from lora_ops.kernels.dropout import dropped, has_dropout, open_mask
-from lora_ops.kernels.launch import launch, options_of
-from lora_ops.kernels.schedule import group_of, load_adapter, load_rows, open_table
-from lora_ops.kernels.shrink import interleaved, rows_of_x
-from lora_ops.ops.operands import Batch
-from lora_ops.tuning import backward_heuristics, heuristics
-from lora_ops.tuning.arithmetic import cdiv
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.lora import dropout
+from lora_ops.kernels.lora.dropout import dropped, has_dropout, open_mask
+from lora_ops.kernels.lora.epilogue import rounded_like_float16
+from lora_ops.kernels.lora.heuristics import interleaved_columns
+from lora_ops.kernels.lora.matrices import interleaved
+from lora_ops.kernels.lora.shrink import rows_of_x
+from lora_ops.kernels.routing.tiles import group_of, load_adapter, load_rows, open_table
 
 
 class Gradient(NamedTuple):
-    """Contiguous [split, S, L * E, R, K], or with the last two swapped."""
+    """The result: contiguous [split, S, L * E, R, K], or with the last two swapped."""
 
     pointer: Any
     slices: tl.constexpr
@@ -37,9 +41,15 @@ class Gradient(NamedTuple):
 
 @triton.jit
 def _add_product(total: tl.tensor, x_tile: tl.tensor, hidden_tile: tl.tensor) -> tl.tensor:
-    """x takes the tall side of the MMA. Steps in float32 are summed apart, as in shrink."""
+    """Adds x.T @ hidden, with x on the tall side of the MMA.
+
+    Steps in float32 are summed apart, as in shrink.
+    """
     if total.dtype == tl.float64:
         return total + tl.dot(tl.trans(x_tile), hidden_tile, input_precision="ieee").to(tl.float64)
+    elif hidden_tile.dtype != x_tile.dtype:  # a scaled hidden, which float16 might not hold
+        wide_x = tl.trans(x_tile.to(tl.float32))
+        return tl.dot(wide_x, rounded_like_float16(hidden_tile), total, input_precision="tf32")
     else:
         return tl.dot(tl.trans(x_tile), hidden_tile, total)
 
@@ -71,14 +81,16 @@ def weight_gradient_kernel(
     group = group_of(matrix // routing.experts, matrix % routing.experts)
     adapter, scale, rank = load_adapter(routing, table, group, RANK)
     if has_dropout(len(x)):
-        own_mask, factor = open_mask(x.probabilities, x.seed, adapter[0], rank > 0)
+        slot_mask, factor = open_mask(x.probabilities, x.seed, adapter[0], rank > 0)
         scale *= factor
     start, stop = places_of(routing, table, group)
     share = tl.cdiv(tl.where(lowest_rank < rank, stop - start, 0), config.split * BLOCK_SIZE_M) * BLOCK_SIZE_M
     start += partial * share
     stop = tl.minimum(stop, start + share)
 
-    IS_FLOAT32: tl.constexpr = hidden.dtype.element_ty == tl.float32
+    IS_FLOAT32: tl.constexpr = (
+        hidden.dtype.element_ty == tl.float32 and x.pointer.dtype.element_ty != tl.float16
+    )
     total = tl.zeros((BLOCK_SIZE_K, config.block_size_n), tl.float64 if IS_FLOAT32 else tl.float32)
     hidden_columns = hidden + s * rows.to(tl.int64) * RANK + r
     for place in tl.range(start, stop, BLOCK_SIZE_M, num_stages=config.num_stages):
@@ -98,7 +110,7 @@ def weight_gradient_kernel(
             x_tile = tl.load(x_pointers, mask=is_row[:, None] & (k < K)[None, :], other=0.0)
             hidden_tile = tl.load(hidden_pointers, mask=is_row[:, None] & (r < RANK)[None, :], other=0.0)
             if has_dropout(len(x)):
-                x_tile = dropped(x_tile, row, k, own_mask)
+                x_tile = dropped(x_tile, row, k, slot_mask)
             total = _add_product(total, x_tile, hidden_tile)
 
     # An absent slot's scale may be NaN. The multiplication also does what `shrink_mainloop`'s does.
@@ -111,28 +123,30 @@ def weight_gradient_kernel(
     tl.store(pointers, total, mask=(k < K)[:, None] & (r < RANK)[None, :])
 
 
-def weight_gradient(x: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch, transposed: bool) -> Tensor:
+def prepare_weight_gradient(
+    builder: LauncherBuilder, x: Tensor, hidden: Tensor, a: Sequence[Tensor], batch: Batch, transposed: bool
+) -> Tensor:
     *groups, rank, in_features = a[0].shape
-    shape = (len(a), *groups, *((in_features, rank) if transposed else (rank, in_features)))
-    if batch.dropout is not None:
-        config = backward_heuristics.weight_with_dropout(batch.shape(a).rounded(), device.target_of(x.device))
-    elif x.is_floating_point():
-        config = backward_heuristics.weight(batch.shape(a).rounded(), device.target_of(x.device))
+    if not x.is_floating_point():
+        config = heuristics.embedding(hidden.itemsize)
+    elif batch.dropout is not None or hidden.dtype != x.dtype:
+        config = heuristics.weight_through_registers(batch.shape(a).rounded(), builder.target)
     else:
-        config = backward_heuristics.embedding(hidden.itemsize)
-    is_split = config.split > 1
-    result = (
-        hidden.new_empty((config.split, *shape), dtype=torch.float32) if is_split else hidden.new_empty(shape)
+        config = heuristics.weight(batch.shape(a).rounded(), builder.target)
+    result = builder.empty(
+        a[0], (len(a), *groups, *((in_features, rank) if transposed else (rank, in_features)))
     )
-    rank_blocks = cdiv(heuristics.interleaved_columns(len(a), rank), config.block_size_n)
+    partials = (
+        result if config.split == 1 else builder.empty(result, (config.split, *result.shape), torch.float32)
+    )
+    rank_blocks = cdiv(interleaved_columns(len(a), rank), config.block_size_n)
     blocks = rank_blocks * cdiv(in_features, config.block_size_k)
-    with torch.cuda.device_of(hidden):
-        if batch.top_k and batch.experts == 1:
-            batch = by_slot(batch)
-        launch(
-            weight_gradient_kernel, batch.num_slots * batch.experts * config.split * blocks,
-            Gradient(result, *map(bundles.constant, (len(a), rank, in_features, transposed))),
-            dropout.matrix(x, batch), hidden.contiguous(), bundles.routing(batch),
-            batch.rows, batch.num_slots, bundles.kernel_config(config), rank_blocks, **options_of(config),
-        )  # fmt: skip
-    return result.sum(0).to(hidden.dtype) if is_split else result
+    if batch.top_k and batch.experts == 1:
+        batch = by_slot(builder, batch)
+    builder.launch(
+        weight_gradient_kernel, batch.num_slots * batch.experts * config.split * blocks,
+        Gradient(partials, *map(bundles.constant, (len(a), rank, in_features, transposed))),
+        dropout.matrix(x, batch), builder.contiguous(hidden), bundles.routing(batch),
+        batch.rows, batch.num_slots, bundles.kernel_config(config), rank_blocks, config=config,
+    )  # fmt: skip
+    return result if partials is result else builder.sum(partials, 0, result)

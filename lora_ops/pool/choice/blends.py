@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls.checks import MAX_BLEND
-from lora_ops.ops.arguments import require
+from lora_ops.core.arguments import require
 
 FIRST = -2
 MAX_BLENDS = 1 << 12

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_ops.ops.arguments import require
+from lora_ops.core.arguments import require
 from lora_ops.pool.choice import blends
 from lora_ops.pool.choice.blends import Blend
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lora_ops.core import invariance
+from lora_ops.core.grad_mode import is_trained
 from lora_ops.functional import Adapters, expand
-from lora_ops.ops import invariance
-from lora_ops.ops.grad_mode import is_trained
 from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.choice import Gathered
 from lora_ops.pool.choice.rows import Rows

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from fake_impls import checks
 from fake_impls.expert_layer import ACTIVATIONS
+from lora_ops.core.activations import activated, joined, split
+from lora_ops.core.arithmetic import cdiv
 from lora_ops.functional import Adapters, add_moe_lora_, moe, route_moe, shrink
-from lora_ops.ops.activations import activated, joined, split
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import expert_tensors, parents
 from lora_ops.pool.layers.base import (
@@ -40,7 +41,6 @@ from lora_ops.pool.layers.obstacles import (
 from lora_ops.pool.peft import keys
 from lora_ops.pool.peft.config import Config
 from lora_ops.pool.peft.keys import Parts
-from lora_ops.tuning.arithmetic import cdiv
 
 _FP8_CLASS = "transformers.integrations.finegrained_fp8.FP8Experts"
 

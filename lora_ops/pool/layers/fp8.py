@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fake_impls.checks import SCALE_BLOCK
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.formats import dequantized
 from lora_ops.functional import linear
-from lora_ops.ops.fp8 import dequantized
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers.base import Base
 from lora_ops.pool.layers.linear import OwnForward
-from lora_ops.tuning.arithmetic import cdiv
 
 
 def _fine_grained(module: Any) -> Tensor | None:

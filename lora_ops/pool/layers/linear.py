@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fake_impls import checks
+from lora_ops.core import invariance
+from lora_ops.core.arithmetic import cdiv
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink, with_lora
-from lora_ops.ops import invariance
 from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import token_rows
@@ -34,7 +35,6 @@ from lora_ops.pool.layers.obstacles import (
     is_plain,
 )
 from lora_ops.pool.store.memory import SlotBuffer, Spec
-from lora_ops.tuning.arithmetic import cdiv
 
 
 class Linear(MatrixLayer):

@@ -4,7 +4,7 @@ import reprlib
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Set
 
-from lora_ops.ops.arguments import require
+from lora_ops.core.arguments import require
 from lora_ops.pool.store.adapter import PackedAdapter, Page
 from lora_ops.pool.store.memory import SlotBuffer, SlotMemory
 

@@ -2,23 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 
-from lora_ops.kernels.moe.strategy import ExpertGemm
+from lora_ops.core.configs import Config
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.target import Target
+from lora_ops.kernels.experts.strategy import ExpertGemm
+from lora_ops.kernels.lora import heuristics
 from lora_ops.kernels.strategies import STRATEGIES
 from lora_ops.kernels.strategy import Plan, Strategy
-from lora_ops.tuning import heuristics, lookup
-from lora_ops.tuning.configs import Config, Op, Shape, Target
+from lora_ops.tuning import lookup
 from lora_ops.tuning.search.trial import Problem
 
 
 def strategies_for(problem: Problem, target: Target) -> list[type[Strategy]]:
     if problem.op is Op.MOE:
         return [ExpertGemm]
-    return [own for own in STRATEGIES if own.applies(*problem, target) and own.is_worth_trying(*problem)]
+    return [
+        strategy
+        for strategy in STRATEGIES
+        if strategy.applies(*problem, target) and strategy.is_worth_trying(*problem)
+    ]
 
 
 def seeds(problem: Problem, target: Target) -> list[Plan]:
-    """The heuristics' plan first, then one of each strategy that could win."""
-    others = (own.completed(Plan(own), problem.shape, target) for own in strategies_for(problem, target))
+    """Lists the heuristics' plan first, then one of each strategy that could win."""
+    others = (
+        strategy.completed(Plan(strategy), problem.shape, target)
+        for strategy in strategies_for(problem, target)
+    )
     return [lookup.default_plan(*problem, target), *others]
 
 
@@ -29,7 +39,10 @@ def _adjacent(values: Sequence[int], value: int) -> list[int]:
 
 
 def neighbours(plan: Plan, shape: Shape, target: Target, origin: Plan | None = None) -> Iterator[Plan]:
-    """The plans one step away in one field. Given an `origin`, only in the fields that have left it."""
+    """Yields the plans one step away in one field.
+
+    Given an `origin`, only in the fields that have left it.
+    """
     for kernel, space in plan.strategy.search_space(shape, target).items():
         config = getattr(plan, kernel)
         for field, values in space.items():
@@ -46,7 +59,7 @@ def _with(plan: Plan, kernel: str, config: Config) -> Plan:
 
 
 def merged(origin: Plan, steps: Sequence[Plan]) -> Iterator[Plan]:
-    """The first two steps from `origin` taken together, then the first three, and so on."""
+    """Yields the first two steps from `origin` taken together, then the first three, and so on."""
     plan = steps[0]
     for step in steps[1:]:
         if step.strategy is plan.strategy is origin.strategy:
@@ -54,23 +67,23 @@ def merged(origin: Plan, steps: Sequence[Plan]) -> Iterator[Plan]:
                 fields = zip(
                     getattr(origin, kernel), getattr(plan, kernel), getattr(step, kernel), strict=True
                 )
-                plan = _with(plan, kernel, Config(*(new if own == old else own for old, own, new in fields)))
+                plan = _with(plan, kernel, Config(*(new if now == old else now for old, now, new in fields)))
             yield plan
 
 
 def _holds_its_sums(config: Config) -> bool:
-    """Otherwise they spill from the registers, which is slow to compile and to run."""
+    """Tells whether a tile's sums fit the registers. Spilling them is slow to compile and to run."""
     sums = config.block_size_m * config.block_size_n // (32 * config.num_warps)
     return 2 * sums <= (config.registers or 256)
 
 
 def is_sound(plan: Plan, shape: Shape, target: Target) -> bool:
-    """Whether a plan keeps to the limit on scratch, and is worth compiling."""
+    """Tells whether a plan keeps to the limit on scratch, and is worth compiling."""
     if plan.strategy is ExpertGemm:
-        return _holds_its_sums(plan.own) and _holds_its_sums(plan.shrink)
+        return _holds_its_sums(plan.main) and _holds_its_sums(plan.shrink)
     kernels = [
         getattr(plan, kernel)
         for kernel in plan.strategy.search_space(shape, target)
-        if kernel != "own" or not plan.strategy.has_base_gemm
+        if kernel != "main" or not plan.strategy.has_base_gemm
     ]
     return plan.shrink.split <= heuristics.most_partials(shape) and all(map(_holds_its_sums, kernels))

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from lora_ops import _compat
+from lora_ops.core.shapes import Op
+from lora_ops.core.target import Target
 from lora_ops.kernels.ahead_of_time import compiling
 from lora_ops.kernels.strategy import Plan
-from lora_ops.tuning.configs import Op, Target
 from lora_ops.tuning.search.expert_trial import trial_of
 from lora_ops.tuning.search.trial import Problem
 
@@ -24,7 +25,7 @@ _trial = functools.lru_cache(maxsize=256)(trial_of)
 
 
 def _start_worker() -> None:
-    """A worker gives way to the timing, leaves Ctrl-C to its parent, and does not outlive it."""
+    """Makes a worker give way to the timing, leave Ctrl-C to its parent, and end with it."""
 
     def follow_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -37,7 +38,7 @@ def _start_worker() -> None:
 
 
 def _fits(problem: Problem, plan: Plan, dtype: torch.dtype, gpu: Any, target: Target) -> bool:
-    trial = _trial(problem, dtype, "meta", target)
+    trial = _trial(problem, dtype, "meta")
     with compiling(gpu, target) as kernels:
         trial.run(plan)
     # If this fails, the first launch does it.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from lora_ops import _compat
+from lora_ops.core.target import Target
 from lora_ops.kernels.strategy import Plan
-from lora_ops.tuning.configs import Target
 from lora_ops.tuning.search import candidates
 from lora_ops.tuning.search.trial import Problem, Trial
 
@@ -40,13 +40,16 @@ _Descent = Generator[list[Plan], Mapping[Plan, float], Result]
 
 
 def _faster(times: Mapping[Plan, float], than: Plan) -> list[Plan]:
-    """The fastest first."""
+    """Lists the plans that clearly beat one, the fastest first."""
     limit = times[than] - max(times[than] * _LEAST_SHARE, _LEAST_US)
     return sorted((plan for plan in times if times[plan] < limit), key=times.__getitem__)
 
 
 def _descend(problem: Problem, target: Target, leaders: dict[Problem, Plan]) -> _Descent:
-    """`leaders` holds each problem's best plan so far. Those of other row counts cost no compile to try."""
+    """Searches one problem.
+
+    `leaders` has each problem's best plan so far, which others try without a compile.
+    """
     op, shape = problem
     first, *_ = seeds = candidates.seeds(problem, target)
     times = yield seeds
@@ -75,7 +78,7 @@ class _Turn(NamedTuple):
 
 
 def _usable(turn: _Turn) -> Iterator[Plan]:
-    """The others are compared with the first plan, so a fault in that one ends the problem's search."""
+    """Yields the plans that fit and are right. All are compared with the first, so a fault there is fatal."""
     for index, (plan, fits) in enumerate(turn.compiled.items()):
         if index and (error := fits.exception()):
             warnings.warn(f"left out, since it does not compile: {plan}: {error!r}", stacklevel=1)
@@ -99,7 +102,7 @@ def _oldest_ready(turns: list[_Turn]) -> int:
         pending = [[job for job in turn.compiled.values() if not job.done()] for turn in turns]
         if [] in pending:
             return pending.index([])
-        futures.wait({job for own in pending for job in own}, return_when=futures.FIRST_COMPLETED)
+        futures.wait({job for jobs in pending for job in jobs}, return_when=futures.FIRST_COMPLETED)
 
 
 def search(

@@ -5,30 +5,30 @@ import functools
 import torch
 from torch import Tensor
 
-from lora_ops.kernels.moe.layer import project
-from lora_ops.kernels.moe.tiles import sort
+from lora_ops.core.activations import activated
+from lora_ops.core.expert_layer import Assignment, Projection
+from lora_ops.core.shapes import Op
+from lora_ops.kernels.experts.layer import prepare_projection
+from lora_ops.kernels.experts.tiles import prepare_sort
+from lora_ops.kernels.launcher import LauncherBuilder, launch_once
 from lora_ops.kernels.strategy import Plan
 from lora_ops.measure.random_tensors import random_weight
-from lora_ops.ops.activations import activated
-from lora_ops.ops.expert_layer import Assignment, Projection
 from lora_ops.torch_backend import experts
-from lora_ops.tuning.configs import Op, Target
-from lora_ops.tuning.search.trial import SLOTS, Problem, Trial, random_scale, slots_of_calls, weights_of
+from lora_ops.tuning.search.trial import SLOTS, Problem, Trial, slots_of_calls, weights_of
 
 
 class ExpertTrial(Trial):
     """The calls share the base weights. They choose other experts, or read more than the L2 cache holds."""
 
-    def __init__(self, problem: Problem, dtype: torch.dtype, device: str, target: Target) -> None:
+    def __init__(self, problem: Problem, dtype: torch.dtype, device: str) -> None:
         shape = self._shape = problem.shape
-        self._target, pairs = target, (shape.rows, shape.top_k)
+        pairs = shape.rows, shape.top_k
         self._bases, a, b = weights_of(problem.layer(), dtype, device)
         scaling, ranks = (
             torch.ones(SLOTS, device=device),
             torch.full((SLOTS,), shape.rank, device=device).int(),
         )
-        scale = random_scale(shape, device)
-        self._projection = Projection(self._bases[0], None, scale, a, b, scaling, ranks, shape.is_w2)
+        self._projection = Projection(self._bases[0], None, a, b, scaling, ranks, shape.is_w2)
         self._activation = "" if shape.is_w2 else "silu" if len(a) == 2 else "relu2"
         rows = shape.rows * (shape.top_k if shape.is_w2 else 1)
         self._x = random_weight((rows, shape.in_features), a[0]) * shape.in_features**0.5
@@ -41,19 +41,26 @@ class ExpertTrial(Trial):
         ]
 
     def run(self, plan: Plan, call: int = 0) -> Tensor:
-        order = sort(self._assignments[call], self._target.has_dependent_launch)
-        return project(self._x, self._projection, self._activation, order, plan, self._target)
+        return launch_once(self._prepare, plan, self._x, self._projection, self._assignments[call])
+
+    def _prepare(
+        self, builder: LauncherBuilder, plan: Plan, x: Tensor, projection: Projection, assignment: Assignment
+    ) -> Tensor:
+        return prepare_projection(
+            builder, x, projection, self._activation, prepare_sort(builder, assignment), plan
+        )
 
     @functools.cached_property
     def _expected(self) -> Tensor:
-        """w13's result and w2's input have their rows in the sorted order."""
+        """Computes the result in PyTorch. w13's result and w2's input have their rows in the sorted order."""
         assignment, x = self._assignments[0], self._x
-        pairs = sort(assignment, False).pairs_by_place()
+        words = launch_once(lambda builder, given: prepare_sort(builder, given).tiles.words, assignment)
+        pairs = torch.arange(len(self._y), device=x.device) if words is None else words[: len(self._y)]
         if self._shape.is_w2:
             x = x[pairs.argsort()]
         y = experts.projected(x, self._projection, self._activation, assignment)
         return y if self._shape.is_w2 else activated(y, self._activation)[pairs]
 
 
-def trial_of(problem: Problem, dtype: torch.dtype, device: str, target: Target) -> Trial:
-    return (ExpertTrial if problem.op is Op.MOE else Trial)(problem, dtype, device, target)
+def trial_of(problem: Problem, dtype: torch.dtype, device: str) -> Trial:
+    return (ExpertTrial if problem.op is Op.MOE else Trial)(problem, dtype, device)

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 
 from lora_ops import _compat
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.target import Target
 from lora_ops.kernels import device
 from lora_ops.kernels.strategy import Plan
-from lora_ops.tuning.configs import Op, Shape, Target
 from lora_ops.tuning.search.candidates import strategies_for
 from lora_ops.tuning.search.compilers import compilers
 from lora_ops.tuning.search.descent import Failure, Result, search
@@ -24,29 +25,21 @@ from lora_ops.tuning.table_file import Table, file_name, misnamed, read_table, w
 
 
 def problems_of(shapes: Sequence[Shape], target: Target) -> Iterator[Problem]:
-    """`linear` has entries of its own only where it could run our base GEMM."""
+    """Yields the entries to tune. `linear` gets one only where it could run our base GEMM."""
     for layer, group in itertools.groupby(shapes, lambda shape: shape._replace(rows=0)):
-        own = list(group)
-        yield from (Problem(Op.ADD, shape._replace(quantization="")) for shape in own)
-        yield from (Problem(Op.MOE, shape) for shape in own if layer.top_k)
-        for problem in (Problem(Op.LINEAR, shape) for shape in own if not layer.top_k):
+        sizes = list(group)
+        yield from (Problem(Op.ADD, shape._replace(quantization="")) for shape in sizes)
+        yield from (Problem(Op.MOE, shape) for shape in sizes if layer.top_k)
+        for problem in (Problem(Op.LINEAR, shape) for shape in sizes if not layer.top_k):
             if any(strategy.has_base_gemm for strategy in strategies_for(problem, target)):
                 yield problem
 
 
 def _describe(problem: Problem) -> str:
     op, shape = problem
-    kind = (
-        f"{shape.quantization} linear".strip()
-        if op is Op.LINEAR
-        else "w2"
-        if shape.is_w2
-        else "w13"
-        if shape.top_k
-        else "add"
-    )
-    if op is Op.MOE:
-        kind = f"{shape.quantization} moe {kind}".strip()
+    kind = ("w2" if shape.is_w2 else "w13") if shape.top_k else "add"
+    if op is not Op.ADD:
+        kind = f"{shape.quantization} {'linear' if op is Op.LINEAR else f'moe {kind}'}".strip()
     rows = f", {shape.rows} rows" if shape.rows else ""
     return f"{kind} {shape.in_features}:{','.join(map(str, shape.out_features))}, rank {shape.rank}{rows}"
 
@@ -103,6 +96,6 @@ def fill_table(folder: Path, shapes: Sequence[Shape], dtype: torch.dtype) -> Non
         print(f"  {_describe(layer)}")
     print("Starting the compilers. The first entry may take a minute.", flush=True)
     torch.manual_seed(0)
-    trials = functools.partial(trial_of, dtype=dtype, device="cuda", target=target)
+    trials = functools.partial(trial_of, dtype=dtype, device="cuda")
     with compilers(dtype, _compat.compiler_target(), target) as pool:
         _save_each(path, target.name, search(missing, target, trials, pool.fits), len(missing))

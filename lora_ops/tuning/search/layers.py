@@ -25,7 +25,7 @@ class Layer(NamedTuple):
 
 
 def _sizes(text: str, separator: str) -> tuple[int, ...]:
-    """Empty unless all are positive integers."""
+    """Parses positive integers. Returns none at all if some word is not one."""
     words = [word.strip() for word in text.split(separator)]
     return tuple(map(int, words)) if all(word.isdecimal() and int(word) > 0 for word in words) else ()
 
@@ -57,7 +57,7 @@ def _mlp(hidden: int, inner: int) -> list[Layer]:
 
 
 def of_config(path: Path) -> list[Layer]:
-    """A Llama-like block as engines run it, with q, k and v as one layer, and gate and up as another."""
+    """Lists a Llama-like block's layers as engines run them: q, k and v fused, and gate and up fused."""
     path = path / "config.json" if path.is_dir() else path
     if not os.path.exists(path):
         raise ValueError(f"cannot read {path}: there is no such file, and nothing is downloaded")

@@ -8,23 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import lora_ops
-from fake_impls.checks import SCALE_BLOCK
-from lora_ops import torch_backend
-from lora_ops.kernels import back_end
-from lora_ops.kernels.strategy import Plan
+from lora_ops import formats
+from lora_ops.core.operands import Operands, batch_of
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.steps import Steps
+from lora_ops.core.weights import Weight
+from lora_ops.kernels.launcher import launch_once
+from lora_ops.kernels.strategy import Plan, prepare_plan
 from lora_ops.measure.random_tensors import random_weight
 from lora_ops.measure.timing import capture, replay_times
-from lora_ops.ops.operands import Operands, batch_of
-from lora_ops.tuning.arithmetic import cdiv
-from lora_ops.tuning.configs import Op, Shape, Target
+from lora_ops.torch_backend import forward, routing
 
 # A plan must serve any traffic, so it is timed over one call for each of these numbers of adapters.
 # No two calls share a weight, which would otherwise come from the L2 cache.
 _ACTIVE = (8, 1, 8, 4)
 SLOTS = sum(_ACTIVE)
 # Of quantising x, which the PyTorch back end does not do.
-_FP8_ERROR = 0.025
+_QUANTIZED_ERROR = 0.025
 
 
 class Problem(NamedTuple):
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
         return Problem(self.op, self.shape._replace(rows=0))
 
     def weight_bytes(self) -> int:
-        """Of a trial. A layer's row counts share them."""
+        """Counts the bytes of a trial's weights, which a layer's row counts share."""
         shape, out_features = self.shape, sum(self.shape.out_features)
         lora_weights = (
             SLOTS * shape.experts * shape.rank * (len(shape.out_features) * shape.in_features + out_features)
@@ -46,9 +46,9 @@ class Problem(NamedTuple):
         return (lora_weights + bases * out_features * shape.in_features) * shape.itemsize
 
 
-def _base_weight(shape: Shape, like: Tensor) -> Tensor:
-    weight = random_weight((*_experts(shape), sum(shape.out_features), shape.in_features), like)
-    return weight.mul_(shape.in_features**0.5).to(torch.float8_e4m3fn) if shape.quantization else weight
+def _base_weight(shape: Shape, like: Tensor) -> Weight:
+    weight_format, sizes = formats.named(shape.quantization), (sum(shape.out_features), shape.in_features)
+    return weight_format.pack(random_weight((*_experts(shape), *sizes), like))
 
 
 def _experts(shape: Shape) -> tuple[int, ...]:
@@ -56,7 +56,7 @@ def _experts(shape: Shape) -> tuple[int, ...]:
 
 
 def slots_of_calls(rows: int) -> list[Tensor]:
-    """On the CPU. Each call has adapters of its own, and some rows with none."""
+    """Draws each call's slots, on the CPU. No two calls share an adapter, and some rows have none."""
     turns = [torch.randperm(rows) for _ in _ACTIVE]
     return [
         torch.where(turn % 17 == 2, -1, stop - active + turn % active)
@@ -64,19 +64,11 @@ def slots_of_calls(rows: int) -> list[Tensor]:
     ]
 
 
-def random_scale(shape: Shape, device: str) -> Tensor | None:
-    if not shape.quantization:
-        return None
-    sizes = sum(shape.out_features), shape.in_features
-    counts = (
-        [cdiv(size, SCALE_BLOCK) for size in sizes] if shape.quantization == "fp8_block" else [sizes[0], 1]
-    )
-    return (torch.rand(*_experts(shape), *counts, device=device) + 0.5) * shape.in_features**-0.5
-
-
 @functools.lru_cache(maxsize=1)
-def weights_of(layer: Problem, dtype: torch.dtype, device: str) -> tuple[list[Tensor], ...]:
-    """The base weights, A and B, which all of a layer's row counts share."""
+def weights_of(
+    layer: Problem, dtype: torch.dtype, device: str
+) -> tuple[list[Weight], list[Tensor], list[Tensor]]:
+    """Draws the base weights, A and B, which all of a layer's row counts share."""
     shape, like = layer.shape, torch.empty(0, dtype=dtype, device=device)
     groups, bases = (SLOTS, *_experts(shape)), {Op.LINEAR: len(_ACTIVE), Op.MOE: 1}.get(layer.op, 0)
     return (
@@ -87,11 +79,10 @@ def weights_of(layer: Problem, dtype: torch.dtype, device: str) -> tuple[list[Te
 
 
 class Trial:
-    def __init__(self, problem: Problem, dtype: torch.dtype, device: str, target: Target) -> None:
+    def __init__(self, problem: Problem, dtype: torch.dtype, device: str) -> None:
         shape = self._shape = problem.shape
-        self._op, self._target = problem.op, target
+        self._op = problem.op
         self._bases, self._a, self._b = weights_of(problem.layer(), dtype, device)
-        self._scale = random_scale(shape, device)
         rows = (shape.rows, shape.top_k) if shape.top_k else (shape.rows,)
         self._x = torch.randn(*rows[: 1 + shape.is_w2], shape.in_features, dtype=dtype, device=device)
         self._y = self._x.new_empty(*rows, sum(shape.out_features))
@@ -99,49 +90,57 @@ class Trial:
         ranks = torch.full((SLOTS,), shape.rank, dtype=torch.int32, device=device)
         weights = torch.rand(rows, device=device) if shape.is_w2 else None
         self._batches = [
-            batch_of(self._routing(slots).to(device), shape.rows, self._a, scaling, ranks, weights)
+            batch_of(
+                Steps(),
+                self._routing(slots).to(device),
+                shape.rows,
+                self._a,
+                scaling,
+                ranks,
+                topk_weights=weights,
+            )
             for slots in slots_of_calls(shape.rows)
         ]
 
     def _routing(self, slots: Tensor) -> Tensor:
-        """On the CPU, where it needs no compile."""
+        """Builds a routing on the CPU, where that needs no compile."""
         shape = self._shape
         if not shape.top_k:
-            return lora_ops.route(slots, SLOTS)
+            return routing.route(slots, SLOTS)
         topk_ids = torch.randint(shape.experts, (shape.rows, shape.top_k))
-        return lora_ops.route_moe(slots, topk_ids, SLOTS, shape.experts)
+        return routing.route_moe(slots, topk_ids, SLOTS, shape.experts)
 
     def _operands(self, y: Tensor, call: int) -> Operands:
         weight = self._bases[call] if self._bases else None
         if weight is None:
             y.zero_()  # stands for the base GEMM, which leaves y in the L2 cache
         x, y = self._x.flatten(0, -2), y.flatten(0, -2)
-        return Operands(
-            self._op, self._batches[call], self._a, self._b, x, y, weight=weight, weight_scale=self._scale
-        )
+        return Operands(self._op, self._batches[call], self._a, self._b, x, y, weight=weight)
 
     def run(self, plan: Plan, call: int = 0) -> Tensor:
-        back_end.run_plan(plan, self._operands(self._y, call), self._target)
+        launch_once(prepare_plan, plan, self._operands(self._y, call))
         return self._y
 
     @functools.cached_property
     def _expected(self) -> Tensor:
         y = torch.empty_like(self._y)
-        torch_backend.run(self._operands(y, 0), {})
+        forward.run(self._operands(y, 0))
         return y
 
     def is_right(self, plan: Plan) -> bool:
-        """Whether every row is within rounding of the PyTorch back end's."""
+        """Tells whether every row is within rounding of the PyTorch back end's."""
         self._y.fill_(torch.nan)
         error = torch.linalg.vector_norm(self.run(plan) - self._expected, dim=-1, dtype=torch.float32)
         size = torch.linalg.vector_norm(self._expected, dim=-1, dtype=torch.float32)
         # In a narrow layer a sum may cancel, so each row is also allowed a share of the typical one.
-        share = _FP8_ERROR if self._shape.quantization else max(2 * torch.finfo(self._y.dtype).eps, 1e-5)
+        share = (
+            _QUANTIZED_ERROR if self._shape.quantization else max(2 * torch.finfo(self._y.dtype).eps, 1e-5)
+        )
         limit = share * (size + size.mean())
         return bool((error <= limit).all())
 
     def times(self, candidates: Sequence[Plan]) -> dict[Plan, float]:
-        """Microseconds for a call, less what stands for the base GEMM."""
+        """Measures the microseconds of a call, less what stands for the base GEMM."""
 
         def calls(plan: Plan | None) -> None:
             for call in range(len(_ACTIVE)):

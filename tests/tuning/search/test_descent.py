@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
+from lora_ops.core.shapes import Op, Shape
 from lora_ops.kernels import device as kernel_device
-from lora_ops.kernels import shrink_then_expand
-from lora_ops.kernels.shrink_then_expand import ShrinkThenExpand
+from lora_ops.kernels.lora import heuristics, shrink_then_expand
+from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan
-from lora_ops.tuning import heuristics, lookup
-from lora_ops.tuning.configs import Op, Shape
+from lora_ops.tuning import lookup
 from lora_ops.tuning.search import candidates
 from lora_ops.tuning.search.compilers import compilers
 from lora_ops.tuning.search.descent import search
@@ -139,18 +139,18 @@ def test_any_outcome_can_be_stored_and_keeps_scratch_small(tmp_path, layer, expe
 def test_a_trial_notices_one_wrong_row(back_end, problem):
     with running_on(back_end) as device:
         target = kernel_device.target_of(torch.empty(0, device=device).device)
-        trial = Trial(problem, torch.bfloat16, device, target)
+        trial = Trial(problem, torch.bfloat16, device)
         plan, launch = (
             ShrinkThenExpand.completed(Plan(ShrinkThenExpand), problem.shape, target),
-            shrink_then_expand.launch_expand,
+            shrink_then_expand.prepare_expand,
         )
         assert trial.is_right(plan)
 
-        def spoiling(y, *args, **kwargs):
-            launch(y, *args, **kwargs)
-            y[y.norm(dim=1).argmax()] *= 0.9
+        def spoiling(builder, y, *args, **kwargs):
+            launch(builder, y, *args, **kwargs)
+            builder.call(lambda y: y[y.norm(dim=1).argmax()].mul_(0.9), y)
 
-        with mock.patch.object(shrink_then_expand, "launch_expand", spoiling):
+        with mock.patch.object(shrink_then_expand, "prepare_expand", spoiling):
             assert not trial.is_right(plan)
 
 
@@ -160,9 +160,9 @@ def test_a_trial_of_moe_tells_right_from_wrong(back_end, widths, is_w2):
     problem = Problem(Op.MOE, Shape(4, 32, widths, 16, 2, 2, 2, is_w2, "fp8" if is_w2 else ""))
     with running_on(back_end) as device:
         target = kernel_device.target_of(torch.empty(0, device=device).device)
-        trial, plan = trial_of(problem, torch.bfloat16, device, target), lookup.default_plan(*problem, target)
+        trial, plan = trial_of(problem, torch.bfloat16, device), lookup.default_plan(*problem, target)
         assert trial.is_right(plan)
-        with mock.patch("lora_ops.kernels.moe.layer.launch_shrink", return_value=None):
+        with mock.patch("lora_ops.kernels.experts.layer.prepare_shrink", return_value=None):
             assert not trial.is_right(plan)
 
 
@@ -173,8 +173,8 @@ def test_a_trial_times_each_plan_without_its_stand_in_for_the_base(monkeypatch):
     monkeypatch.setattr(
         "lora_ops.tuning.search.trial.replay_times", lambda *_, rounds: {str(plan): 50, "None": 10}
     )
-    with mock.patch.object(ShrinkThenExpand, "launch") as launch:
-        assert Trial(problem, torch.bfloat16, "cpu", TARGET).times([plan]) == {plan: 10}
+    with mock.patch("lora_ops.tuning.search.trial.launch_once") as launch:
+        assert Trial(problem, torch.bfloat16, "cpu").times([plan]) == {plan: 10}
     assert launch.call_count == 4
 
 

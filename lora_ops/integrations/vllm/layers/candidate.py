@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from lora_ops import Adapters
-from lora_ops.ops import fp8
+from lora_ops import Adapters, formats
 
 
 class Unsupported(Exception):
@@ -85,5 +84,5 @@ def refusal_as_reason() -> Iterator[None]:
 
 def gain(weight: Tensor, scale: Tensor | None) -> float:
     """The root mean square of `weight @ x` for a standard normal x, or 1 for a weight of zeros."""
-    norm = torch.linalg.vector_norm(fp8.dequantized(weight, scale, torch.float32), dtype=torch.float32)
+    norm = torch.linalg.vector_norm(formats.dequantized(weight, scale, torch.float32), dtype=torch.float32)
     return norm.item() / weight.shape[0] ** 0.5 or 1.0

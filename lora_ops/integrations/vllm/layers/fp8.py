@@ -6,8 +6,8 @@ from torch import Tensor
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from fake_impls.checks import SCALE_BLOCK
+from lora_ops.core import invariance
 from lora_ops.integrations.vllm.layers.candidate import Unsupported, class_name, require_fast_fp8
-from lora_ops.ops import invariance
 
 # Each only hands x to its `fp8_linear`.
 _FP8_METHODS = (

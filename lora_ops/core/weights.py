@@ -1,0 +1,60 @@
+"""A base weight, and what every format of one provides. The formats are in `lora_ops.formats`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lora_ops.core.target import Target
+
+# As a side of `Format.scale_block`: the whole dimension.
+WHOLE = 1 << 30
+
+
+class Format:
+    """One way to store a base weight. Each format's file has a single instance, named `FORMAT`."""
+
+    # In tuned tables, and in `Shape.quantization`.
+    name: str
+    # How many outputs, and how many inputs, share a scale.
+    scale_block: tuple[int, int] = (WHOLE, WHOLE)
+    # A Triton function from a tile of stored bytes to its unscaled float32 values.
+    decode: Any = None
+    # The dtype in which an MMA multiplies the stored codes as they are, with x quantised to it too.
+    mma_dtype: torch.dtype | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.decode is not None
+
+    @property
+    def scales_inputs(self) -> bool:
+        """Whether the scale changes along K, so that a GEMM must apply it inside its loop."""
+        return self.scale_block[1] != WHOLE
+
+    def quantizes_x(self, itemsize: int, target: Target) -> bool:
+        """Whether a GEMM on this GPU multiplies the stored codes by a quantised x, and decodes nothing."""
+        return False
+
+    def pack(self, values: Tensor) -> "Weight":
+        """Quantises a matrix [N, K], or a stack of them, to this format."""
+        raise NotImplementedError
+
+    def dequantize(self, weight: "Weight", dtype: torch.dtype) -> Tensor:
+        """Computes the values that a weight stands for, in PyTorch, on any device."""
+        raise NotImplementedError
+
+
+class Weight(NamedTuple):
+    """A checked base weight of shape [N, K], or [E, N, K] for experts."""
+
+    format: Format
+    codes: Tensor
+    scale: Any = None  # as many dimensions as the codes. One of size 1 is shared along that dimension
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return self.format.dequantize(self, dtype)

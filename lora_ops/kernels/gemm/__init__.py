@@ -1,0 +1,1 @@
+"""The base GEMMs of `linear`, each with the adapters inside it or beside it."""

@@ -1,0 +1,229 @@
+"""`linear` for many rows on Hopper: a shrink on a few multiprocessors, and the persistent GEMM beside it.
+
+The GEMM has a program for each multiprocessor, which takes tiles in turn. Its last wave is seldom full, so
+some programs have a tile less. They start last, on the multiprocessors where the shrink ran, and the shrink
+then costs no time. A last wave that is at most half full is done in tiles of half the width.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from lora_ops import formats
+from lora_ops.core.arithmetic import cdiv, power_of_two
+from lora_ops.core.configs import CONFIG_VALUES, Config
+from lora_ops.core.operands import Batch, Operands
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.target import Target
+from lora_ops.kernels import bundles
+from lora_ops.kernels.bundles import constant
+from lora_ops.kernels.device import suits_tma
+from lora_ops.kernels.gemm.persistent import ring
+from lora_ops.kernels.gemm.persistent.kernel import REGISTERS, persistent_gemm_kernel
+from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
+from lora_ops.kernels.gemm.scales import Scales
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.lora import heuristics
+from lora_ops.kernels.lora.shrink import Room, new_hidden, prepare_shrink
+from lora_ops.kernels.strategy import Plan, Strategy, Values
+
+_TILE_ROWS, _STORE_COLUMNS = ring.TILE_ROWS.value, ring.STORE_COLUMNS.value
+_STAGE_BYTES = 128
+# An H100's rates, for one multiprocessor. Only their ratios matter.
+_OPERATIONS_PER_US = 5.6e6
+_LOADED_BYTES_PER_US = 6e4
+_MEMORY_BYTES_PER_US = 2e4
+_TILE_LATENCY_US = 1.5
+_EPILOGUE_US = 2.0
+_HALF_TILE = 0.62  # of a whole one's time
+_BLAS_SPEED = 0.95  # of that rate, in the mean over its own part-empty waves
+
+
+class Schedule(NamedTuple):
+    programs: int
+    whole_tiles: int
+    tiles: int  # with the halves
+
+    @property
+    def has_halves(self) -> bool:
+        return self.tiles > self.whole_tiles
+
+    def spare(self, target: Target) -> int:
+        """The multiprocessors that have no tile in the last wave."""
+        return -self.tiles % target.multiprocessors
+
+
+def schedule_of(rows: int, out_features: int, width: int, target: Target) -> Schedule:
+    tiles = cdiv(rows, _TILE_ROWS) * cdiv(out_features, width)
+    left = tiles % target.multiprocessors
+    halved = left if 2 * left <= target.multiprocessors else 0
+    return Schedule(min(tiles + halved, target.multiprocessors), tiles - halved, tiles + halved)
+
+
+@functools.cache
+def _layout(bits: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(_STAGE_BYTES, bits)
+
+
+def _tiles_of(matrix: Tensor, *block: int) -> TensorDescriptor:
+    return TensorDescriptor(matrix, matrix.shape, matrix.stride(), list(block), _layout(8 * matrix.itemsize))
+
+
+def prepare_gemm(
+    builder: LauncherBuilder,
+    operands: Operands,
+    hidden: Tensor,
+    scales: Scales,
+    config: Config,
+    sums_slices: bool = False,
+) -> None:
+    """Adds y = x @ weight.T + bias + the expand of hidden, right behind the shrink that writes hidden.
+
+    hidden is unscaled, and contiguous [S, rows * M, R].
+    """
+    y, x, weight, batch = operands.y, operands.x, operands.weight.codes, operands.batch
+    depth, half, is_transposed = _STAGE_BYTES // x.itemsize, config.block_size_n // 2, not suits_tma(weight)
+    (rows, in_features), out_features = x.shape, y.shape[1]
+    schedule = schedule_of(rows, out_features, config.block_size_n, builder.target)
+    builder.launch(
+        persistent_gemm_kernel, schedule.programs, hidden,
+        _tiles_of(y, _TILE_ROWS // 2, _STORE_COLUMNS), _tiles_of(x, _TILE_ROWS, depth),
+        _tiles_of(weight.T, depth, half) if is_transposed else _tiles_of(weight, half, depth),
+        operands.bias, scales, bundles.lora_b(operands.b), bundles.routing(batch),
+        batch.num_slots, schedule.whole_tiles,
+        ring.Problem(*map(constant, (in_features, out_features, is_transposed, sums_slices))),
+        bundles.kernel_config(config), config=Config(num_warps=4, registers=REGISTERS.value),
+        starts_early=builder.target.has_dependent_launch,
+    )  # fmt: skip
+
+
+def prepare_shrink_beside(
+    builder: LauncherBuilder,
+    plan: Plan,
+    shape: Shape,
+    hidden: Tensor,
+    x: Tensor,
+    a: Sequence[Tensor],
+    batch: Batch,
+) -> None:
+    """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors."""
+    pdl = builder.target.has_dependent_launch
+    room = _room(shape, plan, builder.target) if pdl else None
+    prepare_shrink(builder, hidden, x, a, batch, plan.shrink, pdl, room=room)
+
+
+class PersistentLinear(Strategy):
+    key = "persistent"
+    values = CONFIG_VALUES | {"block_size_n": (128, 256), "num_stages": range(2, 7)}
+    has_base_gemm = True
+
+    @classmethod
+    def requirement(cls, shape: Shape) -> str | None:
+        return None if shape.itemsize == 2 else f"needs an element_size of 2, got {shape.itemsize}"
+
+    @classmethod
+    def applies(cls, op: Op, shape: Shape, target: Target) -> bool:
+        can_multiply = target.has_wgmma and target.has_tma and can_read(shape, target)
+        return op is Op.LINEAR and can_multiply and super().applies(op, shape, target)
+
+    @classmethod
+    def accepts(cls, operands: Operands) -> bool:
+        """Only a 16-bit MMA can read a transposed weight. An FP8 x is made here, in strides that suit."""
+        weight = operands.weight.codes
+        if operands.weight.format.is_quantized:
+            return suits_tma(operands.y) and suits_tma(weight)
+        return suits_tma(operands.y) and suits_tma(operands.x) and (suits_tma(weight) or suits_tma(weight.T))
+
+    @classmethod
+    def is_default(cls, shape: Shape, target: Target) -> bool:
+        return bool(shape.quantization) or (shape.rows > 256 and not heuristics.has_many_chunks(shape))
+
+    @classmethod
+    def gives_way(cls, shape: Shape, target: Target) -> bool:
+        """Where the last wave is so empty that cuBLAS, which has more tile shapes, pays for passes over y."""
+        if shape.quantization:
+            return False
+        rows, in_features, out_features = shape.rows, shape.in_features, sum(shape.out_features)
+        width = cls.default_config(shape.rounded(), target).block_size_n
+        schedule = schedule_of(rows, out_features, width, target)
+        waves = cdiv(schedule.whole_tiles, target.multiprocessors)
+        waves_us = (waves + _HALF_TILE * schedule.has_halves) * (_tile_us(shape, width) + _EPILOGUE_US)
+        blas_us = 2 * rows * in_features * out_features / (_BLAS_SPEED * _OPERATIONS_PER_US)
+        passes_us = rows * (2 * in_features + 4 * out_features) / _MEMORY_BYTES_PER_US
+        return waves_us > (blas_us + passes_us) / target.multiprocessors
+
+    @classmethod
+    def default_config(cls, shape: Shape, target: Target) -> Config:
+        is_small = (
+            2 * cdiv(shape.rows, _TILE_ROWS) * cdiv(sum(shape.out_features), 256) <= target.multiprocessors
+        )
+        if is_small or formats.named(shape.quantization).scales_inputs:
+            return Config(block_size_n=128, group_size_m=8, num_stages=6)
+        return Config(block_size_n=256, group_size_m=8, num_stages=4)
+
+    @classmethod
+    def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
+        main = given.main.over(cls.default_config(shape, target))
+        if formats.named(shape.quantization).scales_inputs:  # each step's sums take registers of their own
+            main = main._replace(block_size_n=128)
+        if not given.main.num_stages:
+            main = main._replace(num_stages=4 if main.block_size_n == 256 else 6)
+        # The loader has no registers for partials.
+        return Plan(cls, given.shrink.over(_shrink_beside(shape, target))._replace(split=1), Config(), main)
+
+    @classmethod
+    def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
+        return shape.rows >= 128 and shape.in_features % 16 == sum(shape.out_features) % 8 == 0
+
+    @classmethod
+    def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
+        widths = (128,) if formats.named(shape.quantization).scales_inputs else (128, 256)
+        return {
+            "main": {"block_size_n": widths, "group_size_m": (4, 8, 16), "num_stages": range(3, 7)},
+            "shrink": {"block_size_m": (32, 64, 128), "block_size_k": (64, 128, 256), "num_warps": (4, 8)},
+        }
+
+    @classmethod
+    def kernels(cls, plan: Plan) -> dict[str, Config]:
+        return {"shrink": plan.shrink, cls.key: plan.main}
+
+    @classmethod
+    def prepare(cls, builder: LauncherBuilder, plan: Plan, operands: Operands) -> Tensor | None:
+        batch, a, x = operands.batch, operands.a, operands.x
+        codes, scales = prepare_base_input(builder, operands)
+        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.keeps_hidden)
+        prepare_shrink_beside(builder, plan, operands.call().shape, hidden, x, a, batch)
+        prepare_gemm(builder, operands._replace(x=codes), hidden, scales, plan.main)
+        return hidden
+
+
+def _shrink_beside(shape: Shape, target: Target) -> Config:
+    """A program has a multiprocessor to itself, and needs many bytes in flight."""
+    n = power_of_two(heuristics.columns(shape), 16, 128)
+    if heuristics.columns(shape) > n and shape.rows >= 4096:
+        return Config(128, n, 64, 1, 8, 6, 1, target.multiprocessors)
+    k = power_of_two(shape.in_features, 16, 256 if n <= 32 else 128)
+    return Config(64, n, k, 1, 4, 4 if n == 128 or k == 256 else 6, 1, target.multiprocessors)
+
+
+def _tile_us(shape: Shape, width: int) -> float:
+    return 2 * _TILE_ROWS * width * shape.in_features / _OPERATIONS_PER_US / (2 if shape.quantization else 1)
+
+
+def _room(shape: Shape, plan: Plan, target: Target) -> Room:
+    """The shrink keeps to the spare multiprocessors while that delays the GEMM less than taking all would."""
+    config, width = plan.shrink, plan.main.block_size_n
+    schedule = schedule_of(shape.rows, sum(shape.out_features), width, target)
+    spare_us = _tile_us(shape, width // 2 if schedule.has_halves else width)
+    columns = min(config.block_size_n, heuristics.columns(shape))
+    turn_us = (
+        2 * (config.block_size_m + columns) * shape.in_features / _LOADED_BYTES_PER_US + _TILE_LATENCY_US
+    )
+    everywhere_us = max(
+        turn_us, 2 * shape.rows * shape.in_features / (_MEMORY_BYTES_PER_US * target.multiprocessors)
+    )
+    return Room(schedule.spare(target), int((spare_us + everywhere_us) / turn_us))

@@ -1,0 +1,242 @@
+"""The base GEMM of a few rows, with shrink in the same launch. Expand follows, and sums its partials.
+
+With few rows the GEMM is bound by reading the weight, and a launch of its own for shrink would
+cost more than the adapters' bytes. So the first programs stream the weight through TMA, split along K
+until every multiprocessor has some, and the remaining programs shrink beside them.
+
+TMA takes much longer to fill a row beyond a tensor's end with zeros than to read one. So x is read as
+two halves that overlap rather than overhang, and the first stores the rows that both have.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lora_ops import formats
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.core.configs import CONFIG_VALUES, Config
+from lora_ops.core.operands import Operands
+from lora_ops.core.shapes import Op, Shape
+from lora_ops.core.target import Target
+from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
+from lora_ops.kernels.device import suits_tma
+from lora_ops.kernels.gemm import splitk_heuristics
+from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
+from lora_ops.kernels.gemm.scales import Scales, add_step, scale_sums, scales_inputs, weight_scales_at
+from lora_ops.kernels.gemm.splitk_heuristics import MOST_ROWS
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.lora import heuristics, spaces
+from lora_ops.kernels.lora.expand import prepare_expand
+from lora_ops.kernels.lora.shrink import new_hidden, shrink_arguments, shrink_program
+from lora_ops.kernels.routing.tiles import UNSPECIALIZED
+from lora_ops.kernels.strategy import Plan, Strategy, Values
+
+
+class Gemm(NamedTuple):
+    """The base GEMM's output, and how its programs divide it."""
+
+    partials: Any  # [split, rows, N], or y itself
+    bias: Any
+    out_features: tl.constexpr
+    row_blocks: tl.constexpr
+    split: tl.constexpr
+    programs: tl.constexpr
+
+
+@triton.jit
+def _base_tile(
+    gemm: Gemm,
+    scales: Scales,
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    rows: tl.tensor,
+    IN_FEATURES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    HALF_M: tl.constexpr = x_tiles.block_shape[1]
+    BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
+    BLOCK_K: tl.constexpr = weight_tiles.block_shape[1]
+    STEPS: tl.constexpr = (IN_FEATURES + BLOCK_K - 1) // BLOCK_K
+    program = tl.program_id(0)
+    first_row = program % gemm.row_blocks * HALF_M  # in either half
+    partial = program // gemm.row_blocks % gemm.split
+    first_column = program // (gemm.row_blocks * gemm.split) * BLOCK_N
+    place, half_rows = tl.arange(0, 2 * HALF_M)[None, :], x_tiles.shape[1]
+    half = place // HALF_M
+    row = half * (rows - half_rows) + first_row + place % HALF_M
+    column = first_column + tl.arange(0, BLOCK_N)[:, None]
+    is_column = column < gemm.out_features
+    if PDL and scales.x is not None:
+        gdc_wait()  # for x's codes
+    # The weight takes the tall side of the MMA, so a handful of rows wastes none of it.
+    total = tl.zeros((BLOCK_N, 2 * HALF_M), tl.float32)
+    for step in range(partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split):
+        weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
+        x_tile = x_tiles.load([0, first_row, step * BLOCK_K]).reshape(2 * HALF_M, BLOCK_K)
+        if scales_inputs(scales.block):
+            x_scales = tl.load(scales.x + step * rows + row, mask=row < rows, other=0.0)
+            weight_scale = tl.load(weight_scales_at(scales, 0, first_column, step * BLOCK_K))
+            total = add_step(total, tl.dot(weight_tile, x_tile.T), x_scales * weight_scale)
+        else:
+            total = tl.dot(weight_tile, x_tile.T, total)
+    if scales.x is not None and not scales_inputs(scales.block):
+        weight_scales = tl.load(weight_scales_at(scales, 0, column, 0), mask=is_column, other=0.0)
+        x_scales = tl.load(scales.x + row * scales.x_stride, mask=row < rows, other=0.0)
+        total = scale_sums(total, weight_scales, x_scales)
+    if gemm.bias is not None:
+        total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
+    pointers = gemm.partials + (partial * rows + row).to(tl.int64) * gemm.out_features + column
+    tl.store(pointers, total, mask=(row >= half * half_rows) & (row < rows) & is_column)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def splitk_linear_kernel(
+    gemm: Gemm,
+    scales: Scales,
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    hidden: tl.tensor,
+    x: Matrix,
+    a: LoraA,
+    routing: Routing,
+    rows: tl.tensor,
+    num_slots: tl.tensor,
+    tile_stride: tl.tensor,
+    shrink_config: KernelConfig,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        gdc_launch_dependents()
+    program = tl.program_id(0) - gemm.programs
+    if program < 0:
+        _base_tile(gemm, scales, x_tiles, weight_tiles, rows // x.fan_out, a.in_features, PDL)
+    else:
+        shrink_program(program, hidden, x, a, routing, rows, num_slots, tile_stride, shrink_config, False)
+
+
+def _in_halves(x: Tensor, row_blocks: int, config: Config) -> TensorDescriptor:
+    """Describes x as two halves: its first rows and its last, as many of each as half of the tiles hold.
+
+    If x has no more rows than that, the stride between the halves is 0 and both are all of x.
+    """
+    (rows, in_features), stride, half_m = x.shape, x.stride(0), config.block_size_m // 2
+    half_rows = min(rows, row_blocks * half_m)
+    strides = [(rows - half_rows) * stride, stride, 1]
+    return TensorDescriptor(x, [2, half_rows, in_features], strides, [2, half_m, config.block_size_k])
+
+
+class SplitKLinear(Strategy):
+    key = "base"
+    values = CONFIG_VALUES | {f"block_size_{axis}": (16, 32, 64, 128, 256) for axis in "mnk"}
+    has_base_gemm = True
+    is_unsplit = False
+
+    @classmethod
+    def requirement(cls, shape: Shape) -> str | None:
+        return None if shape.itemsize == 2 else f"needs an element_size of 2, got {shape.itemsize}"
+
+    @classmethod
+    def applies(cls, op: Op, shape: Shape, target: Target) -> bool:
+        can_multiply = target.has_tma and can_read(shape, target)
+        return op is Op.LINEAR and can_multiply and super().applies(op, shape, target)
+
+    @classmethod
+    def accepts(cls, operands: Operands) -> bool:
+        return suits_tma(operands.weight.codes) and (
+            operands.weight.format.is_quantized or suits_tma(operands.x)
+        )
+
+    @classmethod
+    def is_default(cls, shape: Shape, target: Target) -> bool:
+        """Goes by the cost model. For a quantised weight its only rival is the persistent GEMM."""
+        is_ragged = sum(shape.out_features) % 8 != 0  # that GEMM could not store y by TMA
+        if shape.quantization and (
+            is_ragged or heuristics.has_many_chunks(shape) or splitk_heuristics.is_one_wave(shape, target)
+        ):
+            return True
+        return splitk_heuristics.winning_config(shape, target) is not None
+
+    @classmethod
+    def gives_way(cls, shape: Shape, target: Target) -> bool:
+        return not shape.quantization and shape.rows <= MOST_ROWS and splitk_heuristics.loses_to_blas(shape)
+
+    @classmethod
+    def default_config(cls, shape: Shape, target: Target) -> Config:
+        depth, stages = (
+            (128, 5 if splitk_heuristics.is_one_wave(shape, target) else 3) if shape.quantization else (64, 4)
+        )
+        config = splitk_heuristics.winning_config(shape, target, cls.is_unsplit)
+        return config or Config(min(shape.rows, 128), 128, depth, 1, 4, stages, 1)
+
+    @classmethod
+    def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
+        plan = super().completed(given, shape, target)
+        if (weight_format := formats.named(shape.quantization)).scales_inputs:
+            columns, depth = weight_format.scale_block  # a step has one scale of the weight
+            main = plan.main._replace(block_size_n=min(plan.main.block_size_n, columns), block_size_k=depth)
+            if main.block_size_m * main.block_size_n >= 128 * 128:  # a step's sums double the registers
+                main = main._replace(num_warps=given.main.num_warps or 8)
+            plan = plan._replace(main=main)
+        return plan._replace(
+            shrink=given.shrink.over(splitk_heuristics.shrink_beside(plan.main, shape, target))
+        )
+
+    @classmethod
+    def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
+        return shape.rows <= MOST_ROWS * (2 if shape.quantization else 1) and shape.in_features % 8 == 0
+
+    @classmethod
+    def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
+        weight_format, depths = (
+            formats.named(shape.quantization),
+            [128, 256] if shape.quantization else [64, 128],
+        )
+        if weight_format.scales_inputs:
+            depths = [weight_format.scale_block[1]]
+        main: Values = {"block_size_n": (64, 128), "block_size_k": depths, "num_stages": range(3, 9)}
+        shrink = spaces.shrink(shape, target)
+        return {
+            "main": main | {"split": (1, 2, 3, 4, 6, 8)},
+            "shrink": {field: shrink[field] for field in ("block_size_n", "split")},
+            "expand": spaces.expand(shape, target),
+        }
+
+    @classmethod
+    def kernels(cls, plan: Plan) -> dict[str, Config]:
+        shrink = plan.shrink._replace(num_warps=plan.main.num_warps)
+        return {cls.key: plan.main, "shrink": shrink, "expand": plan.expand}
+
+    @classmethod
+    def prepare(cls, builder: LauncherBuilder, plan: Plan, operands: Operands) -> Tensor | None:
+        _, batch, a, b, x, y, _, weight, bias, *_ = operands
+        (rows, out_features), config, pdl = y.shape, plan.main, builder.target.has_dependent_launch
+        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.keeps_hidden)
+        codes, scales = prepare_base_input(builder, operands, pdl)
+        shrink_programs, arguments = shrink_arguments(hidden, x, a, batch, plan.shrink)
+        has_partials = config.split > 1 or cls.is_unsplit
+        partials = builder.empty(y, (config.split, *y.shape), torch.float32) if has_partials else None
+        # It is a constant of the kernel, so it may change only where the config does.
+        row_blocks = cdiv(1 << (rows - 1).bit_length(), config.block_size_m)
+        programs = row_blocks * config.split * cdiv(out_features, config.block_size_n)
+        sizes = map(constant, (out_features, row_blocks, config.split, programs))
+        builder.launch(
+            splitk_linear_kernel, programs + shrink_programs,
+            Gemm(y if partials is None else partials, bias, *sizes), scales,
+            _in_halves(codes, row_blocks, config),
+            TensorDescriptor.from_tensor(weight.codes, [config.block_size_n, config.block_size_k]),
+            *arguments, pdl, config=config._replace(registers=0),
+            starts_early=pdl and codes is not x and operands.quantized is None,
+        )  # fmt: skip
+        prepare_expand(builder, y, hidden, b, batch, plan.expand, partials is None, pdl, partials)
+        return hidden
+
+
+class UnsplitLinear(SplitKLinear):
+    """The split-K GEMM for batch invariance. It has one float32 partial, from which expand goes on."""
+
+    is_unsplit = True

@@ -1,0 +1,1 @@
+"""The adapters by themselves: shrink, expand, and the epilogue that every Triton GEMM ends with."""

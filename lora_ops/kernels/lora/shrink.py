@@ -1,0 +1,242 @@
+"""hidden = x @ A.T for tiles of rows that share an adapter, all slices in one read of x.
+
+The GEMM's columns are the slices' ranks, interleaved in runs: ranks 0-7 of each slice, then 8-15,
+and so on. A slot's own ranks are then a prefix of the columns, and blocks past it do nothing.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from fake_impls import layout
+from lora_ops.core.arithmetic import cdiv
+from lora_ops.core.configs import RANK_RUN, Config
+from lora_ops.core.operands import Batch
+from lora_ops.kernels import bundles
+from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
+from lora_ops.kernels.launcher import LauncherBuilder
+from lora_ops.kernels.lora import dropout, heuristics
+from lora_ops.kernels.lora.dropout import dropped, has_dropout, open_mask
+from lora_ops.kernels.lora.matrices import interleaved, rows_of_a
+from lora_ops.kernels.routing.tiles import (
+    UNSPECIALIZED,
+    in_runs,
+    load_adapter,
+    load_rows,
+    load_tile,
+    open_table,
+    tile_and_column,
+    tile_stride_of,
+    weighted,
+)
+
+_RANK_RUN = tl.constexpr(RANK_RUN)
+
+
+@triton.jit
+def rows_of_x(x: Matrix, row: tl.tensor) -> tl.tensor:
+    """Points to the row of x that each row of the routing reads."""
+    return x.pointer + (row.to(tl.int32) // x.fan_out).to(tl.int64) * x.row_stride
+
+
+@triton.jit
+def shrink_mainloop(
+    x: Matrix,
+    row: tl.tensor,
+    is_row: tl.tensor,
+    a_rows: tl.tuple,
+    is_column: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    IN_FEATURES: tl.constexpr,
+    config: KernelConfig,
+    dropout_mask: tl.tuple = None,
+) -> tl.tensor:
+    """Sums the steps `start` to `stop` of x @ A.T along K. `a_rows` is from `rows_of_a`."""
+    BLOCK_SIZE_K: tl.constexpr = config.block_size_k
+    a_starts, a_strides = a_rows
+    # A float32 dot is one long chain of additions, whose error grows with K. Summing the steps
+    # apart keeps it as small as a BLAS library's.
+    IS_FLOAT32: tl.constexpr = x.pointer.dtype.element_ty == tl.float32
+    total = tl.zeros((row.shape[0], a_starts.shape[0]), tl.float64 if IS_FLOAT32 else tl.float32)
+    k = start * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K)
+    x_pointers = rows_of_x(x, row)[:, None] + k[None, :].to(tl.int64) * x.column_stride
+    a_pointers = a_starts[None, :] + k[:, None] * a_strides[None, :]
+    for step in tl.range(start, stop, num_stages=config.num_stages):
+        x_mask, a_mask = is_row[:, None], is_column[None, :]
+        if IN_FEATURES % BLOCK_SIZE_K != 0:
+            is_input = step * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K) < IN_FEATURES
+            x_mask, a_mask = x_mask & is_input[None, :], a_mask & is_input[:, None]
+        x_tile = tl.load(x_pointers, mask=x_mask, other=0.0)
+        a_tile = tl.load(a_pointers, mask=a_mask, other=0.0)
+        if dropout_mask is not None:
+            x_tile = dropped(x_tile, row, tl.arange(0, BLOCK_SIZE_K) + step * BLOCK_SIZE_K, dropout_mask)
+        if IS_FLOAT32:
+            total += tl.dot(x_tile, a_tile, input_precision="ieee").to(tl.float64)
+        else:
+            total = tl.dot(x_tile, a_tile, total)
+        x_pointers += tl.full((), BLOCK_SIZE_K, tl.int64) * x.column_stride
+        a_pointers += BLOCK_SIZE_K * a_strides[None, :]
+    # The multiplication changes no value. If a rounding to 16 bits is the first to read the sums, ptxas 12.8
+    # can move it before the wait for Hopper's last asynchronous MMA. It keeps a multiplication in its place.
+    return total.to(tl.float32) * (start < stop).to(tl.float32)
+
+
+@triton.jit
+def shrink_program(
+    program: tl.tensor,
+    hidden: tl.tensor,
+    x: tl.tuple,
+    a: LoraA,
+    routing: Routing,
+    rows: tl.tensor,
+    num_slots: tl.tensor,
+    tile_stride: tl.tensor,
+    config: KernelConfig,
+    ZERO_FILL: tl.constexpr,
+) -> None:
+    """Computes one block of columns over one part of K, for each of a program's tiles. x may have dropout."""
+    SLICES: tl.constexpr = len(a.pointers)
+    SPLIT: tl.constexpr = config.split
+    STEPS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
+    COLUMNS: tl.constexpr = (a.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN * SLICES
+    BLOCKS: tl.constexpr = (COLUMNS + config.block_size_n - 1) // config.block_size_n
+    table = open_table(routing, rows, num_slots, config.block_size_m)
+    tile, column = tile_and_column(program, tile_stride, BLOCKS * SPLIT, config.group_size_m)
+    partial, first_column = column % SPLIT, column // SPLIT * config.block_size_n
+    s, r, lowest_rank = interleaved(first_column, SLICES, config.block_size_n)
+
+    group, start, count = load_tile(routing, table, tile, ZERO_FILL)
+    while count > 0:
+        row, is_row = load_rows(table, start, count, config.block_size_m)
+        adapter, scale, rank = load_adapter(routing, table, group, a.rank)
+        a_rows = rows_of_a(a, adapter, s, r)
+        tile += tile_stride
+        group, start, count = load_tile(routing, table, tile, ZERO_FILL)
+
+        steps = tl.where(lowest_rank < rank, STEPS, 0)
+        # Where the ranks are adjacent, as in the transpose of B, only whole runs are read as vectors.
+        is_read = in_runs(r, rank, a.rank) if a.strides[0][2] == 1 else r < rank
+        first, last = partial * steps // SPLIT, (partial + 1) * steps // SPLIT
+        if has_dropout(len(x)):
+            slot_mask, factor = open_mask(x.probabilities, x.seed, adapter[0], rank > 0)
+            total = factor * shrink_mainloop(
+                x, row, is_row, a_rows, is_read, first, last, a.in_features, config, slot_mask
+            )
+        else:
+            total = shrink_mainloop(x, row, is_row, a_rows, is_read, first, last, a.in_features, config)
+        total = tl.where(r[None, :] < rank, weighted(total * scale, routing, table, row, is_row), 0.0)
+        is_written = in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
+        columns = (partial * SLICES + s).to(tl.int64) * rows * a.rank + r
+        pointers = hidden + row[:, None] * a.rank + columns[None, :]
+        tl.store(pointers, total, mask=is_row[:, None] & is_written[None, :])
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "narrow_stride", "most_tiles"])
+def shrink_kernel(
+    hidden: tl.tensor,
+    x: Matrix,
+    a: LoraA,
+    routing: Routing,
+    rows: tl.tensor,
+    num_slots: tl.tensor,
+    tile_stride: tl.tensor,
+    config: KernelConfig,
+    narrow_stride: tl.tensor,
+    most_tiles: tl.tensor,
+    ZERO_FILL: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A batch of at most `most_tiles` tiles takes `narrow_stride` at once, and the other programs exit."""
+    if PDL:
+        gdc_launch_dependents()
+    if most_tiles is not None:
+        table = open_table(routing, rows, num_slots, config.block_size_m)
+        if load_tile(routing, table, most_tiles, False)[2] == 0:
+            if tl.program_id(0) >= tl.num_programs(0) // tile_stride * narrow_stride:
+                return
+            tile_stride = narrow_stride
+    shrink_program(tl.program_id(0), hidden, x, a, routing, rows, num_slots, tile_stride, config, ZERO_FILL)
+
+
+class Room(NamedTuple):
+    """What the next kernel can spare for a shrink: `programs` multiprocessors, for `turns` tiles each."""
+
+    programs: int
+    turns: int
+
+
+def new_hidden(
+    builder: LauncherBuilder,
+    x: Tensor,
+    a: Sequence[Tensor],
+    batch: Batch,
+    config: Config,
+    is_kept: bool = False,
+) -> Tensor:
+    """Allocates the scratch between shrink and expand, [split, S, rows, R].
+
+    If it is kept, it starts as zeros.
+
+    A single partial is rounded at once to the dtype that expand multiplies in. Expand then applies the
+    scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
+    """
+    shape, dtype = (
+        (config.split, len(a), batch.rows, a[0].shape[-2]),
+        x.dtype if config.split == 1 else torch.float32,
+    )
+    return (builder.zeros if is_kept else builder.empty)(x, shape, dtype)
+
+
+def shrink_arguments(
+    hidden: Tensor, x: Tensor, a: Sequence[Tensor], batch: Batch, config: Config, is_result: bool = False
+) -> tuple[int, tuple[Any, ...]]:
+    """Returns the number of programs, and the arguments of `shrink_program` from hidden to config."""
+    per_tile = (
+        cdiv(heuristics.interleaved_columns(len(a), a[0].shape[-2]), config.block_size_n) * config.split
+    )
+    tile_stride = tile_stride_of(batch, config, per_tile)
+    return tile_stride * per_tile, (
+        hidden, dropout.matrix(x, batch), bundles.lora_a(a), bundles.routing(batch, is_scaled=is_result),
+        batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
+    )  # fmt: skip
+
+
+def prepare_shrink(
+    builder: LauncherBuilder,
+    hidden: Tensor,
+    x: Tensor,
+    a: Sequence[Tensor],
+    batch: Batch,
+    config: Config,
+    pdl: bool = False,
+    is_result: bool = False,
+    room: Room | None = None,
+) -> None:
+    """Adds a launch of shrink.
+
+    An op's result is scaled and written whole, and scratch only where expand reads.
+
+    hidden: contiguous [split, S, rows, R]. `pdl` lets a launch right behind this one start early.
+    With `room`, the kernel keeps to it if the batch's tiles allow, which only the device can tell.
+    """
+    if batch.dropout is not None:
+        # The mask's arithmetic needs all the multiprocessors.
+        config, room = heuristics.shrink_with_dropout(config, x.itemsize), None
+    programs, arguments = shrink_arguments(hidden, x, a, batch, config, is_result)
+    limits: tuple[int | None, ...] = (None, None)
+    if room:
+        *operands, tile_stride, kernel_config = arguments
+        per_tile = programs // tile_stride
+        narrow_stride = min(room.programs // per_tile, tile_stride)
+        limits = narrow_stride, narrow_stride * room.turns
+        if layout.most_tiles(batch.rows, batch.num_slots, config.block_size_m) <= narrow_stride * room.turns:
+            programs, arguments = narrow_stride * per_tile, (*operands, narrow_stride, kernel_config)
+    builder.launch(
+        shrink_kernel, programs, *arguments, *limits, is_result, pdl, config=config._replace(registers=0)
+    )

@@ -1,1 +1,0 @@
-"""The kernels that build a routing, whose layout is in fake_impls/layout.py."""

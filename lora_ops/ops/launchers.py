@@ -1,0 +1,94 @@
+"""Keeps a launcher for each kind of call that the Triton kernels have served.
+
+Two calls are of one kind if their tensors agree in shapes, strides, dtypes, devices and alignments, and all
+else is equal. The first call of a kind is checked and prepared. Later ones only allocate and launch.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fake_impls.routing_checks import LABEL
+from lora_ops import _compat
+from lora_ops.core import invariance
+
+# A launcher takes a few KB. A server meets a new kind for each layer shape and number of rows.
+_MOST_LAUNCHERS = 1 << 13
+
+_launchers: dict[tuple[Any, ...], Callable[[Sequence[Tensor], Sequence[int]], Any]] = {}
+
+
+def forget() -> None:
+    """Makes every call prepare anew, as it must after the tables or the target have changed."""
+    _launchers.clear()
+
+
+def flatten(arguments: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+    """Splits an op's arguments into its tensors, and a description of the rest and of the tensors' places."""
+    tensors: list[Tensor] = []
+    others: list[Any] = []
+    for argument in arguments:
+        if argument is None:
+            others.append(None)
+        elif isinstance(argument, (list, tuple)):
+            if argument and type(argument[0]) is int:
+                others.append(tuple(argument))
+            else:
+                tensors += argument
+                others.append(("tensors", len(argument)))
+        elif isinstance(argument, Tensor):
+            tensors.append(argument)
+            others.append(Tensor)
+        else:
+            others.append(argument)
+    return tensors, others
+
+
+def run(
+    implementation: Callable[..., Any],
+    check: Callable[..., Any],
+    arguments: Sequence[Any],
+    scalars: Mapping[str, int],
+    flat: tuple[list[Tensor], list[Any]],
+    writes_first: bool = False,
+) -> Any:
+    """Does what `implementation(back_end, *arguments, **scalars)` does, on the Triton back end.
+
+    `check` takes the same arguments, and runs before a call is prepared. `flat` is from `flatten`.
+    `writes_first` says that the first tensor is written while the second may be read.
+    """
+    tensors, others = flat
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    overlaps = writes_first and overlap(*tensors[:2])
+    key = (
+        implementation, invariance.is_on, _compat.has_launch_hooks(), overlaps, *others, *scalars.items(),
+        *[address % 16 for address in addresses],
+        *[
+            (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), getattr(tensor, LABEL, None))
+            for tensor in tensors
+        ],
+    )  # fmt: skip
+    if (launcher := _launchers.get(key)) is None:
+        check(*arguments, **scalars)
+        back_end = importlib.import_module("lora_ops.ops.triton_back_end")
+        if (launcher := back_end.prepare(implementation, arguments, scalars, overlaps)) is None:
+            return check(*arguments, **scalars)  # it was only to compile, and the results stay unwritten
+        if len(_launchers) >= _MOST_LAUNCHERS:
+            forget()
+        _launchers[key] = launcher
+    return launcher(tensors, addresses)
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Tells whether two tensors' ranges of addresses meet."""
+    return one.data_ptr() < _end(other) and other.data_ptr() < _end(one)
+
+
+def _end(tensor: Tensor) -> int:
+    """Finds the address behind a tensor's last element."""
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize

@@ -1,0 +1,23 @@
+"""Compiles the kernels of many calls side by side, before the calls are made."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def precompiling(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Inside, an op that is new to this process only starts to compile, in threads, and writes nothing.
+
+    So make the calls on scratch tensors with the real ones' shapes, strides and dtypes, backward passes
+    included, and drop their results. Leaving waits for the compiles. It needs Triton.
+
+    Args:
+        on_new_kernel: Called once for each kernel that this process has yet to compile or load.
+    """
+    from lora_ops.kernels import compiler
+
+    # Autograd's own thread would be outside this context.
+    with compiler.ahead_of_use(on_new_kernel), torch.autograd.set_multithreading_enabled(False):
+        yield

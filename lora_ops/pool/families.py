@@ -19,7 +19,7 @@ Source = str | os.PathLike[str] | Mapping[str, Tensor]
 # A top-level package, and a `Family` for it. They are installed in this order, so later ones wrap earlier.
 FAMILIES = (
     ("transformers", "lora_ops.integrations.transformers.family:Transformers"),
-    ("transformers", "lora_ops.integrations.transformers.continuous_batching:ContinuousBatching"),
+    ("transformers", "lora_ops.integrations.transformers.continuous_batching.manager:ContinuousBatching"),
 )
 
 

@@ -128,10 +128,11 @@ class AdaptedModel:
             finish(functools.partial(self._hand_out, self.memory.allocate(specs)))
 
     def _hand_out(self, buffers: Mapping[tuple[AdaptedLayer, str], SlotBuffer]) -> None:
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
         for (layer, name), buffer in buffers.items():
             buffer.path, layer.buffers[name] = layer.path, buffer
             buffer.is_lora = any(name in own.buffer_names for own in layer.loras())
             if layer.module not in self.layers:
-                layer.selection = self.selection
+                layer.selection, layer.is_head = self.selection, layer.module is head
                 patches.patch(layer.module, "forward", layer.forward)
                 self.layers[layer.module] = layer

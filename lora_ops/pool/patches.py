@@ -28,6 +28,11 @@ def wrap(owner: object, name: str, around: Callable[..., Any], selection: object
         patch(owner, name, functools.update_wrapper(wrapped, method, updated=()))
 
 
+def surround(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Has `around(method, *args, **kwargs)` stand in for a method that must exist, for the object's life."""
+    setattr(owner, name, functools.partial(around, getattr(owner, name)))
+
+
 def restore(owner: object) -> None:
     """Undoes every `patch` and `wrap` of one instance."""
     for name, earlier in vars(owner).pop(_PATCHED, {}).items():

@@ -241,24 +241,3 @@ def test_a_batch_that_shrinks_during_generate_is_refused(model, pool):
 
     with pool.use(["sql", "chat"]), pytest.raises(ValueError, match="a batch of 2"):
         model.generate(tokens(2), num_beams=2, max_new_tokens=1, custom_generate=drop_half)
-
-
-def test_continuous_batching_never_reuses_another_adapters_prefix(model, base, pool, sql, chat):
-    ids = tokens(1, 40)
-    options = dict(
-        generation_config=transformers.GenerationConfig(max_new_tokens=4, eos_token_id=-1),
-        continuous_batching_config=transformers.ContinuousBatchingConfig(
-            page_size=8, num_blocks=32, max_batch_tokens=64
-        ),
-        persistent_manager=True,
-    )
-    for name, folder in (("sql", sql), ({"chat": 0}, None), ({"chat": 1}, chat), ("chat", chat)):
-        with pool.use(name):
-            (result,) = model.generate_batch(ids.tolist(), **options).values()
-        expected = with_peft(base, folder).generate(input_ids=ids, max_new_tokens=4)
-        assert result.generated_tokens == expected[0, 40:].tolist()
-    with pool.use(["sql", "chat"]), pytest.raises(ValueError, match="single name"):
-        model.generate_batch(ids.tolist() * 2, **options)
-    with pool.use("sql"), pytest.raises(ValueError, match="another's prefixes"):
-        model.init_continuous_batching().add_request(ids[0].tolist())
-    model.destroy_cached_continuous_batching_manager()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lora_ops.integrations.transformers import continuous_batching, generation, media, whisper
+from lora_ops.integrations.transformers import generation, media, whisper
 from lora_ops.pool import calls, torch_internals
 from lora_ops.pool.choice.inputs import PassInputs, inputs_of, prompts_of
 from lora_ops.pool.choice.selection import Selection
@@ -41,8 +41,10 @@ class ModelForward(calls.Forward):
         choice, count = state.table.choice, len(state.table.choice.entries)
         if state.batch.is_in_model:
             return
-        if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
-            continuous_batching.check_forward(selection, choice)
+        if type(kwargs.get("cache")).__name__ == "PagedAttentionCache" and choice.request is None:
+            raise RuntimeError(
+                "this manager does not know of the pool: make it after attach, with init_continuous_batching"
+            )
         if choice.repeats > 1 and not choice.is_single:
             # Once the prompts are repeated, a batch of their own number would be one that has shrunk.
             inputs = inputs_of(self.main_input, args, kwargs)

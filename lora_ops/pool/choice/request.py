@@ -38,7 +38,7 @@ class Request:
         if not 1 <= len(given) <= MAX_SEQUENCES:
             raise ValueError(f"names must have 1 to {MAX_SEQUENCES} entries, got {len(given)}")
         entries = tuple(map(_checked_entry, given))
-        distinct = tuple(entry for entry in dict.fromkeys(entries) if isinstance(entry, tuple))
+        distinct = _blends_among(entries)
         if len(distinct) > blends.MAX_BLENDS:
             raise ValueError(f"names may have {blends.MAX_BLENDS} different blends, got {len(distinct)}")
         if index is None:
@@ -51,12 +51,22 @@ class Request:
         require("adapter_names", names, (list, tuple), expected)
         return cls.of([None if isinstance(name, str) and name == _BASE else name for name in names])
 
+    def check_inputs(self, count: int, caller: str) -> None:
+        """Raises unless it has an entry for each of the inputs of a caller that makes the batches itself."""
+        if self.index is not None:
+            raise ValueError(f"{caller} makes its own batches, so it cannot follow an index")
+        if not self.is_single and len(self.names) != count:
+            raise ValueError(
+                f"the pool got {len(self.names)} names, but {caller} got {count} inputs. "
+                "Give one entry for each input, or a single name"
+            )
+
     def take(self, positions: Sequence[int]) -> "Request":
         """The request for a batch of the entries at these positions. A single name stays as it is."""
         if self.is_single:
             return self
         names = tuple(self.names[position] for position in positions)
-        return Request(names, False, None, tuple(blend for blend in self.blends if blend in names))
+        return Request(names, False, None, _blends_among(names))
 
     def blended_names(self) -> list[str]:
         return list(dict.fromkeys(name for blend in self.blends for name, _ in blend))
@@ -77,6 +87,10 @@ class Request:
         if self.index is None:
             return torch.tensor(by_name, dtype=torch.int32, device="cpu")[:, None]
         return torch.tensor([*by_name, NO_ADAPTER], dtype=torch.int32, device="cpu")[self.index]
+
+
+def _blends_among(entries: Sequence[str | Blend | None]) -> tuple[Blend, ...]:
+    return tuple(entry for entry in dict.fromkeys(entries) if isinstance(entry, tuple))
 
 
 def _checked_entry(entry: Any) -> str | Blend | None:

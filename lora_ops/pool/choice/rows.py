@@ -122,6 +122,13 @@ class RowMap:
             self._known.append((shape, device, made))
         return made
 
+    def head_rows(self, shape: Sequence[int], device: torch.device) -> Rows | None:
+        """For the head. `logits_to_keep` may pick as many tokens as there are, and yet not each in turn."""
+        prompts = self.batch.prompts
+        if prompts is None or not isinstance(prompts.kept, Tensor):
+            return self.rows(shape, device)
+        return self._make(shape, device, is_head=True)
+
     def uniform_rows(self, shape: Sequence[int], device: torch.device) -> Rows | None:
         """With one adapter for all, any split will do."""
         if self.table.sizes(torch_internals.is_tracing())[2] != 1 and not self.table.choice.is_uniform:
@@ -199,7 +206,7 @@ class RowMap:
             and self.table.sizes(torch_internals.is_tracing())[0] > prompts.sequences
         )
 
-    def _make(self, shape: Sequence[int], device: torch.device) -> Rows | None:
+    def _make(self, shape: Sequence[int], device: torch.device, is_head: bool = False) -> Rows | None:
         batch, has_index = self.batch, self.table.choice.has_index
         if not shape or (len(shape) == 1 and batch.media is None):
             return self.uniform_rows(shape, device)
@@ -209,7 +216,7 @@ class RowMap:
                 return rows
             slots = self._media_slots(batch.media, shape)
         else:
-            slots = self._token_slots(shape)
+            slots = self._token_slots(shape, is_head)
             is_by_token = slots is not None
             are_tokens = any(own.tokens is not None and own.sequences == shape[0] for own in batch.inputs)
             if slots is None and not has_index and self._fits(shape[0], are_tokens):
@@ -220,7 +227,7 @@ class RowMap:
             return None
         return self._rows(slots.flatten(), shape[0], math.prod(shape[1:]), is_by_token, device)
 
-    def _token_slots(self, shape: Sequence[int]) -> Tensor | None:
+    def _token_slots(self, shape: Sequence[int], is_head: bool) -> Tensor | None:
         """None unless the adapter may change along a row, and this input has the tokens second."""
         prompts, choice = self.batch.prompts, self.table.choice
         if prompts is None and choice.has_index and not self.batch.is_in_model:
@@ -237,8 +244,8 @@ class RowMap:
         if len(shape) > 2 and shape[1] == shape[2] != 1:
             return None
         columns: slice | Tensor = slice(None)
-        if shape[1] != prompts.tokens:
-            kept = prompts.kept
+        kept = prompts.kept
+        if shape[1] != prompts.tokens or (is_head and isinstance(kept, Tensor) and shape[1] == kept.shape[0]):
             if len(shape) > 2 or shape[1] != (kept.shape[0] if isinstance(kept, Tensor) else kept):
                 return None
             columns = kept if isinstance(kept, Tensor) else slice(-kept, None)

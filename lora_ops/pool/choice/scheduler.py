@@ -6,7 +6,7 @@ A block holds names. A call holds pages, so that what it computes cannot change 
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,6 +24,8 @@ _SEVERAL_OWNERS = (
     "cannot tell which one it runs in. Let them take turns, or compile the model itself"
 )
 _CAPTURED = "a CUDA graph was captured from this model, and its replays "
+# Its page is not current, so a call in its block looks for slots again.
+_WITHOUT_SLOTS = Choice(pages=(Page(-1, None, None, 0, is_trained=False),))
 
 
 @dataclass(eq=False)
@@ -54,6 +56,8 @@ class Scheduler:
         # Training sets it, once an adapter has parameters.
         self.make_links: Callable[[Sequence[Page]], Links] | None = None
         self.links: set[Links] = set()  # those that may hold tensors
+        # The running servers whose requests wait for slots. A block may only be naming such a request's.
+        self.queues: set[object] = set()
 
     def open(self, block: Block) -> None:
         with self.lock:
@@ -69,7 +73,12 @@ class Scheduler:
                     _CAPTURED + f"cannot follow a dict of {block.request.width} strengths: enter a pool.use "
                     "with the widest one before the first capture"
                 )
-            block.choice = self._choose(block.request, block.has_gradients)
+            try:
+                block.choice = self._choose(block.request, block.has_gradients)
+            except NoSlotError:
+                if not self.queues or self.is_captured:
+                    raise
+                block.choice = _WITHOUT_SLOTS
             self.blocks.add(block)
             self._settle()
 
@@ -123,6 +132,23 @@ class Scheduler:
             if links is not None and links.nbytes:  # It has copies of the slots.
                 links.release()
 
+    def pin(self, request: Request, packed_adapters: Sequence[PackedAdapter]) -> Call:
+        """Starts a call of no thread, with what `adapters_of` gave, though the names may have others now."""
+        with self.lock:
+            choice = self._choose(request, False, packed_adapters)
+            buffers = {buffer for packed in packed_adapters for buffer in packed.buffers}
+            call = Call(choice if buffers <= choice.used else replace(choice, used=choice.used | buffers))
+            self.hold(call)
+            self._settle()
+            return call
+
+    def adapters_of(self, request: Request) -> list[PackedAdapter]:
+        """The adapters that a request's distinct names have now."""
+        with self.lock:
+            for name in request.blended_names():
+                _check_blended(name, self.pager.packed(name), "name it without a dict")
+            return [self.pager.packed(name) for name in request.distinct_names()]
+
     def end(self, call: Call) -> None:
         with self.lock:
             self._calls = tuple(own for own in self._calls if own is not call)
@@ -174,11 +200,11 @@ class Scheduler:
         in_blocks = {page for block in self.blocks.open for page in block.choice.pages if page.is_current}
         return in_blocks | self._running()
 
-    def _choose(self, request: Request, has_gradients: bool) -> Choice:
+    def _choose(
+        self, request: Request, has_gradients: bool, packed_adapters: Sequence[PackedAdapter] = ()
+    ) -> Choice:
         pager, names = self.pager, request.distinct_names()
-        packed_adapters = [pager.packed(name) for name in names]
-        for name in request.blended_names():
-            _check_blended(name, pager.packed(name), "name it without a dict")
+        packed_adapters = packed_adapters or self.adapters_of(request)
         pages = pager.page_in(packed_adapters, self._held(), self._running())
         slots = {name: page.slot for name, page in zip(names, pages, strict=True)}
         entries, width = request.entries(slots), request.width
@@ -227,7 +253,7 @@ class Scheduler:
         if not self.blocks.have_one_owner():
             self.shared.refusal = _SEVERAL_OWNERS
         elif not all(page.is_current for page in choice.pages):
-            self.shared.refusal = "an adapter of this pool.use has changed, and running calls hold all slots"
+            self.shared.refusal = "this pool.use needs a slot, and running calls hold them all"
         else:
             self.shared.set(choice)
             self.shared.refusal = None

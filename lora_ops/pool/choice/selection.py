@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from lora_ops.pool.choice.request import Request
 from lora_ops.pool.choice.rows import RowMap
 from lora_ops.pool.choice.scheduler import Call, Scheduler
 from lora_ops.pool.choice.table import SlotTable
+from lora_ops.pool.store.adapter import PackedAdapter
 from lora_ops.pool.store.paging import Pager
 
 _Result = TypeVar("_Result")
@@ -113,6 +114,29 @@ class Selection:
         except KeyboardInterrupt:
             self.end(call)  # It may have come as `end` began.
             raise
+
+    def pin(self, request: Request, packed_adapters: Sequence[PackedAdapter]) -> Call:
+        """Keeps a request's adapters in their slots, as they are, until `scheduler.end` of the result."""
+        call = self.scheduler.pin(request, packed_adapters)
+        try:
+            self._check(call.choice)
+        except BaseException:
+            self.scheduler.end(call)
+            raise
+        return call
+
+    def run_with(self, table: SlotTable, choice: Choice, function: Callable[[], _Result]) -> _Result:
+        """Runs a function with slots that the caller has pinned, in a table that its CUDA graphs read."""
+        call = self.prepare()
+        try:
+            with self.scheduler.lock:
+                self.memory.join_stream()
+            table.set(choice)
+            call.state.choice, call.state.table = choice, table
+            self.record()
+            return function()
+        finally:
+            self.end(call)
 
     @torch_internals.never_traced
     def prepare(self) -> ThreadCall:

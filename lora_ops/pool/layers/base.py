@@ -68,6 +68,7 @@ class AdaptedLayer:
     takes_token_rows = False  # it can replace a few rows of its weight, without a copy of the whole
     may_be_only_read = False  # its parent could use its weight and never call it
     is_time_first = False  # its input is [tokens, batch, features]
+    is_head = False  # its input may be only the tokens that `logits_to_keep` picks
     is_watched = False  # its parent checks that it was called
     has_dora_dropout = False  # an adapter that has both is trained in it
     lacks_gradient = False  # its own forward has none for the input, which the layers before it need
@@ -189,7 +190,8 @@ class AdaptedLayer:
             # accelerate's hook moves them, but only for the module's own forward.
             inputs = tuple(own.to(self.device) if isinstance(own, Tensor) else own for own in inputs)
         shape, row_map = self.shape_of_rows(inputs[0]), self.selection.row_map()
-        rows = (row_map.uniform_rows if self.is_time_first else row_map.rows)(shape, self.device)
+        rows_of = row_map.head_rows if self.is_head else row_map.rows
+        rows = (row_map.uniform_rows if self.is_time_first else rows_of)(shape, self.device)
         if rows is None and invariance.is_on and not self.is_used():
             rows = row_map.bare_rows(shape, self.device)
         if rows is not None:

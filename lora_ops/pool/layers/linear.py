@@ -100,7 +100,8 @@ class Linear(MatrixLayer):
 
     def _plain_lora(self, used: Set[SlotBuffer]) -> Adapters | None:
         names = {name for name, buffer in self.buffers.items() if buffer in used}
-        if names != set(self.lora.buffer_names) or self._is_hooked or self.is_time_first or self.is_parameter:
+        is_special = self._is_hooked or self.is_time_first or self.is_head or self.is_parameter
+        if is_special or names != set(self.lora.buffer_names):
             return None
         return self.lora.adapters([self.buffers[name].tensor for name in self.lora.buffer_names])
 

@@ -14,6 +14,7 @@ nav:
   - Hugging Face models:
       - pool.md
       - adapters.md
+      - batching.md
       - training.md
   - Your own layers:
       - ops.md

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from lora_ops.bench import cases, driver, results
+from lora_ops.bench.batching import Batching
 from lora_ops.bench.dense import Dense
 from lora_ops.bench.experts import Experts
 from lora_ops.bench.fp8 import Fp8
@@ -19,6 +20,7 @@ from lora_ops.bench.vllm_calls import VllmCalls
 from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL
 
 _SUITES: dict[str, type[driver.Suite]] = {
+    "batching": Batching,
     "dense": Dense,
     "experts": Experts,
     "fp8": Fp8,

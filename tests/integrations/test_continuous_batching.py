@@ -215,8 +215,9 @@ def test_a_request_keeps_the_adapter_that_its_name_had(served, folders):
 def test_further_sequences_have_their_prompts_adapter(served):
     with served.pool.use(["a", "b"]):
         results = served.model.generate_batch([PROMPT, PROMPT[:9]], **options(sequences=3))
-    for result, name in zip(results.values(), "aaabbb", strict=True):
-        served.check(result, name)
+    assert len(results) == 6
+    for result in results.values():
+        served.check(result, "a" if result.prompt_ids == PROMPT else "b")
 
 
 def test_requests_that_a_full_cache_sends_back_keep_their_adapters(served):

@@ -11,7 +11,7 @@ import fake_impls
 from lora_ops import _compat
 from lora_ops.ops import back_ends, backward, forward, launchers, routing
 
-_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 # What `launchers.flatten` leaves of arguments that the dispatcher would pass on unchanged.
 _PLAIN_OTHERS = frozenset({type(None), type(Tensor), tuple, int, bool, str})
 
@@ -65,7 +65,7 @@ def shortcut_to(name: str) -> Callable[..., Any]:
         ):
             tensors, others = flat = launchers.flatten(arguments)
             if (
-                _PLAIN_TENSORS.issuperset(map(type, tensors))
+                PLAIN_TENSORS.issuperset(map(type, tensors))
                 and _PLAIN_OTHERS.issuperset(map(type, others))
                 and not _compat.any_is_lazy(tensors)
             ):

@@ -6,6 +6,7 @@ else is equal. The first call of a kind is checked and prepared. Later ones only
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,8 @@ from lora_ops.core import invariance
 _MOST_LAUNCHERS = 1 << 13
 
 _launchers: dict[tuple[Any, ...], Callable[[Sequence[Tensor], Sequence[int]], Any]] = {}
+
+only_compiles = ContextVar("only_compiles", default=False)  # inside `precompiling`
 
 
 def forget() -> None:
@@ -62,23 +65,45 @@ def run(
     tensors, others = flat
     addresses = [tensor.data_ptr() for tensor in tensors]
     overlaps = writes_first and overlap(*tensors[:2])
-    key = (
-        implementation, invariance.is_on, _compat.has_launch_hooks(), overlaps, *others, *scalars.items(),
+    kind = (
+        implementation, overlaps, *others, *scalars.items(),
         *[address % 16 for address in addresses],
         *[
             (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), getattr(tensor, LABEL, None))
             for tensor in tensors
         ],
     )  # fmt: skip
+    return launch(kind, implementation, check, arguments, scalars, tensors, addresses, overlaps)
+
+
+def launch(
+    kind: tuple[Any, ...],
+    implementation: Callable[..., Any],
+    check: Callable[..., Any],
+    arguments: Sequence[Any],
+    scalars: Mapping[str, int],
+    tensors: Sequence[Tensor],
+    addresses: Sequence[int],
+    overlaps: bool = False,
+) -> Any:
+    """Runs the launcher of a kind of call, which `kind` must tell from all others. See `run`."""
+    key = kind, invariance.is_on, _compat.has_launch_hooks()
     if (launcher := _launchers.get(key)) is None:
         check(*arguments, **scalars)
         back_end = importlib.import_module("lora_ops.ops.triton_back_end")
         if (launcher := back_end.prepare(implementation, arguments, scalars, overlaps)) is None:
-            return check(*arguments, **scalars)  # it was only to compile, and the results stay unwritten
+            return _zeros(check(*arguments, **scalars))
         if len(_launchers) >= _MOST_LAUNCHERS:
             forget()
         _launchers[key] = launcher
+    if only_compiles.get():  # A launch would read what earlier ops have not written, such as a routing.
+        return _zeros(check(*arguments, **scalars))
     return launcher(tensors, addresses)
+
+
+def _zeros(results: Any) -> Any:
+    """Fills a fake's results, for a call that was only to compile."""
+    return _compat.map_tensors(Tensor.zero_, results)
 
 
 def overlap(one: Tensor, other: Tensor) -> bool:

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 
 import torch
 
+from lora_ops.ops import launchers
+
 
 @contextmanager
 def precompiling(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Inside, an op that is new to this process only starts to compile, in threads, and writes nothing.
+    """Inside, an op only starts to compile its new kernels, in threads. It runs none, and returns zeros.
 
     So make the calls on scratch tensors with the real ones' shapes, strides and dtypes, backward passes
     included, and drop their results. Leaving waits for the compiles. It needs Triton.
@@ -18,6 +20,10 @@ def precompiling(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[N
     """
     from lora_ops.kernels import compiler
 
-    # Autograd's own thread would be outside this context.
-    with compiler.ahead_of_use(on_new_kernel), torch.autograd.set_multithreading_enabled(False):
-        yield
+    token = launchers.only_compiles.set(True)
+    try:
+        # Autograd's own thread would be outside this context.
+        with compiler.ahead_of_use(on_new_kernel), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        launchers.only_compiles.reset(token)

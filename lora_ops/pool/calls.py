@@ -114,6 +114,9 @@ def _set_batch(selection: Selection, batch: PassInputs, row_map: RowMap | None) 
 def _check_arguments(selection: Selection, kind: Forward, args: Any, kwargs: Any) -> None:
     selection.note_pass()
     kind.check(selection, args, kwargs)
+    if not (outer := selection.local.state.batch).is_in_model:
+        for hook in selection.before_pass:
+            hook(selection, kind.batch(outer, args, kwargs))
 
 
 def watching_forward(

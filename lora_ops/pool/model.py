@@ -18,6 +18,7 @@ from lora_ops.pool.layers.changes import BaseWeights, ReplacedLayers
 from lora_ops.pool.layers.matrix import PER_OUTPUT
 from lora_ops.pool.store.adapter import PackedAdapter
 from lora_ops.pool.store.memory import SlotBuffer
+from lora_ops.pool.warm_up import WarmUp
 
 
 class AdaptedModel:
@@ -39,6 +40,7 @@ class AdaptedModel:
         self._watch_parents()
         self.replaced_layers = ReplacedLayers(model, self.layers)
         self.selection.checks.append(self.replaced_layers)
+        self.selection.before_pass.append(WarmUp(model, self.layers))
 
     def start_passes_at(self, module: nn.Module, kind: calls.Forward, name: str = "forward") -> None:
         """Makes a method a call of its own: it takes `adapter_names`, and its layers share their routings."""

@@ -93,6 +93,14 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
+    """`module.weight` and `module.bias`, without the failed lookups that come before `Module.__getattr__`."""
+    parameters = module._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias
+
+
 def state_of(module: torch.nn.Module) -> dict[str, Any]:
     """`state_dict` without its hooks. FSDP2's would reshard, which all processes must do together."""
     state: dict[str, Any] = {}

@@ -60,15 +60,18 @@ class Selection:
         self.checks: list[Callable[[Choice], None]] = []
         # Each is given the choice and the result of a call of the model that has gradients.
         self.result_checks: list[Callable[[Choice, object], None]] = []
+        # Each is given this selection and the batch, before the outermost model of a pass runs.
+        self.before_pass: list[Callable[[Selection, PassInputs], None]] = []
         self.is_detached = False
         self._tables = weakref.WeakSet([self.scheduler.shared])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is outside any `use`."""
-        return type(self), (self.pager,), (self.checks, self.result_checks, self.scheduler.make_links)
+        hooks = self.checks, self.result_checks, self.before_pass, self.scheduler.make_links
+        return type(self), (self.pager,), hooks
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.checks, self.result_checks, self.scheduler.make_links = state
+        self.checks, self.result_checks, self.before_pass, self.scheduler.make_links = state
 
     # Blocks
 

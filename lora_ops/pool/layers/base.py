@@ -161,6 +161,16 @@ class AdaptedLayer:
         """`adapted`, for a layer that `has_dora_dropout`."""
         raise NotImplementedError
 
+    def sample_input(self, shape: Sequence[int]) -> Tensor:
+        """Zeros like the module's input, for a batch of `[sequences, tokens]`."""
+        if not (loras := self.loras()):
+            return torch.zeros(0)
+        return torch.zeros(*shape, loras[0].in_features, dtype=loras[0].dtype, device=self.device)
+
+    def rehearse(self, rows: Rows, x: Tensor) -> Tensor | None:
+        """Makes the calls of ops that `adapted` would for this input, and runs nothing of the module's."""
+        return None
+
     def shape_of_rows(self, x: Tensor) -> Sequence[int]:
         return x.shape[:-1]
 

@@ -53,6 +53,9 @@ class Embedding(MatrixLayer):
     def replacement(self, weight: Tensor) -> Values:
         return {"weight": weight, REPLACED: torch.tensor(1, device="cpu")}
 
+    def sample_input(self, shape: Sequence[int]) -> Tensor:
+        return torch.zeros(*shape, dtype=torch.int64, device=self.device)
+
     def shape_of_rows(self, x: Tensor) -> Sequence[int]:
         if self._is_shared and x.dim() == 2 and x.shape[0] == 1:
             return self.selection.row_map().sequences_with(x.shape[1]), x.shape[1]

@@ -214,6 +214,13 @@ class Experts(AdaptedLayer):
         rows = self.trained_rows(rows)
         return self.run(tokens, topk_ids, topk_weights, *rows.lora_slots(), rows.num_slots)
 
+    def rehearse(self, rows: Rows, x: Tensor) -> Tensor | None:
+        config = getattr(self.module, "config", None)
+        if not isinstance(top_k := getattr(config, "num_experts_per_tok", None), int):
+            return None
+        weights = x.new_zeros(rows.sequences * rows.length, top_k).requires_grad_(x.requires_grad)
+        return self.adapted(rows, x.clone, x, torch.zeros_like(weights, dtype=torch.int64), weights)
+
     def run(
         self,
         tokens: Tensor,

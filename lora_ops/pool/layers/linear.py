@@ -13,6 +13,7 @@ from fake_impls import checks
 from lora_ops.core import invariance
 from lora_ops.core.arithmetic import cdiv
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink, with_lora
+from lora_ops.ops.fixed_adapters import FixedAdapters
 from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import token_rows
@@ -51,7 +52,7 @@ class Linear(MatrixLayer):
         self._piece = min(out_features, checks.MAX_RANK)
         self._pieces = cdiv(out_features, self._piece)
         # For the buffers that the pool's adapters use: the layer's LoRA, if that is all that it has to apply.
-        self._served: tuple[object, Adapters | None] = None, None
+        self._served: tuple[object, FixedAdapters | None] = None, None
 
     @classmethod
     def of(cls, model: nn.Module, path: str, max_rank: int) -> "Linear | None":
@@ -92,18 +93,23 @@ class Linear(MatrixLayer):
             if (rows := row_map.rows(x.shape[:-1], self.device)) is None:
                 return super().forward(x, **kwargs)
             routing = row_map.routings[x.shape, self.device] = rows.routing()
-        weight, dropout = module.weight, self.dropout() if module.training else None
+        weight, bias = torch_internals.weight_and_bias(module)
         self.check_unmoved(weight, self.lora.dtype)
-        return linear(
-            x, weight.T if self.is_transposed else weight, adapters, routing, module.bias, None, dropout
+        weight, dropout = (
+            weight.T if self.is_transposed else weight,
+            self.dropout() if module.training else None,
         )
+        if dropout is None and (y := adapters.linear(x, weight, bias, routing)) is not None:
+            return y
+        return linear(x, weight, self.adapters(self.lora), routing, bias, None, dropout)
 
-    def _plain_lora(self, used: Set[SlotBuffer]) -> Adapters | None:
+    def _plain_lora(self, used: Set[SlotBuffer]) -> FixedAdapters | None:
         names = {name for name, buffer in self.buffers.items() if buffer in used}
         is_special = self._is_hooked or self.is_time_first or self.is_head or self.is_parameter
         if is_special or names != set(self.lora.buffer_names):
             return None
-        return self.lora.adapters([self.buffers[name].tensor for name in self.lora.buffer_names])
+        a, b, scaling, ranks = (self.buffers[name].tensor for name in self.lora.buffer_names)
+        return FixedAdapters([a], [b], scaling, ranks)
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         return self.linear(rows, base, inputs[0], is_product=not self._is_hooked)
@@ -170,6 +176,9 @@ class Router(Linear):
         if isinstance(module, nn.Linear):
             return name.endswith("Router") and is_plain(module.weight)
         return name.endswith(("Router", "Gate")) and _is_bare_matrix(module)
+
+    def rehearse(self, rows: Rows, x: Tensor) -> Tensor | None:
+        return self.linear(rows, functools.partial(self.sample_output, rows), x, is_product=True)
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         redirect = _Redirect(self, rows)

@@ -113,6 +113,14 @@ class MatrixLayer(AdaptedLayer):
             squares += block.square().sum(1) + 2 * (block @ a[:, start:stop].T * b).sum(1)
         return squares.sqrt()
 
+    def rehearse(self, rows: Rows, x: Tensor) -> Tensor | None:
+        return self.adapted(rows, functools.partial(self.sample_output, rows), x)
+
+    def sample_output(self, rows: Rows) -> Tensor:
+        """Zeros like the result of the module's forward."""
+        shape = rows.sequences, rows.length, self.lora.out_features
+        return torch.zeros(shape, dtype=self.lora.dtype, device=self.device)
+
     def affine(self, rows: Rows, y: Tensor) -> Tensor:
         if not self.needs("gain"):
             return y

@@ -20,8 +20,8 @@ from lora_ops.torch_backend.forward import base_gemm
 
 # For some fields of a config, the values that each may take.
 Values = dict[str, Sequence[int]]
-# Between one multiple of so many rows and the next, `gives_way` changes its answer at most once.
-BAND = 128
+# Between one multiple of so many rows and the next, `gives_way` and `fitted` change at most once.
+BAND = 32
 
 
 class Plan(NamedTuple):
@@ -70,6 +70,11 @@ class Strategy:
     def gives_way(cls, shape: Shape, target: Target) -> bool:
         """Tells whether it loses at this exact T, though it may win at others that round alike."""
         return False
+
+    @classmethod
+    def fitted(cls, plan: Plan, shape: Shape) -> Plan:
+        """Adapts a completed plan to this exact T."""
+        return plan
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:

@@ -60,14 +60,12 @@ def choose(query: Query) -> Choice:
 
 
 def neighbours(query: Query) -> list[Query]:
-    """Among the sizes that round as this one does, lists one for each set of strategies that give way."""
+    """Among the sizes that round as this one does, lists one for each plan that they get."""
     shape, top = query.call.shape, query.call.shape.rounded().rows
-    sizes = {max(last - back, top // 2 + 1) for last in range(top, top // 2, -BAND) for back in (0, BAND - 1)}
-    found = {
-        tuple(strategy.gives_way(near, query.target) for strategy in STRATEGIES): near
-        for near in (shape._replace(rows=rows) for rows in sizes)
-    }
-    return [query._replace(call=query.call._replace(shape=near)) for near in found.values()]
+    step = max(BAND, min(top // 16, 4 * BAND))  # tall batches have no finer tiles than that
+    sizes = {max(last - back, top // 2 + 1) for last in range(top, top // 2, -step) for back in (0, step - 1)}
+    queries = (query._replace(call=query.call._replace(shape=shape._replace(rows=rows))) for rows in sizes)
+    return list({plan(near): near for near in queries}.values())
 
 
 def default_plan(op: Op, shape: Shape, target: Target) -> Plan:
@@ -161,7 +159,7 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
         sources[strategy.key] = entries[0].sources[strategy.key] if entries else _HEURISTICS
         main = entries[0].plan.main if entries else main
     given = Plan(strategy, configs["shrink"], configs["expand"], main)
-    return Choice(strategy.completed(given, shape, target), sources)
+    return Choice(strategy.fitted(strategy.completed(given, shape, target), exact), sources)
 
 
 def _choose_for_experts(folders: list[Folder], query: Query) -> Choice:

@@ -27,7 +27,13 @@ def splitting(height, split=1, columns=64, depth=32):
 @pytest.mark.parametrize(("width", "split"), [(136, 1), (67, 2)])
 @pytest.mark.parametrize(
     ("height", "sizes"),
-    [(16, [1, 7, 8, 9, 15, 16, 17, 33]), (64, [3, 32, 33, 63, 65, 96]), (256, [129, 255])],
+    [
+        (16, [1, 7, 8, 9, 15, 16, 17, 33]),
+        (64, [3, 32, 33, 63, 65, 96]),
+        (256, [129, 255]),
+        (80, [129, 160]),
+        (192, [257, 383]),
+    ],
 )
 def test_every_row_and_column_is_stored_in_its_place(device, height, sizes, width, split):
     for rows in sizes:
@@ -36,7 +42,7 @@ def test_every_row_and_column_is_stored_in_its_place(device, height, sizes, widt
             assert_right(layer.replace(x=relaid(layer.x, "padded")), "linear")
 
 
-@pytest.mark.parametrize(("height", "rows"), [(16, 11), (16, 27), (64, 33)])
+@pytest.mark.parametrize(("height", "rows"), [(16, 11), (16, 27), (64, 33), (160, 150)])
 def test_a_row_has_the_same_bits_in_either_half(device, height, rows):
     layer = make_layer(device, cycle(rows, 0, -1, 2), 40, [72])
     with splitting(height):
@@ -44,7 +50,10 @@ def test_a_row_has_the_same_bits_in_either_half(device, height, rows):
         assert_same_bits(backwards.flip(0), layer.run("linear"))
 
 
-@pytest.mark.parametrize(("height", "rows"), [(16, 9), (64, 33), (64, 65), (128, 96), (128, 160), (256, 192)])
+@pytest.mark.parametrize(
+    ("height", "rows"),
+    [(16, 9), (64, 33), (64, 65), (128, 96), (128, 160), (256, 192), (160, 130), (96, 170)],
+)
 def test_no_tile_reaches_beyond_the_last_row_of_x(height, rows):
     """That would be right, but slow."""
     load, beyond = interpreter.InterpreterBuilder.create_descriptor_load, []
@@ -60,7 +69,7 @@ def test_no_tile_reaches_beyond_the_last_row_of_x(height, rows):
     assert max(beyond) == 0
 
 
-@pytest.mark.parametrize(("height", "rows"), [(16, 2), (16, 11), (32, 40)])
+@pytest.mark.parametrize(("height", "rows"), [(16, 2), (16, 11), (32, 40), (80, 135)])
 def test_a_row_that_both_halves_have_is_stored_once(height, rows):
     with running_on("interpreter") as device, splitting(height):
         layer = make_layer(device, cycle(rows, -1), 32, [72])

@@ -63,7 +63,7 @@ def prepare_gemm(
     target, codes, bias = builder.target, projection.weight.codes, projection.bias
     if hidden is not None and target.has_wgmma and not _is_pipelined(x, codes, config):
         config = config._replace(block_size_m=min(config.block_size_m, _TALLEST_WITHOUT_WGMMA))
-    scales = scales_of(projection.weight, x_scales, transposed)
+    scales = scales_of(projection.weight, y.dtype, x_scales, transposed)
     codes = codes if scales.decode is None else codes.view(torch.uint8)
     codes = codes.mT if transposed else codes
     height, (_, out_features, in_features) = config.block_size_m, codes.shape

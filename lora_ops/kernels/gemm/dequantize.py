@@ -42,7 +42,7 @@ def prepare_dequantize(builder: LauncherBuilder, weight: Weight, dtype: torch.dt
     if programs:
         builder.launch(
             dequantize_kernel, programs,
-            values, bundles.matrix(weight.codes.view(torch.uint8), out_features), scales_of(weight),
+            values, bundles.matrix(weight.codes.view(torch.uint8), out_features), scales_of(weight, dtype),
             constant(out_features), constant(in_features), config=Config(num_warps=4),
         )  # fmt: skip
     return values

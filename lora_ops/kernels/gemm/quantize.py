@@ -69,9 +69,9 @@ def prepare_base_input(
     """
     x, weight = operands.x, operands.weight
     if weight.format.mma_dtype is None:
-        return x, scales_of(weight)
+        return x, scales_of(weight, x.dtype)
     codes, scales = operands.quantized or prepare_quantize(builder, x, weight.format, pdl)
-    return codes, scales_of(weight, scales)
+    return codes, scales_of(weight, x.dtype, scales)
 
 
 def prepare_quantize(

@@ -5,12 +5,14 @@ Either x is quantised too and the sums are scaled, or a kernel decodes each tile
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lora_ops.core.weights import WHOLE, Weight
 from lora_ops.kernels.bundles import constant
+from lora_ops.kernels.gemm.promotion import promotion_interval
 
 _WHOLE = tl.constexpr(WHOLE)
 
@@ -24,17 +26,26 @@ class Scales(NamedTuple):
     strides: tl.constexpr  # of the weight's scales by expert, output and input; 0 where they are shared
     block: tl.constexpr  # the outputs and the inputs that share a scale of the weight
     x_stride: tl.constexpr  # 0 where all rows share one scale, which blocks never do
+    promotion: tl.constexpr  # the inputs between two promotions of the sum, or 0 for none: see promotion.py
 
 
-def scales_of(weight: Weight, x_scales: Tensor | None = None, transposed: bool = False) -> Scales:
-    """Bundles a weight's scales, or those of its transpose. `x_scales` is [blocks of K, rows], or [1]."""
+def scales_of(
+    weight: Weight, dtype: torch.dtype, x_scales: Tensor | None = None, transposed: bool = False
+) -> Scales:
+    """Bundles a weight's scales, or those of its transpose, for a result of `dtype`.
+
+    `x_scales` is [blocks of K, rows], or [1].
+    """
     if not weight.format.is_quantized:
-        return Scales(None, None, None, *map(constant, ((0, 0, 0), (WHOLE, WHOLE), 0)))
+        return Scales(None, None, None, *map(constant, ((0, 0, 0), (WHOLE, WHOLE), 0, 0)))
     scale, block = weight.scale, weight.format.scale_block
     if transposed:
         scale, block = scale.mT, block[::-1]
     strides = [stride * (size > 1) for stride, size in zip(scale.stride(), scale.shape, strict=True)]
-    constants = (0, *strides)[-3:], block, int(x_scales is not None and x_scales.dim() == 2)
+    # With a scale for each block of inputs, every step's sum leaves the accumulator anyway.
+    interval = 0 if x_scales is None or weight.format.scales_inputs else promotion_interval(dtype)
+    promotion = interval if interval < weight.shape[-1] else 0
+    constants = (0, *strides)[-3:], block, int(x_scales is not None and x_scales.dim() == 2), promotion
     return Scales(
         scale, x_scales, weight.format.decode if x_scales is None else None, *map(constant, constants)
     )

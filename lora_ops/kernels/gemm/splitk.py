@@ -6,6 +6,9 @@ until every multiprocessor has some, and the remaining programs shrink beside th
 
 TMA takes much longer to fill a row beyond a tensor's end with zeros than to read one. So x is read as
 two halves that overlap rather than overhang, and the first stores the rows that both have.
+
+A block in Triton is a power of two. So a tile of 160 rows is one of 128 from the start of x, and a tail of 32
+from its end, with an MMA for each.
 """
 
 from typing import Any, NamedTuple
@@ -26,6 +29,7 @@ from lora_ops.core.target import Target
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.gemm import splitk_heuristics
+from lora_ops.kernels.gemm.promotion import joined, promote_if_due
 from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
 from lora_ops.kernels.gemm.scales import Scales, add_step, scale_sums, scales_inputs, weight_scales_at
 from lora_ops.kernels.gemm.splitk_heuristics import MOST_ROWS
@@ -49,49 +53,83 @@ class Gemm(NamedTuple):
 
 
 @triton.jit
+def _rows_of(
+    x_tiles: tl.tensor_descriptor, gemm: Gemm, start: tl.tensor, stop: tl.tensor, lowest: tl.tensor
+) -> tl.tuple:
+    """Finds this program's tile in the rows `start` to `stop` of x, which `x_tiles` describes in halves.
+
+    Returns its first row in either half, its rows, and which of them it stores: none below `lowest`.
+    """
+    HALF_M: tl.constexpr = x_tiles.block_shape[1]
+    first_row, half_rows = tl.program_id(0) % gemm.row_blocks * HALF_M, x_tiles.shape[1]
+    place = tl.arange(0, 2 * HALF_M)[None, :]
+    half = place // HALF_M
+    row = start + half * (stop - start - half_rows) + first_row + place % HALF_M
+    return first_row, row, (row >= tl.maximum(start + half * half_rows, lowest)) & (row < stop)
+
+
+@triton.jit
 def _base_tile(
     gemm: Gemm,
     scales: Scales,
     x_tiles: tl.tensor_descriptor,
+    tail_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
     rows: tl.tensor,
     IN_FEATURES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    HALF_M: tl.constexpr = x_tiles.block_shape[1]
+    """Computes one tile of one partial. Its rows are in one part, or in two with a tail."""
     BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
     BLOCK_K: tl.constexpr = weight_tiles.block_shape[1]
     STEPS: tl.constexpr = (IN_FEATURES + BLOCK_K - 1) // BLOCK_K
     program = tl.program_id(0)
-    first_row = program % gemm.row_blocks * HALF_M  # in either half
     partial = program // gemm.row_blocks % gemm.split
     first_column = program // (gemm.row_blocks * gemm.split) * BLOCK_N
-    place, half_rows = tl.arange(0, 2 * HALF_M)[None, :], x_tiles.shape[1]
-    half = place // HALF_M
-    row = half * (rows - half_rows) + first_row + place % HALF_M
     column = first_column + tl.arange(0, BLOCK_N)[:, None]
     is_column = column < gemm.out_features
+    if tail_tiles is None:
+        tiles: tl.tuple = (x_tiles,)
+        parts: tl.tuple = (_rows_of(x_tiles, gemm, 0, rows, 0),)
+    else:
+        tiles, head_rows = (x_tiles, tail_tiles), 2 * x_tiles.shape[1]
+        tail = _rows_of(tail_tiles, gemm, rows - 2 * tail_tiles.shape[1], rows, head_rows)
+        parts = _rows_of(x_tiles, gemm, 0, head_rows, 0), tail
     if PDL and scales.x is not None:
         gdc_wait()  # for x's codes
     # The weight takes the tall side of the MMA, so a handful of rows wastes none of it.
-    total = tl.zeros((BLOCK_N, 2 * HALF_M), tl.float32)
+    sums: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        total = tl.zeros((BLOCK_N, parts[i][1].shape[1]), tl.float32)
+        sums += ((total.to(tl.bfloat16), total),)
     for step in range(partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split):
-        weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
-        x_tile = x_tiles.load([0, first_row, step * BLOCK_K]).reshape(2 * HALF_M, BLOCK_K)
-        if scales_inputs(scales.block):
-            x_scales = tl.load(scales.x + step * rows + row, mask=row < rows, other=0.0)
-            weight_scale = tl.load(weight_scales_at(scales, 0, first_column, step * BLOCK_K))
-            total = add_step(total, tl.dot(weight_tile, x_tile.T), x_scales * weight_scale)
-        else:
-            total = tl.dot(weight_tile, x_tile.T, total)
-    if scales.x is not None and not scales_inputs(scales.block):
-        weight_scales = tl.load(weight_scales_at(scales, 0, column, 0), mask=is_column, other=0.0)
-        x_scales = tl.load(scales.x + row * scales.x_stride, mask=row < rows, other=0.0)
-        total = scale_sums(total, weight_scales, x_scales)
-    if gemm.bias is not None:
-        total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
-    pointers = gemm.partials + (partial * rows + row).to(tl.int64) * gemm.out_features + column
-    tl.store(pointers, total, mask=(row >= half * half_rows) & (row < rows) & is_column)
+        weight_tile, earlier, sums = weight_tiles.load([first_column, step * BLOCK_K]), sums, ()
+        loaded: tl.tuple = ()  # all before the first MMA, so that they share a barrier
+        for i in tl.static_range(len(parts)):
+            loaded += (tiles[i].load([0, parts[i][0], step * BLOCK_K]),)
+        for i in tl.static_range(len(parts)):
+            row = parts[i][1]
+            promoted, total = earlier[i]
+            x_tile = loaded[i].reshape(row.shape[1], BLOCK_K)
+            if scales_inputs(scales.block):
+                x_scales = tl.load(scales.x + step * rows + row, mask=row < rows, other=0.0)
+                weight_scale = tl.load(weight_scales_at(scales, 0, first_column, step * BLOCK_K))
+                total = add_step(total, tl.dot(weight_tile, x_tile.T), x_scales * weight_scale)
+            else:
+                total = tl.dot(weight_tile, x_tile.T, total)
+            sums += ((promoted, total),)
+        sums = promote_if_due(sums, (step + 1) * BLOCK_K, scales.promotion)
+    for i in tl.static_range(len(parts)):
+        _first_row, row, is_stored = parts[i]
+        total = joined(*sums[i]) if scales.promotion > 0 else sums[i][1]
+        if scales.x is not None and not scales_inputs(scales.block):
+            weight_scales = tl.load(weight_scales_at(scales, 0, column, 0), mask=is_column, other=0.0)
+            x_scales = tl.load(scales.x + row * scales.x_stride, mask=row < rows, other=0.0)
+            total = scale_sums(total, weight_scales, x_scales)
+        if gemm.bias is not None:
+            total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
+        pointers = gemm.partials + (partial * rows + row).to(tl.int64) * gemm.out_features + column
+        tl.store(pointers, total, mask=is_stored & is_column)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -99,6 +137,7 @@ def splitk_linear_kernel(
     gemm: Gemm,
     scales: Scales,
     x_tiles: tl.tensor_descriptor,
+    tail_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
     hidden: tl.tensor,
     x: Matrix,
@@ -114,20 +153,29 @@ def splitk_linear_kernel(
         gdc_launch_dependents()
     program = tl.program_id(0) - gemm.programs
     if program < 0:
-        _base_tile(gemm, scales, x_tiles, weight_tiles, rows // x.fan_out, a.in_features, PDL)
+        _base_tile(gemm, scales, x_tiles, tail_tiles, weight_tiles, rows // x.fan_out, a.in_features, PDL)
     else:
         shrink_program(program, hidden, x, a, routing, rows, num_slots, tile_stride, shrink_config, False)
 
 
-def _in_halves(x: Tensor, row_blocks: int, config: Config) -> TensorDescriptor:
+def _in_halves(x: Tensor, row_blocks: int, height: int, depth: int) -> TensorDescriptor:
     """Describes x as two halves: its first rows and its last, as many of each as half of the tiles hold.
 
     If x has no more rows than that, the stride between the halves is 0 and both are all of x.
     """
-    (rows, in_features), stride, half_m = x.shape, x.stride(0), config.block_size_m // 2
+    (rows, in_features), stride, half_m = x.shape, x.stride(0), height // 2
     half_rows = min(rows, row_blocks * half_m)
     strides = [(rows - half_rows) * stride, stride, 1]
-    return TensorDescriptor(x, [2, half_rows, in_features], strides, [2, half_m, config.block_size_k])
+    return TensorDescriptor(x, [2, half_rows, in_features], strides, [2, half_m, depth])
+
+
+def _tiles_of(x: Tensor, row_blocks: int, config: Config) -> tuple[TensorDescriptor, TensorDescriptor | None]:
+    """Describes x for the tiles, and for their tails if their height is no power of two."""
+    height, depth = 1 << config.block_size_m.bit_length() - 1, config.block_size_k
+    if not (tail := config.block_size_m - height):
+        return _in_halves(x, row_blocks, height, depth), None
+    head_rows, tail_rows = x[: row_blocks * height], x[-row_blocks * tail :]
+    return _in_halves(head_rows, row_blocks, height, depth), _in_halves(tail_rows, row_blocks, tail, depth)
 
 
 class SplitKLinear(Strategy):
@@ -164,6 +212,12 @@ class SplitKLinear(Strategy):
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
         return not shape.quantization and shape.rows <= MOST_ROWS and splitk_heuristics.loses_to_blas(shape)
+
+    @classmethod
+    def fitted(cls, plan: Plan, shape: Shape) -> Plan:
+        if formats.named(shape.quantization).mma_dtype:  # ptxas serialises two MMAs whose sums are promoted
+            return plan
+        return plan._replace(main=splitk_heuristics.fitted(plan.main, shape.rows))
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
@@ -221,13 +275,13 @@ class SplitKLinear(Strategy):
         has_partials = config.split > 1 or cls.is_unsplit
         partials = builder.empty(y, (config.split, *y.shape), torch.float32) if has_partials else None
         # It is a constant of the kernel, so it may change only where the config does.
-        row_blocks = cdiv(1 << (rows - 1).bit_length(), config.block_size_m)
+        row_blocks = splitk_heuristics.row_blocks(rows, config)
         programs = row_blocks * config.split * cdiv(out_features, config.block_size_n)
         sizes = map(constant, (out_features, row_blocks, config.split, programs))
         builder.launch(
             splitk_linear_kernel, programs + shrink_programs,
             Gemm(y if partials is None else partials, bias, *sizes), scales,
-            _in_halves(codes, row_blocks, config),
+            *_tiles_of(codes, row_blocks, config),
             TensorDescriptor.from_tensor(weight.codes, [config.block_size_n, config.block_size_k]),
             *arguments, pdl, config=config._replace(registers=0),
             starts_early=pdl and codes is not x and operands.quantized is None,

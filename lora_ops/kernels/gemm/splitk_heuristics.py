@@ -21,9 +21,27 @@ _LOADED_BYTES_PER_US = 1.05e5
 _OPERATIONS_PER_US = 6e6
 
 
+def row_blocks(rows: int, config: Config) -> int:
+    """Counts the tiles along the rows: as many as the rounded T needs, if no tile is shortened."""
+    return cdiv(power_of_two(rows, 1, 1 << 30), power_of_two(config.block_size_m, 1, MOST_ROWS))
+
+
+def _covered_rows(rows: int) -> int:
+    """Counts the rows that tall tiles compute: five, six or all eighths of the rounded T."""
+    rounded = power_of_two(rows, 16, 1 << 30)
+    return next(size for eighths in (5, 6, 8) if (size := rounded * eighths // 8) >= rows)
+
+
+def fitted(config: Config, rows: int) -> Config:
+    """Shortens tall tiles, where they then still cover the rows."""
+    if config.block_size_m < 128 or rows <= 128:
+        return config
+    return config._replace(block_size_m=_covered_rows(rows) // row_blocks(rows, config))
+
+
 def loses_to_blas(shape: Shape) -> bool:
     """Tells whether cuBLAS wins at this exact T. It skips the absent rows, which our tiles compute."""
-    return _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
+    return _blas_us(shape._replace(rows=_covered_rows(shape.rows))) - _blas_us(shape) > _EXTRA_LAUNCH_US
 
 
 def winning_config(shape: Shape, target: Target, is_unsplit: bool = False) -> Config | None:

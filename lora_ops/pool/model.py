@@ -106,7 +106,7 @@ class AdaptedModel:
             layer: {name: values[buffer] for name, buffer in layer.buffers.items() if buffer in values}
             for layer in self.layers.values()
         }
-        return {layer: own for layer, own in found.items() if own}
+        return {layer: held for layer, held in found.items() if held}
 
     @contextmanager
     def without_autocast(self) -> Iterator[None]:
@@ -133,7 +133,7 @@ class AdaptedModel:
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         for (layer, name), buffer in buffers.items():
             buffer.path, layer.buffers[name] = layer.path, buffer
-            buffer.is_lora = any(name in own.buffer_names for own in layer.loras())
+            buffer.is_lora = any(name in lora.buffer_names for lora in layer.loras())
             if layer.module not in self.layers:
                 layer.selection, layer.is_head = self.selection, layer.module is head
                 patches.patch(layer.module, "forward", layer.forward)

@@ -113,7 +113,7 @@ def _without_trace(selection: Selection) -> Iterator[None]:
         yield
 
 
-class _Progress:
+class _ProgressLine:
     def __init__(self) -> None:
         self.kernels, self.is_shown = 0, sys.stderr is not None and sys.stderr.isatty()
 
@@ -127,9 +127,9 @@ class _Progress:
 
 
 @contextmanager
-def _progress_line() -> Iterator[_Progress]:
+def _progress_line() -> Iterator[_ProgressLine]:
     """A line on the terminal, if there is one, that is erased at the end."""
-    progress = _Progress()
+    progress = _ProgressLine()
     try:
         yield progress
     finally:

@@ -40,7 +40,7 @@ def test_named_parameters_have_the_state_dicts_keys():
     pool = lora_ops.attach(tiny("qwen3_moe", num_hidden_layers=1), 1, 4)
     pool.create("a", 2)
     named, tensors = dict(pool.named_parameters("a")), pool.state_dict("a")
-    assert [id(own) for own in named.values()] == [id(own) for own in pool.parameters("a")]
+    assert [id(tensor) for tensor in named.values()] == [id(tensor) for tensor in pool.parameters("a")]
     assert named["base_model.model.model.layers.0.mlp.experts.down_proj.lora_A.weight"].shape == (4, 2, 24)
     for key, parameter in named.items():
         if ".experts." not in key:

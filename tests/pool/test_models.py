@@ -186,11 +186,12 @@ def test_a_model_on_several_devices(model, base, chat, tmp_path):
     parameters = pool.parameters("chat")
     came = model(ids.cuda(), adapter_names=["chat", "head"], use_cache=False).logits.cpu()
     close(
-        came, torch.cat([with_peft(base, own)(ids[row, None]).logits for row, own in enumerate([chat, head])])
+        came,
+        torch.cat([with_peft(base, saved)(ids[row, None]).logits for row, saved in enumerate([chat, head])]),
     )
     came.square().sum().backward()
-    assert len({own.device for own in parameters}) == 2
-    assert all(own.grad.any() for own in parameters)
+    assert len({parameter.device for parameter in parameters}) == 2
+    assert all(parameter.grad.any() for parameter in parameters)
 
 
 def test_a_replaced_layer_is_refused_only_to_adapters_that_use_it(model, base, pool, sql, tmp_path):
@@ -229,7 +230,7 @@ def test_detach_before_a_checkpointed_backward_is_refused(model, reentrant):
     checkpointed = model(tokens(1), adapter_names=["a"]).logits.sum()
     pool.detach()
     plain.backward()
-    assert all(own.grad.any() for own in parameters)
+    assert all(parameter.grad.any() for parameter in parameters)
     with pytest.raises(RuntimeError, match="detached before" if reentrant else "checkpoint"):
         checkpointed.backward()
 

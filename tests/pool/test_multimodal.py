@@ -117,7 +117,7 @@ def gemma4():
 
 
 def joined(prompts):
-    return {key: torch.cat([own[key] for own in prompts if key in own]) for key in prompts[0]}
+    return {key: torch.cat([prompt[key] for prompt in prompts if key in prompt]) for key in prompts[0]}
 
 
 @pytest.mark.parametrize("make", [llava, qwen, qwen3_vl, qwen3_5, gemma4])

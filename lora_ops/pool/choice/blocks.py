@@ -93,7 +93,7 @@ class Blocks:
 
     def find_owner(self, block: Block) -> None:
         """One thread can enter blocks for several requests, each in a context or a generator of its own."""
-        parent = block.parent = self._own()
+        parent = block.parent = self._innermost()
         if parent is not None and parent.owner is None:
             parent = block.parent = None
         if parent is not None and parent is self._last_of(parent.owner) and parent.holder() is block.holder():
@@ -104,22 +104,22 @@ class Blocks:
     def add(self, block: Block) -> None:
         block.blocks = self
         # Of the blocks that have ended, one is enough to tell that this task has outlived it.
-        entered = [own for own in _ENTERED.get() if own.blocks is not None]
-        ended = [own for own in entered if own.blocks is self and own.owner is None]
-        _ENTERED.set((*(own for own in entered if own not in ended[:-1]), block))
+        entered = [other for other in _ENTERED.get() if other.blocks is not None]
+        ended = [other for other in entered if other.blocks is self and other.owner is None]
+        _ENTERED.set((*(other for other in entered if other not in ended[:-1]), block))
         self.open += (block,)
 
     def remove(self, block: Block) -> bool:
         """Returns whether it was the last that its owner had entered. It is safe to repeat."""
         is_last = block not in self.open or self._last_of(block.owner) is block
-        self.open = tuple(own for own in self.open if own is not block)
-        _ENTERED.set(tuple(own for own in _ENTERED.get() if own is not block))
+        self.open = tuple(other for other in self.open if other is not block)
+        _ENTERED.set(tuple(other for other in _ENTERED.get() if other is not block))
         # Otherwise the only contexts that still have it are those of tasks that were started in it.
         if block.is_held_by_generator or block.runner not in (None, _runner()):
             block.blocks = None
-        for own in self.open:
-            if own.parent is block:
-                own.parent = block.parent
+        for other in self.open:
+            if other.parent is block:
+                other.parent = block.parent
         block.owner = block.generator = block.runner = block.parent = None
         return is_last
 
@@ -128,10 +128,10 @@ class Blocks:
 
     def current(self) -> Block | None:
         """The running code's own block, or None for the base. It never follows another's."""
-        if (own := self._own()) is not None:
-            if own.owner is None:
+        if (block := self._innermost()) is not None:
+            if block.owner is None:
                 raise RuntimeError(_OUTLIVED)
-            return own
+            return block
         if self.open:
             raise RuntimeError(_NO_BLOCK)
         return None
@@ -139,10 +139,10 @@ class Blocks:
     def _last_of(self, owner: object) -> Block | None:
         return next((block for block in reversed(self.open) if block.owner is owner), None)
 
-    def _own(self) -> Block | None:
+    def _innermost(self) -> Block | None:
         entered = self._in_context()
         if by_frame := {block.generator: block for block in self.open if block.generator is not None}:
-            running = next((by_frame[own] for own in _stack(sys._getframe()) if own in by_frame), None)
+            running = next((by_frame[frame] for frame in _stack(sys._getframe()) if frame in by_frame), None)
             if running is not None and not (entered and entered.is_within(running)):
                 return running
         return entered
@@ -156,4 +156,4 @@ class Blocks:
         if last.generator is None:
             return last
         is_inherited = not last.is_held_by_generator and last.runner is not _runner()
-        return last if is_inherited and all(last.is_within(own) for own in earlier) else None
+        return last if is_inherited and all(last.is_within(block) for block in earlier) else None

@@ -62,7 +62,7 @@ class Rows:
         """Each row's slots and weights, as `route` takes them."""
         if self._blend is None:
             return self.row_slots(), None
-        slots, weights = (own[:, None].expand(*self._runs(), -1).flatten(0, 1) for own in self._blend)
+        slots, weights = (part[:, None].expand(*self._runs(), -1).flatten(0, 1) for part in self._blend)
         return slots, weights
 
     def routing(self) -> Tensor:
@@ -218,7 +218,9 @@ class RowMap:
         else:
             slots = self._token_slots(shape, is_head)
             is_by_token = slots is not None
-            are_tokens = any(own.tokens is not None and own.sequences == shape[0] for own in batch.inputs)
+            are_tokens = any(
+                known.tokens is not None and known.sequences == shape[0] for known in batch.inputs
+            )
             if slots is None and not has_index and self._fits(shape[0], are_tokens):
                 slots = sequence_slots(self._entries(), shape[0])
             elif slots is None and not has_index and batch.inputs and self._fits(batch.inputs[0].sequences):

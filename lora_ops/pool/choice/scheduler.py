@@ -151,7 +151,7 @@ class Scheduler:
 
     def end(self, call: Call) -> None:
         with self.lock:
-            self._calls = tuple(own for own in self._calls if own is not call)
+            self._calls = tuple(running for running in self._calls if running is not call)
             if not all(page.is_current for page in call.choice.pages):
                 self._settle()
             self._release_links()
@@ -213,7 +213,9 @@ class Scheduler:
         paths: dict[str, None] = {}
         for packed in packed_adapters:
             paths |= packed.paths
-        with_dropout = (name for name, own in zip(names, packed_adapters, strict=True) if own.has_dropout)
+        with_dropout = (
+            name for name, packed in zip(names, packed_adapters, strict=True) if packed.has_dropout
+        )
         links = None
         if self.make_links is not None and has_gradients:
             self.links.add(links := self.make_links(pages))

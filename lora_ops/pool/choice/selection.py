@@ -28,7 +28,7 @@ class ThreadState:
     def __init__(self, shared: SlotTable) -> None:
         # Outside a call, only traced code reads a table, and it takes the shared one.
         self.table = shared
-        self.own_table: SlotTable | None = None
+        self.private_table: SlotTable | None = None
         self.choice: Choice | None = None  # of the running call
         self.batch = PassInputs()
         self.row_map: RowMap | None = None  # of the running forward pass
@@ -170,8 +170,8 @@ class Selection:
         self.scheduler.end(call)
         if state.choice and not state.table.is_shared:
             state.table.set(state.choice)
-        elif state.own_table is not None:
-            state.own_table.unset()
+        elif state.private_table is not None:
+            state.private_table.unset()
         self.record()
 
     def switch(self, choice: Choice) -> None:
@@ -186,9 +186,9 @@ class Selection:
             self.scheduler.note_capture()
             table = shared
         else:
-            if state.own_table is None:
-                state.own_table = self.new_table()
-            table = state.own_table
+            if state.private_table is None:
+                state.private_table = self.new_table()
+            table = state.private_table
             table.set(choice)
         state.choice, state.table = choice, table
         if state.row_map is not None:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _DRAFT = ".lora-ops-draft"
-_OWN_FILES = Path("/proc/self/fd")
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 def write(folder: Path, config: bytes, weights: bytes) -> None:
@@ -85,12 +85,12 @@ def _write_draft(draft: Path, contents: dict[str, bytes], within: Path) -> None:
     with ExitStack() as stack:
         try:
             unnamed = {name: _open(stack, within, os.O_TMPFILE | os.O_WRONLY) for name in contents}
-            own_files = _open(stack, _OWN_FILES, os.O_RDONLY)
+            descriptors = _open(stack, _DESCRIPTORS, os.O_RDONLY)
             for name, descriptor in unnamed.items():
                 _fill(descriptor, contents[name])
             draft.mkdir(parents=True)
             for name, descriptor in unnamed.items():
-                os.link(str(descriptor), draft / name, src_dir_fd=own_files)
+                os.link(str(descriptor), draft / name, src_dir_fd=descriptors)
             return
         except (AttributeError, OSError):  # Only Linux has such files, and not on every file system.
             shutil.rmtree(draft, ignore_errors=True)

@@ -66,8 +66,8 @@ def _first_present(where: Address, names: Sequence[str]) -> Path:
 
 def _check_not_refused(error: Exception) -> None:
     """huggingface_hub reports most of the hub's refusals as a file that is missing from its cache."""
-    for own in (error, error.__cause__):
-        status = getattr(getattr(own, "response", None), "status_code", None)
+    for link in (error, error.__cause__):
+        status = getattr(getattr(link, "response", None), "status_code", None)
         if status in (401, 403):
             raise ValueError(
                 f"the hub refused access ({status}): the repository is gated, private or misspelled. "

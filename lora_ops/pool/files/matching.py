@@ -51,8 +51,8 @@ def match(
 
 def _listing(ignored: _Ignored) -> str:
     return "; ".join(
-        f"{own[0]}{f' and {len(own) - 1} more' * (len(own) > 1)}, since {reason}"
-        for reason, own in ignored.items()
+        f"{ignored_keys[0]}{f' and {len(ignored_keys) - 1} more' * (len(ignored_keys) > 1)}, since {reason}"
+        for reason, ignored_keys in ignored.items()
     )
 
 
@@ -65,9 +65,9 @@ def _match(
 ) -> dict[AdaptedLayer, Values]:
     ties = Ties(adapted.model)
     located = _locate(tensors, adapted.model, ties, ignored)
-    lora = _lora_parts([own for own in located if own.key.is_lora], config, adapted, ties, ignored)
+    lora = _lora_parts([item for item in located if item.key.is_lora], config, adapted, ties, ignored)
     replaced = replacements.match(
-        [own for own in located if not own.key.is_lora], config, adapted, ties, trained, lora
+        [item for item in located if not item.key.is_lora], config, adapted, ties, trained, lora
     )
     if not lora:
         raise ValueError("there are no LoRA tensors" + f" but {_listing(ignored)}" * bool(ignored))
@@ -76,8 +76,8 @@ def _match(
 
     adapter: dict[AdaptedLayer, Values] = {}
     for layer in dict.fromkeys([*lora, *replaced]):
-        found, own = lora.get(layer, []), replaced.get(layer, Replacements({}, {}))
-        adapter[layer] = layer.read(found, own.tensors, config, adapted.max_rank) | own.token_rows
+        found, others = lora.get(layer, []), replaced.get(layer, Replacements({}, {}))
+        adapter[layer] = layer.read(found, others.tensors, config, adapted.max_rank) | others.token_rows
         for parts in found:
             parts.check_taken()
     return adapter
@@ -109,35 +109,35 @@ def _lora_parts(
     located: list[Located], config: Config, adapted: AdaptedModel, ties: Ties, ignored: _Ignored
 ) -> dict[AdaptedLayer, list[Parts]]:
     by_path: dict[tuple[str, int], list[Located]] = defaultdict(list)
-    for own in located:
-        by_path[own.key.path, own.key.depth].append(own)
+    for item in located:
+        by_path[item.key.path, item.key.depth].append(item)
     lora: dict[AdaptedLayer, list[Parts]] = defaultdict(list)
     for (path, depth), group in by_path.items():
         first = group[0]
         if not _is_selected(first, config, adapted, ties):
-            ignored[_UNSELECTED] += [own.entry.key for own in group]
+            ignored[_UNSELECTED] += [item.entry.key for item in group]
             continue
         if first.found.module not in adapted.targets and _has_no_effect(group, adapted):
-            ignored[_NEVER_CALLED] += [own.entry.key for own in group]
+            ignored[_NEVER_CALLED] += [item.entry.key for item in group]
             continue
         parts = Parts(path + ".base_layer" * depth, first.spellings)
-        for own in group:
-            if own.key.part != _TRAINING_ONLY:
-                parts.add(own.key.part, own.entry)
+        for item in group:
+            if item.key.part != _TRAINING_ONLY:
+                parts.add(item.key.part, item.entry)
         lora[_layer_of(first.entry, first.found, adapted)].append(parts)
     return dict(lora)
 
 
-def _is_selected(own: Located, config: Config, adapted: AdaptedModel, ties: Ties) -> bool:
+def _is_selected(item: Located, config: Config, adapted: AdaptedModel, ties: Ties) -> bool:
     """Only their shapes tell the experts' weights apart, so `expert_tensors` checks those."""
-    module, model = own.found.module, adapted.model
+    module, model = item.found.module, adapted.model
     # Whether or not they are adapted, and in whatever form they hold their weights.
     holds_experts = hasattr(module, "down_proj") and not isinstance(module.down_proj, nn.Module)
-    if holds_experts or config.targets.has_parameter_of(own.spellings, module):
+    if holds_experts or config.targets.has_parameter_of(item.spellings, module):
         return True
     if config.ties_lora and any(found.module is module for found in ties.of_embeddings()):
         return True
-    return config.targets.has_module(own.spellings, targets.is_inner_linear(model, module))
+    return config.targets.has_module(item.spellings, targets.is_inner_linear(model, module))
 
 
 def _has_no_effect(group: list[Located], adapted: AdaptedModel) -> bool:
@@ -175,10 +175,10 @@ def _tie_to_embeddings(lora: dict[AdaptedLayer, list[Parts]], adapted: AdaptedMo
             shared = {keys.A: _transposed(b), keys.B: _transposed(a)}
         parts = lora.setdefault(layer, [Parts(found.path, [found.path])])[0]
         for part, entry in shared.items():
-            if not (own := parts.get(part)):
+            if not (stored := parts.get(part)):
                 parts.add(part, entry)
-            elif not replacements.are_equal(own, entry.tensor):
-                raise ValueError(f"{own.key} and {entry.key} differ, but ensure_weight_tying ties them")
+            elif not replacements.are_equal(stored, entry.tensor):
+                raise ValueError(f"{stored.key} and {entry.key} differ, but ensure_weight_tying ties them")
 
 
 def _transposed(entry: Any) -> Any:

@@ -22,22 +22,26 @@ def of(
     saved, tokens, bias = [], {}, "none"
     paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
     embeddings = Ties(model).embeddings
-    for layer, own in layers.items():
+    for layer, values in layers.items():
         path = layer.path
-        lora, replaced = layer.saved_others(own, source)
+        lora, replaced = layer.saved_others(values, source)
         tensors |= {f"{path}.{part}": tensor for part, tensor in lora.items()}
         # A name in `modules_to_save` would also take the modules whose paths end in it.
-        if REPLACED in own and "rank" not in own and not any(other.endswith(f".{path}") for other in paths):
+        if (
+            REPLACED in values
+            and "rank" not in values
+            and not any(other.endswith(f".{path}") for other in paths)
+        ):
             saved.append(path)
             replaced = torch_internals.state_of(layer.module) | replaced
         elif "bias" in replaced:
             bias = "all"
-        has_tokens = token_rows.TOKEN_IDS in own and not _follows_embeddings(layer, layers, embeddings)
+        has_tokens = token_rows.TOKEN_IDS in values and not _follows_embeddings(layer, layers, embeddings)
         if has_tokens:
-            tokens[path] = own[token_rows.TOKEN_IDS].tolist()
+            tokens[path] = values[token_rows.TOKEN_IDS].tolist()
             path += ".token_adapter"
-            tensors[f"{path}.{keys.TOKEN_ROWS}"] = own[token_rows.ROWS]
-        path += ".base_layer" * ("rank" in own or has_tokens)
+            tensors[f"{path}.{keys.TOKEN_ROWS}"] = values[token_rows.ROWS]
+        path += ".base_layer" * ("rank" in values or has_tokens)
         tensors |= {f"{path}.{name}": tensor for name, tensor in replaced.items()}
     return tensors, {
         "use_dora": source.use_dora,
@@ -53,6 +57,7 @@ def _follows_embeddings(layer: AdaptedLayer, layers: Mapping[AdaptedLayer, Value
     if layer.module is embeddings or layer.module.weight is not getattr(embeddings, "weight", None):
         return False
     ids = next(
-        (own.get(token_rows.TOKEN_IDS) for other, own in layers.items() if other.module is embeddings), None
+        (values.get(token_rows.TOKEN_IDS) for other, values in layers.items() if other.module is embeddings),
+        None,
     )
     return ids is not None and torch.equal(ids, layers[layer][token_rows.TOKEN_IDS])

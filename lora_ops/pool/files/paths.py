@@ -59,7 +59,7 @@ class Paths:
         if hasattr(self._model, "main_input_name"):
             kinds.append(_MEDIA.search if self._reads_text else _TEXT.search)
         part = [*self._tails(path)][-1].partition(".")[0]
-        steps = {step for own in self._modules for step in own.split(".")}
+        steps = {step for known in self._modules for step in known.split(".")}
         if any(is_kind(part) and not any(map(is_kind, steps)) for is_kind in kinds):
             return f"{type(self._model).__name__} has no {part}"
         return None
@@ -76,9 +76,9 @@ class Paths:
             options = [*self._by_tail.get(tail, ())]
             if not options or tail == path:
                 options += self._by_tail_in_towers.get(tail, ())
-            found = list({own.module: own for own in reversed(options)}.values())
+            found = list({option.module: option for option in reversed(options)}.values())
             if len(found) > 1:
-                first, second, *_ = sorted(own.path for own in found)
+                first, second, *_ = sorted(option.path for option in found)
                 raise ValueError(
                     f"{path} is ambiguous: it could be {first} or {second}. "
                     "Give the keys the model's own paths, or attach to the part that the adapter is for"
@@ -128,14 +128,16 @@ def _renamed(model: nn.Module, paths: Collection[str]) -> dict[str, str]:
     from transformers.core_model_loading import WeightRenaming
 
     transforms = get_model_conversion_mapping(model)
-    renamings = [own for own in transforms if isinstance(own, WeightRenaming)]
-    converters = [own for own in transforms if not isinstance(own, WeightRenaming)]
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if not isinstance(transform, WeightRenaming)]
     renamed = {}
     for path in sorted(paths):  # Some renamings apply only once they have seen an earlier key.
         key = f"{path}.weight"
         for renaming in renamings:
             key, _ = renaming.rename_source_key(key)
         # A converter splits or permutes the weight, so that A and B would no longer fit it.
-        if keys.ONE_EXPERT.fullmatch(path) or not any(own.rename_source_key(key)[1] for own in converters):
+        if keys.ONE_EXPERT.fullmatch(path) or not any(
+            converter.rename_source_key(key)[1] for converter in converters
+        ):
             renamed[path] = key.removesuffix(".weight")
     return renamed

@@ -82,9 +82,9 @@ def match(
     with_lora: Collection[AdaptedLayer],
 ) -> dict[AdaptedLayer, Replacements]:
     """Tensors that equal the model's are left out, unless their module's path is among `trained`."""
-    whole = _whole_tensors([own for own in located if own.key.part != keys.TOKEN_ROWS], config, ties)
+    whole = _whole_tensors([item for item in located if item.key.part != keys.TOKEN_ROWS], config, ties)
     _check_saved_modules({module for module, _ in whole}, config, adapted.model)
-    tokens = _token_rows([own for own in located if own.key.part == keys.TOKEN_ROWS], config, ties)
+    tokens = _token_rows([item for item in located if item.key.part == keys.TOKEN_ROWS], config, ties)
     replaced: dict[nn.Module, tuple[AdaptedLayer, Replacements]] = {}
 
     def at(found: Found, name: str, entry: Entry) -> tuple[AdaptedLayer, Replacements]:
@@ -104,17 +104,21 @@ def match(
         if found.path in trained or not are_equal(entry, getattr(module, name)):
             at(found, name, entry)[1].tensors[name] = entry.tensor.detach()
     for found, entry, indices in tokens:
-        layer, own = at(found, "weight", entry)
-        weight = own.tensors.get("weight", layer.module.weight)
+        layer, replacements = at(found, "weight", entry)
+        weight = replacements.tensors.get("weight", layer.module.weight)
         ids, rows = _distinct_rows(entry, indices, layer.module.weight)
         # DoRA's norms are those of the weight with its new rows.
         is_sparse = (
-            layer.takes_token_rows and not own.tensors and not (config.use_dora and layer in with_lora)
+            layer.takes_token_rows
+            and not replacements.tensors
+            and not (config.use_dora and layer in with_lora)
         )
         if is_sparse and len(ids) <= token_rows.MAX_TOKENS:
-            own.token_rows.update(token_rows.values(ids, rows))
+            replacements.token_rows.update(token_rows.values(ids, rows))
         else:
-            own.tensors["weight"] = weight.detach().cpu().index_copy(0, ids, rows.to("cpu", weight.dtype))
+            replacements.tensors["weight"] = (
+                weight.detach().cpu().index_copy(0, ids, rows.to("cpu", weight.dtype))
+            )
     return dict(replaced.values())
 
 
@@ -135,9 +139,9 @@ def _whole_tensors(
     and so into all the modules that share it."""
     loaded: dict[_Place, tuple[Found, Entry]] = {}
     copies: dict[_Place, tuple[Found, Entry]] = {}
-    for own in located:
-        key, entry, found = own
-        base, is_copy = _base_tensor(own), _is_copy(own, config)
+    for item in located:
+        key, entry, found = item
+        base, is_copy = _base_tensor(item), _is_copy(item, config)
         is_shared = not is_copy or (config.ties_saved_modules and found.module is ties.embeddings)
         for owner, name in (ties.of(base) if is_shared else None) or [(found, key.part)]:
             _, first = (copies if is_copy else loaded).setdefault((owner.module, name), (owner, entry))
@@ -145,9 +149,9 @@ def _whole_tensors(
                 raise ValueError(f"{first.key} and {entry.key} differ, but are one tensor in this model")
     for (module, name), (_, entry) in list(copies.items()):
         # A file may hold a tied weight once, though the config saves both of its modules.
-        for owner, own_name in ties.of(getattr(module, name)):
+        for owner, tied_name in ties.of(getattr(module, name)):
             if _is_within([keys.unwrapped(owner.path)], config.modules_to_save):
-                copies.setdefault((owner.module, own_name), (owner, entry))
+                copies.setdefault((owner.module, tied_name), (owner, entry))
     return loaded | copies
 
 
@@ -155,23 +159,27 @@ def _check_saved_modules(filled: Collection[nn.Module], config: Config, model: n
     """The base's head in place of the trained one would go unnoticed."""
     for name in sorted(config.modules_to_save):
         named = [module for path, module in model.named_modules() if is_named([keys.unwrapped(path)], [name])]
-        inner = [own for module in named for own in module.modules()]
-        if any(map(torch_internals.state_of, named)) and not any(own in filled for own in inner):
+        inner = [descendant for module in named for descendant in module.modules()]
+        if any(map(torch_internals.state_of, named)) and not any(
+            descendant in filled for descendant in inner
+        ):
             raise ValueError(f"the config's modules_to_save has {name}, but no tensor is for that module")
 
 
-def _is_copy(own: Located, config: Config) -> bool:
-    return _is_within(own.spellings, config.modules_to_save) if own.key.is_copy is None else own.key.is_copy
+def _is_copy(item: Located, config: Config) -> bool:
+    return (
+        _is_within(item.spellings, config.modules_to_save) if item.key.is_copy is None else item.key.is_copy
+    )
 
 
 def _is_within(paths: Sequence[str], names: Collection[str]) -> bool:
     return is_named([path.rsplit(".", n)[0] for path in paths for n in range(path.count(".") + 1)], names)
 
 
-def _base_tensor(own: Located) -> Tensor:
-    (key, tensor), module = own.entry, own.found.module
+def _base_tensor(item: Located) -> Tensor:
+    (key, tensor), module = item.entry, item.found.module
     base = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]).get(
-        own.key.part
+        item.key.part
     )
     if base is None:
         raise ValueError(f"{key} matches nothing in the model")
@@ -189,30 +197,30 @@ def _token_rows(
     """The embeddings' rows go to the modules tied to them too, unless the config gives those other tokens."""
     rows: dict[nn.Module, tuple[Found, Entry, Sequence[int]]] = {}
     unnamed = []
-    for own in located:
-        names = (name for name in config.token_indices if _is_for_tokens(own, name, ties))
+    for item in located:
+        names = (name for name in config.token_indices if _is_for_tokens(item, name, ties))
         if indices := next((config.token_indices[name] for name in names), None):
-            rows[own.found.module] = own.found, own.entry, indices
+            rows[item.found.module] = item.found, item.entry, indices
         else:
-            unnamed.append(own)
+            unnamed.append(item)
     if ties.embeddings in rows:
         _, entry, shared = rows[ties.embeddings]
         tied = ties.of_embeddings()
         if all(rows[found.module][2] == shared for found in tied if found.module in rows):
             rows |= {found.module: (found, entry, shared) for found in tied}
-    for own in unnamed:
+    for item in unnamed:
         # With saved embeddings, the file repeats the rows under a tied module's path.
-        if own.found.module not in rows or not are_equal(own.entry, rows[own.found.module][1].tensor):
-            raise ValueError(f"{own.entry.key} matches nothing in the config's trainable_token_indices")
+        if item.found.module not in rows or not are_equal(item.entry, rows[item.found.module][1].tensor):
+            raise ValueError(f"{item.entry.key} matches nothing in the config's trainable_token_indices")
     if config.token_indices and not rows:
         raise ValueError(f"the config has trainable_token_indices, but no key ends in {keys.TOKEN_ROWS}")
     return list(rows.values())
 
 
-def _is_for_tokens(own: Located, name: str | None, ties: Ties) -> bool:
+def _is_for_tokens(item: Located, name: str | None, ties: Ties) -> bool:
     if name is None and ties.embeddings is not None:
-        return own.found.module is ties.embeddings
-    return is_named(own.spellings, [name or "embed_tokens"])
+        return item.found.module is ties.embeddings
+    return is_named(item.spellings, [name or "embed_tokens"])
 
 
 def _distinct_rows(entry: Entry, indices: Sequence[int], weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -42,7 +42,9 @@ def save(
     if folder == "":
         raise ValueError("folder is an empty string: give '.' for the working directory")
     layers = adapted.by_layer(values)
-    if merged := [own for own in layers if "rank" in layers[own] and not can_peft_wrap(adapted.model, own)]:
+    if merged := [
+        layer for layer in layers if "rank" in layers[layer] and not can_peft_wrap(adapted.model, layer)
+    ]:
         warnings.warn(
             f"PEFT cannot run LoRA on {', '.join(layer.path for layer in merged)}, so the whole weight is "
             "saved there, with BA added. Leave such layers out of the targets",
@@ -82,15 +84,15 @@ def _as_peft(
     model: nn.Module, layers: Mapping[AdaptedLayer, Values], fields: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     source = parse(fields, "the adapter's config")
-    targets = [target for layer, own in layers.items() for target in layer.saved_loras(own)]
+    targets = [target for layer, values in layers.items() for target in layer.saved_loras(values)]
     if not targets:
         raise ValueError("PEFT cannot run LoRA on any of the adapter's layers")
     tensors, other_fields = other_tensors.of(model, layers, source)
     tensors |= {key: tensor for target in targets for key, tensor in target.tensors.items()}
     config = _config(model, targets) | other_fields | _base_fields(model)
     config["fan_in_fan_out"] = any(
-        layer.is_transposed and "rank" in own and not layer.loras()[0].is_table
-        for layer, own in layers.items()
+        layer.is_transposed and "rank" in values and not layer.loras()[0].is_table
+        for layer, values in layers.items()
     )
     config["lora_dropout"] = fields.get("lora_dropout") or 0.0
     config["ensure_weight_tying"] = source.ties_lora or source.ties_saved_modules
@@ -110,8 +112,12 @@ def _config(model: nn.Module, targets: list[SavedLora]) -> dict[str, Any]:
         "peft_version": _PEFT_VERSION,
         "r": rank,
         "lora_alpha": alpha,
-        "rank_pattern": {f"^{re.escape(name)}": own for name, own in ranks.items() if own != rank},
-        "alpha_pattern": {f"^{re.escape(name)}": own for name, own in alphas.items() if own != alpha},
+        "rank_pattern": {
+            f"^{re.escape(name)}": layer_rank for name, layer_rank in ranks.items() if layer_rank != rank
+        },
+        "alpha_pattern": {
+            f"^{re.escape(name)}": layer_alpha for name, layer_alpha in alphas.items() if layer_alpha != alpha
+        },
         "target_modules": list(modules),
         "exclude_modules": "|".join(map(re.escape, others)) or None,
         "target_parameters": [target.name for target in targets if target.is_parameter] or None,

@@ -99,15 +99,15 @@ class AdaptedLayer:
 
     def specs(self) -> dict[str, Spec]:
         """Every buffer that the layer may come to have."""
-        specs = {name: spec for own in self.loras() for name, spec in own.specs().items()}
+        specs = {name: spec for lora in self.loras() for name, spec in lora.specs().items()}
         return specs | {REPLACED: Spec((), torch.int32, neutral=0)}
 
     def initial(self, rank: int, scaling: float) -> Values:
         """For a new adapter."""
         return {
             name: value
-            for own in self.loras()
-            for name, value in own.values(own.initial(rank, scaling)).items()
+            for lora in self.loras()
+            for name, value in lora.values(lora.initial(rank, scaling)).items()
         }
 
     def created(self, creation: Creation) -> Values:
@@ -198,7 +198,9 @@ class AdaptedLayer:
         inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
         if self._is_hooked:
             # accelerate's hook moves them, but only for the module's own forward.
-            inputs = tuple(own.to(self.device) if isinstance(own, Tensor) else own for own in inputs)
+            inputs = tuple(
+                argument.to(self.device) if isinstance(argument, Tensor) else argument for argument in inputs
+            )
         shape, row_map = self.shape_of_rows(inputs[0]), self.selection.row_map()
         rows_of = row_map.head_rows if self.is_head else row_map.rows
         rows = (row_map.uniform_rows if self.is_time_first else rows_of)(shape, self.device)
@@ -280,11 +282,13 @@ class AdaptedLayer:
         if weight.dtype != dtype or weight.device != self.device:
             raise ValueError(f"{self.path} was moved or cast after attach: detach, and attach again")
 
-    def where_replaced(self, rows: Rows, own: Tensor, others: Tensor) -> Tensor:
-        """Of two results with the same rows, `own` in the rows whose adapter replaces the module."""
+    def where_replaced(self, rows: Rows, replaced: Tensor, others: Tensor) -> Tensor:
+        """Of two results with the same rows, `replaced` in the rows whose adapter replaces the module."""
         is_replaced = self.buffers[REPLACED].of(rows.slots) != 0
         split = (rows.slots.shape[0] or 1, -1)
-        chosen = torch.where(is_replaced[:, None], own.reshape(split).to(others.dtype), others.reshape(split))
+        chosen = torch.where(
+            is_replaced[:, None], replaced.reshape(split).to(others.dtype), others.reshape(split)
+        )
         return chosen.view(others.shape)
 
 

@@ -89,15 +89,19 @@ class BaseWeights:
 
     def _look(self) -> _Seen:
         by_layer = [
-            [own for name, own in layer.module.named_parameters() if self._has_dora or name == "bias"]
+            [
+                parameter
+                for name, parameter in layer.module.named_parameters()
+                if self._has_dora or name == "bias"
+            ]
             for layer in self._layers
         ]
-        tensors = [own for found in by_layer for own in found if not own.is_inference()]
+        tensors = [parameter for found in by_layer for parameter in found if not parameter.is_inference()]
         return _Seen(
             _Members(torch_internals.parameters_of(layer.module) for layer in self._layers),
             tensors,
             list(map(torch_internals.version_of, tensors)),
-            [[_checksum(own) for own in found] for found in by_layer],
+            [[_checksum(parameter) for parameter in found] for found in by_layer],
         )
 
     def check(self) -> None:

@@ -52,12 +52,16 @@ def values(layer: ExpertLayout, found: list[Parts], config: Config, max_rank: in
         else:
             weights.append(_fused(layer, parts, len(found), config, max_rank))
     weights += [
-        (name, _per_expert(layer, name, own, config, max_rank)) for name, own in per_expert.items() if own
+        (name, _per_expert(layer, name, parts, config, max_rank))
+        for name, parts in per_expert.items()
+        if parts
     ]
     if len(dict(weights)) < len(weights):
         raise ValueError(f"{layer.path} has two pairs of A and B for one weight")
     return {
-        buffer: value for name, own in weights for buffer, value in layer.weights[name].values(own).items()
+        buffer: value
+        for name, lora_weights in weights
+        for buffer, value in layer.weights[name].values(lora_weights).items()
     }
 
 
@@ -79,11 +83,13 @@ def _fused(
     sizes = [*a.tensor.shape[1:], *b.tensor.shape[:1]]
     names = [
         name
-        for name, own in layer.weights.items()
-        if sorted(sizes) == sorted([own.in_features, own.out_features])
+        for name, lora in layer.weights.items()
+        if sorted(sizes) == sorted([lora.in_features, lora.out_features])
     ]
     if not names:
-        expected = " or ".join(f"{own.in_features} to {own.out_features}" for own in layer.weights.values())
+        expected = " or ".join(
+            f"{lora.in_features} to {lora.out_features}" for lora in layer.weights.values()
+        )
         shapes = f"{list(a.tensor.shape)} and {list(b.tensor.shape)}"
         raise ValueError(f"{a.key} and its B must map {expected} features for this model, got {shapes}")
     name = names[0] if len(names) == 1 else _up_or_down(layer, parts, pairs, config)
@@ -133,7 +139,7 @@ def _per_expert(
     elif layer.is_concatenated:
         outputs |= {"gate_proj": slice(half), "up_proj": slice(half, None)}
     ranks = {place: config.rank.at(*parts.spellings) for place, parts in found.items()}
-    widest = {own: max((r for (_, p), r in ranks.items() if p == own), default=0) for own in outputs}
+    widest = {output: max((r for (_, p), r in ranks.items() if p == output), default=0) for output in outputs}
     keys.check_rank(f"{layer.path}.{name}", total := sum(widest.values()), lora.max_rank, max_rank)
 
     # The slot has one scaling. With the largest, no B grows.
@@ -144,8 +150,8 @@ def _per_expert(
     for (expert, projection), parts in found.items():
         rank, first = ranks[expert, projection], widest["gate_proj"] * (projection == "up_proj")
         reason = f"this model and the config's rank of {rank}"
-        own_a, own_b = a[expert, first : first + rank], b[expert, outputs[projection], first : first + rank]
-        own_a.copy_(parts.take(keys.A).checked(own_a.shape, a.dtype, reason))
+        part_a, part_b = a[expert, first : first + rank], b[expert, outputs[projection], first : first + rank]
+        part_a.copy_(parts.take(keys.A).checked(part_a.shape, a.dtype, reason))
         share = scalings[expert, projection] / scaling
-        own_b.copy_(parts.take(keys.B).checked(own_b.shape, b.dtype, reason).float() * share)
+        part_b.copy_(parts.take(keys.B).checked(part_b.shape, b.dtype, reason).float() * share)
     return LoraWeights(a, b, scaling)

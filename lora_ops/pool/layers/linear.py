@@ -70,8 +70,8 @@ class Linear(MatrixLayer):
 
     def specs(self) -> dict[str, Spec]:
         weight = Spec((self._pieces * self._piece, self.lora.in_features), self.lora.dtype)
-        own = {"weight": weight, "bias": Spec((self.lora.out_features,), self.lora.dtype)}
-        return super().specs() | own | token_rows.specs(self.lora.in_features, self.lora.dtype)
+        copies = {"weight": weight, "bias": Spec((self.lora.out_features,), self.lora.dtype)}
+        return super().specs() | copies | token_rows.specs(self.lora.in_features, self.lora.dtype)
 
     def replacement(self, weight: Tensor) -> Values:
         values = {"weight": self.as_matrix(weight), REPLACED: torch.tensor(self._piece, device="cpu")}
@@ -128,10 +128,10 @@ class Linear(MatrixLayer):
         if has_lora and is_product and invariance.is_on:
             # What one adapter replaces must not change the bits of the others' rows.
             counts = [self.buffers[name] for name in (REPLACED, token_rows.COUNT) if name in self.buffers]
-            is_own = torch.stack([own.of(rows.slots) != 0 for own in counts]).any(0)
-            y = torch.where(is_own[:, None, None], rows.by_slot(y), rows.by_slot(self._fused(rows, x))).view(
-                y.shape
-            )
+            is_replaced = torch.stack([count.of(rows.slots) != 0 for count in counts]).any(0)
+            y = torch.where(
+                is_replaced[:, None, None], rows.by_slot(y), rows.by_slot(self._fused(rows, x))
+            ).view(y.shape)
         return self.affine(rows, y)
 
     def _fused(self, rows: Rows, x: Tensor) -> Tensor:

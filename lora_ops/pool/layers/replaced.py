@@ -20,7 +20,7 @@ from lora_ops.pool.store.memory import Spec
 def _shallow_copy(module: nn.Module) -> nn.Module:
     """It shares the module's tensors, but neither its hooks nor the dicts that hold the tensors."""
     twin = copy.copy(module)
-    vars(twin).update({name: own.copy() for name, own in vars(module).items() if isinstance(own, dict)})
+    vars(twin).update({name: table.copy() for name, table in vars(module).items() if isinstance(table, dict)})
     torch_internals.drop_forward_hooks(twin)
     return twin
 
@@ -72,8 +72,8 @@ class Replaced(AdaptedLayer):
             is_replaced = self.buffers[REPLACED].of(rows.slots) != 0
             x = self.where_replaced(rows, x, x.detach())
             tensors = {
-                name: torch.where(is_replaced.view(-1, *[1] * (own.dim() - 1)), own, own.detach())
-                for name, own in tensors.items()
+                name: torch.where(is_replaced.view(-1, *[1] * (tensor.dim() - 1)), tensor, tensor.detach())
+                for name, tensor in tensors.items()
             }
         if rows.is_by_token:
             sequences = rows.by_slot(x)[:, None]

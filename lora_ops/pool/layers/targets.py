@@ -29,7 +29,7 @@ def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: in
             except Obstacle as reason:
                 if _has_matrix(model.get_submodule(path)):
                     left_out[str(reason)].append(path)
-        listing = "".join(f"\n  {_abridged(own)}: {reason}" for reason, own in left_out.items())
+        listing = "".join(f"\n  {_abridged(group)}: {reason}" for reason, group in left_out.items())
         if not layers:
             raise ValueError(f"{type(model).__name__} contains no layer that can be adapted{listing}")
         if left_out:
@@ -63,7 +63,9 @@ def _abridged(paths: Collection[str]) -> str:
     groups: dict[str, list[str]] = defaultdict(list)
     for path in paths:
         groups[re.sub(r"\b\d+\b", "*", path)].append(path)
-    return ", ".join(f"{name} ({len(own)})" if len(own) > 1 else own[0] for name, own in groups.items())
+    return ", ".join(
+        f"{name} ({len(group)})" if len(group) > 1 else group[0] for name, group in groups.items()
+    )
 
 
 def matching(paths: Collection[str], targets: str | Collection[str], what: str) -> dict[str, str]:

@@ -41,7 +41,9 @@ class _PerLayer(Generic[_Number]):
 
     def at(self, *spellings: str) -> _Number:
         """Raises PatternError, without the file's name, if the patterns take too long."""
-        index = next((own for own in map(self.patterns.first, spellings) if own is not None), None)
+        index = next(
+            (position for position in map(self.patterns.first, spellings) if position is not None), None
+        )
         return self.default if index is None else self.overrides[index]
 
 
@@ -141,7 +143,7 @@ def _check_switched_off(rest: Mapping[str, Any]) -> None:
 def _token_indices(value: object) -> dict[str | None, list[int]]:
     by_name: Any = value if isinstance(value, Mapping) else {} if value is None else {None: value}
     for name, ids in by_name.items():
-        are_ids = isinstance(ids, (list, tuple)) and all(type(own) is int and own >= 0 for own in ids)
+        are_ids = isinstance(ids, (list, tuple)) and all(type(token) is int and token >= 0 for token in ids)
         if not are_ids or not (name is None or isinstance(name, str)):
             raise ValueError(
                 "trainable_token_indices must be a list of token ids, or map modules to such lists, "

@@ -79,11 +79,11 @@ class Targets:
 
     def _layer_of(self, path: str) -> int | None:
         found = (pattern.fullmatch(path) for pattern in self._layer_patterns)
-        return next((int(own["layer"]) for own in found if own), None)
+        return next((int(match["layer"]) for match in found if match), None)
 
 
 def _layers(value: object) -> frozenset[int]:
     layers = [] if value is None else [value] if isinstance(value, int) else value
-    if not isinstance(layers, (list, tuple, range)) or not all(isinstance(own, int) for own in layers):
+    if not isinstance(layers, (list, tuple, range)) or not all(isinstance(layer, int) for layer in layers):
         raise ValueError(f"layers_to_transform must be a layer's index or a list, got {reprlib.repr(value)}")
     return frozenset(layers)

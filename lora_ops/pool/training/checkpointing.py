@@ -34,7 +34,7 @@ class _Progress:
     has_skipped_gradients: bool = False  # a layer ran without them, as in a reentrant checkpoint
 
 
-class _Local(threading.local):
+class _ThreadProgress(threading.local):
     def __init__(self) -> None:
         self.progress = _Progress()
 
@@ -45,7 +45,7 @@ class RecordingSelection(Selection):
     def __init__(self, pager: Pager) -> None:
         super().__init__(pager)
         self._history: history.History[tuple[Choice, PassInputs]] = history.History()
-        self._thread = _Local()
+        self._thread = _ThreadProgress()
         self._writes = 0  # of the slots, when the history last let go of what they had held
         watch(self.scheduler.shared.tensor, self._check_graph)
         adapter.call_after_steps(self.refresh)
@@ -118,10 +118,10 @@ class RecordingSelection(Selection):
     def _idle_choice(self) -> Choice | None:
         """None if tasks take turns in this thread, since we do not see them do so."""
         blocks, thread = self.scheduler.blocks.open, threading.current_thread()
-        own = [block for block in blocks if block.thread is thread] or blocks
-        if any(block.owner is not own[0].owner for block in own):
+        followed = [block for block in blocks if block.thread is thread] or blocks
+        if any(block.owner is not followed[0].owner for block in followed):
             return None
-        return own[-1].choice if own else self.scheduler.choice_of(None)
+        return followed[-1].choice if followed else self.scheduler.choice_of(None)
 
     def restore(self) -> None:
         """If backward is recomputing a forward pass, go back to that pass's state until backward ends."""
@@ -161,15 +161,15 @@ class RecordingSelection(Selection):
         self.end(call)
 
     def _state_at(self, moment: history.Moment) -> tuple[Choice, PassInputs]:
-        own, others = self._history.at(moment.node)
+        recorded, others = self._history.at(moment.node)
         found = [state for state in others if state is not None and state[0].is_intact]
-        if own is None:
+        if recorded is None:
             found = found if len(found) == len(others) else []  # any of them may be the one
         else:
             # Each thread has its own numbers. One that is inside the block has made the pass itself.
             idle = self._idle_choice()
-            is_certain = bool(own[0].pages) and idle is not None and idle.entries is own[0].entries
-            found = [own] if is_certain else [own, *found]
+            is_certain = bool(recorded[0].pages) and idle is not None and idle.entries is recorded[0].entries
+            found = [recorded] if is_certain else [recorded, *found]
         if not found or any(_differ(state[0], found[0][0]) for state in found) or not found[0][0].is_intact:
             raise RuntimeError(
                 "the adapters were loaded, unloaded, paged or updated between this forward pass and its "

@@ -61,15 +61,15 @@ def _gradients_of(
     packed: PackedAdapter, place: int, found: Mapping[SlotBuffer, Tensor], fills: bool
 ) -> list[Tensor | None]:
     """In the order of its sources."""
-    own: dict[SlotBuffer, Tensor] = {}
+    by_buffer: dict[SlotBuffer, Tensor] = {}
     for pack in packed.packs:
         if buffers := [buffer for buffer in pack.buffers if buffer in found and buffer in packed.sources]:
             stacked = corner(torch.stack([found[buffer][place] for buffer in buffers]), pack.shape)
             stacked = stacked.to(torch.float32, memory_format=torch.contiguous_format)
-            own.update(zip(buffers, stacked.unbind(), strict=True))
+            by_buffer.update(zip(buffers, stacked.unbind(), strict=True))
     return [
-        source.gradient(own[buffer])
-        if buffer in own
+        source.gradient(by_buffer[buffer])
+        if buffer in by_buffer
         else torch.zeros_like(source.parameter)
         if fills
         else None
@@ -98,11 +98,11 @@ class Linker:
     def add(self, buffers: Iterable[SlotBuffer]) -> None:
         self.buffers = tuple(dict.fromkeys([*self.buffers, *buffers]))
 
-    def __call__(self, pages: Sequence[Page]) -> "Links":
-        return Links(self, pages)
+    def __call__(self, pages: Sequence[Page]) -> "BatchLinks":
+        return BatchLinks(self, pages)
 
 
-class Links:
+class BatchLinks:
     """Ties one batch's slots to their parameters. Doing so takes long, so it waits until they are read.
 
     The history of gradient checkpointing keeps it for long, so after `release` it holds no tensor or adapter.
@@ -112,8 +112,8 @@ class Links:
         self._linker, self._buffers, self._pages = linker, linker.buffers, pages
         self._trained: Trained | None = None
         self._aliases: dict[SlotBuffer, Tensor] | None = None
-        self._gathered: Gathered | None = None
-        self._is_gathered = Gathered.saves_work(pages, linker.num_slots)
+        self._gathered: SlotCopies | None = None
+        self._is_gathered = SlotCopies.saves_work(pages, linker.num_slots)
         self._find_trained()
 
     def _find_trained(self) -> Trained:
@@ -141,9 +141,9 @@ class Links:
         return self._aliases
 
     @property
-    def gathered(self) -> "Gathered | None":
+    def gathered(self) -> "SlotCopies | None":
         if self._gathered is None and self._is_gathered:
-            self._gathered = Gathered(self._find_trained(), self._pages, self._linker.num_slots)
+            self._gathered = SlotCopies(self._find_trained(), self._pages, self._linker.num_slots)
         return self._gathered
 
     @property
@@ -154,7 +154,7 @@ class Links:
         self._trained = self._aliases = self._gathered = None
 
 
-class Gathered:
+class SlotCopies:
     """Copies of a batch's slots, for a pool with many more. A gradient is as large as its tensor, so the
     backward pass then costs by the batch's adapters. Nothing is copied until a layer needs gradients."""
 
@@ -199,6 +199,6 @@ class Gathered:
         if not self._links:
             buffers = self._trained.buffers
             places = [self._slots.index(page.slot) for page in self._trained.packed_adapters]
-            linked = _linked(self._trained, [self._copy(own) for own in buffers], places)
+            linked = _linked(self._trained, [self._copy(trained) for trained in buffers], places)
             self._links = dict(zip(buffers, linked, strict=True))
         return self._links[buffer] if buffer in self._links else self._copy(buffer)

@@ -30,8 +30,8 @@ class HeadCheck:
         state = self._head.selection.local.state
         if (
             self._head not in state.called
-            and state.own_table
-            and self._head.path in state.own_table.choice.paths
+            and state.private_table
+            and self._head.path in state.private_table.choice.paths
         ):
             raise ValueError(
                 f"the loss was computed without calling {self._head.path}, as a fused loss is, so the "

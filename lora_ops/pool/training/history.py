@@ -61,29 +61,29 @@ class History(Generic[_State]):
         self._threads: WeakKeyDictionary[threading.Thread, _Thread[_State]] = WeakKeyDictionary()
         self._lock = threading.RLock()
 
-    def _own(self) -> _Thread[_State]:
+    def _this_thread(self) -> _Thread[_State]:
         thread = threading.current_thread()
-        if (own := self._threads.get(thread)) is None:
+        if (record := self._threads.get(thread)) is None:
             with self._lock:
-                own = self._threads[thread] = _Thread()
-        return own
+                record = self._threads[thread] = _Thread()
+        return record
 
     def present(self) -> _State | None:
-        return self._own().state
+        return self._this_thread().state
 
     def correct(self, of_last_node: _State | None) -> None:
         """The present state has been out of date since some node that cannot be told."""
-        own = self._own()
-        own.state = None
-        self.enter(of_last_node, max(own.start, torch_internals.next_node() - 1))
+        record = self._this_thread()
+        record.state = None
+        self.enter(of_last_node, max(record.start, torch_internals.next_node() - 1))
 
     def enter(self, state: _State | None, start: int | None = None) -> None:
         """None for one that cannot be gone back to."""
-        now, own = torch_internals.next_node() if start is None else start, self._own()
+        now, record = torch_internals.next_node() if start is None else start, self._this_thread()
         with self._lock:
-            if now > own.start:
-                self._spans.append(_Span(own, range(own.start, now), own.state))
-            own.start, own.state = now, state
+            if now > record.start:
+                self._spans.append(_Span(record, range(record.start, now), record.state))
+            record.start, record.state = now, state
             if len(self._spans) > _MOST_SPANS:
                 oldest = self._spans.popleft()
                 oldest.thread.forgotten = oldest.nodes.stop
@@ -97,19 +97,22 @@ class History(Generic[_State]):
 
     def note_training(self) -> None:
         if not is_in_backward():
-            self._own().is_training = True
+            self._this_thread().is_training = True
 
     def _candidates(self) -> set[_Thread[_State]]:
         """The threads that can have made a node which asks for a recomputation."""
         threads = {*self._threads.values(), *(span.thread for span in self._spans)}
-        training = {own for own in threads if own.is_training}
+        training = {thread for thread in threads if thread.is_training}
         # The forward pass of a reentrant checkpoint around compiled code runs none of our Python.
-        return training or {own for own in threads if own.start or own.state is not None}
+        return training or {thread for thread in threads if thread.start or thread.state is not None}
 
     def runs_for_several(self) -> bool:
         """Whether this thread may be taking turns between the backward passes of others."""
         with self._lock:
-            return not self._own().is_training and sum(own.is_training for own in self._candidates()) > 1
+            return (
+                not self._this_thread().is_training
+                and sum(thread.is_training for thread in self._candidates()) > 1
+            )
 
     def at(self, node: int) -> tuple[_State | None, list[_State | None]]:
         """This thread's state when it made a node of that number, and those of the other candidates.
@@ -117,16 +120,16 @@ class History(Generic[_State]):
         Among the others, None is a state that is unknown.
         """
         with self._lock:
-            own, threads = self._own(), self._candidates()
+            caller, threads = self._this_thread(), self._candidates()
             ended = {
                 span.thread: span.state
                 for span in self._spans
                 if node in span.nodes and span.thread in threads
             }
             found = {owner: owner.state for owner in threads if node >= owner.start} | ended
-            if (state := found.get(own)) is not None:
+            if (state := found.get(caller)) is not None:
                 # Another thread may never have got as far as this number.
-                return state, [ended[owner] for owner in ended if owner is not own]
+                return state, [ended[owner] for owner in ended if owner is not caller]
             return None, [*found.values(), *(None for owner in threads if node < owner.forgotten)]
 
 

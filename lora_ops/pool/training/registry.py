@@ -22,8 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lora_ops.pool import torch_internals
 from lora_ops.pool.peft import keys
-from lora_ops.pool.store import adapter
-from lora_ops.pool.store.adapter import PackedAdapter
+from lora_ops.pool.store.adapter import PackedAdapter, call_after_steps, watch_steps
 from lora_ops.pool.training import shards
 
 ATTRIBUTE = "lora_adapters"
@@ -41,7 +40,8 @@ class AdapterParameters(nn.Module):
         super().__init__()
         self.name, self.packed = name, packed
         self.whole = {
-            _as_attribute(key.removeprefix(keys.PREFIX)): own for key, own in packed.parameters.items()
+            _as_attribute(key.removeprefix(keys.PREFIX)): parameter
+            for key, parameter in packed.parameters.items()
         }
         self.shards: dict[str, nn.Parameter] = {}
         self._gathered: list[tuple[int, int]] = []
@@ -52,7 +52,7 @@ class AdapterParameters(nn.Module):
         """FSDP2 sets a shard, and during a forward pass a gathered copy, which the pool does not use."""
         if shards.is_shard(value):
             self.shards[name] = value
-            adapter.watch_steps([value])
+            watch_steps([value])
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +64,7 @@ class AdapterParameters(nn.Module):
         return super()._apply(uncast, *args, **kwargs)
 
     def optimised(self) -> list[nn.Parameter]:
-        return [self.shards.get(attribute, own) for attribute, own in self.whole.items()]
+        return [self.shards.get(attribute, whole) for attribute, whole in self.whole.items()]
 
     def pairs(self) -> shards.Pairs:
         return [(self.whole[attribute], shard) for attribute, shard in self.shards.items()]
@@ -72,7 +72,7 @@ class AdapterParameters(nn.Module):
     def take_change(self) -> bool:
         """Whether the shards have changed since this was last asked."""
         earlier = self._gathered
-        self._gathered = [(id(own), torch_internals.version_of(own)) for own in self.shards.values()]
+        self._gathered = [(id(shard), torch_internals.version_of(shard)) for shard in self.shards.values()]
         return self._gathered != earlier
 
     def check_held(self) -> None:
@@ -105,10 +105,10 @@ class Registry(nn.Module):
         return x
 
     def add(self, name: str, packed: PackedAdapter, model: nn.Module) -> None:
-        self.adapters[name] = own = AdapterParameters(name, packed)
-        self.add_module(f"adapter_{_as_attribute(name)}", own)
+        self.adapters[name] = adapter = AdapterParameters(name, packed)
+        self.add_module(f"adapter_{_as_attribute(name)}", adapter)
         if self.is_registered:
-            self._shard([own], model)
+            self._shard([adapter], model)
 
     def remove(self, name: str) -> None:
         if self.adapters.pop(name, None) is not None:
@@ -134,35 +134,41 @@ class Registry(nn.Module):
     def _watch(self) -> None:
         _REGISTERED.add(self)
         _register_step_hook()
-        adapter.call_after_steps(self.gather)
+        call_after_steps(self.gather)
 
     def _shard(self, added: Collection[AdapterParameters], model: nn.Module) -> None:
         """FSDP2 does not look at a model again once it has sharded it."""
         if any(hasattr(module, "reshard") for module in model.modules()):
             like = next(filter(shards.is_shard, model.parameters()))
-            for own in added:
-                for attribute, whole in own.whole.items():
-                    setattr(own, attribute, shards.sharded_like(whole, like))
+            for adapter in added:
+                for attribute, whole in adapter.whole.items():
+                    setattr(adapter, attribute, shards.sharded_like(whole, like))
             self.gather()
 
     def _before_forward(self, *_: object) -> None:
         if not torch_internals.is_tracing():
-            for own in self.adapters.values():
-                own.check_held()
+            for adapter in self.adapters.values():
+                adapter.check_held()
             self.gather()
 
     def _sharded(self) -> Iterator[AdapterParameters]:
-        return (own for own in self.adapters.values() if own.shards) if self.is_registered else iter(())
+        return (
+            (adapter for adapter in self.adapters.values() if adapter.shards)
+            if self.is_registered
+            else iter(())
+        )
 
     def gather(self) -> None:
         """All processes come here together: in a forward pass, or after a step."""
-        if changed := [pair for own in self._sharded() if own.take_change() for pair in own.pairs()]:
+        if changed := [
+            pair for adapter in self._sharded() if adapter.take_change() for pair in adapter.pairs()
+        ]:
             shards.gather(changed)
             if self._refresh is not None:
                 self._refresh()
 
     def reduce_after_backward(self) -> None:
-        if pairs := [pair for own in self._sharded() for pair in own.pairs()]:
+        if pairs := [pair for adapter in self._sharded() for pair in adapter.pairs()]:
             torch_internals.queue_after_backward(functools.partial(shards.reduce_gradients, pairs))
 
     def is_replicated(self) -> bool:
@@ -171,34 +177,38 @@ class Registry(nn.Module):
 
     def awaited_beside(self, present: Collection[PackedAdapter]) -> list[Tensor]:
         """The parameters for which DDP would wait in vain."""
-        absent = (own for own in self.adapters.values() if own.packed not in present)
-        return [whole for own in absent for whole in own.whole.values()] if self.is_replicated() else []
+        absent = (adapter for adapter in self.adapters.values() if adapter.packed not in present)
+        return (
+            [whole for adapter in absent for whole in adapter.whole.values()] if self.is_replicated() else []
+        )
 
     def drop_zero_gradients(self, among: Collection[Tensor]) -> None:
         """Those of the adapters that no process has seen."""
         found = {
-            own: gradients
-            for own in self.adapters.values()
+            adapter: gradients
+            for adapter in self.adapters.values()
             if (
                 gradients := [
-                    whole.grad for whole in own.whole.values() if whole.grad is not None and whole in among
+                    whole.grad
+                    for whole in adapter.whole.values()
+                    if whole.grad is not None and whole in among
                 ]
             )
         }
         if found:
             largest = [torch.nn.utils.get_total_norm(gradients, torch.inf) for gradients in found.values()]
-            for own, size in zip(found, torch.stack(largest).tolist(), strict=True):
-                for whole in own.whole.values() if size == 0 else ():
+            for adapter, size in zip(found, torch.stack(largest).tolist(), strict=True):
+                for whole in adapter.whole.values() if size == 0 else ():
                     whole.grad = None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """For a model that does not hold the parameters, as in a `Trainer` that knows nothing of them."""
         unused = [
             name
-            for name, own in self.adapters.items()
-            if own.packed.differentiated_version is not None
-            and own.packed.differentiated_version == own.packed.version()
-            and any(whole.grad is not None for whole in own.whole.values())
+            for name, adapter in self.adapters.items()
+            if adapter.packed.differentiated_version is not None
+            and adapter.packed.differentiated_version == adapter.packed.version()
+            and any(whole.grad is not None for whole in adapter.whole.values())
         ]
         if unused:
             warnings.warn(
@@ -216,7 +226,7 @@ def _register_step_hook() -> None:
         for registry in list(_REGISTERED):
             if registry.is_replicated():
                 registry.drop_zero_gradients(
-                    {own for group in optimizer.param_groups for own in group["params"]}
+                    {parameter for group in optimizer.param_groups for parameter in group["params"]}
                 )
 
     register_optimizer_step_pre_hook(before_step)

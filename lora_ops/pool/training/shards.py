@@ -19,11 +19,11 @@ def sharded_like(parameter: Tensor, model_shard: Any) -> nn.Parameter:
     """The first process's values, over the same mesh as one of the model's weights."""
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    placements = [own if own.is_replicate() else Shard(0) for own in model_shard.placements]
+    placements = [placement if placement.is_replicate() else Shard(0) for placement in model_shard.placements]
     return nn.Parameter(distribute_tensor(parameter.detach(), model_shard.device_mesh, placements))
 
 
-def _own_part(whole: Tensor, shard: Any) -> Tensor:
+def _local_part(whole: Tensor, shard: Any) -> Tensor:
     mesh = shard.device_mesh
     for axis, placement in enumerate(shard.placements):
         if placement.is_shard():
@@ -36,7 +36,7 @@ def _own_part(whole: Tensor, shard: Any) -> Tensor:
 
 def as_shard(whole: Tensor, like: Any) -> Tensor:
     shard: Any = torch.zeros_like(like, dtype=whole.dtype, requires_grad=False)
-    shard.to_local().copy_(_own_part(whole, like))
+    shard.to_local().copy_(_local_part(whole, like))
     return shard
 
 
@@ -57,7 +57,7 @@ def _sum(tensor: Tensor, shard: Any, over_replicas: bool = True) -> None:
 def gather(pairs: Pairs) -> None:
     flat, parts = _zeros(pairs)
     for part, (_, shard) in zip(parts, pairs, strict=True):
-        _own_part(part, shard).copy_(shard.to_local())
+        _local_part(part, shard).copy_(shard.to_local())
     _sum(flat, pairs[0][1], over_replicas=False)
     for part, (whole, _) in zip(parts, pairs, strict=True):
         whole.copy_(part)
@@ -67,7 +67,7 @@ def gather(pairs: Pairs) -> None:
 def scatter(pairs: Pairs) -> None:
     """Every process has the whole values, so this needs no collective."""
     for whole, shard in pairs:
-        shard.to_local().copy_(_own_part(whole, shard))
+        shard.to_local().copy_(_local_part(whole, shard))
 
 
 @torch.no_grad()
@@ -87,4 +87,4 @@ def reduce_gradients(pairs: Pairs) -> None:
         if shard.grad is None:
             shard.grad = torch.zeros_like(shard)
         local = shard.grad.to_local()
-        local.add_(_own_part(part, shard).to(local))
+        local.add_(_local_part(part, shard).to(local))

@@ -52,23 +52,23 @@ def test_a_blend_equals_pefts_cat(tmp_path, family, one, other, device):
     folders = save_adapters(base, tmp_path, {"target_modules": one}, {"target_modules": other, "r": 7})
     model, pool = serving(base, folders, device=device)
     references = [concatenated(base, folders, entry) for entry in ENTRIES]
-    expected = torch.stack([logits(own, ids) for own in references])
+    expected = torch.stack([logits(reference, ids) for reference in references])
     with pool.use(ENTRIES):
         close(logits(model, ids.to(device)).cpu(), expected.diagonal().movedim(-1, 0))
     with pool.use(ENTRIES[0]):
         close(logits(model, ids.to(device)).cpu(), expected[0])
     options = dict(max_new_tokens=2, num_beams=2, return_dict_in_generate=True, output_logits=True)
     generated = model.generate(ids.to(device), adapter_names=ENTRIES, **options).logits[-1].cpu()
-    for own, row, found in zip(references, ids, generated.chunk(len(ids)), strict=True):
-        close(found, own.generate(input_ids=row[None], **options).logits[-1])
+    for reference, row, found in zip(references, ids, generated.chunk(len(ids)), strict=True):
+        close(found, reference.generate(input_ids=row[None], **options).logits[-1])
 
 
 def test_packed_sequences_and_an_index(model, base, pool, sql, chat):
     (sequences, batch), entries = packed(), [{"sql": 0.5, "chat": 1.5}, None, "chat", {"chat": -1}]
     with pool.use(entries):
         found = model(**batch).logits
-    for ids, entry, own in zip(sequences, entries, found[0].split(list(map(len, sequences))), strict=True):
-        close(own, model(ids[None], adapter_names=[entry]).logits[0])
+    for ids, entry, part in zip(sequences, entries, found[0].split(list(map(len, sequences))), strict=True):
+        close(part, model(ids[None], adapter_names=[entry]).logits[0])
     with pool.use(entries, index=(batch["position_ids"] == 0).cumsum(1) - 1):
         close(model(**batch).logits, found)
 
@@ -82,7 +82,7 @@ def test_a_blend_trains_as_one_adapter_of_both_ranks(family, num_slots):
     pool = lora_ops.attach(model, num_slots, 8)
     for name, rank in {"a": 2, "b": 3, "both": 5}.items():
         pool.create(name, rank, alpha=rank)
-    a, b = ([torch.nn.init.normal_(own, std=0.2) for own in pool.parameters(name)] for name in "ab")
+    a, b = ([torch.nn.init.normal_(tensor, std=0.2) for tensor in pool.parameters(name)] for name in "ab")
     joined = []
     for (key, whole), *parts in zip(pool.named_parameters("both"), a, b, strict=True):
         if "_B" in key:
@@ -104,7 +104,7 @@ def one_layer():
     pool, deltas = lora_ops.attach(model, 8, 2), {}
     for name in "abcdefgh":
         pool.create(name, 2, alpha=2)
-        a, b = (torch.nn.init.normal_(own).detach() for own in pool.parameters(name))
+        a, b = (torch.nn.init.normal_(tensor).detach() for tensor in pool.parameters(name))
         deltas[name] = b @ a
     return model, pool, deltas
 
@@ -127,7 +127,7 @@ def test_any_entries_add_their_weighted_deltas(one_layer, entries):
 @pytest.mark.parametrize("kind", [np.float16, np.float32, np.longdouble, np.int8, Fraction])
 def test_a_strength_may_be_any_kind_of_number(one_layer, kind):
     (model, _, _), x = one_layer, torch.randn(1, 3, 8)
-    found, expected = (model(x, adapter_names=[{"a": own}]) for own in (kind(-128), -128.0))
+    found, expected = (model(x, adapter_names=[{"a": strength}]) for strength in (kind(-128), -128.0))
     assert torch.equal(found, expected)
 
 
@@ -177,15 +177,15 @@ def test_a_block_keeps_its_strengths_and_follows_a_load(model, base, pool, tmp_p
 @pytest.mark.parametrize(
     ("entries", "error", "message"),
     [
-        *[([{"sql": own}], ValueError, "of 'sql' must be finite") for own in (math.nan, -math.inf, 10**400)],
-        *[([{"sql": own}], ValueError, "must be finite") for own in np.float16([math.inf, -math.inf])],
+        *[([{"sql": bad}], ValueError, "of 'sql' must be finite") for bad in (math.nan, -math.inf, 10**400)],
+        *[([{"sql": bad}], ValueError, "must be finite") for bad in np.float16([math.inf, -math.inf])],
         ([{"sql": Fraction(10**400, 3)}], ValueError, "must be finite"),
         ([{"chat": 1, "sql": 1e39}], ValueError, "of 'sql' must be finite in float32"),
-        *[([{"sql": own}], TypeError, "of 'sql' must be a number") for own in ("1", True, torch.ones(()))],
+        *[([{"sql": bad}], TypeError, "of 'sql' must be a number") for bad in ("1", True, torch.ones(()))],
         ([{None: 1.0}], TypeError, "a name in a blend must be a string"),
         ([{"sql": 1, "nope": 0}], ValueError, "no adapter is named 'nope'"),
         ([dict.fromkeys("abcdefghi", 1)], ValueError, "at most 8 adapters, got 9"),
-        ([{"sql": own} for own in range(4097)], ValueError, "4096 different blends"),
+        ([{"sql": bad} for bad in range(4097)], ValueError, "4096 different blends"),
         ([("sql", 0.5)], TypeError, "a string, or a dict of strengths"),
     ],
 )

@@ -122,7 +122,7 @@ def test_a_chain_of_tasks_keeps_no_ended_blocks():
                 await asyncio.sleep(0)
             else:
                 gc.collect()
-                done.set_result(sum(type(own) is Block for own in gc.get_objects()))
+                done.set_result(sum(type(live) is Block for live in gc.get_objects()))
 
     async def blocks_after(requests):
         await request(requests, done := asyncio.Future())
@@ -208,8 +208,8 @@ def test_generators_hold_their_blocks_across_yield(wrap):
         assert NO_BLOCK in str(thread.submit(contextvars.copy_context().run, served.call).exception())
     with pytest.raises(RuntimeError, match=NO_BLOCK):
         served.call()
-    for own in streams.values():
-        own.close()
+    for stream in streams.values():
+        stream.close()
     served.check([None])
 
 
@@ -250,7 +250,7 @@ def test_overlapping_generate_calls_keep_their_adapters_through_a_load(model, ba
 
     with ThreadPoolExecutor(2) as threads:
         came = list(threads.map(request, "ab"))
-    expected = [with_peft(base, own).generate(input_ids=ids, max_new_tokens=4) for own in (sql, chat)]
+    expected = [with_peft(base, saved).generate(input_ids=ids, max_new_tokens=4) for saved in (sql, chat)]
     assert not torch.equal(*expected)
     torch.testing.assert_close(came, expected)
     assert torch.equal(
@@ -365,7 +365,7 @@ class Server(RuleBasedStateMachine):
 
     def held(self, *more):
         """The adapters' numbers in the open blocks, the running calls and these names."""
-        names = [name for worker in self.workers for _, own in worker.blocks for name in own]
+        names = [name for worker in self.workers for _, chosen in worker.blocks for name in chosen]
         running = {number for worker in self.workers if worker.call for number in worker.call[3]}
         return {*map(self.served.numbers.get, [*names, *more]), *running} - {0}
 
@@ -430,7 +430,7 @@ class Server(RuleBasedStateMachine):
                 call,
                 may_go,
                 self.served.expected(names),
-                [self.served.numbers[own] for own in names],
+                [self.served.numbers[name] for name in names],
             )
 
     @precondition(lambda self: any(worker.call for worker in self.workers))

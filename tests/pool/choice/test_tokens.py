@@ -42,7 +42,9 @@ def test_pefts_mixed_batch_code_runs_unchanged(model, base, pool, sql, chat):
     with pool.use("sql"):
         close(model(**call).logits, theirs(**call).logits)
         for options in ({}, {"num_beams": 2}):
-            ours, wanted = (own.generate(**call, max_new_tokens=3, **options) for own in (model, theirs))
+            ours, wanted = (
+                runner.generate(**call, max_new_tokens=3, **options) for runner in (model, theirs)
+            )
             assert torch.equal(ours, wanted)
         close(model(tokens(1)).logits, peft_logits(base, [sql], tokens(1)))
     close(model(tokens(2), adapter_names=[None, "sql"]).logits, peft_logits(base, [None, sql], tokens(2)))
@@ -129,7 +131,7 @@ def test_packed_gradients_under_checkpointing(reentrant):
     pool, names = lora_ops.attach(model, 2, 4), ["a", "b", None, "a"]
     for name in "ab":
         pool.create(name, 2)
-    parameters = [nn.init.normal_(own, std=0.05) for name in "ab" for own in pool.parameters(name)]
+    parameters = [nn.init.normal_(tensor, std=0.05) for name in "ab" for tensor in pool.parameters(name)]
     for name, ids in zip(names, sequences, strict=True):
         model(ids[None], adapter_names=[name]).logits.square().sum().backward()
     expected = taken_gradients(parameters)

@@ -31,8 +31,8 @@ def held(path):
 
 
 def assert_tidy(path):
-    assert {own.name for own in path.parent.rglob("*")} <= {path.name, CONFIG, WEIGHTS}
-    assert not any(own.is_symlink() for own in path.glob("*"))
+    assert {file.name for file in path.parent.rglob("*")} <= {path.name, CONFIG, WEIGHTS}
+    assert not any(file.is_symlink() for file in path.glob("*"))
 
 
 def write_with_hook(path, hook):
@@ -105,13 +105,13 @@ def test_a_kill_at_every_moment(start, tmp_path, monkeypatch, has_links):
         without_links(monkeypatch)
 
     def copy():
-        state = frozenset((own, own.lstat().st_ino) for own in path.parent.rglob("*"))
+        state = frozenset((file, file.lstat().st_ino) for file in path.parent.rglob("*"))
         if state not in states:
             states[state] = shutil.copytree(path.parent, tmp_path / str(len(states)), symlinks=True)
 
     write_with_hook(path, copy)
     assert len(states) > 3
-    for killed in (own / "adapter" for own in states.values()):
+    for killed in (parent / "adapter" for parent in states.values()):
         assert held(killed) in (before, NEW) or not (has_links or (killed / CONFIG).exists())
         folder.write(killed, *contents(3))
         assert held(killed) == contents(3)

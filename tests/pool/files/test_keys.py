@@ -204,7 +204,7 @@ def test_a_projection_that_the_model_never_runs(tmp_path):
     base = build(tf.Gemma4ForCausalLM, **fields, **layers, num_kv_shared_layers=2)
     expected = with_peft(base, save_adapter(base, tmp_path, target_modules=["k_proj"]))(**IDS).logits
     tensors = read_tensors(tmp_path)
-    write_tensors(tmp_path, tensors | {key.replace(".0.", ".2."): own for key, own in tensors.items()})
+    write_tensors(tmp_path, tensors | {key.replace(".0.", ".2."): tensor for key, tensor in tensors.items()})
     with pytest.warns(UserWarning, match=r"layers\.2\.self_attn\.k_proj.* shares an earlier layer's keys"):
         assert_gives(base, tmp_path, IDS, expected)
 
@@ -232,6 +232,6 @@ def test_experts_with_no_gate(tmp_path):
     base = build(tf.NemotronHForCausalLM, **DECODER, **experts, layers_block_type=["attention", "moe"])
     cases = [["experts.up_proj", "experts.down_proj"], ["experts.up_proj"], ["experts.down_proj"]]
     folders = save_adapters(
-        base, tmp_path, *(dict(target_modules=[], target_parameters=own) for own in cases)
+        base, tmp_path, *(dict(target_modules=[], target_parameters=paths) for paths in cases)
     )
     assert_mix_matches_peft(base, folders)

@@ -83,7 +83,7 @@ def test_whisper(targets, tmp_path, recwarn):
     base = transformers.WhisperForConditionalGeneration(config).eval()
     model, pool = new_adapter(base, targets)
     pool.save("a", tmp_path)
-    assert any("whole weight is saved" in str(own.message) for own in recwarn) == bool(targets)
+    assert any("whole weight is saved" in str(warning.message) for warning in recwarn) == bool(targets)
     inputs = dict(input_features=torch.randn(2, 4, 8), decoder_input_ids=tokens(2))
     with torch.no_grad(), pool.use("a"):
         expected = with_peft(base, tmp_path)(**inputs).logits
@@ -100,7 +100,7 @@ def test_dora_on_a_router_is_not_saved(tmp_path):
     pool, path = lora_ops.attach(tiny("qwen3_moe"), 1, 4), "model.layers.0.mlp.gate"
     shapes = {"lora_A.weight": (2, 32), "lora_B.weight": (4, 2), "lora_magnitude_vector": (4,)}
     pool.load(
-        "a", {f"{path}.{part}": torch.ones(own) for part, own in shapes.items()}, dict(r=2, use_dora=True)
+        "a", {f"{path}.{part}": torch.ones(shape) for part, shape in shapes.items()}, dict(r=2, use_dora=True)
     )
     with pytest.raises(ValueError, match=f"PEFT cannot run use_dora .* on {path}"):
         pool.save("a", tmp_path)

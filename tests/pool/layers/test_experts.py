@@ -108,7 +108,7 @@ def experts_of(kind):
 
 def merged(module, pool):
     """A twin of the experts whose plain weights hold the adapter's delta, with its history."""
-    twin, own = copy.deepcopy(module), dict(pool.named_parameters("a"))
+    twin, named = copy.deepcopy(module), dict(pool.named_parameters("a"))
     for name in ("gate_up_proj", "up_proj", "down_proj"):
         if (weight := getattr(twin, name, None)) is not None:
             if weight.dtype == torch.float8_e4m3fn:
@@ -117,7 +117,7 @@ def merged(module, pool):
                 scale = scale.repeat_interleave(sides[0], 1).repeat_interleave(sides[1], 2)
                 weight = weight.detach().float() * scale[:, : sizes[0], : sizes[1]]
             a, b = (
-                next(t for key, t in own.items() if f".{name}" in key and part in key)
+                next(t for key, t in named.items() if f".{name}" in key and part in key)
                 for part in ("lora_A", "lora_B")
             )
             del twin._parameters[name]
@@ -151,15 +151,15 @@ def test_other_experts_match_their_own_forward_with_gradients(kind, activation):
     base = [] if "fp8" in kind else [(model.experts.down_proj, twin.down_proj)]
     expected = twin(x.requires_grad_(), ids, weights)
     wanted = torch.autograd.grad(
-        expected.square().sum(), [x, weights, *parameters, *(own for _, own in base)]
+        expected.square().sum(), [x, weights, *parameters, *(tensor for _, tensor in base)]
     )
     with pool.use("a"):
         y = model.experts(x, ids, weights)
         y.square().sum().backward()
         with torch.no_grad():
             torch.testing.assert_close(model.experts(x, ids, weights), expected, rtol=1e-4, atol=1e-3)
-    for found, own in zip([x, weights, *parameters, *(own for own, _ in base)], wanted, strict=True):
-        assert (found.grad - own).norm() < 1e-4 * own.norm()
+    for found, tensor in zip([x, weights, *parameters, *(tensor for tensor, _ in base)], wanted, strict=True):
+        assert (found.grad - tensor).norm() < 1e-4 * tensor.norm()
 
 
 @pytest.mark.gpu
@@ -216,10 +216,12 @@ def test_a_forward_that_is_not_transformers_is_refused(change, is_hooked):
     if change == "wrapped":
         experts.forward = lambda *inputs: 2 * original(*inputs)
     elif change == "subclass":
-        experts.__class__ = type("Own", (type(experts),), {"forward": lambda _, *own: 2 * original(*own)})
+        experts.__class__ = type(
+            "Own", (type(experts),), {"forward": lambda _, *inputs: 2 * original(*inputs)}
+        )
     else:
         block.forward = MethodType(
-            lambda own, x: x @ own.experts.down_proj[0] @ own.experts.down_proj[1].T, block
+            lambda self, x: x @ self.experts.down_proj[0] @ self.experts.down_proj[1].T, block
         )
     for module in (block, experts) if is_hooked else ():
         add_hook_to_module(module, ModelHook())
@@ -233,7 +235,7 @@ def test_a_parent_whose_forward_is_replaced_after_attach_is_refused(tmp_path):
     model, _ = pooled(base, [save_adapter(base, tmp_path, **on(DOWN))])
     block = model.model.layers[0].mlp
     block.forward = MethodType(
-        lambda own, x: x @ own.experts.down_proj[0] @ own.experts.down_proj[1].T, block
+        lambda self, x: x @ self.experts.down_proj[0] @ self.experts.down_proj[1].T, block
     )
     model(tokens(1))
     with pytest.raises(ValueError, match="may not call its experts"):

@@ -71,7 +71,10 @@ def test_fp8_layers_match_peft_and_train(tmp_path, layout, device, monkeypatch):
     theirs(ids[:1]).logits.float().square().sum().backward()
     wanted = [theirs.get_parameter(name.replace(".weight", ".default.weight")) for name, _ in parameters]
     assert_near(
-        *(torch.cat([own.grad.flatten() for own in side]) for side in (dict(parameters).values(), wanted))
+        *(
+            torch.cat([tensor.grad.flatten() for tensor in side])
+            for side in (dict(parameters).values(), wanted)
+        )
     )
     with pytest.raises(ValueError, match="quantised"):
         pool.merge(str(folders[0]))

@@ -41,7 +41,9 @@ class Model(nn.Module):
         self.pool = lora_ops.attach(self.blocks.requires_grad_(False), num_slots, 4)
         for name in "ab":
             self.pool.create(name, 4)
-        self.trained = [nn.init.normal_(own, std=0.2) for name in "ab" for own in self.pool.parameters(name)]
+        self.trained = [
+            nn.init.normal_(tensor, std=0.2) for name in "ab" for tensor in self.pool.parameters(name)
+        ]
         self.x, self.reentrant = torch.randn(2, 3, 8, device=device, requires_grad=True), reentrant
 
     def forward(self, is_checkpointed=True):

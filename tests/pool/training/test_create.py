@@ -60,9 +60,9 @@ def test_a_config_trains_as_in_peft(family, sizes, fields, num_slots, tmp_path):
     pool.create("other", rank=2)
     pool.create("a", config=peft.LoraConfig(r=4, lora_alpha=6, **fields))
     theirs = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(r=4, lora_alpha=6, **fields)).eval()
-    trained = [own for own in theirs.parameters() if own.requires_grad]
+    trained = [tensor for tensor in theirs.parameters() if tensor.requires_grad]
     assert sum(map(torch.numel, pool.parameters("a"))) == sum(
-        map(torch.numel, {own.data_ptr(): own for own in trained}.values())
+        map(torch.numel, {tensor.data_ptr(): tensor for tensor in trained}.values())
     )
     assert not peft.set_peft_model_state_dict(theirs, pool.state_dict("a")).unexpected_keys
 
@@ -100,7 +100,7 @@ def test_the_arguments_make_what_a_config_does():
     assert pool.config("a") == pool.config("b")
     assert (pool.config("a")["lora_dropout"], pool.config("a")["modules_to_save"]) == (0.1, ["classifier"])
     state = pool.state_dict("a")
-    torch.testing.assert_close({key: own.data for key, own in pool.named_parameters("a")}, state)
+    torch.testing.assert_close({key: tensor.data for key, tensor in pool.named_parameters("a")}, state)
 
 
 def test_attach_takes_all_linear():
@@ -141,7 +141,7 @@ def test_a_diverged_copy_of_a_module_harms_no_other(num_slots):
     for _ in range(2):
         with pool.use(["a", "b", None]):
             model(tokens(3)).logits.square().sum().backward()
-        found.append([own.grad.clone() for own in pool.parameters("a")])
+        found.append([tensor.grad.clone() for tensor in pool.parameters("a")])
         torch.optim.SGD(pool.parameters("a")).zero_grad()
         for parameter in pool.parameters("b"):
             parameter.data.fill_(torch.nan)

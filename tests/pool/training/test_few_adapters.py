@@ -16,8 +16,8 @@ class Allocations(_compat.DispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        for own in () if func.is_view else result if isinstance(result, (list, tuple)) else [result]:
-            self.elements += own.numel() if isinstance(own, torch.Tensor) else 0
+        for output in () if func.is_view else result if isinstance(result, (list, tuple)) else [result]:
+            self.elements += output.numel() if isinstance(output, torch.Tensor) else 0
         return result
 
 
@@ -33,7 +33,7 @@ def gradients_and_work(family, num_slots, device):
         loss = loss_of(model, tokens(4).to(device))
     with Allocations() as work:
         loss.backward()
-    return [[own.grad for own in pool.parameters(name)] for name in "abc"], work.elements
+    return [[parameter.grad for parameter in pool.parameters(name)] for name in "abc"], work.elements
 
 
 @pytest.mark.parametrize("device", DEVICES)

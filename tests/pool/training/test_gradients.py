@@ -68,9 +68,9 @@ def test_three_adapters_end_where_peft_ends(device, tmp_path):
     ]
     folders = dict(zip("abc", save_adapters(base, tmp_path, *cases), strict=True))
     optimisers = {
-        "a": lambda own: torch.optim.SGD(own, lr=3e-3, momentum=0.9),
-        "b": lambda own: torch.optim.AdamW(own, lr=2e-3, weight_decay=0.1),
-        "c": lambda own: torch.optim.Adam(own, lr=1e-2),
+        "a": lambda trained: torch.optim.SGD(trained, lr=3e-3, momentum=0.9),
+        "b": lambda trained: torch.optim.AdamW(trained, lr=2e-3, weight_decay=0.1),
+        "c": lambda trained: torch.optim.Adam(trained, lr=1e-2),
     }
     # "c" sits out every third step, where momentum and decay must not move it.
     batches = [["a", "b", "c" if step % 3 else None, "b", None, "a"] for step in range(20)]
@@ -90,9 +90,9 @@ def test_three_adapters_end_where_peft_ends(device, tmp_path):
 
     for name, folder in folders.items():
         alone = peft_to_train(base, folder)
-        optimiser = optimisers[name]([own for own in alone.parameters() if own.requires_grad])
+        optimiser = optimisers[name]([tensor for tensor in alone.parameters() if tensor.requires_grad])
         for names in (names for names in batches if name in names):
-            loss_of(alone, ids[[own == name for own in names]]).backward()
+            loss_of(alone, ids[[entry == name for entry in names]]).backward()
             optimiser.step()
             optimiser.zero_grad()
         pool.save(name, tmp_path / name)
@@ -118,7 +118,7 @@ def test_gradients_reach_every_kind_of_layer(family, fields, device, tmp_path):
     pool.create("other", rank=3)
     pool.load("a", folder)
     alone = peft_to_train(base, folder).eval()
-    optimisers = [torch.optim.SGD(own, lr=0.1) for own in (pool.parameters("a"), alone.parameters())]
+    optimisers = [torch.optim.SGD(trained, lr=0.1) for trained in (pool.parameters("a"), alone.parameters())]
     with pool.use(["other", "a", None]):
         loss_of(model, ids.to(device)).backward()
     loss_of(alone, ids[1:2]).backward()
@@ -139,9 +139,19 @@ def test_a_new_adapter_has_no_effect_and_an_absent_one_no_gradient():
         loss_of(model, ids).backward()
     with pool.use(None):
         loss_of(model, ids).backward()
-    assert all(own.is_leaf and own.dtype == torch.float32 and 3 in own.shape for own in pool.parameters("a"))
-    assert [bool(own.grad.any()) for own in pool.parameters("a")] == [True, False, False, True, False, True]
-    assert all(own.grad is None for own in pool.parameters("b"))
+    assert all(
+        tensor.is_leaf and tensor.dtype == torch.float32 and 3 in tensor.shape
+        for tensor in pool.parameters("a")
+    )
+    assert [bool(tensor.grad.any()) for tensor in pool.parameters("a")] == [
+        True,
+        False,
+        False,
+        True,
+        False,
+        True,
+    ]
+    assert all(tensor.grad is None for tensor in pool.parameters("b"))
 
 
 def test_steps_inside_one_use_are_seen(trained):
@@ -293,12 +303,12 @@ def test_a_failed_backward_leaves_nothing_behind(trained):
 def test_float32_adapters_on_a_bfloat16_base_under_autocast(device, tmp_path):
     base, ids = frozen().bfloat16(), tokens(2)
     folder = save_adapter(copy.deepcopy(base).float(), tmp_path, target_modules="all-linear")
-    models = [peft_to_train(own, folder) for own in (copy.deepcopy(base).float(), base)]
+    models = [peft_to_train(each, folder) for each in (copy.deepcopy(base).float(), base)]
     loss_of(models[0], ids).backward()
     with torch.autocast("cpu", torch.bfloat16):
         loss_of(models[1], ids).backward()
     exact, theirs = (
-        torch.cat([p.grad.flatten() for p in own.parameters() if p.requires_grad]) for own in models
+        torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad]) for each in models
     )
 
     pool = lora_ops.attach(base.to(device), 1, 4)

@@ -6,9 +6,10 @@ import torch
 import trl
 
 from lora_ops.integrations.trl import GRPOTrainer
+from lora_ops.integrations.trl.vllm_generation import check_servable
 from tests.integrations.preferences import GIVEN, GROUP, HEADLESS, POLICIES, SAMPLED, STEPS, examples
 from tests.integrations.test_preferences import passes_with_gradients
-from tests.integrations.training import RATES, STEP, logged
+from tests.integrations.training import RATES, STEP, base_model, logged, pooled
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::peft", "ignore::FutureWarning", "ignore:You are using `roll"
@@ -124,6 +125,9 @@ def test_completions_may_be_reordered_only_once_they_have_their_adapters(tmp_pat
         ({}, {"tools": [len]}, "tools"),
         ({}, {"environment_factory": dict}, "environment_factory"),
         ({"use_transformers_continuous_batching": True}, {}, "use_transformers_continuous_batching"),
+        ({"use_vllm": True, "vllm_mode": "server"}, {}, "vllm_mode='server'"),
+        ({"use_vllm": True, "vllm_enable_sleep_mode": True}, {}, "vllm_enable_sleep_mode"),
+        ({"use_vllm": True, "vllm_tensor_parallel_size": 2}, {}, "vllm_tensor_parallel_size"),
         ({"use_adaptive_entropy": True}, {}, "use_adaptive_entropy"),
         ({"cast_lm_head_to_fp32": True}, {}, "cast_lm_head_to_fp32"),
     ],
@@ -131,3 +135,17 @@ def test_completions_may_be_reordered_only_once_they_have_their_adapters(tmp_pat
 def test_modes_that_are_not_built_are_refused(tmp_path, changes, options, message):
     with pytest.raises(ValueError, match=f"cannot train with {message}"):
         SAMPLED.trainer(tmp_path, options=options, **changes)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save"),
+        ({"alpha_pattern": {"q_proj": 3}}, "alpha_pattern"),
+        ({"target_modules": ["lm_head"]}, "LoRA in lm_head"),
+    ],
+)
+def test_adapters_that_vllm_would_not_run_as_they_are_trained_are_refused(fields, cause):
+    with pytest.raises(ValueError, match=f"use_vllm cannot generate for 'a', which has {cause}"):
+        check_servable(pooled(base_model(), {"a": POLICIES["a"] | fields})[1], "a")

@@ -1,13 +1,14 @@
 """TRL's trainers, for all the trainable adapters of a pool at once.
 
-sft, dpo, reward, grpo    a trainer each
-replay        runs TRL's loss on each adapter's rows of one forward pass
-metrics       TRL's metrics, for each adapter
-references    each adapter as it was when training began
-heads         TRL's fused head, for adapters that change the head
-chat_tokens   the tokens that a chat template adds
-recording     keeps a forward pass's outputs, and its routers' logits
-rewards       GRPO's advantages and reward statistics, for each adapter
+sft, dpo, reward, grpo   a trainer each
+replay                   runs TRL's loss on each adapter's rows of one forward pass
+metrics                  TRL's metrics, for each adapter
+references               each adapter as it was when training began
+heads                    TRL's fused head, for adapters that change the head
+chat_tokens              the tokens that a chat template adds
+recording                keeps a forward pass's outputs, and its routers' logits
+vllm_generation          GRPO's adapters in a vLLM engine
+rewards                  GRPO's advantages and reward statistics, for each adapter
 """
 
 from lora_ops.integrations.trl.dpo import DPOTrainer

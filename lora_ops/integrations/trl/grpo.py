@@ -4,24 +4,28 @@ TRL generates a large batch, scores it, shuffles it and trains on slices of it. 
 data loader's to tell: it travels with the completions, as one more tensor.
 """
 
+import functools
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import trl
 from torch import Tensor, nn
+from trl.trainer import grpo_trainer
 
 from lora_ops.integrations.transformers.training import losses, settings
 from lora_ops.integrations.transformers.training.attributes import temporarily
 from lora_ops.integrations.transformers.training.batches import AdapterBatch
-from lora_ops.integrations.transformers.training.collation import COLUMN, NO_ADAPTER, Inputs
+from lora_ops.integrations.transformers.training.collation import BASE, COLUMN, NO_ADAPTER, Inputs
 from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
 from lora_ops.integrations.trl import rewards
 from lora_ops.integrations.trl.heads import with_adapted_head
 from lora_ops.integrations.trl.references import ReferenceMixin
+from lora_ops.integrations.trl.vllm_generation import AdapterGeneration, check_servable
+from lora_ops.pool.pool import Pool
 
 # For each row: how many completions and tokens its adapter has in the generation batch, over all processes.
 _ADAPTER_ROWS, _ADAPTER_TOKENS = "adapter_rows", "adapter_tokens"
@@ -41,18 +45,32 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
 
     One batch generates for all adapters. Each has its own reward statistics, count of tokens and reference
     policy. Reward functions get the `adapter` column, as they get any other.
+
+    With `use_vllm`, the engine gets each adapter as a LoRA, and `vllm_kwargs` go to its `vllm.LLM`.
     """
 
     _served_trainer = trl.GRPOTrainer
 
     def __init__(
-        self, model: Any, reward_funcs: Any = None, args: Any = None, *rest: Any, **kwargs: Any
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *rest: Any,
+        pool: Pool,
+        vllm_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        settings.refuse(_unsupported(args or trl.GRPOConfig, kwargs))
+        settings.refuse(_unsupported(model, args, kwargs))
         self._generation: _Generation | None = None
         self._training_block: ExitStack | None = None  # lasts until the end of the backward pass
-        super().__init__(model, reward_funcs, args, *rest, **kwargs)
-        if not self.use_vllm:
+        generation_class = functools.partial(AdapterGeneration, pool, vllm_kwargs or {})
+        with temporarily(grpo_trainer, VLLMGeneration=generation_class):
+            super().__init__(model, reward_funcs, args, *rest, pool=pool, **kwargs)
+        if self.use_vllm:
+            for name in self._trainable():
+                check_servable(pool, name)
+        else:
             # Sampling would raise on the NaN of an adapter that has just diverged, and end the run for all.
             self.generation_config.remove_invalid_values = True
 
@@ -80,6 +98,8 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
     # Generating and scoring
 
     def _generate_and_score_completions(self, inputs: list[Inputs]) -> dict[str, Any]:
+        if self.use_vllm:
+            self._finite_adapters()  # vLLM cannot be sent the others
         generation = _Generation(self._ids_of_prompts(inputs, self.model.training))
         self._log_completion_extra(COLUMN, [example.get(COLUMN) for example in inputs])
         with temporarily(self, _generation=generation):
@@ -100,10 +120,16 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         generation = self._generation
         if generation is None or len(prompts) != len(generation.adapter_ids):
             raise ValueError("these prompts are not the data loader's, so their adapters cannot be told")
-        with self._use(generation.adapter_ids):
+        with self._generating_with(generation.adapter_ids):
             generated = super()._generate(prompts)
         generation.completions = generated[1]
         return generated
+
+    def _generating_with(self, adapter_ids: Tensor) -> AbstractContextManager[None]:
+        if not self.use_vllm:
+            return self._use(adapter_ids)
+        names = [BASE if adapter_id == NO_ADAPTER else self._names[adapter_id] for adapter_id in adapter_ids]
+        return self.vllm_generation.serving([None if name == BASE else name for name in names])
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs a generation batch on its adapters or their references, a few rows at a time."""
@@ -244,15 +270,26 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
                 self._buffered_inputs = state["batches"]
 
 
-def _unsupported(args: Any, options: Inputs) -> dict[str, object]:
+def _unsupported(model: Any, args: Any, options: Inputs) -> dict[str, object]:
     """Returns whether each mode is on in which the adapters would be mixed up or tied together."""
-    has_processes = isinstance(args, trl.GRPOConfig) and args.world_size > 1
-    return {
-        "tools": options.get("tools"),
-        "environment_factory": options.get("environment_factory"),
-        "use_vllm": args.use_vllm,
-        "use_transformers_continuous_batching": args.use_transformers_continuous_batching,
-        "use_adaptive_entropy, whose one controller all adapters would share": args.use_adaptive_entropy,
-        "top_entropy_quantile on several processes": has_processes and args.top_entropy_quantile < 1,
-        "cast_lm_head_to_fp32, which would cast the base under the pool": args.cast_lm_head_to_fp32,
+    modes = {name: options.get(name) for name in ("tools", "environment_factory")}
+    if args is None:
+        return modes
+    with_vllm = {
+        "vllm_mode='server': use 'colocate'": args.vllm_mode != "colocate",
+        "vllm_tensor_parallel_size above 1": args.vllm_tensor_parallel_size > 1,
+        "vllm_enable_sleep_mode, which discards the base": args.vllm_enable_sleep_mode,
+        "use_vllm on several processes": args.world_size > 1,
+        "use_vllm on a quantised base": getattr(model, "is_quantized", False),
     }
+    return (
+        modes
+        | (with_vllm if args.use_vllm else {})
+        | {
+            "use_transformers_continuous_batching": args.use_transformers_continuous_batching,
+            "use_adaptive_entropy, whose one controller all adapters would share": args.use_adaptive_entropy,
+            "top_entropy_quantile on several processes": args.world_size > 1
+            and args.top_entropy_quantile < 1,
+            "cast_lm_head_to_fp32, which would cast the base under the pool": args.cast_lm_head_to_fp32,
+        }
+    )

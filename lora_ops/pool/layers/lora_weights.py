@@ -25,6 +25,8 @@ class LoraWeights(NamedTuple):
 
 
 class LoraSlots(NamedTuple):
+    """The names and shapes of the buffers that hold all slots' A, B, scaling and rank for one weight."""
+
     out_features: int
     in_features: int
     max_rank: int
@@ -60,7 +62,7 @@ class LoraSlots(NamedTuple):
         }
 
     def values(self, lora_weights: LoraWeights) -> dict[str, Tensor]:
-        """The ops read nothing past a slot's rank, so a lower rank needs no padding."""
+        """Returns the buffers' values for an adapter, unpadded: the ops read nothing past a slot's rank."""
         a = lora_weights.a.mT if self.is_table else lora_weights.a
         scaling, rank = (
             torch.tensor(n, device="cpu") for n in (lora_weights.scaling, lora_weights.b.shape[-1])
@@ -72,7 +74,7 @@ class LoraSlots(NamedTuple):
         return LoraWeights(a.mT if self.is_table else a, b, float(scaling))
 
     def initial(self, rank: int, scaling: float, init: bool | str = True) -> LoraWeights:
-        """As in PEFT: B is zero and A random, or for an embedding the other way round.
+        """Returns PEFT's first values: B is zero and A random, or for an embedding the other way round.
 
         `init` is PEFT's `init_lora_weights`.
         """
@@ -91,6 +93,6 @@ class LoraSlots(NamedTuple):
         return LoraWeights(a, b, scaling)
 
     def adapters(self, tensors: Sequence[Tensor]) -> Adapters:
-        """From the tensors of `buffer_names`."""
+        """Returns the ops' argument, from the tensors of `buffer_names`."""
         a, b, scaling, ranks = tensors
         return Adapters([a.mT if self.is_table else a], [b], scaling, ranks)

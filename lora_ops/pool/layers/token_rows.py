@@ -25,7 +25,7 @@ def specs(features: int, dtype: torch.dtype) -> dict[str, Spec]:
 
 
 def values(ids: Tensor, weights: Tensor) -> Values:
-    """`ids` are distinct, and `weights` has a row for each."""
+    """Returns the buffers' values for distinct token ids, with a row of `weights` for each."""
     return {TOKEN_IDS: ids, ROWS: weights, COUNT: torch.tensor(len(ids), device="cpu")}
 
 

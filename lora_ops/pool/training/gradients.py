@@ -25,6 +25,8 @@ class Trained(NamedTuple):
 
 
 class _Link(torch.autograd.Function):
+    """Passes the slots' tensors on, and hands each slot's gradient to its adapter's parameters."""
+
     @staticmethod
     def forward(
         ctx: Any, trained: Trained, tensors: list[Tensor], places: list[int], absent: list[Tensor], *_: Tensor
@@ -60,7 +62,7 @@ class _Link(torch.autograd.Function):
 def _gradients_of(
     packed: PackedAdapter, place: int, found: Mapping[SlotBuffer, Tensor], fills: bool
 ) -> list[Tensor | None]:
-    """In the order of its sources."""
+    """Returns a gradient for each of an adapter's sources. `fills` gives zeros in place of None."""
     by_buffer: dict[SlotBuffer, Tensor] = {}
     for pack in packed.packs:
         if buffers := [buffer for buffer in pack.buffers if buffer in found and buffer in packed.sources]:
@@ -79,7 +81,10 @@ def _gradients_of(
 
 @torch.enable_grad()
 def _linked(trained: Trained, tensors: list[Tensor], places: list[int]) -> tuple[Tensor, ...]:
-    """They are made under `no_grad` too, since gradients may be switched on inside the `use`."""
+    """Returns aliases of the tensors whose gradients reach the parameters, even under `no_grad`.
+
+    Gradients may be switched on later, inside the `use`.
+    """
     # With this they need gradients in a batch of untrained adapters too, and one graph serves both.
     anchor, present = torch.empty(0, requires_grad=True), trained.packed_adapters.values()
     parameters = [source.parameter for packed in present for source in packed.sources.values()]
@@ -175,7 +180,7 @@ class SlotCopies:
         return sum(tensor.nbytes for tensor in (*self._stacks.values(), *self._indices.values()))
 
     def _on(self, device: torch.device) -> Tensor:
-        """The batch's slots, and then each slot's place among those. The last is for no adapter."""
+        """Returns the batch's slots, and then each slot's place among those. The last is for no adapter."""
         if device not in self._indices:
             places = [-1] * (self._num_slots + 1)
             for place, slot in enumerate(self._slots):
@@ -199,6 +204,6 @@ class SlotCopies:
         if not self._links:
             buffers = self._trained.buffers
             places = [self._slots.index(page.slot) for page in self._trained.packed_adapters]
-            linked = _linked(self._trained, [self._copy(trained) for trained in buffers], places)
+            linked = _linked(self._trained, [self._copy(buffer) for buffer in buffers], places)
             self._links = dict(zip(buffers, linked, strict=True))
         return self._links[buffer] if buffer in self._links else self._copy(buffer)

@@ -10,7 +10,7 @@ from lora_ops.pool.layers.base import AdaptedLayer
 
 
 class HeadCheck:
-    """As hooks, since TRL and Liger put a `forward` of their own in the place of the model's, and of ours."""
+    """Checks that a call with a loss has called the head. It uses hooks: TRL and Liger replace `forward`."""
 
     def __init__(self, model: nn.Module, head: AdaptedLayer) -> None:
         self._head, head.is_watched = head, True

@@ -85,7 +85,7 @@ class TrainableModel(AdaptedModel):
         return {**values, self._dropout_buffer(): torch.tensor(p, device="cpu")} if p else dict(values)
 
     def _dropout_buffer(self) -> SlotBuffer:
-        """Until an adapter needs it, the layers run without dropout's arithmetic."""
+        """Returns the buffer of each slot's dropout. Until it is made, the layers skip dropout."""
         with self.selection.scheduler.lock:
             if self.memory.dropout is None:
                 spec = Spec((), torch.float32, neutral=0)
@@ -98,7 +98,7 @@ class TrainableModel(AdaptedModel):
             before_backward(result, _refuse_unchosen)
 
     def _check_head(self, trained: Collection[str]) -> None:
-        """From now on, if the head is among these paths."""
+        """Starts refusing fused losses, if the head is among the trained layers."""
         head = self.layers.get(getattr(self.model, "get_output_embeddings", lambda: None)())  # type: ignore[arg-type]
         if head is not None and head.path in trained and self._head_check is None:
             self._head_check = HeadCheck(self.model, head)
@@ -112,7 +112,7 @@ def _refuse_unchosen() -> None:
 
 
 def _zero_grad(original: Callable[[bool], None], registry: Registry, set_to_none: bool = True) -> None:
-    """Training loops such as transformers' clear gradients through the model, which may not hold ours."""
+    """Stands in for `model.zero_grad`, and also clears the adapters that the model does not hold."""
     original(set_to_none)
     if not registry.is_registered:
         registry.zero_grad(set_to_none)

@@ -31,11 +31,13 @@ _REGISTERED: "weakref.WeakSet[Registry]" = weakref.WeakSet()
 
 
 def _as_attribute(text: str) -> str:
-    """A module's members have no dots in their names."""
+    """Escapes a key or a name for use as a module's attribute, which can have no dots."""
     return urllib.parse.quote(text, safe="").replace(".", "/")
 
 
 class AdapterParameters(nn.Module):
+    """One adapter's parameters: the whole ones that the pool reads, and under FSDP2 their shards."""
+
     def __init__(self, name: str, packed: PackedAdapter) -> None:
         super().__init__()
         self.name, self.packed = name, packed
@@ -49,14 +51,14 @@ class AdapterParameters(nn.Module):
             setattr(self, attribute, parameter)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 sets a shard, and during a forward pass a gathered copy, which the pool does not use."""
+        """Notes the shards that FSDP2 sets. The pool ignores its gathered copies during a forward pass."""
         if shards.is_shard(value):
             self.shards[name] = value
             watch_steps([value])
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        """They stay in float32 when the model is cast, as by `bf16_full_eval`."""
+        """Keeps the parameters in float32 when the model is cast, as by `bf16_full_eval`."""
 
         def uncast(tensor: Tensor) -> Tensor:
             return new if (new := fn(tensor)).dtype == tensor.dtype else tensor.to(new.device)
@@ -64,6 +66,7 @@ class AdapterParameters(nn.Module):
         return super()._apply(uncast, *args, **kwargs)
 
     def optimised(self) -> list[nn.Parameter]:
+        """Returns what an optimiser should hold: the shards if there are any, or else the whole ones."""
         return [self.shards.get(attribute, whole) for attribute, whole in self.whole.items()]
 
     def pairs(self) -> shards.Pairs:
@@ -76,7 +79,7 @@ class AdapterParameters(nn.Module):
         return self._gathered != earlier
 
     def check_held(self) -> None:
-        """By one parameter, since what replaces one replaces them all."""
+        """Raises if the module's parameters were replaced. One is checked, since all would have been."""
         attribute, whole = next(iter(self.whole.items()))
         held = getattr(self, attribute, None)
         if held is not self.shards.get(attribute, whole) and (not self.shards or shards.is_shard(held)):
@@ -87,7 +90,7 @@ class AdapterParameters(nn.Module):
 
 
 class Registry(nn.Module):
-    """It is a child of the model once `register` has been called."""
+    """Holds all trainable adapters' parameters. `register` makes it a child of the model."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,7 +104,7 @@ class Registry(nn.Module):
             self._watch()
 
     def forward(self, x: Any) -> Any:
-        """`nn.Sequential` calls all its children."""
+        """Passes its input on, since `nn.Sequential` calls all its children."""
         return x
 
     def add(self, name: str, packed: PackedAdapter, model: nn.Module) -> None:
@@ -115,7 +118,7 @@ class Registry(nn.Module):
             delattr(self, f"adapter_{_as_attribute(name)}")
 
     def register(self, model: nn.Module, refresh: Callable[[], None]) -> None:
-        """`refresh` makes the open blocks take the parameters' new values."""
+        """Becomes a child of the model. `refresh` makes the open blocks take the parameters' new values."""
         if hasattr(model, ATTRIBUTE):
             raise ValueError(f"the model has an attribute {ATTRIBUTE} already")
         self._refresh, self.is_registered = refresh, True
@@ -137,7 +140,7 @@ class Registry(nn.Module):
         call_after_steps(self.gather)
 
     def _shard(self, added: Collection[AdapterParameters], model: nn.Module) -> None:
-        """FSDP2 does not look at a model again once it has sharded it."""
+        """Shards the parameters that come after FSDP2 has sharded the model, which it would not see."""
         if any(hasattr(module, "reshard") for module in model.modules()):
             like = next(filter(shards.is_shard, model.parameters()))
             for adapter in added:
@@ -159,7 +162,7 @@ class Registry(nn.Module):
         )
 
     def gather(self) -> None:
-        """All processes come here together: in a forward pass, or after a step."""
+        """Updates the whole parameters from shards that have changed. All processes must call it."""
         if changed := [
             pair for adapter in self._sharded() if adapter.take_change() for pair in adapter.pairs()
         ]:
@@ -176,14 +179,14 @@ class Registry(nn.Module):
         return is_distributed and dist.get_world_size() > 1 and not any(self._sharded())
 
     def awaited_beside(self, present: Collection[PackedAdapter]) -> list[Tensor]:
-        """The parameters for which DDP would wait in vain."""
+        """Returns the absent adapters' parameters, for whose gradients DDP would wait in vain."""
         absent = (adapter for adapter in self.adapters.values() if adapter.packed not in present)
         return (
             [whole for adapter in absent for whole in adapter.whole.values()] if self.is_replicated() else []
         )
 
     def drop_zero_gradients(self, among: Collection[Tensor]) -> None:
-        """Those of the adapters that no process has seen."""
+        """Sets gradients back to None where an adapter's are all zeros, since no process has seen it."""
         found = {
             adapter: gradients
             for adapter in self.adapters.values()
@@ -202,7 +205,7 @@ class Registry(nn.Module):
                     whole.grad = None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """For a model that does not hold the parameters, as in a `Trainer` that knows nothing of them."""
+        """Clears the gradients, and warns of any that no optimiser has used, as under a plain `Trainer`."""
         unused = [
             name
             for name, adapter in self.adapters.items()
@@ -226,7 +229,7 @@ def _register_step_hook() -> None:
         for registry in list(_REGISTERED):
             if registry.is_replicated():
                 registry.drop_zero_gradients(
-                    {parameter for group in optimizer.param_groups for parameter in group["params"]}
+                    {tensor for group in optimizer.param_groups for tensor in group["params"]}
                 )
 
     register_optimizer_step_pre_hook(before_step)

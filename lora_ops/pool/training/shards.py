@@ -11,15 +11,15 @@ Pairs = Sequence[tuple[nn.Parameter, Any]]  # each whole parameter, and its DTen
 
 
 def is_shard(tensor: object) -> bool:
-    """Without importing DTensor, which is slow."""
+    """Whether a tensor is a DTensor, without the slow import of that class."""
     return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
 
 def sharded_like(parameter: Tensor, model_shard: Any) -> nn.Parameter:
-    """The first process's values, over the same mesh as one of the model's weights."""
+    """Returns the first process's values, sharded over the same mesh as one of the model's weights."""
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    placements = [placement if placement.is_replicate() else Shard(0) for placement in model_shard.placements]
+    placements = [axis if axis.is_replicate() else Shard(0) for axis in model_shard.placements]
     return nn.Parameter(distribute_tensor(parameter.detach(), model_shard.device_mesh, placements))
 
 
@@ -41,7 +41,7 @@ def as_shard(whole: Tensor, like: Any) -> Tensor:
 
 
 def _zeros(pairs: Pairs) -> tuple[Tensor, list[Tensor]]:
-    """One flat tensor, and a view of it in each parameter's shape."""
+    """Returns one flat tensor of zeros, and a view of it in each parameter's shape."""
     sizes = [whole.numel() for whole, _ in pairs]
     flat = pairs[0][0].new_zeros(sum(sizes))
     return flat, [part.view(whole.shape) for part, (whole, _) in zip(flat.split(sizes), pairs, strict=True)]
@@ -55,6 +55,7 @@ def _sum(tensor: Tensor, shard: Any, over_replicas: bool = True) -> None:
 
 @torch.no_grad()
 def gather(pairs: Pairs) -> None:
+    """Writes all processes' shards into the whole parameters."""
     flat, parts = _zeros(pairs)
     for part, (_, shard) in zip(parts, pairs, strict=True):
         _local_part(part, shard).copy_(shard.to_local())
@@ -65,7 +66,7 @@ def gather(pairs: Pairs) -> None:
 
 @torch.no_grad()
 def scatter(pairs: Pairs) -> None:
-    """Every process has the whole values, so this needs no collective."""
+    """Writes the whole parameters into this process's shards, which needs no collective."""
     for whole, shard in pairs:
         shard.to_local().copy_(_local_part(whole, shard))
 

@@ -79,6 +79,8 @@ def sample(case, device, rows=20, seed=0):
         values["hidden"] = layer.hidden.to(layer.x.dtype)
     if case in ("moe", "_expert_gemm"):
         values = expert_layer_sample(device, layer.slots, turn, seed)
+    if case == "_activation_gradient":
+        values = activation_sample(device, rows, seed)
     return {
         argument.name: values[argument.name]
         for argument in overload(case)._schema.arguments
@@ -91,6 +93,14 @@ def expert_layer_sample(device, slots, turn, seed):
     given = make_experts(device, slots.tolist(), ranks=ranks, expert_map=expert_map, biased=True, seed=seed)
     base = {"weight": given["w13"], "bias": given["bias13"], "weight_scale": None, "transposed": False}
     return op_arguments(given) | base
+
+
+def activation_sample(device, rows, seed):
+    generator = torch.Generator().manual_seed(seed)
+    widths = {"z": [48], "z_delta": [48], "d_inner": [24], "d_inner_delta": [24], "topk_weights": []}
+    tensors = {name: torch.randn(rows, TOP_K, *width, generator=generator) for name, width in widths.items()}
+    tensors = {name: tensor.to(device, torch.bfloat16) for name, tensor in tensors.items()}
+    return tensors | {"activation": "silu", "delta_slices": 2}
 
 
 class Call(torch.nn.Module):

@@ -90,6 +90,14 @@ def launch_blend(name, rows, size, **given):
     launch(name, rows, 4096, [4096, 1024], 16, routing=routing, **given)
 
 
+def launch_activation_gradient(activation, inner, slices=1):
+    def pairs(*width):
+        return torch.empty(4096, 8, *width, dtype=torch.bfloat16, device="meta")
+
+    z, d_inner = pairs(inner * (1 + (activation != "relu2"))), pairs(inner)
+    prepare_on_triton("_activation_gradient", z, z, d_inner, d_inner, pairs(), activation, slices)
+
+
 def all_kernels():
     modules = [
         importlib.import_module(module.name)
@@ -106,6 +114,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         for name in ("route", "shrink", "shrink_embedding", "expand", "linear"):
             launch(name, 32, 4096, [4096, 1024], 16)
         launch("route", 4096, 0, [], 0, slots=200)
+        launch_activation_gradient("swiglu_oai", 2880, slices=2)
         launch("linear", 128, 4096, [14336, 14336], 64, torch.float16)
         launch("linear", 8192, 4096, [4096, 1024, 1024], 512)
         launch("linear", 8192, 4096, [4096], 64, torch.float32)

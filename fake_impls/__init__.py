@@ -12,6 +12,7 @@ from fake_impls.expert_layer import _expert_gemm, moe
 from fake_impls.experts import fused_moe_lora
 from fake_impls.routing import route, route_moe
 from fake_impls.training import (
+    _activation_gradient,
     _delta,
     _expanded,
     _factor_gradient,
@@ -21,6 +22,7 @@ from fake_impls.training import (
 )
 
 __all__ = [
+    "_activation_gradient",
     "_delta",
     "_expanded",
     "_expert_gemm",

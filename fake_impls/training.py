@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks, dense, embedding, layout, routing_checks, weights
+from fake_impls.expert_layer import ACTIVATIONS
 
 SCALARS = tuple(f"{stage}_{name}" for stage in ("shrink", "expand") for name in checks.TUNING_VALUES)
 
@@ -140,16 +141,16 @@ def _linear_gradients(
     weight_scale: Tensor | None = None,
     has_no_base: bool = False,
 ) -> list[Tensor]:
-    """The gradients in `linear`, from d_y [T, N], that of y. They are one op to save the host's time.
+    """The gradients in `linear`, from d_y [..., N], that of y. They are one op to save the host's time.
 
-    Returns, in this order: x's, [T, K], if `weight` is given; A's, [S, L, R, K], if x [T, K] is;
+    Returns, in this order: x's, [..., K], if `weight` is given; A's, [S, L, R, K], if x [..., K] is;
     and each slice of B's, if `hidden` from `_linear_with_hidden` is. `has_no_base` asks for x's gradient
     through the adapters alone, and goes in place of `weight`.
     """
     num_slots, rank = checks.embedding_a(a, d_y.device)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=a[0])
     rows, in_features, dtype, device = checks.rows_of(d_y), a[0].shape[-1], a[0].dtype, d_y.device
-    checks.shaped("d_y", d_y, "[T, N]", (rows, out_features), dtype, device)
+    checks.shaped("d_y", d_y, "[..., N]", (*d_y.shape[:-1], out_features), dtype, device)
     routing_checks.dense(routing, rows, num_slots, device)
     checks.per_slot(scaling, ranks, num_slots, device)
     checks.dropout(dropout, seed, num_slots, device)
@@ -157,12 +158,43 @@ def _linear_gradients(
     if weight is not None:
         weights.check("weight", weight, weight_scale, "[N, K]", (out_features, in_features), d_y)
     if weight is not None or has_no_base:
-        shapes.append((rows, in_features))
+        shapes.append((*d_y.shape[:-1], in_features))
     if x is not None:
-        checks.shaped("x", x, "[T, K]", (rows, in_features), dtype, device)
+        checks.shaped("x", x, "[..., K]", (*d_y.shape[:-1], in_features), dtype, device)
         shapes.append((len(a), num_slots, rank, in_features))
     if hidden is not None:
         routed = rows * (layout.blend_of(routing) or 1)
         checks.shaped("hidden", hidden, "[S, T * M, R]", (len(a), routed, rank), dtype, device)
         shapes += [matrix.shape for matrix in b]
     return [d_y.new_empty(shape) for shape in shapes]
+
+
+def _activation_gradient(
+    z: Tensor,
+    z_delta: Tensor | None,
+    d_inner: Tensor,
+    d_inner_delta: Tensor | None,
+    topk_weights: Tensor,
+    activation: str,
+    delta_slices: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The middle of `moe`'s backward pass. Each `_delta` is the adapters' part, and is added in float32.
+
+    z: the first GEMM's result, [T, top_k, 2I], or [T, top_k, I] for "relu2". With `delta_slices` = 2, z_delta
+    has gate before up for every activation. d_inner: d_y @ W2, [T, top_k, I], without the pairs' weights.
+    Returns inner = activation(z); z's gradient, with the weights; and theirs, d_inner . inner, in float32.
+    """
+    is_gated = activation != "relu2"
+    if activation not in ACTIVATIONS or not 1 <= delta_slices <= 1 + is_gated:
+        raise ValueError(f"there is no activation {activation!r} of {delta_slices} slices")
+    checks.activations("z", z)
+    checks.activations("topk_weights", topk_weights)
+    pairs, width = topk_weights.shape, d_inner.shape[-1]
+    for name, tensors, columns in (
+        ("z", (z, z_delta), width * (1 + is_gated)),
+        ("d_inner", (d_inner, d_inner_delta), width),
+    ):
+        for tensor in tensors:
+            if tensor is not None:
+                checks.shaped(name, tensor, "[T, top_k, N]", (*pairs, columns), z.dtype, topk_weights.device)
+    return z.new_empty(d_inner.shape), z.new_empty(z.shape), z.new_empty(pairs, dtype=torch.float32)

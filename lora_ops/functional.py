@@ -14,10 +14,11 @@ from lora_ops.core.arguments import require, require_int, require_optional, requ
 from lora_ops.core.autocast import autocast_dtype
 from lora_ops.core.grad_mode import is_trained
 from lora_ops.ops import overlap, registration  # noqa: F401  (registration defines the ops)
+from lora_ops.ops.autograd import trained_linear
 from lora_ops.ops.dispatch import shortcut_to
 
 _route, _route_moe = shortcut_to("route"), shortcut_to("route_moe")
-_linear, _moe = shortcut_to("linear"), shortcut_to("moe")
+_linear, _moe = shortcut_to("linear", trained_linear), shortcut_to("moe")
 _add_lora, _fused_moe_lora = shortcut_to("add_lora"), shortcut_to("fused_moe_lora")
 _shrink, _shrink_embedding, _expand = map(shortcut_to, ("shrink", "shrink_embedding", "expand"))
 
@@ -67,8 +68,8 @@ def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
     """Casts tensors, and lists of them. Like autocast, it leaves None, float64 and integers alone."""
     return [
         _cast(dtype, *argument) if isinstance(argument, (list, tuple))
-        else argument.to(dtype) if argument is not None and argument.dtype in FLOAT_DTYPES
-        else argument
+        else argument if argument is None or argument.dtype is dtype or argument.dtype not in FLOAT_DTYPES
+        else argument.to(dtype)
         for argument in arguments
     ]  # fmt: skip
 

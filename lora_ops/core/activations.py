@@ -1,5 +1,6 @@
 """The activations of an expert layer in PyTorch, and their gradients. `z` is the first GEMM's result."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 OAI_ALPHA, OAI_LIMIT = 1.702, 7.0
+# "gelu_tanh" is gate * sigmoid(TANH_SCALE * (gate + TANH_CUBIC * gate**3)).
+TANH_SCALE, TANH_CUBIC = 2 * (2 / math.pi) ** 0.5, 0.044715
 _GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 

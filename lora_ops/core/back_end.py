@@ -74,6 +74,17 @@ class BackEnd(Steps, abc.ABC):
     def input_gradient(self, hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
         """Computes `lora::_input_gradient`, as a contiguous matrix."""
 
+    @abc.abstractmethod
+    def activation_gradient(
+        self,
+        z: tuple[Tensor, Tensor | None],
+        d_inner: tuple[Tensor, Tensor | None],
+        topk_weights: Tensor,
+        activation: str,
+        delta_slices: int,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Computes `lora::_activation_gradient`. A pair is a base GEMM's result and its adapters' part."""
+
     def linear_input_gradient(
         self, d_y: Tensor, weight: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], batch: Batch
     ) -> tuple[Tensor, Tensor] | None:

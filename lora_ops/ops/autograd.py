@@ -63,7 +63,7 @@ TRAINED: dict[str, Callable[..., Tensor]] = {"linear": trained_linear, "_delta":
 
 
 def _any_trained(weights: Sequence[Tensor]) -> bool:
-    return any(matrix.requires_grad for matrix in weights)
+    return _compat.any_requires_grad(*weights)
 
 
 def _padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ class _Linear(torch.autograd.Function):
         y, hidden = _linear_with_hidden(
             x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale, dropout, seed
         )
-        ctx.x_shape, ctx.trains_a, ctx.has_base = x.shape, _any_trained(a), weight is not None
+        ctx.trains_a, ctx.has_base = _any_trained(a), weight is not None
         ctx.save_for_backward(
             x if ctx.trains_a or (weight is not None and weight.requires_grad) else None,
             weight if x.requires_grad else None,
@@ -129,17 +129,18 @@ class _Linear(torch.autograd.Function):
         refuse_second_derivative()
         x, weight, hidden, routing, scaling, ranks, weight_scale, dropout, seed, *weights = ctx.saved_tensors
         slices, (needs_x, needs_weight, needs_bias) = len(weights) // 2, ctx.needs_input_grad[:3]
-        x, d_y = None if x is None else _as_rows(x), _as_rows(d_y)
         found = _linear_gradients(
             d_y, x if ctx.trains_a else None, weight, hidden, weights[:slices], weights[slices:],
             routing, scaling, ranks, dropout, seed, weight_scale, needs_x and not ctx.has_base,
         )  # fmt: skip
-        d_x = _shaped(found.pop(0), ctx.x_shape) if needs_x else None
+        d_x = found.pop(0) if needs_x else None
         d_a = found.pop(0).unbind() if ctx.trains_a else [None] * slices
         d_b = [None] * slices if hidden is None else found
-        with without_autocast(d_y.device):
-            d_weight = d_y.T @ x if needs_weight and x is not None else None
-            d_bias = d_y.sum(0) if needs_bias else None
+        d_weight = d_bias = None
+        if needs_weight or needs_bias:
+            with without_autocast(d_y.device):
+                d_weight = _as_rows(d_y).T @ _as_rows(x) if needs_weight else None
+                d_bias = _as_rows(d_y).sum(0) if needs_bias else None
         return d_x, d_weight, d_bias, *[None] * 8, *d_a, *d_b
 
 

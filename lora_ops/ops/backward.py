@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fake_impls.checks import rows_of
-from lora_ops import formats
+from lora_ops import _compat, formats
 from lora_ops.core.back_end import BackEnd
 from lora_ops.core.operands import Batch, batch_of
 
@@ -148,6 +148,7 @@ def _linear_gradients(
     weight_scale: Tensor | None = None,
     has_no_base: bool = False,
 ) -> list[Tensor]:
+    x_shape, d_y = (*d_y.shape[:-1], a[0].shape[-1]), back_end.as_rows(d_y)
     with_dropout = Direct(
         back_end, batch_of(back_end, routing, rows_of(d_y), a, scaling, ranks, dropout, seed)
     )
@@ -167,4 +168,25 @@ def _linear_gradients(
             back_end.call(Tensor.addmm_, d_x, d_y, weight)
     if d_hidden is not None and x is not None:
         d_a = with_dropout.weight_gradient(x, d_hidden, a, False)
+    if d_x is not None and len(x_shape) != 2:
+        # Autograd could not add x's other gradients to a view in place.
+        d_x = _compat.reshape_without_view(d_x, x_shape)
     return [gradient for gradient in (d_x, d_a, *d_b) if gradient is not None]
+
+
+def _activation_gradient(
+    back_end: BackEnd,
+    z: Tensor,
+    z_delta: Tensor | None,
+    d_inner: Tensor,
+    d_inner_delta: Tensor | None,
+    topk_weights: Tensor,
+    activation: str,
+    delta_slices: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if z.numel() == 0:
+        d_weights = back_end.zeros(z, topk_weights.shape, torch.float32)
+        return back_end.empty(z, d_inner.shape), back_end.empty(z, z.shape), d_weights
+    return back_end.activation_gradient(
+        (z, z_delta), (d_inner, d_inner_delta), topk_weights, activation, delta_slices
+    )

@@ -48,11 +48,12 @@ def kernel_of(name: str) -> Callable[..., Any]:
     return in_place if mutates(name) else returning
 
 
-def shortcut_to(name: str) -> Callable[..., Any]:
+def shortcut_to(name: str, trained: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Returns a function that calls an op, on positional arguments whose Python types have been checked.
 
     The dispatcher takes as long as a launch. So a plain eager call on a GPU goes straight to its launcher:
-    one with ordinary tensors, no gradient, and nothing that traces, profiles or intercepts ops.
+    one with ordinary tensors, no gradient, and nothing that traces, profiles or intercepts ops. If such a
+    call needs a gradient, it goes to `trained`, which is where the op's autograd kernel would send it.
     """
     fake, implementation, is_in_place = getattr(fake_impls, name), implementation_of(name), mutates(name)
 
@@ -61,7 +62,6 @@ def shortcut_to(name: str) -> Callable[..., Any]:
             not torch.compiler.is_dynamo_compiling()
             and back_ends.uses_kernels(arguments[0])
             and _compat.is_dispatcher_idle()
-            and not needs_gradient(*arguments)
         ):
             tensors, others = flat = launchers.flatten(arguments)
             if (
@@ -69,12 +69,16 @@ def shortcut_to(name: str) -> Callable[..., Any]:
                 and _PLAIN_OTHERS.issuperset(map(type, others))
                 and not _compat.any_is_lazy(tensors)
             ):
-                result = launchers.run(
-                    implementation, fake, arguments, back_ends.NO_SCALARS, flat, is_in_place
-                )
-                if is_in_place:
-                    torch.autograd.graph.increment_version(arguments[0])
-                return result
+                # Asked of the flat list, since PyTorch would not look into a tuple of slices.
+                if not needs_gradient(tensors):
+                    result = launchers.run(
+                        implementation, fake, arguments, back_ends.NO_SCALARS, flat, is_in_place
+                    )
+                    if is_in_place:
+                        torch.autograd.graph.increment_version(arguments[0])
+                    return result
+                if trained is not None:
+                    return trained(*arguments)
         return getattr(torch.ops.lora, name).default(*arguments)
 
     return call

@@ -59,32 +59,31 @@ def _gradients(
     if a13 or a2:
         num_slots = (a13 or a2)[0].shape[0]
         routing = _ops.route_moe.default(slots, topk_ids, num_slots, experts, expert_map, slot_weights)
-    z = gemm(x, w13, bias13, w13_scale, False).float()
+    z_delta = d_inner_delta = None
     if a13:
         hidden13 = _ops.shrink.default(x, a13, routing, scaling13, ranks13)
-        delta = _ops._expanded.default(hidden13, b13, routing, ranks13)
-        z += delta if len(b13) == 1 else activations.joined(activations.split(delta, "silu"), activation)
-    inner = activations.activated(z, activation).to(dtype)
-
-    d_inner = gemm(d_y, w2, None, w2_scale, True).float()  # as yet without the pairs' weights
-    d_a2, d_b2 = list[Any](), list[Any]()
+        z_delta = _ops._expanded.default(hidden13, b13, routing, ranks13)
     if a2:
         scaled, plain = Traced(routing, scaling2, ranks2), Traced(routing, None, ranks2)
         d_hidden = plain.hidden_gradient([d_y], b2)
-        d_inner += scaled.input_gradient(d_hidden.to(dtype), a2)
+        d_inner_delta = scaled.input_gradient(d_hidden.to(dtype), a2)
+    inner, d_z, d_weights = _ops._activation_gradient.default(
+        gemm(x, w13, bias13, w13_scale, False), z_delta, gemm(d_y, w2, None, w2_scale, True), d_inner_delta,
+        topk_weights, activation, max(1, len(b13)),
+    )  # fmt: skip
+    del z_delta, d_inner_delta  # the tensors that follow can have their memory
+
+    d_a2, d_b2 = list[Any](), list[Any]()
+    if a2:
         by_row = weights if slots.dim() == 1 else weights[..., None]
         d_a2 = _gradients_of_a(scaled, needs_a2, inner, d_hidden * by_row, a2)
         hidden = _ops.shrink.default(inner, a2, routing, scaling2, ranks2) * by_row if any(needs_b2) else None
         d_b2 = [None] if hidden is None else _gradients_of_b(plain, needs_b2, [d_y], hidden, b2)
-    d_weights = None
-    if needs_weights:
-        d_weights = (d_inner * inner).sum(-1)
-        if bias2 is not None:
-            d_weights += gemm(d_y, bias2[:, None], None, None, False)[..., 0]
-        d_weights = d_weights.to(topk_weights.dtype)
+    if needs_weights and bias2 is not None:
+        d_weights += gemm(d_y, bias2[:, None], None, None, False)[..., 0]
+    d_weights = d_weights.to(topk_weights.dtype) if needs_weights else None
 
-    d_z = activations.gradient(d_inner * weights, z, activation).to(dtype)
-    d_x, d_a13, d_b13 = gemm(d_z, w13, None, w13_scale, True) if needs_x else None, [], []
+    d_x, d_a13, d_b13 = gemm(d_z, w13, None, w13_scale, True).sum(1) if needs_x else None, [], []
     if a13:
         scaled, plain = Traced(routing, scaling13, ranks13), Traced(routing, None, ranks13)
         columns = activations.split(d_z, activation, len(b13))
@@ -94,7 +93,7 @@ def _gradients(
             _gradients_of_b(plain, needs_b13, columns, hidden13, b13),
         )
         if d_x is not None:
-            d_x += scaled.input_gradient(d_hidden.to(dtype), a13)
+            d_x += scaled.input_gradient(d_hidden.to(dtype), a13).sum(1)
 
     d_w13 = d_w2 = d_bias13 = d_bias2 = None
     if needs_w13 or needs_w2 or needs_bias13 or needs_bias2:
@@ -104,7 +103,6 @@ def _gradients(
         d_w2 = _by_expert(steps, d_pairs, inner, experts) if needs_w2 else None
         d_bias13 = _by_expert(steps, ones, d_z, experts)[:, 0] if needs_bias13 else None
         d_bias2 = _by_expert(steps, ones, d_pairs, experts)[:, 0] if needs_bias2 else None
-    d_x = None if d_x is None else d_x.sum(1)
     return d_x, d_w13, d_w2, d_a13, d_b13, d_a2, d_b2, None, None, d_weights, None, d_bias13, d_bias2
 
 

@@ -19,6 +19,7 @@ from lora_ops.core.operands import Operands
 from lora_ops.core.shapes import Call, Op
 from lora_ops.kernels import compiler
 from lora_ops.kernels.backward import hidden_gradient, input_gradient, linear_input_gradient, weight_gradient
+from lora_ops.kernels.backward.activation_gradient import prepare_activation_gradient
 from lora_ops.kernels.experts.layer import prepare_expert_gemm, prepare_layer
 from lora_ops.kernels.gemm.dequantize import prepare_dequantize
 from lora_ops.kernels.launcher import LauncherBuilder
@@ -60,6 +61,7 @@ class TritonBackEnd(LauncherBuilder, BackEnd):
     hidden_gradient = hidden_gradient.prepare_hidden_gradient
     weight_gradient = weight_gradient.prepare_weight_gradient
     input_gradient = input_gradient.prepare_input_gradient
+    activation_gradient = prepare_activation_gradient
     linear_input_gradient = linear_input_gradient.prepare_linear_input_gradient
 
     def __init__(self, where: torch.device, y_overlaps_x: bool = False) -> None:

@@ -23,6 +23,11 @@ def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies and casts. Dense tensors with equal strides take one launch together, and others one each."""
+    torch._foreach_copy_(targets, sources)
+
+
 def is_tracing() -> bool:
     """`torch.compiler.is_compiling` is also true in plain code while another thread compiles."""
     return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()

@@ -26,6 +26,7 @@ class TorchBackEnd(BackEnd):
     hidden_gradient = staticmethod(backward.hidden_gradient)
     weight_gradient = staticmethod(backward.weight_gradient)
     input_gradient = staticmethod(backward.input_gradient)
+    activation_gradient = staticmethod(backward.activation_gradient)
 
     def run(self, operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
         return forward.run(operands)

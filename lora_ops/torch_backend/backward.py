@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lora_ops.core import activations
 from lora_ops.core.autocast import without_autocast
 from lora_ops.core.operands import Batch
 from lora_ops.torch_backend.dropout import drop_
@@ -84,3 +85,20 @@ def input_gradient(hidden: Tensor, a: Sequence[Tensor], batch: Batch) -> Tensor:
             drop_(terms, tiles.sources, tiles.slots, batch.dropout)
             result[tiles.targets] = terms.flatten(0, 1).to(result.dtype)
     return result[: batch.rows]
+
+
+def activation_gradient(
+    z: tuple[Tensor, Tensor | None],
+    d_inner: tuple[Tensor, Tensor | None],
+    topk_weights: Tensor,
+    activation: str,
+    delta_slices: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    (base, delta), (d_base, d_delta) = z, d_inner
+    with without_autocast(base.device):
+        total, d_total = base.float(), d_base.float() if d_delta is None else d_base.float() + d_delta
+        if delta is not None:
+            total = total + activations.joined(delta.chunk(delta_slices, -1), activation)
+        inner = activations.activated(total, activation).to(base.dtype)
+        d_z = activations.gradient(d_total * topk_weights[..., None], total, activation).to(base.dtype)
+        return inner.contiguous(), d_z.contiguous(), (d_total * inner).sum(-1).contiguous()

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import lora_ops
 from fake_impls.expert_layer import ACTIVATIONS
 from lora_ops import Adapters, reference
+from lora_ops.core import activations
 from tests.ops.test_blends import SLOTS, WEIGHTS
 from tests.ops.test_invariance import SIZES
 from tests.support.back_ends import (
@@ -282,6 +283,27 @@ def test_gradients(device, options):
     limit = 1e-5 if y.dtype == torch.float32 else 0.02
     for found, wanted in zip(torch.autograd.grad(y, leaves, d_y), expected, strict=True):
         assert (found - wanted).float().norm() <= limit * wanted.float().norm()
+
+
+@pytest.mark.parametrize(
+    ("activation", "slices"), [*((name, 1) for name in ACTIVATIONS), ("silu", 2), ("swiglu_oai", 2)]
+)
+def test_the_activations_gradient_is_autograds(device, activation, slices):
+    """With values past the clamps, rows longer than a block, and a last block of rows that is not full."""
+    generator, inner = torch.Generator().manual_seed(0), 300
+    width = inner * (1 + (activation != "relu2"))
+    z, z_delta, d_inner, d_delta, weights = (
+        4 * torch.randn(3, 2, *size, generator=generator).to(device)
+        for size in ([width], [width], [inner], [inner], [])
+    )
+    found = torch.ops.lora._activation_gradient(z, z_delta, d_inner, d_delta, weights, activation, slices)
+    total = (z + activations.joined(z_delta.chunk(slices, -1), activation)).double().requires_grad_()
+    result, weights = activations.activated(total, activation), weights.double().requires_grad_()
+    gradients = torch.autograd.grad(
+        result * weights[..., None], (total, weights), (d_inner + d_delta).double()
+    )
+    for actual, expected in zip(found, (result, *gradients), strict=True):
+        assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()
 
 
 @pytest.mark.parametrize("name", ["x", "topk_weights", "adapters13", "adapters2", "w2"])

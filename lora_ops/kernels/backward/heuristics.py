@@ -81,3 +81,9 @@ def input_gradient(shape: Shape, target: Target) -> Config:
         in_turn = max(1, min(16, shape.in_features // k, blocks // (6 * target.multiprocessors)))
         return Config(m, n, k, 1, 2, 3, in_turn, 16 * target.multiprocessors)
     return Config(m, n, k, 1, 4, 1, 1, 16 * target.multiprocessors)
+
+
+def activation_gradient(inner_size: int) -> Config:
+    """Configures the pass over the experts' activations. A thread takes eight units of one row at a time."""
+    width = power_of_two(inner_size, 16, 256)
+    return Config(block_size_m=1024 // width, block_size_n=width, num_warps=4, num_stages=1)

@@ -1,7 +1,5 @@
 """The activations of an expert layer inside w13's GEMM. `core/activations.py` has them in PyTorch."""
 
-import math
-
 import triton
 import triton.language as tl
 
@@ -9,7 +7,7 @@ from lora_ops.core import activations
 from lora_ops.kernels.experts.bundles import Variant
 
 _OAI_ALPHA, _OAI_LIMIT = tl.constexpr(activations.OAI_ALPHA), tl.constexpr(activations.OAI_LIMIT)
-_TANH_SCALE, _TANH_CUBIC = tl.constexpr(2 * (2 / math.pi) ** 0.5), tl.constexpr(0.044715)
+_TANH_SCALE, _TANH_CUBIC = tl.constexpr(activations.TANH_SCALE), tl.constexpr(activations.TANH_CUBIC)
 
 
 @triton.jit

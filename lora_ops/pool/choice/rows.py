@@ -86,8 +86,8 @@ class RowMap:
     def __init__(self, table: SlotTable, batch: PassInputs, num_slots: int) -> None:
         self.table, self.batch, self._num_slots = table, batch, num_slots
         self._known: list[tuple[Sequence[int], torch.device, Rows]] = []
-        # By the whole shape of an input and its device, for the layers that only serve.
-        self.routings: dict[tuple[torch.Size, torch.device], Tensor] = {}
+        # By the whole shape of an input and its device, and the copies of the slots that it is for, if any.
+        self.routings: dict[tuple[torch.Size, torch.device, Gathered | None], Tensor] = {}
         self._graph_known: list[tuple[Sequence[int], torch.device, Rows]] = []
 
     def prepare_graph(self) -> None:

@@ -241,18 +241,18 @@ class AdaptedLayer:
 
     def tensor(self, name: str) -> Tensor:
         """A buffer that may be trained. Its first dimension goes with the slots of `trained_rows`."""
-        return self._tensor_of(self.buffers[name])
+        return self._tensors_of([self.buffers[name]])[0]
 
-    def _tensor_of(self, buffer: SlotBuffer) -> Tensor:
+    def _tensors_of(self, buffers: Sequence[SlotBuffer]) -> list[Tensor]:
         if not torch.is_grad_enabled():
-            return buffer.tensor
+            return [buffer.tensor for buffer in buffers]
         table = self.selection.local.state.table
         if torch_internals.is_tracing():
-            return buffer.for_graph(table.is_shared)
+            return [buffer.for_graph(table.is_shared) for buffer in buffers]
         if (gathered := self._gathered()) is not None:
-            return gathered.of(buffer)
-        links = table.choice.links
-        return buffer.tensor if links is None else links.aliases().get(buffer, buffer.tensor)
+            return [gathered.of(buffer) for buffer in buffers]
+        aliases = {} if table.choice.links is None else table.choice.links.aliases()
+        return [aliases.get(buffer, buffer.tensor) for buffer in buffers]
 
     def trained_rows(self, rows: Rows) -> Rows:
         """The rows that go with `tensor`, `adapters` and `dropout`."""
@@ -263,7 +263,7 @@ class AdaptedLayer:
         return self.trained_rows(rows).routing()
 
     def adapters(self, lora: LoraSlots) -> Adapters:
-        return lora.adapters([self.tensor(name) for name in lora.buffer_names])
+        return lora.adapters(self._tensors_of([self.buffers[name] for name in lora.buffer_names]))
 
     def dropout(self) -> Tensor | None:
         memory = self.selection.memory
@@ -276,7 +276,7 @@ class AdaptedLayer:
             # A capture must also serve the adapters that are chosen after it.
             if not table.is_shared:
                 return None
-        return self._tensor_of(buffer).to(self.device)
+        return self._tensors_of([buffer])[0].to(self.device)
 
     def check_unmoved(self, weight: Tensor, dtype: torch.dtype) -> None:
         if weight.dtype != dtype or weight.device != self.device:

@@ -79,27 +79,34 @@ class Linear(MatrixLayer):
         return values if bias is None else values | {"bias": bias.detach()}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """A step of `generate` calls hundreds of these, and is bound by the host. So plain LoRA without
-        gradients looks up what earlier calls have worked out, and all else takes the general path."""
-        if torch_internals.is_tracing() or len(args) != 1 or not torch_internals.is_only_serving():
+        """A step of `generate` or of training calls hundreds of these, and is bound by the host. So plain
+        LoRA looks up what earlier calls have worked out, and all else takes the general path."""
+        if torch_internals.is_tracing() or len(args) != 1:
             return super().forward(*args, **kwargs)
+        if may_train := not torch_internals.is_only_serving():
+            self.selection.restore()
         state, module, x = self.selection.local.state, self.module, args[0]
         row_map, table, (used, adapters) = state.row_map, state.table, self._served
         if used is not table.choice.used:
             self._served = _, adapters = table.choice.used, self._plain_lora(table.choice.used)
         if adapters is None or row_map is None or table.is_shared or self.is_watched or invariance.is_on:
             return super().forward(x, **kwargs)
-        if (routing := row_map.routings.get((x.shape, self.device))) is None:
+        gathered = None
+        if may_train:
+            self.selection.note_pass()
+            self.selection.note_adapters(table.choice)
+            gathered = self._gathered()
+        if (routing := row_map.routings.get((x.shape, self.device, gathered))) is None:
             if (rows := row_map.rows(x.shape[:-1], self.device)) is None:
                 return super().forward(x, **kwargs)
-            routing = row_map.routings[x.shape, self.device] = rows.routing()
+            routing = row_map.routings[x.shape, self.device, gathered] = self.routing(rows)
         weight, bias = torch_internals.weight_and_bias(module)
         self.check_unmoved(weight, self.lora.dtype)
         weight, dropout = (
             weight.T if self.is_transposed else weight,
             self.dropout() if module.training else None,
         )
-        if dropout is None and (y := adapters.linear(x, weight, bias, routing)) is not None:
+        if not may_train and dropout is None and (y := adapters.linear(x, weight, bias, routing)) is not None:
             return y
         return linear(x, weight, self.adapters(self.lora), routing, bias, None, dropout)
 

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lora_ops.pool import torch_internals
 from lora_ops.pool.peft.keys import PREFIX
-from lora_ops.pool.store.memory import SlotBuffer, Upload
+from lora_ops.pool.store.memory import DeviceCopy, SlotBuffer, Upload
 
 _WATCHED = "_lora_ops_watched"
 _AFTER_STEPS: list[weakref.WeakMethod[Callable[[], None]]] = []
@@ -39,13 +39,9 @@ class Source(NamedTuple):
         """Turns a tensor from the buffer's shape to the parameter's, or back."""
         return tensor.mT if self.is_transposed else tensor
 
-    def stored(self) -> Tensor:
-        """Returns the buffer's value, in the parameter's shape."""
-        return self.parameter if self.derived is None else self.derived.value
-
     def value(self) -> Tensor:
         """Returns the buffer's value."""
-        return self.oriented(self.stored())
+        return self.oriented(self.parameter if self.derived is None else self.derived.value)
 
     def gradient(self, of_buffer: Tensor) -> Tensor:
         """Returns what the gradient of the buffer's value adds to the parameter's."""
@@ -58,17 +54,17 @@ class Pack(NamedTuple):
     buffers: list[SlotBuffer]
     indices: Tensor  # of the buffers in their stack, on the device
     shape: torch.Size  # of each value
-    # Stacked in host memory, or float32 parameters on the device once it is trained, all oriented alike.
+    # Stacked in host memory, or float32 parameters on the device once it is trained.
     values: Tensor | list[Source]
+    copy: DeviceCopy | None  # of the parameters
 
     def each(self) -> Iterable[Tensor]:
         """Returns each buffer's value."""
-        return self.values if isinstance(self.values, Tensor) else map(Source.value, self.values)
+        return self.values if isinstance(self.values, Tensor) else _values_of(self.values)
 
-    def stacked(self) -> Tensor:
-        if isinstance(self.values, Tensor):
-            return self.values
-        return self.values[0].oriented(torch.stack([source.stored() for source in self.values]))
+
+def _values_of(sources: list[Source]) -> list[Tensor]:
+    return [source.value() for source in sources]
 
 
 @dataclass(eq=False)
@@ -160,18 +156,16 @@ class PackedAdapter:
         return sum(map(torch_internals.version_of, self.parameters.values()))
 
     @torch.no_grad()
-    def upload(self, only_trained: bool = False) -> list[Upload]:
+    def upload(self, only_trained: bool = False) -> list[Upload | DeviceCopy]:
         """Returns its values on the device, without waiting. This part of paging can run out of memory."""
         if self.derive is not None:
             self.derive()
-        uploads = []
-        for pack in self.packs:
-            if only_trained and isinstance(pack.values, Tensor):
-                continue
-            stack, stacked = pack.buffers[0].stack, pack.stacked()
-            uploads.append(
-                Upload(stack, pack.indices, stacked.to(stack.device, stack.dtype, non_blocking=stack.is_cuda))
-            )
+        uploads: list[Upload | DeviceCopy] = [pack.copy for pack in self.packs if pack.copy is not None]
+        for pack in () if only_trained else self.packs:
+            if isinstance(pack.values, Tensor):
+                stack = pack.buffers[0].stack
+                values = pack.values.to(stack.device, stack.dtype, non_blocking=stack.is_cuda)
+                uploads.append(Upload(stack, pack.indices, values))
         return uploads
 
 
@@ -205,15 +199,16 @@ def _packs(values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Sou
     for buffer, value in values.items():
         is_transposed = buffer in sources and sources[buffer].is_transposed
         groups[id(buffer.stack), value.shape, buffer in sources, is_transposed].append(buffer)
-    return [
-        Pack(
-            buffers,
-            torch.tensor([buffer.index for buffer in buffers], device=buffers[0].stack.device),
-            shape,
-            [sources[buffer] for buffer in buffers] if is_trained else _on_host(buffers, values),
-        )
-        for (_, shape, is_trained, _), buffers in groups.items()
-    ]
+    packs = []
+    for (_, shape, is_trained, _), buffers in groups.items():
+        indices = torch.tensor([buffer.index for buffer in buffers], device=buffers[0].stack.device)
+        if is_trained:
+            trained = [sources[buffer] for buffer in buffers]
+            copy = DeviceCopy(buffers, functools.partial(_values_of, trained))
+            packs.append(Pack(buffers, indices, shape, trained, copy))
+        else:
+            packs.append(Pack(buffers, indices, shape, _on_host(buffers, values), None))
+    return packs
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -82,6 +82,34 @@ class Upload(NamedTuple):
     indices: Tensor
     values: Tensor
 
+    def write(self, slot: int) -> None:
+        corner(self.stack.data.select(1, slot), self.values.shape[1:]).index_copy_(
+            0, self.indices, self.values
+        )
+
+
+class DeviceCopy:
+    """Copies tensors of one shape, which are on the device already, into some buffers of one stack.
+
+    A trained adapter is written at every step, so the views of its slot are kept.
+    """
+
+    def __init__(self, buffers: list[SlotBuffer], sources: Callable[[], list[Tensor]]) -> None:
+        self._buffers, self._sources = buffers, sources
+        self._targets: tuple[int, list[Tensor]] = -1, []
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A copy makes views of its own."""
+        return type(self), (self._buffers, self._sources)
+
+    def write(self, slot: int) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            sources = self._sources()
+            if self._targets[0] != slot:
+                views = corner(self._buffers[0].stack.data.select(1, slot), sources[0].shape)
+                self._targets = slot, [views[buffer.index] for buffer in self._buffers]
+            torch_internals.copy_all(self._targets[1], sources)
+
 
 class SlotMemory:
     def __init__(self, num_slots: int, device: torch.device) -> None:
@@ -149,7 +177,7 @@ class SlotMemory:
             return slots
         return self.differentiated.copy()
 
-    def write(self, slot: int, uploads: Sequence[Upload]) -> None:
+    def write(self, slot: int, uploads: Sequence[Upload | DeviceCopy]) -> None:
         """If a backward pass may need what the slot holds, autograd will refuse that pass."""
         self.writes += 1
         if slot in self.differentiated_among([slot]):
@@ -161,10 +189,10 @@ class SlotMemory:
                     stack.data.select(1, slot).fill_(spec.neutral)
             self.rewrite(slot, uploads)
 
-    def rewrite(self, slot: int, uploads: Sequence[Upload]) -> None:
+    def rewrite(self, slot: int, uploads: Sequence[Upload | DeviceCopy]) -> None:
         """With the values that the slot has already, which spoils no backward pass."""
-        for stack, indices, values in uploads:
-            corner(stack.data.select(1, slot), values.shape[1:]).index_copy_(0, indices, values)
+        for upload in uploads:
+            upload.write(slot)
 
     def join_stream(self) -> list[torch.cuda.Stream]:
         """Note that the current CUDA streams use the slots, and return them."""

@@ -60,6 +60,7 @@ class Pager:
         self, packed_adapters: Collection[PackedAdapter], held: Set[Page], running: Set[Page]
     ) -> list[Page]:
         """The pages of distinct adapters. The `held` pages stay, and `running` ones are not written."""
+        earlier = {packed.page for packed in packed_adapters}
         self.refresh(packed_adapters, running)
         resident = {
             packed: packed.page for packed in packed_adapters if packed.page and packed.page.is_current
@@ -79,7 +80,7 @@ class Pager:
                 slot = self._next_slot(kept)
                 assert slot is not None
                 kept.add(page := self._write(slot, packed))
-            elif page not in running:
+            elif page in earlier and page not in running:
                 self.rewrite(packed)
             self._pages.move_to_end(page.slot)
             pages.append(page)

@@ -4,6 +4,8 @@ The layers, and so the compiled graphs, see only the slots. The link is made out
 the adapters of one batch, so the others' `.grad` stays None.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,9 @@ from lora_ops.pool import torch_internals
 from lora_ops.pool.store.adapter import PackedAdapter, Page
 from lora_ops.pool.store.memory import SlotBuffer, corner, static
 from lora_ops.pool.training.registry import Registry
+
+# From so many elements on, copying a gradient twice takes longer than a launch for it alone.
+_LARGE = 1 << 19
 
 
 class Trained(NamedTuple):
@@ -52,23 +57,52 @@ class _Link(torch.autograd.Function):
             if gradient is not None
         }
         parts: list[Tensor | None] = []
-        for (page, packed), place in zip(packed_adapters.items(), ctx.places, strict=True):
-            parts += _gradients_of(packed, place, found, ctx.is_replicated)
+        cut_out = _cut_out(dict(zip(packed_adapters.values(), ctx.places, strict=True)), found)
+        for page, packed in packed_adapters.items():
+            parts += _gradients_of(packed, cut_out[packed], ctx.is_replicated)
             packed.differentiated_version = page.version
         registry.reduce_after_backward()
         return None, None, None, None, None, *parts, *map(torch.zeros_like, ctx.absent)
 
 
+def _cut_out(
+    places: Mapping[PackedAdapter, int], found: Mapping[SlotBuffer, Tensor]
+) -> dict[PackedAdapter, dict[SlotBuffer, Tensor]]:
+    """Copies each adapter's part of the slots' gradients, as contiguous float32 tensors.
+
+    There are thousands, so small ones are stacked, once for all adapters that have the same buffers.
+    """
+    sharers: dict[tuple[SlotBuffer, ...], list[tuple[PackedAdapter, torch.Size]]] = defaultdict(list)
+    for packed in places:
+        for pack in packed.packs:
+            if pack.copy is not None and (buffers := tuple(filter(found.__contains__, pack.buffers))):
+                sharers[buffers].append((packed, pack.shape))
+    parts: dict[PackedAdapter, dict[SlotBuffer, Tensor]] = {packed: {} for packed in places}
+    for buffers, adapters in sharers.items():
+        gradients = [found[buffer] for buffer in buffers]
+        is_large, is_shared = gradients[0][0].numel() >= _LARGE, 2 * len(adapters) >= len(gradients[0])
+        all_slots = torch.stack(gradients) if is_shared and not is_large else None
+        for packed, shape in adapters:
+            place = places[packed]
+            if is_large:
+                stacks = [gradient[place : place + 1] for gradient in gradients]
+            elif all_slots is None:
+                stacks = [torch.stack([gradient[place] for gradient in gradients])]
+            else:
+                stacks = [all_slots[:, place]]
+            # Always a copy: a view would keep the other adapters' gradients alive.
+            copies = (
+                corner(stack, shape).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+                for stack in stacks
+            )
+            parts[packed].update(zip(buffers, itertools.chain(*map(Tensor.unbind, copies)), strict=True))
+    return parts
+
+
 def _gradients_of(
-    packed: PackedAdapter, place: int, found: Mapping[SlotBuffer, Tensor], fills: bool
+    packed: PackedAdapter, by_buffer: Mapping[SlotBuffer, Tensor], fills: bool
 ) -> list[Tensor | None]:
     """Returns a gradient for each of an adapter's sources. `fills` gives zeros in place of None."""
-    by_buffer: dict[SlotBuffer, Tensor] = {}
-    for pack in packed.packs:
-        if buffers := [buffer for buffer in pack.buffers if buffer in found and buffer in packed.sources]:
-            stacked = corner(torch.stack([found[buffer][place] for buffer in buffers]), pack.shape)
-            stacked = stacked.to(torch.float32, memory_format=torch.contiguous_format)
-            by_buffer.update(zip(buffers, stacked.unbind(), strict=True))
     return [
         source.gradient(by_buffer[buffer])
         if buffer in by_buffer

@@ -6,6 +6,7 @@ from torch import nn
 
 import lora_ops
 from lora_ops import _compat
+from lora_ops.pool.training import gradients
 from tests.pool.models import tokens
 from tests.pool.training.test_gradients import frozen, loss_of
 from tests.support.back_ends import DEVICES
@@ -42,3 +43,10 @@ def test_the_backward_pass_does_not_grow_with_the_slots(family, device):
     (expected, least), (found, work) = (gradients_and_work(family, slots, device) for slots in (3, 256))
     torch.testing.assert_close(found, expected)
     assert work <= least
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_large_gradients_are_cut_out_one_by_one_to_the_same_values(family, monkeypatch):
+    expected, _ = gradients_and_work(family, 3, "cpu")
+    monkeypatch.setattr(gradients, "_LARGE", 1)
+    torch.testing.assert_close(gradients_and_work(family, 3, "cpu")[0], expected, rtol=0, atol=0)

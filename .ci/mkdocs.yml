@@ -15,6 +15,7 @@ nav:
       - pool.md
       - adapters.md
       - batching.md
+      - embeddings.md
       - training.md
   - Your own layers:
       - ops.md

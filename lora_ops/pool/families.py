@@ -20,6 +20,10 @@ Source = str | os.PathLike[str] | Mapping[str, Tensor]
 FAMILIES = (
     ("transformers", "lora_ops.integrations.transformers.family:Transformers"),
     ("transformers", "lora_ops.integrations.transformers.continuous_batching.manager:ContinuousBatching"),
+    ("transformers", "lora_ops.integrations.transformers.pipelines:Pipelines"),
+    # The pool may be attached to just the transformer of an embedder.
+    ("transformers", "lora_ops.integrations.sentence_transformers:SentenceTransformers"),
+    ("sentence_transformers", "lora_ops.integrations.sentence_transformers:SentenceTransformers"),
 )
 
 
@@ -60,4 +64,4 @@ def model_and_families(owner: object) -> tuple[nn.Module, list[Family]]:
 def _names_for(objects: list[object]) -> list[str]:
     classes = {base for kind in set(map(type, objects)) for base in kind.__mro__}
     packages = {kind.__module__.partition(".")[0] for kind in classes}
-    return [name for package, name in FAMILIES if package in packages]
+    return list(dict.fromkeys(name for package, name in FAMILIES if package in packages))

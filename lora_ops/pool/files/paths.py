@@ -103,8 +103,8 @@ class Paths:
 
     @functools.cached_property
     def _by_tail_in_towers(self) -> dict[str, list[Found]]:
-        """A tower is a model within the model that has a config of its own."""
-        config = getattr(self._model, "config", None)
+        """A tower is a model within the model that has a config of its own, or any within an embedder."""
+        config = getattr(self._model, "config", None) if hasattr(self._model, "main_input_name") else None
         towers = [
             f"{path}."
             for path, (_, module) in self._modules.items()

@@ -55,7 +55,9 @@ def is_inner_linear(model: nn.Module, module: nn.Module) -> bool:
 def _has_matrix(module: nn.Module) -> bool:
     weight = getattr(module, "weight", None)
     is_matrix = isinstance(weight, Tensor) and (nn.parameter.is_lazy(weight) or weight.dim() > 1)
-    return is_matrix or hasattr(module, "_apply_gate") or hasattr(module, "in_features")
+    # A wrapper around a linear layer, as sentence-transformers' `Dense` is, only repeats that layer's sizes.
+    is_linear = hasattr(module, "in_features") and not any(map(_has_matrix, module.children()))
+    return is_matrix or is_linear or hasattr(module, "_apply_gate")
 
 
 def _abridged(paths: Collection[str]) -> str:

@@ -82,7 +82,7 @@ def sample(case, device, rows=20, seed=0):
     if case == "_activation_gradient":
         values = activation_sample(device, rows, seed)
     return {
-        argument.name: values[argument.name]
+        argument.name: "" if argument.name.endswith("_format") else values[argument.name]
         for argument in overload(case)._schema.arguments
         if not argument.kwarg_only
     }

@@ -14,7 +14,7 @@ from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")
 
-from lora_ops import kernels  # noqa: E402
+from lora_ops import formats, kernels  # noqa: E402
 from tests.support.ahead_of_time import GPUS, compiling_for  # noqa: E402
 
 # Of each model: experts, top_k, and the inputs and widths of w13 and of w2.
@@ -128,6 +128,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
         launch("linear", 32, 4096, [4096], 16, torch.float32, **fp8_weight(4096, 4096, has_blocks=True))
+        launch("linear", 8192, 4096, [4096], 16, **packed_weight(4096, 4096, "nf4"))
         launch("expand", 8192, 4096, [4096], 64, torch.float16)
         launch(
             "_factor_gradient",
@@ -146,6 +147,11 @@ def test_every_kernel_compiles_and_fits(gpu):
     with compiling_for(gpu, has_tma=True) as with_tma:
         launch("linear", 32, 4096, [4096, 1024], 16)
     assert all_kernels() - {kernel.name for kernel in compiled + with_tma} <= FOR_HOPPER
+
+
+def packed_weight(outputs, inputs, name):
+    weight = formats.named(name).pack(torch.empty(outputs, inputs, device="meta"))
+    return {"weight": weight.codes, "weight_scale": weight.scale, "weight_format": str(weight.packing)}
 
 
 def fp8_weight(outputs, inputs, has_blocks):

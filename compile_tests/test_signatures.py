@@ -29,13 +29,14 @@ PUBLIC = {
         SHRINK + EXPAND,
     ),
     "linear": (
-        "x weight a b routing bias=None scaling=None ranks=None weight_scale=None dropout=None seed=None",
+        "x weight a b routing bias=None scaling=None ranks=None weight_scale=None dropout=None seed=None "
+        "weight_format=",
         SHRINK + EXPAND,
     ),
     "moe": (
         "x w13 w2 a13 b13 a2 b2 slots topk_ids topk_weights activation=silu bias13=None bias2=None "
         "w13_scale=None w2_scale=None expert_map=None scaling13=None ranks13=None scaling2=None ranks2=None "
-        "slot_weights=None",
+        "slot_weights=None w13_format= w2_format=",
         SHRINK + EXPAND,
     ),
 }

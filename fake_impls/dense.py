@@ -169,6 +169,7 @@ def linear(
     weight_scale: Tensor | None = None,
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
+    weight_format: str = "",
     *,
     shrink_block_size_m: int = 0,
     shrink_block_size_n: int = 0,
@@ -188,11 +189,13 @@ def linear(
     x: [..., K]. weight: [N, K]. bias: [N]. Returns y, [..., N].
     A float8_e4m3fn weight stands for `weight * weight_scale`. The scale is float32: one element, [N, 1], or
     one for each 128 x 128 block. The base GEMM may then quantise x; the adapters never see that.
+    For a 4-bit weight, weight, weight_scale and weight_format are the three fields of a `PackedWeight`.
     dropout and seed are as in `shrink`: the base GEMM sees all of x.
     """
     num_slots, rank = checks.lora_a(a, x)
     out_features = checks.lora_b(b, "a", len(a), num_slots, rank, like=x)
-    weights.check("weight", weight, weight_scale, "[N of b, K of x]", (out_features, x.shape[-1]), x)
+    shape = out_features, x.shape[-1]
+    weights.check("weight", weight, weight_scale, weight_format, "[N of b, K of x]", shape, x)
     if bias is not None:
         checks.shaped("bias", bias, "[N]", (out_features,), x.dtype, x.device)
     routing_checks.dense(routing, checks.rows_of(x), num_slots, x.device)

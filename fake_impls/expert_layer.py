@@ -33,6 +33,8 @@ def moe(
     scaling2: Tensor | None = None,
     ranks2: Tensor | None = None,
     slot_weights: Tensor | None = None,
+    w13_format: str = "",
+    w2_format: str = "",
     *,
     shrink_block_size_m: int = 0,
     shrink_block_size_n: int = 0,
@@ -55,23 +57,25 @@ def moe(
 
     x: [T, H]. w13: [E, 2I, H], or [E, I, H] for "relu2". w2: [E, H, I]. a13 and b13 have one slice, or one
     for gate and one for up. A float8_e4m3fn weight has a float32 scale: [E], [E, N, 1], or one for each
-    128 x 128 block of each expert. Returns y, [T, H].
+    128 x 128 block of each expert. A 4-bit weight, its scale and its format are the three fields of a
+    `PackedWeight`. Returns y, [T, H].
     """
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
     checks.activations("x", x)
     if x.dim() != 2:
         raise ValueError(f"x must be [T, H], got {checks.shape_of(x)}")
-    (tokens, hidden), (experts, _, inner) = x.shape, _sizes("w2", w2, "[E, H, I]")
+    (tokens, hidden), (experts, _, inner) = x.shape, _sizes("w2", w2, w2_format, "[E, H, I]")
     is_gated = activation != "relu2"
-    weights.check("w2", w2, w2_scale, "[E, H of x, I]", (experts, hidden, inner), x)
+    shape13, shape2 = (experts, inner * (1 + is_gated), hidden), (experts, hidden, inner)
+    weights.check("w2", w2, w2_scale, w2_format, "[E, H of x, I]", shape2, x)
     form = f"[E, {'2I' if is_gated else 'I'}, H] for {activation!r} and this w2"
-    weights.check("w13", w13, w13_scale, form, (experts, inner * (1 + is_gated), hidden), x)
-    for name, bias, weight in (("13", bias13, w13), ("2", bias2, w2)):
+    weights.check("w13", w13, w13_scale, w13_format, form, shape13, x)
+    for name, bias, shape in (("13", bias13, shape13), ("2", bias2, shape2)):
         if bias is not None:
-            checks.shaped(f"bias{name}", bias, f"[E, rows of w{name}]", weight.shape[:2], x.dtype, x.device)
-    _adapters("adapters13", a13, b13, scaling13, ranks13, w13, 1 + is_gated, x)
-    _adapters("adapters2", a2, b2, scaling2, ranks2, w2, 1, x)
+            checks.shaped(f"bias{name}", bias, f"[E, rows of w{name}]", shape[:2], x.dtype, x.device)
+    _adapters("adapters13", a13, b13, scaling13, ranks13, shape13, 1 + is_gated, x)
+    _adapters("adapters2", a2, b2, scaling2, ranks2, shape2, 1, x)
     if a13 and a2 and a13[0].shape[0] != a2[0].shape[0]:
         raise ValueError(
             f"adapters2 must have {int(a13[0].shape[0])} slots like adapters13, got {int(a2[0].shape[0])}"
@@ -102,6 +106,7 @@ def _expert_gemm(
     topk_ids: Tensor,
     expert_map: Tensor | None,
     transposed: bool,
+    weight_format: str = "",
 ) -> Tensor:
     """result[t, j] = weight[e] @ x[t, j] + bias[e], or zero with no expert.
 
@@ -110,8 +115,8 @@ def _expert_gemm(
     x: [T, top_k, K], or [T, K]. weight: [E, N, K], or [E, K, N] if `transposed`. x is never quantised.
     Returns [T, top_k, N].
     """
-    experts, rows, columns = _sizes("weight", weight, "[E, N, K]")
-    weights.check("weight", weight, weight_scale, "[E, N, K]", weight.shape, x)
+    experts, rows, columns = _sizes("weight", weight, weight_format, "[E, N, K]")
+    weights.check("weight", weight, weight_scale, weight_format, "[E, N, K]", (experts, rows, columns), x)
     out_features, in_features = (columns, rows) if transposed else (rows, columns)
     routing.check_pairs(topk_ids[:, 0], topk_ids, 1, experts, expert_map)
     shape = (*topk_ids.shape[: max(1, x.dim() - 1)], in_features)
@@ -121,12 +126,12 @@ def _expert_gemm(
     return x.new_empty((*topk_ids.shape, out_features))
 
 
-def _sizes(name: str, weight: Tensor, form: str) -> torch.Size:
-    if weight.dim() != 3 or not 1 <= weight.shape[0] <= checks.MAX_EXPERTS:
-        raise ValueError(
-            f"{name} must be {form} with 1 to {checks.MAX_EXPERTS} experts, got {checks.shape_of(weight)}"
-        )
-    return weight.shape
+def _sizes(name: str, weight: Tensor, weight_format: str, form: str) -> torch.Size:
+    shape = weights.shape_of(weight, weight_format)
+    if len(shape) != 3 or not 1 <= shape[0] <= checks.MAX_EXPERTS:
+        sizes = [int(size) for size in shape]
+        raise ValueError(f"{name} must be {form} with 1 to {checks.MAX_EXPERTS} experts, got {sizes}")
+    return shape
 
 
 def _adapters(
@@ -135,7 +140,7 @@ def _adapters(
     b: list[Tensor],
     scaling: Tensor | None,
     ranks: Tensor | None,
-    weight: Tensor,
+    weight_shape: tuple[int, int, int],
     most_slices: int,
     x: Tensor,
 ) -> None:
@@ -146,7 +151,7 @@ def _adapters(
         raise ValueError(f"{name} must have {wanted} in both a and b, got {len(a)} and {len(b)}")
     checks.dimensions(f"{name}.a", a, "R, K", has_experts=True)
     checks.dimensions(f"{name}.b", b, "N_s, R", has_experts=True)
-    (num_slots, _, rank, _), (experts, out_features, in_features) = a[0].shape, weight.shape
+    (num_slots, _, rank, _), (experts, out_features, in_features) = a[0].shape, weight_shape
     checks.capacity(name, num_slots, rank)
     for letter, slices, form, sizes in (
         ("a", a, "[L, E or 1, R, K]", (rank, in_features)),

@@ -47,6 +47,7 @@ def _linear_with_hidden(
     weight_scale: Tensor | None = None,
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
+    weight_format: str = "",
 ) -> tuple[Tensor, Tensor]:
     """`linear`'s result, bit for bit, and `shrink`'s before its scaling, [S, T * M, R] in x's dtype.
 
@@ -57,7 +58,21 @@ def _linear_with_hidden(
     if weight is None:
         y = _delta(x, a, b, routing, scaling, ranks, dropout, seed)
     else:
-        y = dense.linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, **named)
+        y = dense.linear(
+            x,
+            weight,
+            a,
+            b,
+            routing,
+            bias,
+            scaling,
+            ranks,
+            weight_scale,
+            dropout,
+            seed,
+            weight_format,
+            **named,
+        )
     return y, x.new_empty((len(a), checks.rows_of(x) * (layout.blend_of(routing) or 1), a[0].shape[-2]))
 
 
@@ -140,6 +155,7 @@ def _linear_gradients(
     seed: Tensor | None = None,
     weight_scale: Tensor | None = None,
     has_no_base: bool = False,
+    weight_format: str = "",
 ) -> list[Tensor]:
     """The gradients in `linear`, from d_y [..., N], that of y. They are one op to save the host's time.
 
@@ -156,7 +172,9 @@ def _linear_gradients(
     checks.dropout(dropout, seed, num_slots, device)
     shapes: list[tuple[int, ...]] = []
     if weight is not None:
-        weights.check("weight", weight, weight_scale, "[N, K]", (out_features, in_features), d_y)
+        weights.check(
+            "weight", weight, weight_scale, weight_format, "[N, K]", (out_features, in_features), d_y
+        )
     if weight is not None or has_no_base:
         shapes.append((*d_y.shape[:-1], in_features))
     if x is not None:

@@ -1,10 +1,12 @@
 """The base weights that the ops accept: the check of each format's shapes, and its name.
 
 A weight crosses a schema as its codes, [N, K] or [E, N, K], and its scale. Only this file tells a format from
-those tensors. Everything behind the ops is given the format.
+those tensors. Everything behind the ops is given the format. A 4-bit weight crosses as the two tensors of a
+`PackedWeight`, with the text of its `Packing` for a format.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +14,94 @@ from torch import Tensor
 from fake_impls import checks
 from fake_impls.checks import SCALE_BLOCK
 
+# A 4-bit weight is packed in steps of so many inputs, which take so many 16-bit words for each output.
+STEP, STEP_WORDS = 128, 32
+GROUP_SIZES = (16, 32, 64, 128)
+SCALE_DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+}
+
+
+class Packing(NamedTuple):
+    """What the tensors of a 4-bit weight do not show. Its text is as in "int4 4096 128 bfloat16 zeros"."""
+
+    format: str
+    in_features: int
+    group_size: int
+    scale_dtype: torch.dtype
+    has_zeros: bool
+
+    def __str__(self) -> str:
+        zeros = " zeros" * self.has_zeros
+        return f"{self.format} {self.in_features} {self.group_size} {self.scale_dtype_name}{zeros}"
+
+    @staticmethod
+    def parse(text: str) -> "Packing":
+        fields = text.split(" ")
+        if len(fields) >= 4 and fields[1].isdecimal() and fields[2].isdecimal() and fields[3] in SCALE_DTYPES:
+            in_features, group_size = int(fields[1]), int(fields[2])
+            is_group = in_features > 0 and group_size in (*GROUP_SIZES, in_features)
+            if is_group and in_features % group_size == 0 and fields[4:] in ([], ["zeros"]):
+                return Packing(fields[0], in_features, group_size, SCALE_DTYPES[fields[3]], len(fields) == 5)
+        raise ValueError(f"a weight's format must be empty, or the `packing` of a PackedWeight, got {text!r}")
+
+    @property
+    def scale_dtype_name(self) -> str:
+        return str(self.scale_dtype).removeprefix("torch.")
+
+    @property
+    def steps(self) -> int:
+        return (self.in_features + STEP - 1) // STEP
+
+    @property
+    def scale_words(self) -> int:
+        """The 32-bit words of scales for each output."""
+        return (self._groups * self.scale_dtype.itemsize + 3) // 4
+
+    @property
+    def zero_words(self) -> int:
+        return (self._groups + 7) // 8 if self.has_zeros else 0
+
+    @property
+    def _groups(self) -> int:
+        return 1 if self.group_size == self.in_features else self.steps * STEP // self.group_size
+
+
+def shape_of(weight: Tensor, weight_format: str) -> torch.Size:
+    """Returns [N, K] or [E, N, K] of a weight in any format."""
+    if not weight_format:
+        return weight.shape
+    return torch.Size((*weight.shape[:-3], *weight.shape[-2:-1], Packing.parse(weight_format).in_features))
+
+
+def _check_packed(
+    name: str, words: Tensor, scales: Tensor | None, text: str, form: str, shape: tuple[int, ...], x: Tensor
+) -> None:
+    packing, found, (*experts, out_features, _) = Packing.parse(text), shape_of(words, text), shape
+    if found != shape:
+        expected, found_sizes = ([int(size) for size in sizes] for sizes in (shape, found))
+        raise ValueError(f"{name} must be {form} = {expected}, got {found_sizes}")
+    sizes = *experts, packing.steps, out_features, STEP_WORDS
+    checks.shaped(name, words, "the words of a PackedWeight", sizes, torch.int16, x.device)
+    if scales is None:
+        raise TypeError(f"{name} is packed, so it needs the scales of its PackedWeight as {name}_scale")
+    sizes = *experts, packing.scale_words + packing.zero_words, out_features
+    checks.shaped(f"{name}_scale", scales, "the scales of a PackedWeight", sizes, torch.int32, x.device)
+
 
 def check(
-    name: str, weight: Tensor, scale: Tensor | None, form: str, shape: tuple[int, ...], x: Tensor
+    name: str,
+    weight: Tensor,
+    scale: Tensor | None,
+    weight_format: str,
+    form: str,
+    shape: tuple[int, ...],
+    x: Tensor,
 ) -> None:
     """Checks a weight against `shape`, which a message calls `form`, and its scale against the weight."""
+    if weight_format:
+        return _check_packed(name, weight, scale, weight_format, form, shape, x)
     is_fp8 = weight.dtype == torch.float8_e4m3fn
     if is_fp8 and scale is None:
         raise TypeError(f"{name} is torch.float8_e4m3fn, so it needs a {name}_scale")
@@ -47,7 +132,7 @@ def blocks_of(weight: Tensor) -> tuple[int, ...]:
 
 
 def format_of(weight: Tensor, scale: Tensor | None) -> str:
-    """Names the format of a checked weight: "", "fp8" or "fp8_block"."""
+    """Names the format of a checked weight that is not packed: "", "fp8" or "fp8_block"."""
     if scale is None:
         return ""
     is_by_matrix = scale.numel() == math.prod(weight.shape[:-2])

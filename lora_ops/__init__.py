@@ -21,12 +21,14 @@ from lora_ops.functional import (
     with_lora,
 )
 from lora_ops.ops.explain import explain
+from lora_ops.packed_weight import PackedWeight, pack_weight
 from lora_ops.pool import attach
 
 __version__ = "0.3.0"
 
 __all__ = [
     "Adapters",
+    "PackedWeight",
     "add_lora_",
     "add_moe_lora_",
     "attach",
@@ -35,6 +37,7 @@ __all__ = [
     "explain",
     "linear",
     "moe",
+    "pack_weight",
     "parallel",
     "route",
     "route_moe",

@@ -108,6 +108,20 @@ def register_namedtuple(kind: type, serialized_name: str) -> None:
     _pytree._register_namedtuple(kind, serialized_type_name=serialized_name)
 
 
+def register_container(kind: type, serialized_name: str, tensors: Sequence[str], constant: str) -> None:
+    """Does the same for a class whose constructor takes these tensor attributes, and then one string."""
+    _pytree.register_pytree_node(
+        kind,
+        lambda value: ([getattr(value, name) for name in tensors], getattr(value, constant)),
+        lambda members, text: kind(*members, text),
+        serialized_type_name=serialized_name,
+        flatten_with_keys_fn=lambda value: (
+            [(_pytree.GetAttrKey(name), getattr(value, name)) for name in tensors],
+            getattr(value, constant),
+        ),
+    )
+
+
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

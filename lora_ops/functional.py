@@ -16,6 +16,7 @@ from lora_ops.core.grad_mode import is_trained
 from lora_ops.ops import overlap, registration  # noqa: F401  (registration defines the ops)
 from lora_ops.ops.autograd import trained_linear
 from lora_ops.ops.dispatch import shortcut_to
+from lora_ops.packed_weight import PackedWeight, as_arguments
 
 _route, _route_moe = shortcut_to("route"), shortcut_to("route_moe")
 _linear, _moe = shortcut_to("linear", trained_linear), shortcut_to("moe")
@@ -151,7 +152,7 @@ def route_moe(
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedWeight,
     adapters: Adapters,
     routing: Tensor,
     bias: Tensor | None = None,
@@ -162,13 +163,14 @@ def linear(
 
     dropout: float32 [L], the probability that a slot's adapter sees an element of x as zero.
     """
-    require_tensors(x=x, weight=weight, routing=routing)
+    require_tensors(x=x, routing=routing)
+    weight, weight_scale, packing = as_arguments("weight", weight, weight_scale)
     require_optional("bias", bias)
-    require_optional("weight_scale", weight_scale)
     a, b, scaling, ranks = unpack(adapters)
     if _compat.may_autocast() and (dtype := autocast_dtype(x.device)):
         x, weight, bias, a, b = _cast(dtype, x, weight, bias, a, b)
-    return _linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, *_seeded(dropout, x))
+    dropout, seed = _seeded(dropout, x) or (None, None)
+    return _linear(x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, packing)
 
 
 def add_lora_(y: Tensor, x: Tensor, adapters: Adapters, routing: Tensor, offset: int = 0) -> None:
@@ -187,7 +189,7 @@ def with_lora(
     routing: Tensor,
     dropout: Tensor | None = None,
 ) -> Tensor:
-    """`base(x)` plus each row's adapter, for a base layer that `linear` cannot run, such as a 4-bit one.
+    """`base(x)` plus each row's adapter, for a base layer that `linear` cannot run, such as an INT8 one.
 
     It has gradients. Without them it adds in place, and in a CUDA graph the shrink runs beside `base`.
 
@@ -295,8 +297,8 @@ def _unpack_optional(name: str, adapters: Adapters | None) -> tuple[Any, ...]:
 
 def moe(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | PackedWeight,
+    w2: Tensor | PackedWeight,
     adapters13: Adapters | None,
     adapters2: Adapters | None,
     slots: Tensor,
@@ -315,8 +317,8 @@ def moe(
 
     Args:
         x: `[T, H]`.
-        w13: Gate and up, `[E, 2I, H]`, or `[E, I, H]` for "relu2".
-        w2: Down, `[E, H, I]`.
+        w13: Gate and up, `[E, 2I, H]`, or `[E, I, H]` for "relu2". It may come from `pack_weight`.
+        w2: Down, `[E, H, I]`. So may this.
         adapters13: One slice across all of w13's rows, or one for gate and one for up. It may be None.
         adapters2: One slice, or None.
         slots: `[T]`, each token's slot, or `[T, M]` for a blend. A value out of range means no adapter.
@@ -334,12 +336,12 @@ def moe(
     Returns:
         `[T, H]`, the weighted sum over each token's experts.
     """
-    require_tensors(x=x, w13=w13, w2=w2, slots=slots, topk_ids=topk_ids, topk_weights=topk_weights)
+    require_tensors(x=x, slots=slots, topk_ids=topk_ids, topk_weights=topk_weights)
+    w13, w13_scale, packing13 = as_arguments("w13", w13, w13_scale)
+    w2, w2_scale, packing2 = as_arguments("w2", w2, w2_scale)
     require("activation", activation, str, "a string")
     require_optional("bias13", bias13)
     require_optional("bias2", bias2)
-    require_optional("w13_scale", w13_scale)
-    require_optional("w2_scale", w2_scale)
     require_optional("expert_map", expert_map)
     require_optional("slot_weights", slot_weights)
     _refuse_lost_gradient(slot_weights=slot_weights)
@@ -352,6 +354,7 @@ def moe(
     return _moe(
         x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, bias13, bias2,
         w13_scale, w2_scale, expert_map, scaling13, ranks13, scaling2, ranks2, slot_weights,
+        packing13, packing2,
     )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lora_ops.functional import Adapters
+from lora_ops.packed_weight import PackedWeight
 
 
 class _Group(NamedTuple):
@@ -124,8 +125,13 @@ def delta(
     return rows
 
 
-def base_weight(weight: Tensor, weight_scale: Tensor | None) -> Tensor:
-    """What an FP8 weight stands for."""
+def _unpacked(weight: Tensor | PackedWeight) -> Tensor:
+    return weight.dequantize(torch.float64) if isinstance(weight, PackedWeight) else weight
+
+
+def base_weight(weight: Tensor | PackedWeight, weight_scale: Tensor | None) -> Tensor:
+    """What a quantised weight stands for."""
+    weight = _unpacked(weight)
     if weight_scale is None or weight_scale.numel() == 1 or weight_scale.shape == (len(weight), 1):
         return weight.double() * (1 if weight_scale is None else weight_scale.reshape(-1, 1))
     n, k = (torch.arange(size, device=weight.device) // 128 for size in weight.shape)
@@ -134,7 +140,7 @@ def base_weight(weight: Tensor, weight_scale: Tensor | None) -> Tensor:
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedWeight,
     adapters: Adapters,
     slots: Tensor,
     bias: Tensor | None = None,
@@ -160,8 +166,8 @@ def _activated(z: Tensor, activation: str) -> Tensor:
 
 def moe(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | PackedWeight,
+    w2: Tensor | PackedWeight,
     adapters13: Adapters | None,
     adapters2: Adapters | None,
     slots: Tensor,
@@ -177,6 +183,7 @@ def moe(
     slot_weights: Tensor | None = None,
 ) -> Tensor:
     """It takes the public call's arguments, and autograd can follow it."""
+    w13, w2 = _unpacked(w13), _unpacked(w2)
 
     def project(
         rows: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, adapters: Adapters | None

@@ -28,6 +28,11 @@ class Format:
         return self.decode is not None
 
     @property
+    def is_packed(self) -> bool:
+        """Whether it has 4 bits, in the layout of `pack_weight`."""
+        return False
+
+    @property
     def scales_inputs(self) -> bool:
         """Whether the scale changes along K, so that a GEMM must apply it inside its loop."""
         return self.scale_block[1] != WHOLE
@@ -51,10 +56,14 @@ class Weight(NamedTuple):
     format: Format
     codes: Tensor
     scale: Any = None  # as many dimensions as the codes. One of size 1 is shared along that dimension
+    packing: Any = None  # the `Packing` of a 4-bit weight, whose two tensors have shapes of their own
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        if self.packing is None:
+            return self.codes.shape
+        *experts, _, out_features, _ = self.codes.shape
+        return torch.Size((*experts, out_features, self.packing.in_features))
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return self.format.dequantize(self, dtype)

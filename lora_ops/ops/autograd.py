@@ -41,6 +41,7 @@ def trained_linear(
     weight_scale: Tensor | None = None,
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
+    weight_format: str = "",
     **scalars: int,
 ) -> Tensor:
     """Computes `linear` with a node for autograd. With no weight, it gives the adapters' part alone."""
@@ -49,8 +50,9 @@ def trained_linear(
         refuse_gradients("a quantised weight has", weight=weight, weight_scale=weight_scale)
     in_order = [scalars.get(name, 0) for name in SCALARS] if scalars else []
     return _Linear.apply(
-        x, weight, bias, routing, scaling, ranks, weight_scale, dropout, seed, in_order, len(a), *a, *b
-    )
+        x, weight, bias, routing, scaling, ranks, weight_scale, dropout, seed, weight_format, in_order,
+        len(a), *a, *b,
+    )  # fmt: skip
 
 
 def _trained_delta(x: Tensor, a: list[Tensor], b: list[Tensor], routing: Tensor, *others: Any) -> Tensor:
@@ -107,15 +109,17 @@ class _Linear(torch.autograd.Function):
         weight_scale: Tensor | None,
         dropout: Tensor | None,
         seed: Tensor | None,
+        weight_format: str,
         scalars: list[int],
         slices: int,
         *weights: Tensor,
     ) -> Tensor:
         a, b = weights[:slices], weights[slices:]
         y, hidden = _linear_with_hidden(
-            x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale, dropout, seed
-        )
-        ctx.trains_a, ctx.has_base = _any_trained(a), weight is not None
+            x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale, dropout, seed,
+            weight_format,
+        )  # fmt: skip
+        ctx.trains_a, ctx.has_base, ctx.weight_format = _any_trained(a), weight is not None, weight_format
         ctx.save_for_backward(
             x if ctx.trains_a or (weight is not None and weight.requires_grad) else None,
             weight if x.requires_grad else None,
@@ -132,6 +136,7 @@ class _Linear(torch.autograd.Function):
         found = _linear_gradients(
             d_y, x if ctx.trains_a else None, weight, hidden, weights[:slices], weights[slices:],
             routing, scaling, ranks, dropout, seed, weight_scale, needs_x and not ctx.has_base,
+            ctx.weight_format,
         )  # fmt: skip
         d_x = found.pop(0) if needs_x else None
         d_a = found.pop(0).unbind() if ctx.trains_a else [None] * slices
@@ -141,7 +146,7 @@ class _Linear(torch.autograd.Function):
             with without_autocast(d_y.device):
                 d_weight = _as_rows(d_y).T @ _as_rows(x) if needs_weight else None
                 d_bias = _as_rows(d_y).sum(0) if needs_bias else None
-        return d_x, d_weight, d_bias, *[None] * 8, *d_a, *d_b
+        return d_x, d_weight, d_bias, *[None] * 9, *d_a, *d_b
 
 
 def _save_shrink(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:

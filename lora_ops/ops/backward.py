@@ -147,6 +147,7 @@ def _linear_gradients(
     seed: Tensor | None = None,
     weight_scale: Tensor | None = None,
     has_no_base: bool = False,
+    weight_format: str = "",
 ) -> list[Tensor]:
     x_shape, d_y = (*d_y.shape[:-1], a[0].shape[-1]), back_end.as_rows(d_y)
     with_dropout = Direct(
@@ -155,7 +156,7 @@ def _linear_gradients(
     without_dropout = Direct(back_end, with_dropout.batch._replace(dropout=None))
     fused, needs_x = None, weight is not None or has_no_base
     if weight is not None:
-        weight = back_end.dequantize(formats.weight_of(weight, weight_scale), d_y.dtype)
+        weight = back_end.dequantize(formats.weight_of(weight, weight_scale, weight_format), d_y.dtype)
         if dropout is None:
             fused = back_end.linear_input_gradient(d_y, weight, a, b, without_dropout.batch)
     needs_hidden = fused is None and (x is not None or needs_x)

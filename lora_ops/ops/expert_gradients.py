@@ -22,7 +22,8 @@ _WITHOUT_GRADIENT = ("w13_scale", "w2_scale", "adapters13.scaling", "adapters2.s
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: Any = None) -> None:
-    x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, *optional = inputs
+    x, w13, w2, a13, b13, a2, b2, slots, topk_ids, topk_weights, activation, *optional = inputs[:-2]
+    ctx.formats = inputs[-2:]
     _, _, w13_scale, w2_scale, _, scaling13, _, scaling2, _, slot_weights = optional
     fixed = w13_scale, w2_scale, scaling13, scaling2, slot_weights
     refuse_gradients(**dict(zip(_WITHOUT_GRADIENT, fixed, strict=True)))
@@ -36,12 +37,17 @@ def backward(ctx: Any, d_y: Tensor) -> tuple[Any, ...]:
     # The dispatcher drops trailing defaults.
     needs = (*ctx.needs_input_grad, False, False, False)
     with without_autocast(d_y.device):
-        found = _gradients(d_y, ctx.saved_tensors, ctx.slices, ctx.activation, needs)
+        found = _gradients(d_y, ctx.saved_tensors, ctx.slices, ctx.activation, ctx.formats, needs)
     return (*found, *[None] * len(needs))[: len(ctx.needs_input_grad)]
 
 
 def _gradients(
-    d_y: Tensor, saved: Sequence[Any], slices: list[int], activation: str, needs: Sequence[Any]
+    d_y: Tensor,
+    saved: Sequence[Any],
+    slices: list[int],
+    activation: str,
+    formats: Sequence[str],
+    needs: Sequence[Any],
 ) -> tuple[Any, ...]:
     x, w13, w2, slots, topk_ids, topk_weights, bias13, bias2, w13_scale, w2_scale, expert_map = saved[:11]
     scaling13, ranks13, scaling2, ranks2, slot_weights = saved[11:16]
@@ -52,9 +58,14 @@ def _gradients(
     dtype, experts, weights = x.dtype, w13.shape[0], topk_weights.float()[..., None]
 
     def gemm(
-        rows: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, transposed: bool
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None,
+        transposed: bool,
+        packing: str = "",
     ) -> Tensor:
-        return _ops._expert_gemm.default(rows, weight, bias, scale, topk_ids, expert_map, transposed)
+        return _ops._expert_gemm.default(rows, weight, bias, scale, topk_ids, expert_map, transposed, packing)
 
     if a13 or a2:
         num_slots = (a13 or a2)[0].shape[0]
@@ -68,8 +79,9 @@ def _gradients(
         d_hidden = plain.hidden_gradient([d_y], b2)
         d_inner_delta = scaled.input_gradient(d_hidden.to(dtype), a2)
     inner, d_z, d_weights = _ops._activation_gradient.default(
-        gemm(x, w13, bias13, w13_scale, False), z_delta, gemm(d_y, w2, None, w2_scale, True), d_inner_delta,
-        topk_weights, activation, max(1, len(b13)),
+        gemm(x, w13, bias13, w13_scale, False, formats[0]), z_delta,
+        gemm(d_y, w2, None, w2_scale, True, formats[1]), d_inner_delta, topk_weights, activation,
+        max(1, len(b13)),
     )  # fmt: skip
     del z_delta, d_inner_delta  # the tensors that follow can have their memory
 
@@ -83,7 +95,7 @@ def _gradients(
         d_weights += gemm(d_y, bias2[:, None], None, None, False)[..., 0]
     d_weights = d_weights.to(topk_weights.dtype) if needs_weights else None
 
-    d_x, d_a13, d_b13 = gemm(d_z, w13, None, w13_scale, True).sum(1) if needs_x else None, [], []
+    d_x, d_a13, d_b13 = gemm(d_z, w13, None, w13_scale, True, formats[0]).sum(1) if needs_x else None, [], []
     if a13:
         scaled, plain = Traced(routing, scaling13, ranks13), Traced(routing, None, ranks13)
         columns = activations.split(d_z, activation, len(b13))
@@ -127,7 +139,7 @@ def _gradients_of_b(
 
 
 def save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, scale, topk_ids, expert_map, ctx.transposed = inputs
+    x, weight, _, scale, topk_ids, expert_map, ctx.transposed, ctx.weight_format = inputs
     ctx.x_dim = x.dim()
     ctx.save_for_backward(x if weight.requires_grad else None, weight, scale, topk_ids, expert_map)
 
@@ -141,7 +153,7 @@ def gemm_backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     with without_autocast(d_y.device):
         if needs_x:
             d_x = _ops._expert_gemm.default(
-                d_y, weight, None, scale, topk_ids, expert_map, not ctx.transposed
+                d_y, weight, None, scale, topk_ids, expert_map, not ctx.transposed, ctx.weight_format
             )
             d_x = d_x if ctx.x_dim == 3 else d_x.sum(1)
         if needs_weight or needs_bias:
@@ -151,7 +163,7 @@ def gemm_backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
             d_weight = d_weight.mT if ctx.transposed else d_weight
         if needs_bias:
             d_bias = _by_expert(steps, d_y.new_ones((*topk_ids.shape, 1)), d_y, experts)[:, 0]
-    return d_x, d_weight, d_bias, None, None, None, None
+    return (d_x, d_weight, d_bias, *[None] * 5)[: len(ctx.needs_input_grad)]
 
 
 def _by_expert_alone(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Traced:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fake_impls import checks
+from fake_impls import checks, weights
 from fake_impls.checks import rows_of
 from fake_impls.training import SCALARS
 from lora_ops import formats
@@ -134,6 +134,7 @@ def linear_operands(
     weight_scale: Tensor | None,
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
+    weight_format: str = "",
 ) -> tuple[Tensor, Operands]:
     """Allocates y, and returns it with the call's operands.
 
@@ -144,7 +145,7 @@ def linear_operands(
     operands = Operands(Op.WRITE, batch, a, b, back_end.as_rows(x), back_end.as_rows(y))
     if weight is None:
         return y, operands
-    base = formats.weight_of(weight, weight_scale)
+    base = formats.weight_of(weight, weight_scale, weight_format)
     return y, operands._replace(op=Op.LINEAR, weight=base, bias=back_end.contiguous(bias))
 
 
@@ -161,10 +162,11 @@ def linear(
     weight_scale: Tensor | None = None,
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
+    weight_format: str = "",
     **scalars: int,
 ) -> Tensor:
     y, operands = linear_operands(
-        back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
+        back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, weight_format
     )
     if y.numel():
         back_end.run(operands, scalars)
@@ -202,9 +204,10 @@ def _linear_with_hidden(
     weight_scale: Tensor | None = None,
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
+    weight_format: str = "",
 ) -> tuple[Tensor, Tensor]:
     y, operands = linear_operands(
-        back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed
+        back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, weight_format
     )
     named, shape = dict(zip(SCALARS, scalars, strict=False)), (len(a), operands.batch.rows, a[0].shape[-2])
     hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
@@ -234,12 +237,14 @@ def moe(
     scaling2: Tensor | None = None,
     ranks2: Tensor | None = None,
     slot_weights: Tensor | None = None,
+    w13_format: str = "",
+    w2_format: str = "",
     **scalars: int,
 ) -> Tensor:
     if x.numel() == 0:
         return back_end.empty(x, x.shape)
-    gate_up = Projection(formats.weight_of(w13, w13_scale), bias13, a13, b13, scaling13, ranks13)
-    down = Projection(formats.weight_of(w2, w2_scale), bias2, a2, b2, scaling2, ranks2, is_w2=True)
+    gate_up = Projection(formats.weight_of(w13, w13_scale, w13_format), bias13, a13, b13, scaling13, ranks13)
+    down = Projection(formats.weight_of(w2, w2_scale, w2_format), bias2, a2, b2, scaling2, ranks2, is_w2=True)
     num_slots = len((a13 or a2)[0]) if a13 or a2 else 0
     ids = back_end.contiguous(topk_ids), back_end.contiguous(expert_map)
     assignment = Assignment(slots, *ids, num_slots, len(w13), slot_weights)
@@ -256,11 +261,12 @@ def _expert_gemm(
     topk_ids: Tensor,
     expert_map: Tensor | None,
     transposed: bool,
+    weight_format: str = "",
 ) -> Tensor:
-    shape = (*topk_ids.shape, weight.shape[2 if transposed else 1])
+    shape = (*topk_ids.shape, weights.shape_of(weight, weight_format)[2 if transposed else 1])
     if 0 in shape:
         return back_end.empty(x, shape)
-    projection = Projection(formats.weight_of(weight, weight_scale), bias)
+    projection = Projection(formats.weight_of(weight, weight_scale, weight_format), bias)
     ids = back_end.contiguous(topk_ids), back_end.contiguous(expert_map)
     assignment = Assignment(topk_ids[:, 0], *ids, 0, len(weight))
     return back_end.expert_gemm(back_end.as_rows(x), projection, assignment, transposed).view(shape)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lora_ops import _compat, torch_backend
+from lora_ops import _compat, formats, torch_backend
 from lora_ops.core import invariance
 from lora_ops.core.back_end import BackEnd
 from lora_ops.core.configs import Config
@@ -20,8 +20,8 @@ from lora_ops.core.shapes import Call, Op
 from lora_ops.kernels import compiler
 from lora_ops.kernels.backward import hidden_gradient, input_gradient, linear_input_gradient, weight_gradient
 from lora_ops.kernels.backward.activation_gradient import prepare_activation_gradient
-from lora_ops.kernels.experts.layer import prepare_expert_gemm, prepare_layer
-from lora_ops.kernels.gemm.dequantize import prepare_dequantize
+from lora_ops.kernels.experts.layer import is_unpacked_first, prepare_expert_gemm, prepare_layer
+from lora_ops.kernels.gemm.dequantize import prepare_dequantize, prepare_unpack
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.launcher_source import Launcher
 from lora_ops.kernels.lora import shrink
@@ -33,6 +33,7 @@ from lora_ops.tuning.folders import Source
 from lora_ops.tuning.lookup import Query
 
 _MISFITS = _compat.resource_errors()
+_UNPACK = {"kernel": "unpack", "tiles": {}, "source": "rules", "file": None, "key": None}
 _Result = TypeVar("_Result")
 
 
@@ -69,6 +70,7 @@ class TritonBackEnd(LauncherBuilder, BackEnd):
         self._y_overlaps_x = y_overlaps_x
 
     def run(self, operands: Operands, scalars: Mapping[str, int]) -> Tensor | None:
+        operands = self._as_read(operands, scalars)
         query, plan = self.choose(operands, scalars)
         try:
             with self.attempt():
@@ -89,9 +91,10 @@ class TritonBackEnd(LauncherBuilder, BackEnd):
             return _fall_back(error, failed, scalars, lambda: self.moe(layer, scalars))
 
     def explain(self, operands: Operands, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
+        unpacking, operands = self._explain_unpacking(operands, scalars)
         plan, sources = lookup.choose(self.choose(operands, scalars)[0])
         leaves_base_gemm = operands.op is Op.LINEAR and not plan.strategy.has_base_gemm
-        return [torch_backend.explained()] * leaves_base_gemm + _described(plan, sources)
+        return unpacking + [torch_backend.explained()] * leaves_base_gemm + _described(plan, sources)
 
     def explain_moe(self, layer: ExpertLayer, scalars: Mapping[str, int]) -> list[dict[str, Any]]:
         return [
@@ -99,6 +102,27 @@ class TritonBackEnd(LauncherBuilder, BackEnd):
             for name, query in zip(("w13", "w2"), self._queries_of(layer, scalars), strict=True)
             for kernel in _described(*lookup.choose(query))
         ]
+
+    def _is_unpacked_first(self, operands: Operands, scalars: Mapping[str, int]) -> bool:
+        """Tells whether a 4-bit weight goes through scratch, as it does unless the plan reads its codes."""
+        if operands.weight is None or not operands.weight.format.is_packed:
+            return False
+        return invariance.is_on or not self.choose(operands, scalars)[1].strategy.has_base_gemm
+
+    def _as_read(self, operands: Operands, scalars: Mapping[str, int]) -> Operands:
+        """Unpacks the weight if need be. The call then goes on as that of a plain layer."""
+        if not self._is_unpacked_first(operands, scalars):
+            return operands
+        scratch = self.empty(operands.x, operands.weight.shape)
+        return operands._replace(weight=prepare_unpack(self, operands.weight, scratch))
+
+    def _explain_unpacking(
+        self, operands: Operands, scalars: Mapping[str, int]
+    ) -> tuple[list[dict[str, Any]], Operands]:
+        if not self._is_unpacked_first(operands, scalars):
+            return [], operands
+        plain = formats.weight_of(self.empty(operands.x, operands.weight.shape), None)
+        return [_UNPACK], operands._replace(weight=plain)
 
     def choose(self, operands: Operands, scalars: Mapping[str, int]) -> tuple[Query, Plan]:
         """Finds a call's plan, and the query that gave it."""
@@ -120,6 +144,7 @@ class TritonBackEnd(LauncherBuilder, BackEnd):
 
     def _queries_of(self, layer: ExpertLayer, scalars: Mapping[str, int]) -> list[Query]:
         shapes = [gemm.shape(layer.assignment, layer.x.itemsize) for gemm in (layer.gate_up, layer.down)]
+        shapes = [shape._replace(quantization="") if is_unpacked_first(shape) else shape for shape in shapes]
         return [self._query(Call(Op.MOE, shape, 0), scalars) for shape in shapes]
 
     def _accepted(self, query: Query, operands: Operands) -> tuple[Query, Plan]:

@@ -1,5 +1,6 @@
 """`lora_ops.moe` across processes, which share out either the experts or each expert's inner size."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +11,7 @@ from fake_impls import checks
 from lora_ops import functional
 from lora_ops.core.arguments import require, require_optional, require_tensors
 from lora_ops.functional import Adapters
+from lora_ops.packed_weight import PackedWeight, as_arguments
 from lora_ops.parallel.collectives import Group, copied, group_of, summed
 from lora_ops.parallel.layers import with_summed_gradients
 from lora_ops.parallel.shards import (
@@ -19,6 +21,7 @@ from lora_ops.parallel.shards import (
     own_copy,
     own_experts,
     part_of,
+    part_of_base,
     shard_adapters,
     shard_experts,
 )
@@ -35,8 +38,8 @@ class MoeShard:
     The constructor is not public. `dataclasses.replace` gives a shard with other tensors.
     """
 
-    w13: Tensor
-    w2: Tensor
+    w13: Tensor | PackedWeight
+    w2: Tensor | PackedWeight
     adapters13: Shard | None
     adapters2: Shard | None
     _: KW_ONLY
@@ -53,6 +56,8 @@ def _on_meta(tensor: Any, is_cast: bool = False) -> Any:
     """Only the real call can tell whether the dtypes that autocast changes agree, so they are made alike."""
     if tensor is None:
         return None
+    if isinstance(tensor, PackedWeight):
+        return tensor.to("meta")
     dtype = torch.bfloat16 if is_cast and tensor.dtype in checks.FLOAT_DTYPES else tensor.dtype
     return torch.empty(tensor.shape, dtype=dtype, device="meta")
 
@@ -67,24 +72,29 @@ def _check_layer(tensors: dict[str, Any], adapters: list[Adapters | None], activ
     """By a call with no tokens."""
     for name in ("w13", "w2", "bias13", "bias2"):
         own, is_scaled = tensors[name], tensors.get(f"{name}_scale") is not None
-        if own is not None and own.dtype != torch.float8_e4m3fn and not is_scaled:
+        if isinstance(own, Tensor) and own.dtype != torch.float8_e4m3fn and not is_scaled:
             checks.activations(name, own)
     layer = {name: _on_meta(own, is_cast=not name.endswith("scale")) for name, own in tensors.items()}
     layer["adapters13"], layer["adapters2"] = (own and _adapters_on_meta(own) for own in adapters)
-    w2 = layer["w2"]
-    x, ids = w2.new_empty((0, w2.shape[1]), dtype=torch.bfloat16), w2.new_empty((0, 1), dtype=torch.int32)
+    x = torch.empty((0, layer["w2"].shape[1]), dtype=torch.bfloat16, device="meta")
+    ids = x.new_empty((0, 1), dtype=torch.int32)
     functional.moe(x, slots=ids[:, 0], topk_ids=ids, topk_weights=ids.float(), activation=activation, **layer)
+
+
+def _copy_of_part(tensors: dict[str, Any], name: str, dim: int, group: Group, runs: int = 1) -> Any:
+    take = functools.partial(part_of, dim=dim, group=group, runs=runs)
+    return None if tensors[name] is None else part_of_base(tensors[name], take, name)
 
 
 def _by_experts(
     tensors: dict[str, Any], adapters: list[Adapters | None], group: "ProcessGroup | None"
 ) -> tuple[dict[str, Any], list[Shard | None], Tensor]:
-    members, experts = group_of(group), len(tensors["w2"])
+    members, experts = group_of(group), tensors["w2"].shape[0]
     expert_map, _ = own_experts(experts, members, tensors["w2"].device)
     for name, tensor in tensors.items():
         if tensor is not None and tensor.shape[:1] != (experts,):
-            raise ValueError(f"{name} must have the {experts} experts of w2, got {checks.shape_of(tensor)}")
-    parts = {name: None if own is None else part_of(own, 0, members) for name, own in tensors.items()}
+            raise ValueError(f"{name} must have the {experts} experts of w2, got {list(tensor.shape)}")
+    parts = {name: _copy_of_part(tensors, name, 0, members) for name in tensors}
     return parts, [own and shard_experts(own, experts, group=group) for own in adapters], expert_map
 
 
@@ -95,10 +105,8 @@ def _by_inner_size(
     check_divides("the inner size I of w2", inner, group)
     # Interleaved rows are sharded as one run.
     runs = 1 if activation in ("relu2", "swiglu_oai") else 2
-    parts = tensors | {"w2": part_of(tensors["w2"], 2, group)}
-    for name in ("w13", "bias13"):
-        if tensors[name] is not None:
-            parts[name] = part_of(tensors[name], 1, group, runs=runs)
+    parts = {"w2": _copy_of_part(tensors, "w2", 2, group)}
+    parts |= {name: _copy_of_part(tensors, name, 1, group, runs) for name in ("w13", "bias13")}
     for name, dim, rows in (("w13_scale", 1, tensors["w13"].shape[1]), ("w2_scale", 2, hidden)):
         if (scale := tensors[name]) is None or scale.numel() == len(scale):
             continue
@@ -109,7 +117,9 @@ def _by_inner_size(
                 f"for each of the {group.size} processes, got {inner}"
             )
         if dim == 1 or not is_by_row:
-            parts[name] = part_of(scale, dim, group, runs=runs if dim == 1 else 1)
+            parts[name] = _copy_of_part(tensors, name, dim, group, runs if dim == 1 else 1)
+    for name in tensors.keys() - parts.keys():  # replicated
+        parts[name] = None if tensors[name] is None else own_copy(tensors[name], tensors[name])
     shards: list[Shard | None] = []
     for full, (a_copies, b_copies) in zip(adapters, ((group.size, 1), (1, group.size)), strict=True):
         if full is None:
@@ -124,8 +134,8 @@ def _by_inner_size(
 
 
 def shard_moe(
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | PackedWeight,
+    w2: Tensor | PackedWeight,
     adapters13: Adapters | None,
     adapters2: Adapters | None,
     *,
@@ -155,13 +165,14 @@ def shard_moe(
     """
     members, adapters, expert_map = group_of(group), [adapters13, adapters2], None
     tensors = dict(w13=w13, w2=w2, bias13=bias13, bias2=bias2, w13_scale=w13_scale, w2_scale=w2_scale)
-    require_tensors(w13=w13, w2=w2)
-    for name, tensor in tensors.items():
-        require_optional(name, tensor)
+    as_arguments("w13", w13, w13_scale)
+    as_arguments("w2", w2, w2_scale)
+    require_optional("bias13", bias13)
+    require_optional("bias2", bias2)
     for name, own in zip(("adapters13", "adapters2"), adapters, strict=True):
         require(name, own, (Adapters, type(None)), "a lora_ops.Adapters or None")
-    if w2.dim() != 3:
-        raise ValueError(f"w2 must be [E, H, I], got {checks.shape_of(w2)}")
+    if len(w2.shape) != 3:
+        raise ValueError(f"w2 must be [E, H, I], got {list(w2.shape)}")
     if parallelism == "tensor":
         _check_layer(tensors, adapters, activation)
         parts, shards = _by_inner_size(tensors, adapters, activation, members)
@@ -171,16 +182,13 @@ def shard_moe(
         _check_layer(parts, [None if own is None else own.adapters for own in shards], activation)
     else:
         raise ValueError(f'parallelism must be "expert" or "tensor", got {parallelism!r}')
-    copies: dict[str, Any] = {
-        name: own if own is None else own_copy(parts[name], own) for name, own in tensors.items()
-    }
     return MoeShard(
         adapters13=shards[0],
         adapters2=shards[1],
         activation=activation,
         expert_map=expert_map,
         _group=members,
-        **copies,
+        **parts,
     )
 
 

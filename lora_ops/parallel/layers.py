@@ -10,19 +10,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fake_impls import checks
+from fake_impls import checks, weights
 from lora_ops import functional
 from lora_ops.core.arguments import require, require_optional, require_tensors
 from lora_ops.core.grad_mode import is_trained
 from lora_ops.functional import Adapters
+from lora_ops.packed_weight import PackedWeight, as_arguments
 from lora_ops.parallel.collectives import Group, copied, copied_slices, gathered, joined, scattered, summed
 from lora_ops.parallel.shards import Shard, Sharding, check_operand, check_shard, require_shard
 
 
 def _check_linear(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, sharding: Sharding
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    adapters: Adapters,
+    routing: Tensor,
+    bias: Tensor | None,
+    sharding: Sharding,
 ) -> None:
-    require_tensors(x=x, weight=weight, routing=routing)
+    require_tensors(x=x, routing=routing)
+    codes, scales, packing = as_arguments("weight", weight, None)
     require_optional("bias", bias)
     if sharding.kind not in ("columns", "rows"):
         raise ValueError("shard must come from shard_columns() or shard_rows(), got one of experts")
@@ -32,7 +39,11 @@ def _check_linear(
     out_features = sum(matrix.shape[-2] for matrix in adapters.b)
     if x.shape[-1] != in_features:
         raise ValueError(f"x must have this process's {int(in_features)} in_features, got {int(x.shape[-1])}")
-    check_operand("weight", weight, "this process's [N, K] from shard_base()", (out_features, in_features), x)
+    form, shape = "this process's [N, K] from shard_base()", (out_features, in_features)
+    if packing:
+        weights.check("weight", codes, scales, packing, form, shape, x)
+    else:
+        check_operand("weight", codes, form, shape, x)
     if bias is not None:
         check_operand("bias", bias, "this process's [N] from shard_base()", (out_features,), x)
 
@@ -58,39 +69,67 @@ def _plus_expanded(y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tenso
     return y
 
 
+def _base_alone(
+    x: Tensor, weight: Tensor | PackedWeight, routing: Tensor, num_slots: int, bias: Tensor | None = None
+) -> Tensor:
+    """`F.linear`, which for a 4-bit weight is `linear` with every slot switched off."""
+    if isinstance(weight, Tensor):
+        return F.linear(x, weight, bias)
+    out_features, in_features = weight.shape
+    a, b = x.new_empty((num_slots, 1, in_features)), x.new_empty((num_slots, out_features, 1))
+    ranks = x.new_zeros(num_slots, dtype=torch.int32)
+    return functional.linear(x, weight, Adapters([a], [b], None, ranks), routing, bias)
+
+
 def _column_parallel(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, sharding: Sharding
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    adapters: Adapters,
+    routing: Tensor,
+    bias: Tensor | None,
+    sharding: Sharding,
 ) -> Tensor:
     group, copies, heights = (
         sharding.group,
         list(sharding.b_copies),
         [shape[0] for shape in sharding.b_shapes],
     )
-    x, weight = copied(x, group, group.size), copied_slices(weight, group, copies, heights)
+    x = copied(x, group, group.size)
+    if isinstance(weight, Tensor):
+        weight = copied_slices(weight, group, copies, heights)
     if bias is not None:
         bias = copied_slices(bias, group, copies, heights)
     if not sharding.fully_sharded:
         return functional.linear(x, weight, adapters, routing, bias)
     hidden = functional.shrink(x, _with_own_ranks(adapters, adapters.a[0].shape[-2], group), routing)
     hidden = gathered(hidden, group)
-    return _plus_expanded(F.linear(x, weight, bias), hidden, adapters, routing)
+    return _plus_expanded(
+        _base_alone(x, weight, routing, len(adapters.a[0]), bias), hidden, adapters, routing
+    )
 
 
 def _row_parallel(
-    x: Tensor, weight: Tensor, adapters: Adapters, routing: Tensor, bias: Tensor | None, sharding: Sharding
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    adapters: Adapters,
+    routing: Tensor,
+    bias: Tensor | None,
+    sharding: Sharding,
 ) -> Tensor:
     """The adapters are linear too, so each process's part of their delta joins the base layer's sum."""
     if sharding.fully_sharded:
         hidden = scattered(functional.shrink(x, adapters, routing), sharding.group)
         own = _with_own_ranks(adapters, adapters.b[0].shape[-1], sharding.group)
-        part = _plus_expanded(F.linear(x, weight), hidden, own, routing)
+        part = _plus_expanded(_base_alone(x, weight, routing, len(adapters.a[0])), hidden, own, routing)
     else:
         part = functional.linear(x, weight, adapters, routing)
     y = summed(part, sharding.group)
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def linear(x: Tensor, weight: Tensor, shard: Shard, routing: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor | PackedWeight, shard: Shard, routing: Tensor, bias: Tensor | None = None
+) -> Tensor:
     """`lora_ops.linear` across the shard's processes.
 
     The gradients of x, weight, bias, A and B are complete, on every process that holds the tensor.

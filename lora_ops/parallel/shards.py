@@ -1,17 +1,18 @@
 """Shards a layer's adapters and base weights, and joins the shards again. Only `unshard` communicates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls import checks
-from lora_ops.core.arguments import require, require_int, require_tensors
+from lora_ops.core.arguments import require, require_int
 from lora_ops.core.autocast import autocast_dtype
 from lora_ops.functional import Adapters, unpack
+from lora_ops.packed_weight import PackedWeight, pack_weight
 from lora_ops.parallel.collectives import Group, group_of, joined
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # The last two have experts: each process has some of them, or a part of the inner size of each.
 Kind = Literal["columns", "rows", "experts", "inner"]
+Base = TypeVar("Base", Tensor, PackedWeight)
 
 
 class Sharding(NamedTuple):
@@ -77,6 +79,23 @@ def part_of(tensor: Tensor, dim: int, group: Group, copies: int = 1, runs: int =
         for run in tensor.tensor_split(runs, dim)
     ]
     return parts[0] if runs == 1 else torch.cat(parts, dim)
+
+
+def part_of_base(base: Base, take: Callable[[Tensor], Tensor], name: str) -> Base:
+    """Copies what `take` picks from a base weight or bias. A 4-bit weight is unpacked for that."""
+    if isinstance(base, Tensor):
+        return own_copy(take(base.detach()), base)
+    codes, scales, zeros = base.unpack()
+    codes = take(codes)
+    if base.group_size < base.shape[-1] and codes.shape[-1] % base.group_size:
+        raise ValueError(
+            f"{name} has groups of {base.group_size} inputs, so each process's inputs must be a multiple of "
+            f"that, got {codes.shape[-1]}"
+        )
+    # Where one scale covers all inputs, the processes that share them out each keep it.
+    if scales.shape[-1] > 1 or codes.shape[-1] == base.shape[-1]:
+        scales, zeros = take(scales), None if zeros is None else take(zeros)
+    return pack_weight(codes, scales, zeros, format=base.format)
 
 
 def _check_full(adapters: Adapters, has_experts: bool) -> None:
@@ -276,30 +295,37 @@ def check_shard(adapters: Adapters, sharding: Sharding, x: Tensor | None = None)
     checks.per_slot(scaling, ranks, num_slots, like.device)
 
 
-def shard_base(tensor: Tensor, shard: Shard) -> Tensor:
+def shard_base(tensor: Base, shard: Shard) -> Base:
     """Copy this process's part of a base weight or bias. The bias of a row-parallel layer is replicated.
 
     Args:
-        tensor: The full weight `[N, K]` or bias `[N]`. For experts, any tensor `[E, ...]`.
+        tensor: The full weight `[N, K]` or bias `[N]`. For experts, any tensor `[E, ...]`. A weight may be
+            a `PackedWeight`.
         shard: The adapters of the same layer.
     """
-    require_tensors(tensor=tensor)
-    sharding, shape = require_shard("shard", shard), checks.shape_of(tensor)
+    require("tensor", tensor, (Tensor, PackedWeight), "a tensor or a PackedWeight")
+    sharding, shape = require_shard("shard", shard), list(tensor.shape)
     group, rows = sharding.group, sum(sharding.out_features)
     if sharding.kind == "inner":
         raise ValueError("shard is of a tensor-parallel expert layer, whose weights shard_moe() has sharded")
     if sharding.kind == "experts":
         if shape[:1] != [sharding.experts]:
             raise ValueError(f"tensor must be [E, ...] = [{sharding.experts}, ...], got {shape}")
-        return own_copy(part_of(tensor, 0, group), tensor)
+        return part_of_base(tensor, lambda full: part_of(full, 0, group), "tensor")
     if shape not in ([rows, sharding.in_features], [rows]):
         raise ValueError(
             f"tensor must be the full weight [N, K] = {[rows, sharding.in_features]} or bias [N], got {shape}"
         )
     if sharding.kind == "rows":
-        return own_copy(part_of(tensor, 1, group) if len(shape) == 2 else tensor, tensor)
-    slices = zip(tensor.detach().split(sharding.out_features), sharding.b_copies, strict=True)
-    return own_copy(torch.cat([part_of(own, 0, group, copies) for own, copies in slices]), tensor)
+        return part_of_base(
+            tensor, lambda full: part_of(full, 1, group) if len(shape) == 2 else full, "tensor"
+        )
+
+    def columns(full: Tensor) -> Tensor:
+        slices = zip(full.split(sharding.out_features), sharding.b_copies, strict=True)
+        return torch.cat([part_of(outputs, 0, group, copies) for outputs, copies in slices])
+
+    return part_of_base(tensor, columns, "tensor")
 
 
 def _unsharded(part: Tensor, dim: int, copies: int, sharding: Sharding) -> Tensor:

@@ -21,7 +21,8 @@ def _of_experts(weight: Weight, chosen: Tensor) -> Weight:
     """
     if not weight.format.is_quantized:
         return weight._replace(codes=weight.codes.index_select(0, chosen))
-    codes = weight.codes.view(torch.uint8)[chosen].view(weight.codes.dtype)
+    stored = weight.codes.view(torch.uint8) if weight.codes.is_floating_point() else weight.codes
+    codes = stored[chosen].view(weight.codes.dtype)
     return weight._replace(codes=codes, scale=weight.scale[chosen])
 
 
@@ -31,7 +32,7 @@ def _base(x: Tensor, projection: Projection, assignment: Assignment, transposed:
     (_, topk_ids, expert_map, _, experts, _), (weight, bias, *_) = assignment, projection
     routing = route_moe(topk_ids.new_zeros(len(topk_ids)), topk_ids, 1, experts, expert_map)
     batch = batch_of(Steps(), routing, 0, [weight.codes[None]])
-    _, out_features, in_features = (weight.codes.mT if transposed else weight.codes).shape
+    out_features, in_features = weight.shape[:0:-1] if transposed else weight.shape[1:]
     result = x.new_zeros((batch.rows + 1, out_features), dtype=torch.float32)
     for tiles in tile_batches(batch, max(1, out_features), in_features):
         chosen = tiles.experts % experts

@@ -11,11 +11,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tests.parallel import dense_cases, expert_cases, gather_cases, moe_cases, refusal_cases
+from tests.parallel import dense_cases, expert_cases, four_bit_cases, gather_cases, moe_cases, refusal_cases
 
 CASES = {
     name: case
-    for module in (dense_cases, expert_cases, gather_cases, moe_cases, refusal_cases)
+    for module in (dense_cases, expert_cases, four_bit_cases, gather_cases, moe_cases, refusal_cases)
     for name, case in vars(module).items()
     if name.startswith("case_")
 }

@@ -20,6 +20,7 @@ from lora_ops.core.target import Target
 from lora_ops.kernels import device
 from lora_ops.ops import back_ends
 from tests.support.back_ends import fresh_launchers
+from tests.support.ptx import inline_asm
 
 # Dependent launch cannot be interpreted. Few multiprocessors make small shapes fill the "GPU".
 TARGET = Target(multiprocessors=16, shared_memory=227 * 1024, has_tma=True, has_fp8_mma=True)
@@ -93,7 +94,9 @@ def _to_float(builder, source, target, rounding, original=Builder.create_fp_to_f
 
 
 def gpu_arithmetic():
-    return mock.patch.multiple(Builder, create_dot=_dot, cast_impl=_cast, create_fp_to_fp=_to_float)
+    return mock.patch.multiple(
+        Builder, create_dot=_dot, cast_impl=_cast, create_fp_to_fp=_to_float, create_inline_asm=inline_asm
+    )
 
 
 @contextmanager

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from lora_ops import formats
 from lora_ops.core import invariance
 from lora_ops.core.expert_layer import Assignment, ExpertLayer, Projection
 from lora_ops.core.operands import Batch
+from lora_ops.core.shapes import Shape
 from lora_ops.kernels import bundles
 from lora_ops.kernels.experts.combine import prepare_combine
 from lora_ops.kernels.experts.gemm import prepare_gemm
@@ -17,9 +19,15 @@ from lora_ops.kernels.experts.heuristics import for_any_batch
 from lora_ops.kernels.experts.shrink import prepare_shrink
 from lora_ops.kernels.experts.strategy import ExpertGemm
 from lora_ops.kernels.experts.tiles import Sorted, prepare_sort
+from lora_ops.kernels.gemm.dequantize import prepare_unpack
 from lora_ops.kernels.gemm.quantize import prepare_quantize
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.strategy import Plan
+
+
+def is_unpacked_first(shape: Shape) -> bool:
+    """Tells whether a 4-bit weight is unpacked into scratch, for a GEMM that then reads it as a plain one."""
+    return formats.named(shape.quantization).is_packed
 
 
 def prepare_projection(
@@ -47,9 +55,17 @@ def prepare_projection(
 
 def prepare_layer(builder: LauncherBuilder, plans: Sequence[Plan], layer: ExpertLayer) -> Tensor:
     """Adds a whole layer, with a plan for each projection. Returns its result."""
-    order, y = prepare_sort(builder, layer.assignment), builder.empty(layer.x, layer.x.shape)
-    inner = prepare_projection(builder, layer.x, layer.gate_up, layer.activation, order, plans[0])
-    outputs = prepare_projection(builder, inner, layer.down, "", order, plans[1])
+    x, gate_up, down, activation, assignment, _ = layer
+    unpacks = [is_unpacked_first(gemm.shape(assignment, x.itemsize)) for gemm in (gate_up, down)]
+    if any(unpacks):  # both use the same scratch, since w2 is never the larger
+        scratch = builder.empty(x, (gate_up if unpacks[0] else down).weight.shape)
+    if unpacks[0]:
+        gate_up = gate_up._replace(weight=prepare_unpack(builder, gate_up.weight, scratch))
+    order, y = prepare_sort(builder, assignment), builder.empty(x, x.shape)
+    inner = prepare_projection(builder, x, gate_up, activation, order, plans[0])
+    if unpacks[1]:
+        down = down._replace(weight=prepare_unpack(builder, down.weight, scratch))
+    outputs = prepare_projection(builder, inner, down, "", order, plans[1])
     prepare_combine(builder, y, outputs, layer.topk_weights, order)
     return y
 
@@ -59,6 +75,9 @@ def prepare_expert_gemm(
 ) -> Tensor:
     """Adds one base GEMM alone, on an x that is never quantised. Returns its result, a row for each pair."""
     target, shape = builder.target, projection.shape(assignment, x.itemsize)
+    if is_unpacked_first(shape):
+        plain = prepare_unpack(builder, projection.weight, builder.empty(x, projection.weight.shape))
+        return prepare_expert_gemm(builder, x, projection._replace(weight=plain), assignment, transposed)
     if transposed:
         shape = shape._replace(in_features=shape.out_features[0], out_features=(shape.in_features,))
     if projection.weight.format.is_quantized:  # the kernel decodes it, as on a GPU with neither

@@ -1,0 +1,71 @@
+"""Runs the few PTX instructions that unpack 4-bit weights, since the interpreter has no inline assembly."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+
+def _lop3(a, b, c, table):
+    terms = [
+        (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+        for row in range(8)
+        if table[0] >> row & 1
+    ]
+    return np.bitwise_or.reduce(terms)
+
+
+def _prmt(a, b, selectors):
+    source, result = a.astype(np.uint64) | b.astype(np.uint64) << 32, 0
+    for place in range(4):
+        selector = selectors >> 4 * place
+        byte = (source >> 8 * (selector & 7) & 0xFF).astype(np.uint32)
+        result |= np.where(selector & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    return result
+
+
+def _fma(dtype):
+    def fma(*registers):
+        a, b, c = (torch.from_numpy(bits.view(np.int16).copy()).view(dtype).double() for bits in registers)
+        return (a * b + c).to(dtype).view(torch.int16).numpy().view(np.uint32)
+
+    return fma
+
+
+_INSTRUCTIONS = {
+    "mov.b32": np.copy,
+    "and.b32": np.bitwise_and,
+    "shr.b32": np.right_shift,
+    "mul.lo.u32": np.multiply,
+    "lop3.b32": _lop3,
+    "prmt.b32": _prmt,
+    "fma.rn.bf16x2": _fma(torch.bfloat16),
+    "fma.rn.f16x2": _fma(torch.float16),
+}
+
+
+def inline_asm(builder, ptx, constraints, arguments, types, is_pure, pack):
+    """For 16-bit tensors that go two elements to a register."""
+    assert pack == 2
+    assert constraints.split(",") == ["=r"] * len(types) + ["r"] * len(arguments)
+    registers = {
+        f"${len(types) + i}": np.ascontiguousarray(argument.data).reshape(-1).view(np.uint32)
+        for i, argument in enumerate(arguments)
+    }
+    count, shape = arguments[0].data.size // 2, arguments[0].data.shape
+    for line in ptx.strip("{ };").split(";"):
+        name, target, *sources = line.replace(",", " ").split()
+        if name != ".reg":
+            values = [
+                np.full(count, int(source, 0), np.uint32) if source[0].isdigit() else registers[source]
+                for source in sources
+            ]
+            registers[target] = _INSTRUCTIONS[name](*values)
+    results = [
+        interpreter.TensorHandle(
+            registers[f"${i}"].view(interpreter._get_np_dtype(kind.scalar)).reshape(shape), kind.scalar
+        )
+        for i, kind in enumerate(types)
+    ]
+    return SimpleNamespace(get_result=results.__getitem__)

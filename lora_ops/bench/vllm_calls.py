@@ -22,6 +22,7 @@ from lora_ops.bench.driver import Benchmark, Suite
 from lora_ops.bench.peers import vllm
 from lora_ops.bench.results import OVERHEAD, Json
 from lora_ops.bench.workload import DenseLayer, LayerCall
+from lora_ops.integrations.engine.slots import TokenSlots
 from lora_ops.integrations.vllm import calls, serving
 from lora_ops.measure import random_tensors
 
@@ -44,11 +45,12 @@ _COMPILER_BYTES = 4 << 30  # of the GPU's memory, for each process that compiles
 
 
 def _plugin(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
-    meta = vllm.prepared(calls, slots, layers[0].num_slots, _MAX_TOKENS)
+    tokens = TokenSlots(layers[0].num_slots, _MAX_TOKENS, slots.device)
+    tokens.assign(slots)
 
     def linear(layer: DenseLayer, x: Tensor) -> Tensor:
         y = F.linear(x, layer.weight)
-        serving.shrink_and_expand(y, x, layer.adapters.a, layer.adapters.b, meta, 1.0)
+        serving.shrink_and_expand(y, x, layer.adapters.a, layer.adapters.b, tokens, 1.0)
         return y
 
     return [functools.partial(linear, layer) for layer in layers]

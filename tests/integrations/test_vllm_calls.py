@@ -43,7 +43,7 @@ def test_a_call_on_fewer_rows_than_were_prepared(device):
     pair.assert_right(LONGER, *pair.run(held))
 
     y = torch.zeros_like(pair.y)
-    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, meta, 1.0)
+    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, meta._tokens, 1.0)
     pair._replace(y=torch.zeros_like(y)).assert_right(LONGER, pair.run(meta.meta_args(4, False))[0], y)
 
 
@@ -92,7 +92,7 @@ def test_a_strided_hidden_of_16_bits_and_a_float32_output(device):
 def test_the_plugins_single_op(device, add_inputs, scale):
     pair = make_pair(device, 6, widths=(8,))
     y = pair.y.float()
-    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, prepared(MIXED, device), scale, add_inputs)
+    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, prepared(MIXED, device)._tokens, scale, add_inputs)
     adapters = Adapters([pair.a[0][:, 0]], [pair.b[0][:, 0]])
     delta = scale * reference.delta(pair.x, adapters, slot_ids([*MIXED, -1], device))
     assert_near(y, delta + pair.y * add_inputs, torch.float16)
@@ -208,7 +208,7 @@ def test_one_cuda_graph_serves_every_mapping(rows):
 
     def step():
         delta = torch.ones_like(pair.y)
-        serving.shrink_and_expand(delta, pair.x, pair.a, pair.b, meta, 1.0, add_inputs=False)
+        serving.shrink_and_expand(delta, pair.x, pair.a, pair.b, meta._tokens, 1.0, add_inputs=False)
         return *pair.run(meta.meta_args(rows, True)), delta
 
     step()

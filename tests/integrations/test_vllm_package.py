@@ -1,12 +1,12 @@
-"""Against the real vLLM, on a CPU. `.ci/vllm` builds the environment, and runs these."""
+"""The add-on path and the three calls, against the real vLLM on a CPU. `.ci/vllm` runs these."""
 
 import inspect
 import os
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
@@ -17,15 +17,12 @@ from vllm.compilation.decorators import support_torch_compile
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.lora.layers import LoRAMapping
 from vllm.lora.ops import triton_ops
 from vllm.lora.punica_wrapper import punica_base
-from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
-from vllm.platforms import current_platform
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
-from lora_ops.core import invariance
+from lora_ops import torch_backend
 from lora_ops.integrations import vllm as ours
-from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
 from tests.integrations import vllm_layers as layers
 from tests.integrations.pairs import assert_near, make_pair, prepared
 
@@ -36,79 +33,126 @@ def engine(tmp_path_factory):
         yield
 
 
-@pytest.mark.parametrize("kind", layers.KINDS)
-def test_a_layer_gives_what_it_gives_with_vllms_wrappers(kind):
-    layers.compare(kind)
+@pytest.fixture(autouse=True)
+def add_on(monkeypatch):
+    monkeypatch.setenv("LORA_OPS_VLLM", "add-on")
+
+
+def _twins(kind, **settings):
+    """A layer on our kernels, and the same on vLLM's."""
+    config = layers.lora_config(**settings)
+    return [layers.make(layers.KINDS[kind], config, is_served)[0] for is_served in (True, False)]
+
+
+def _assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=8e-3, atol=8e-3)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in layers.KINDS if kind != "classifier"])
+def test_a_layer_gives_what_it_gives_on_vllms_kernels(kind):
+    layers.compare(layers.KINDS[kind], "add-on", on_kernels=kind in ("q/k/v", "mla", "embedding", "experts"))
+
+
+def test_a_classifier_is_left_to_vllm():
+    layers.compare(layers.KINDS["classifier"], "engine", "class ClassificationHeadWithLoRA")
 
 
 @pytest.mark.parametrize("kind", [*layers.LINEARS, "experts"])
 def test_fully_sharded_layers_in_one_process(kind):
-    layers.compare(kind, fully_sharded_loras=True)
+    layers.compare(layers.KINDS[kind], "add-on", fully_sharded_loras=True)
 
 
 @pytest.mark.parametrize("settings", [dict(enable_moe_shared_loras=True), dict(max_lora_rank=32)])
 def test_experts_with_shared_factors_or_spare_ranks(settings):
-    layers.compare("experts", **settings)
+    layers.compare(layers.build_experts, "add-on", **settings)
 
 
-def test_two_processes(tmp_path):
+@pytest.mark.parametrize("is_3d", [False, True])
+def test_experts_with_biases(is_3d):
+    layers.compare(
+        partial(layers.build_experts, is_3d=is_3d, activation="swigluoai", has_bias=True), "add-on"
+    )
+
+
+def test_two_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("LORA_OPS_VLLM", "1")
     torch.multiprocessing.spawn(layers.compare_shards, (tmp_path / "store",), nprocs=2)
 
 
-def test_experts_take_the_slots_of_tokens_from_other_processes():
-    config = layers.lora_config()
-    built = layers.KINDS["experts"](config)
+def test_the_cpus_wrapper_serves_as_well():
+    ours, decision = layers.make(layers.KINDS["merged"], layers.lora_config(), wrapper_class=PunicaWrapperCPU)
+    assert decision.way == "add-on"
+    _assert_same(layers.outputs(ours), layers.outputs(_twins("merged")[1]))
+
+
+def test_experts_that_exchange_tokens_are_checked_alone_and_take_the_slots_of_other_processes():
+    def exchange(layer):
+        layer._moe_kernel.prepare_finalize.prepare = mock.Mock(side_effect=AssertionError("a collective"))
+        layer.moe_config.moe_parallel_config.pcp_size = 2
+
+    ours, decision = layers.make(layers.build_experts, layers.lora_config(), change=exchange)
+    assert decision.way == "add-on"
+    del ours.layer._moe_kernel.prepare_finalize.prepare
+    ours.layer.moe_config.moe_parallel_config.pcp_size = 1
+    layers.select(ours.layer, [(3, 1), (0, 1)])
+    assert ours.layer.managers_wrapper.token_mapping_meta.token_lora_mapping[:2].tolist() == [2, -1]
 
     def call(rows, requests):
-        context = built.layer._moe_kernel.fused_experts._lora_context
+        context = ours.layer._moe_kernel.fused_experts._lora_context
         context.local_token_lora_mapping = torch.tensor([2, -1, 0], dtype=torch.int32)
-        return built.call(3, requests)
+        return ours.call(3, requests)
 
-    layers.assert_same(
-        layers.outputs(built._replace(call=call), LoraOpsPunicaWrapper, config, [[(0, 1)]]),
-        layers.outputs(built, PunicaWrapperGPU, config, [[(3, 1), (0, 1), (7, 1)]]),
-    )
+    expected = layers.outputs(_twins("experts")[1], [[(3, 1), (0, 1), (7, 1)]])
+    _assert_same(layers.outputs(ours._replace(call=call), [[(0, 1)]]), expected)
 
 
 @pytest.mark.parametrize("kind", ["merged", "embedding", "logits", "experts"])
 def test_padding_has_no_adapter(kind):
-    config, batch = layers.lora_config(), [(3, 1), (7, 1)]
-    built = layers.KINDS[kind](config)
-    padded = built._replace(call=lambda *_: built.call(7, 7))
-    layers.assert_same(
-        layers.outputs(padded, LoraOpsPunicaWrapper, config, [[(7, 1)] * 7, batch]),
-        layers.outputs(padded, PunicaWrapperGPU, config, [[(7, 1)] * 7, [*batch, *[(0, 1)] * 5]]),
+    batch = [(3, 1), (7, 1)]
+    ours, theirs = (twin._replace(call=lambda *_, call=twin.call: call(7, 7)) for twin in _twins(kind))
+    _assert_same(
+        layers.outputs(ours, [[(7, 1)] * 7, batch]),
+        layers.outputs(theirs, [[(7, 1)] * 7, [*batch, *[(0, 1)] * 5]]),
     )
 
 
-def test_the_delta_alone_as_for_a_second_stream():
-    config = layers.lora_config()
-    built = layers.KINDS["merged"](config)
-    layer = built.layer
+def test_token_ids_with_a_batch_dimension():
+    ours, theirs = _twins("embedding")
+    batched = ours._replace(call=lambda rows, _: ours.layer(torch.randint(layers.VOCABULARY, (1, rows)))[0])
+    _assert_same(layers.outputs(batched), layers.outputs(theirs))
 
-    def call(rows, _):
+
+def test_the_delta_alone_as_for_a_second_stream():
+    def call(layer, rows, _):
         delta, x = torch.zeros(rows, 48, dtype=layers.DTYPE), layers.normal(rows, layers.HIDDEN)
         a, b = layer.lora_a_stacked, layer.lora_b_stacked
         layer.punica_wrapper.add_lora_linear(delta, x, a, b, 0.5, layer.output_slices, add_inputs=False)
         return delta
 
-    own = built._replace(call=call)
-    layers.assert_same(
-        *(layers.outputs(own, kind, config) for kind in (LoraOpsPunicaWrapper, PunicaWrapperGPU))
+    _assert_same(
+        *(layers.outputs(twin._replace(call=partial(call, twin.layer))) for twin in _twins("merged"))
     )
 
 
 def test_hidden_may_be_a_tuple_of_slices():
-    layer = layers.KINDS["merged"](layers.lora_config()).layer
-    wrapper = LoraOpsPunicaWrapper(16, 8, "cpu", lora_config=layers.lora_config())
-    rows, _ = layers.select(wrapper, layers.BATCHES[0])
+    layer = _twins("merged")[0].layer
+    wrapper, (rows, _) = layer.punica_wrapper, layers.select(layer, layers.BATCHES[0])
     x, (y, expected) = layers.normal(rows, layers.HIDDEN), torch.zeros(2, rows, 48, dtype=layers.DTYPE)
     hidden = tuple(torch.ones(2, rows, layers.CAPACITY))
     wrapper.add_shrink(hidden, x, layer.lora_a_stacked, 1.0)
     wrapper.add_expand(y, hidden, layer.lora_b_stacked, layer.output_slices)
     wrapper.add_lora_linear(expected, x, layer.lora_a_stacked, layer.lora_b_stacked, 1.0, layer.output_slices)
     assert expected.any()
-    layers.assert_same(y, expected)
+    _assert_same(y, expected)
+
+
+@pytest.mark.parametrize("kind", ["merged", "mla", "embedding", "logits", "experts"])
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_nothing_is_launched_for_a_batch_with_no_adapter(kind, is_sharded, monkeypatch):
+    (ours, theirs), bare = _twins(kind, fully_sharded_loras=is_sharded), [[(0, 2), (0, 1)]]
+    for name in ("run", "route_moe"):
+        monkeypatch.setattr(torch_backend, name, mock.Mock(side_effect=AssertionError))
+    assert torch.equal(layers.outputs(ours, bare), layers.outputs(theirs, bare))
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
@@ -118,10 +162,7 @@ def test_vllms_compiler_traces_once_for_every_size_and_mapping(is_sharded, monke
     # This pass looks up vLLM's compiled CUDA ops, and rewrites only those.
     monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)
     config = layers.lora_config(fully_sharded_loras=is_sharded)
-    parts = [layers.KINDS[kind](config).layer for kind in ("embedding", "q/k/v", "row")]
-    wrapper = LoraOpsPunicaWrapper(16, 8, "cpu", lora_config=config)
-    for part in parts:
-        part.set_mapping(wrapper)
+    parts = [layers.make(layers.KINDS[kind], config)[0].layer for kind in ("embedding", "q/k/v", "row")]
 
     @support_torch_compile
     class Model(torch.nn.Module):
@@ -140,9 +181,10 @@ def test_vllms_compiler_traces_once_for_every_size_and_mapping(is_sharded, monke
     with set_current_vllm_config(engine_config), set_forward_context(None, engine_config):
         model = Model(vllm_config=engine_config)
         for rows, batch in ((16, [(0, 16)]), (8, layers.BATCHES[0]), (1, [(3, 1)]), (16, [(7, 9), (3, 7)])):
-            layers.select(wrapper, batch)
+            for part in parts:
+                layers.select(part, batch)
             ids = torch.randint(layers.VOCABULARY, (rows,))
-            layers.assert_same(model(ids), model.forward(ids))
+            _assert_same(model(ids), model.forward(ids))
     traced = "".join(path.read_text() for path in tmp_path.rglob("computation_graph.py"))
     assert traced.count("= torch.ops.lora_vllm.") == (5 if is_sharded else 3)
     assert "lora.route" not in traced
@@ -178,117 +220,33 @@ def test_the_arguments_of_vllms_class_are_refused():
         make_pair("cpu", 4).run(meta.meta_args(4, False))
 
 
-def test_prompt_logprobs_get_the_slots_of_the_sampled_rows_as_with_vllms_wrapper():
-    config = layers.lora_config()
-    built = layers.KINDS["logits"](config)
-    prompts = built._replace(call=lambda rows, _: built.call(rows, rows))
-    own, theirs, base = (
-        layers.outputs(prompts, kind, config, [[(0, 3), (adapter, 2)]])
-        for kind, adapter in ((LoraOpsPunicaWrapper, 7), (PunicaWrapperGPU, 7), (LoraOpsPunicaWrapper, 0))
+def test_prompt_logprobs_get_the_slots_of_the_sampled_rows_as_on_vllms_kernels():
+    ours, theirs = (
+        twin._replace(call=lambda rows, _, call=twin.call: call(rows, rows)) for twin in _twins("logits")
     )
-    layers.assert_same(own, theirs)
-    assert (own != base).any(1).tolist() == [False, True, False, False, False]
+    actual = layers.outputs(ours, [[(0, 3), (7, 2)]])
+    _assert_same(actual, layers.outputs(theirs, [[(0, 3), (7, 2)]]))
+    assert (actual != layers.outputs(ours, [[(0, 3), (0, 2)]])).any(1).tolist() == [
+        False,
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
-def test_the_fields_that_vllms_experts_read():
-    meta = _serving_two_tokens().token_mapping_meta
-    assert meta.token_lora_mapping[:3].tolist() == [0, 0, -1]
-    assert not meta.no_lora_flag_cpu.item()
-
-
-@pytest.mark.parametrize(("version", "loops"), [("0.35.0", False), ("0.36.0", True)])
-def test_the_indices_are_vllms_without_its_loop_over_the_tokens(version, loops, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", version)
-    own, theirs = (
-        kind(16, 8, "cpu", lora_config=layers.lora_config())
-        for kind in (LoraOpsPunicaWrapper, PunicaWrapperGPU)
-    )
-    names = "_token_lora_indices", "_sampler_indices", "_sampler_indices_padded", "_embeddings_indices"
-    # The first fills the buffers, so that what the others leave in them is compared too.
-    for batch in ([(3, 1), (7, 1)] * 8, *layers.BATCHES, [(-1, 2), (5, 1)], []):
-        ids, lengths = np.array(batch, np.int32).reshape(-1, 2).T
-        arguments = LoRAMapping(ids.repeat(lengths), ids), layers.IDS, len(layers.IDS) + 1, layers.VOCABULARY
-        theirs._update_base_metadata(*arguments)
-        with mock.patch.object(punica_base, "convert_mapping", wraps=punica_base.convert_mapping) as loop:
-            own.update_metadata(*arguments)
-        assert (loop.called, own.indices_len) == (loops, theirs.indices_len)
-        for name in names:
-            assert torch.equal(getattr(own, name), getattr(theirs, name)), name
+def test_vllms_loop_over_the_tokens_runs_only_once_something_reads_its_results():
+    layer = _twins("merged")[0].layer
+    with mock.patch.object(punica_base, "convert_mapping", wraps=punica_base.convert_mapping) as loop:
+        layers.select(layer, [(7, 2), (-1, 1), (3, 1)])
+        assert layer.punica_wrapper.token_lora_indices.tolist() == [0, 0, -1, 2]
+        assert not hasattr(layer.punica_wrapper, "no_such_field")
+        assert not loop.called
+        assert layer.punica_wrapper.sampler_indices.tolist() == [0, -1, 2]
+        layers.select(layer, [(5, 1)])
+        assert loop.call_count == 2
     with pytest.raises(KeyError, match="9"):
-        layers.select(own, [(7, 1), (9, 1)])
-
-
-def _serving_two_tokens():
-    wrapper = LoraOpsPunicaWrapper(16, 8, "cpu", lora_config=layers.lora_config())
-    layers.select(wrapper, [(7, 2)])
-    return wrapper
-
-
-def _refusal(obstacle):
-    return rf"lora-ops cannot serve: .*{obstacle}\. Unset LORA_OPS_VLLM"
-
-
-@pytest.mark.parametrize(
-    ("change", "obstacle"),
-    [
-        (dict(x=torch.zeros(2, 32).bfloat16()), "inputs must be in lora_dtype, .* got torch.bfloat16"),
-        (dict(y=torch.zeros(4, 192).bfloat16()), "outputs must be in lora_dtype, .* got torch.bfloat16"),
-        (dict(x=torch.zeros(2, 64).half()), "inputs must have the adapters' 32 columns, .* got 64"),
-        (dict(y=torch.zeros(4, 256).half()), "outputs must have the adapters' 192 columns, .* got 256"),
-        (dict(experts=1025), "at most 1024 local experts, got 1025"),
-        (dict(inner=torch.zeros(4, 128).half()), "inputs must have the adapters' 96 columns, .* got 128"),
-        (dict(inner=torch.zeros(4, 96).to(torch.float8_e4m3fn)), "lora_dtype, .* got torch.float8_e4m3fn"),
-    ],
-)
-def test_experts_that_cannot_be_served_are_refused(change, obstacle):
-    wrapper, normal = _serving_two_tokens(), layers.normal
-    ids, weights, enabled = torch.tensor([[0, 1], [2, 3]]), torch.rand(2, 2), torch.ones(5).int()
-
-    def run(y, x, inner, experts):
-        a, b = [normal(4, 4, 16, 32)] * 2, [normal(4, 4, 96, 16)] * 2
-        routed = wrapper.add_lora_w13(
-            y, x, a, b, ids, weights, None, None, None, 2, 2, 4, enabled, experts, 2, 2, False, False
-        )
-        y, a, b = normal(2, 2, 32), [normal(4, 4, 16, 96)], [normal(4, 4, 32, 16)]
-        wrapper.add_lora_w2(
-            y, inner, a, b, weights, *routed, 2, None, None, 2, 4, enabled, 2, False, 0, False
-        )
-
-    usual = dict(y=normal(4, 192), x=normal(2, 32), inner=normal(4, 96), experts=4)
-    run(**usual)
-    with pytest.raises(ValueError, match=_refusal(obstacle)):
-        run(**usual | change)
-
-
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_more_than_eight_slices_are_refused(is_compiled):
-    wrapper, normal = _serving_two_tokens(), layers.normal
-    y, x, hidden = normal(2, 144), normal(2, 32), torch.zeros(9, 2, 16)
-    a, b = [normal(4, 1, 16, 32)] * 9, [normal(4, 1, 16, 16)] * 9
-    for call in (
-        lambda: wrapper.add_lora_linear(y, x, a, b, 1.0, [16] * 9),
-        lambda: wrapper.add_shrink(hidden, x, a, 1.0),
-        lambda: wrapper.add_expand(y, hidden, b, [16] * 9),
-    ):
-        # The compiler raises its own error, which quotes ours.
-        kind = torch._dynamo.exc.Unsupported if is_compiled else ValueError
-        with pytest.raises(kind, match=_refusal("at most 8 slices, got 9")):
-            (torch.compile(call, backend="eager", fullgraph=True) if is_compiled else call)()
-
-
-def test_what_cannot_be_served_is_refused_at_start_up(monkeypatch):
-    def start(**settings):
-        LoraOpsPunicaWrapper(16, 8, "cpu", lora_config=layers.lora_config(**settings))
-
-    with pytest.raises(ValueError, match=r"max_loras must be at most 1024, got 1025\. Unset LORA_OPS_VLLM"):
-        start(max_loras=1025)
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT is set, which the PyTorch back end cannot"):
-        start()
-    assert not invariance.is_on
-    monkeypatch.setattr(type(current_platform), "is_cpu", lambda _: False)
-    with pytest.raises(ValueError, match="it serves CUDA, ROCm and CPUs"):
-        start()
+        layers.select(layer, [(7, 1), (9, 1)])
 
 
 START_UP = """
@@ -297,16 +255,15 @@ from vllm.plugins import load_general_plugins
 load_general_plugins()
 from vllm.config.lora import LoRAConfig
 from vllm.lora.punica_wrapper import get_punica_wrapper
-wrapper = get_punica_wrapper(16, max_batches=8, device="cpu", lora_config=LoRAConfig())
-print(type(wrapper).__name__, "LORA_OPS_VLLM" in envs.compile_factors())
+get_punica_wrapper(16, max_batches=8, device="cpu", lora_config=LoRAConfig())
+from vllm.lora.model_manager import LoRAModelManager
+is_hooked = hasattr(LoRAModelManager._create_lora_modules, "__wrapped__")
+print(is_hooked, "LORA_OPS_VLLM" in envs.compile_factors())
 """
 
 
-@pytest.mark.parametrize(
-    ("setting", "printed"), [("1", "LoraOpsPunicaWrapper True"), ("", "PunicaWrapperCPU False")]
-)
-def test_the_entry_point_redirects_the_wrapper_and_keys_the_compile_cache(setting, printed):
+@pytest.mark.parametrize(("setting", "printed"), [("1", "True True"), ("", "False False")])
+def test_the_entry_point_hooks_the_manager_and_keys_the_compile_cache(setting, printed):
     environment = os.environ | {"LORA_OPS_VLLM": setting}
     done = subprocess.run([sys.executable, "-c", START_UP], env=environment, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == [printed], done.stderr
-    assert "lora-ops is tested with" not in done.stderr

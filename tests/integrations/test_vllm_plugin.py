@@ -1,7 +1,6 @@
 """The entry point, with a stand-in for vLLM."""
 
 import sys
-import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,10 +18,12 @@ def vllm(monkeypatch):
             return "its own"
 
     envs, platforms = SimpleNamespace(environment_variables={}), SimpleNamespace(current_platform=Platform())
-    vllm = SimpleNamespace(__version__="0.35.0+cpu", envs=envs, platforms=platforms)
+    vllm = SimpleNamespace(envs=envs, platforms=platforms)
     monkeypatch.setitem(sys.modules, "vllm", vllm)
     monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
     monkeypatch.setenv("LORA_OPS_VLLM", "1")
+    plugin._hook_platform.cache_clear()
+    plugin._hook_manager.cache_clear()
     return vllm
 
 
@@ -34,26 +35,28 @@ def takeover(monkeypatch):
 
 
 @pytest.mark.parametrize("setting", ["1", "add-on"])
-def test_it_redirects_the_wrapper_however_often_it_is_called(vllm, takeover, monkeypatch, setting):
+def test_it_hooks_a_worker_once_however_often_it_is_called(vllm, takeover, monkeypatch, setting):
     monkeypatch.setenv("LORA_OPS_VLLM", setting)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        plugin.register()
-        plugin.register()
+    plugin.register()
+    plugin.register()
     takeover.install.assert_not_called()
-    assert vllm.platforms.current_platform.get_punica_wrapper() == plugin.WRAPPER
+    assert [vllm.platforms.current_platform.get_punica_wrapper() for _ in range(2)] == ["its own"] * 2
     takeover.install.assert_called_once()
     assert vllm.envs.environment_variables["LORA_OPS_VLLM"]() == setting
 
 
-def test_an_untested_version_gets_a_warning_and_keeps_its_layers(vllm, takeover):
-    vllm.__version__ = "0.36.0"
-    with pytest.warns(
-        UserWarning, match=r"0\.35\.0, and this is 0\.36\.0, so every layer stays on the add-on"
-    ):
-        plugin.register()
-    assert vllm.platforms.current_platform.get_punica_wrapper() == plugin.WRAPPER
-    takeover.install.assert_not_called()
+def test_a_vllm_whose_layers_cannot_be_imported_starts_with_one_line(vllm, takeover, caplog):
+    takeover.install.side_effect = ImportError("it has moved")
+    plugin.register()
+    assert vllm.platforms.current_platform.get_punica_wrapper() == "its own"
+    assert caplog.messages == ["lora-ops: every layer is left to vLLM (ImportError: it has moved)"]
+
+
+def test_a_vllm_without_the_hook_starts_with_one_line(vllm, caplog):
+    vllm.platforms.current_platform = object()
+    plugin.register()
+    (line,) = caplog.messages
+    assert line.startswith("lora-ops: every layer is left to vLLM (AttributeError")
 
 
 @pytest.mark.parametrize("setting", [None, "", "0"])
@@ -61,16 +64,15 @@ def test_it_is_off_unless_asked_for(vllm, monkeypatch, setting):
     monkeypatch.delenv("LORA_OPS_VLLM")
     if setting is not None:
         monkeypatch.setenv("LORA_OPS_VLLM", setting)
-    monkeypatch.setitem(sys.modules, "vllm", None)  # importing it would raise
     plugin.register()
-    assert vllm.platforms.current_platform.get_punica_wrapper() == "its own"
+    assert not vllm.envs.environment_variables
 
 
 def test_another_setting_is_not_passed_over_in_silence(vllm, monkeypatch):
     monkeypatch.setenv("LORA_OPS_VLLM", "true")
     with pytest.warns(UserWarning, match="must be 0, 1 or add-on, got 'true'"):
         plugin.register()
-    assert vllm.platforms.current_platform.get_punica_wrapper() == "its own"
+    assert not vllm.envs.environment_variables
 
 
 def test_the_public_names():

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 from lora_ops import Adapters, reference
+from lora_ops.integrations.engine.slots import TokenSlots
 from lora_ops.integrations.vllm import linear_ops, serving
 from tests.integrations.pairs import NUM_SLOTS, assert_near, make_pair, slot_ids
 from tests.support.back_ends import DEVICES
@@ -22,7 +23,7 @@ class Layer:
     def __init__(self, device, rows, inputs=256, widths=(16, 8), fp8=None, dtype=torch.float16):
         pair = make_pair(device, rows, inputs, widths, rank=16, dtype=dtype)
         self.x, self.bias, self.fp8 = pair.x if fp8 else pair.x[None], pair.y[0], fp8
-        self.meta = serving.WrapperMeta(NUM_SLOTS, rows + 40, device)
+        self.tokens = TokenSlots(NUM_SLOTS, rows + 40, device)
         self.lora_ranks = ranks = torch.tensor([16, 0, 4], dtype=torch.int32, device=device)
         self.adapters = Adapters([a[:, 0] for a in pair.a], [b[:, 0] for b in pair.b], ranks=ranks)
         linear_ops.add_layer(self)
@@ -33,7 +34,8 @@ class Layer:
             self.weight, self.scale = (64 * self.weight).to(E4M3), torch.full(blocks, 1 / 64, device=device)
 
     def prepare(self, slots):
-        self.meta.prepare_tensors(slot_ids(slots, self.x.device), no_lora=max(slots) < 0)
+        self.tokens.assign(slot_ids(slots, self.x.device))
+        self.tokens.is_idle.fill_(max(slots) < 0)
 
     def quantized(self, x):
         if self.fp8 == "ours":
@@ -46,7 +48,7 @@ class Layer:
 
     def op_and_arguments(self, x):
         a, b, _, ranks = self.adapters
-        arguments = x, self.weight, self.bias, a, b, ranks, self.meta.routing
+        arguments = x, self.weight, self.bias, a, b, ranks, self.tokens.routing
         if not self.fp8:
             return torch.ops.lora_vllm._linear.default, arguments
         return torch.ops.lora_vllm._fp8_linear.default, (*arguments, self.scale, *self.quantized(x))
@@ -56,7 +58,7 @@ class Layer:
         return op(*arguments)
 
     def has_no_lora(self):
-        return self.meta.no_lora_flag_cpu.item()
+        return self.tokens.is_idle.item()
 
     def base_output(self, x, bias, quantized):
         """In place of vLLM's FP8 GEMM."""
@@ -135,17 +137,18 @@ def test_scales_of_x_that_do_not_suit_the_weight_are_refused(fp8, other):
 
 
 def test_the_add_on_ops_skip_a_batch_with_no_adapter_unless_they_must_write_zeros():
-    pair, meta = make_pair("cpu", 5), serving.WrapperMeta(NUM_SLOTS, 8, "cpu")
+    pair, tokens = make_pair("cpu", 5), TokenSlots(NUM_SLOTS, 8, "cpu")
     # Against the promise, so that a launch would show.
-    meta.prepare_tensors(slot_ids(MIXED, "cpu"), no_lora=True)
+    tokens.assign(slot_ids(MIXED, "cpu"))
+    tokens.is_idle.fill_(True)
     y, hidden = pair.y.clone(), torch.ones(2, 5, 8)
-    serving.shrink(hidden, pair.x, pair.a, meta, 1.0)
-    serving.expand(y, hidden, pair.b, meta, 0, True)
-    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, meta, 1.0)
+    serving.shrink(hidden, pair.x, pair.a, tokens, 1.0)
+    serving.expand(y, hidden, pair.b, tokens, 0, True)
+    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, tokens, 1.0)
     assert (hidden == 1).all()
     assert torch.equal(y, pair.y)
-    meta.prepare_tensors(slot_ids([-1] * 5, "cpu"), no_lora=True)
-    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, meta, 1.0, add_inputs=False)
+    tokens.assign(slot_ids([-1] * 5, "cpu"))
+    serving.shrink_and_expand(y, pair.x, pair.a, pair.b, tokens, 1.0, add_inputs=False)
     assert not y.any()
 
 

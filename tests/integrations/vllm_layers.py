@@ -1,9 +1,11 @@
-"""vLLM's own LoRA layers, small and with random adapters, under any wrapper. It imports vLLM."""
+"""vLLM's own LoRA layers, small and with random adapters, with and without the plugin. It imports vLLM."""
 
 import itertools
+import os
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,7 +16,6 @@ from vllm.config.lora import LoRAConfig
 from vllm.forward_context import set_forward_context
 from vllm.lora import utils
 from vllm.lora.layers import BaseLayerWithLoRA, FusedMoE3DWithLoRA, FusedMoEWithLoRA, LoRAMapping
-from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
@@ -22,7 +23,8 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
+import lora_ops
+from lora_ops.integrations.vllm.layers import takeover
 from lora_ops.kernels import device
 from lora_ops.ops import back_ends
 from tests.integrations.vllm_stand_ins import experts_on_the_cpu
@@ -110,13 +112,10 @@ def _loaded(layer, inputs, widths):
     return layer
 
 
-def _nothing(layer):
-    """In place of what a test does to a layer while its slots are empty."""
-
-
-def linear_builder(kind, sizes, widths, inputs=HIDDEN, **settings):
-    def build(config, prepare=_nothing):
+def linear_builder(kind, sizes, widths, inputs=HIDDEN, is_mla=False, **settings):
+    def build(config, prepare):
         base = _base(kind, inputs, *sizes, **settings)
+        base.is_mla_kv_b_proj = is_mla
         layer = utils.from_layer(base, len(IDS), config, [f"part{index}" for index in range(len(widths))])
         prepare(layer)
         return Built(_loaded(layer, inputs, widths), lambda rows, _: layer(normal(rows, inputs))[0])
@@ -124,7 +123,7 @@ def linear_builder(kind, sizes, widths, inputs=HIDDEN, **settings):
     return build
 
 
-def _embedding(config, prepare=_nothing):
+def _embedding(config, prepare):
     layer = utils.from_layer(_base(VocabParallelEmbedding, VOCABULARY, HIDDEN), len(IDS), config, [])
     prepare(layer)
     return Built(
@@ -132,24 +131,26 @@ def _embedding(config, prepare=_nothing):
     )
 
 
-def _logits(config, head_dtype=None):
+def _logits(config, prepare, head_dtype=None):
     head, processor = _base(ParallelLMHead, VOCABULARY, HIDDEN), LogitsProcessor(VOCABULARY)
     processor.head_dtype, processor.use_all_gather = head_dtype, True
     layer = utils.from_layer_logits_processor(processor, head, len(IDS), config)
+    prepare(layer, head)
     return Built(
         _loaded(layer, HIDDEN, [VOCABULARY]), lambda _, requests: layer(head, normal(requests, HIDDEN))
     )
 
 
-def _classifier(config, labels=5, is_token_level=False):
+def _classifier(config, prepare, labels=5):
     """One adapter brings a whole head of its own."""
     base = _base(linear.ReplicatedLinear, HIDDEN, labels)
-    layer = utils.from_layer_classification(base, len(IDS), config, is_token_level=is_token_level)
+    layer = utils.from_layer_classification(base, len(IDS), config)
+    prepare(layer)
     _loaded(layer, HIDDEN, [labels]).set_module_to_save(0, _factor(labels, HIDDEN), normal(labels))
 
     def call(rows, requests):
         layer.set_output_mapping(tuple(layer.punica_wrapper.sampler_indices.tolist()))
-        return layer(normal(rows if is_token_level else requests, HIDDEN))
+        return layer(normal(requests, HIDDEN))
 
     return Built(layer, call)
 
@@ -159,7 +160,25 @@ def _top_two(hidden_states, gating_output, topk, renormalize):
     return weights, ids.int()
 
 
-def build_experts(config, prepare=_nothing, is_3d=False, hidden=HIDDEN, inner=INNER, **settings):
+def build_mla(config, prepare):
+    """`kv_b_proj` for four heads, as a decode uses it: on the query, and on the result."""
+    layer = linear_builder(linear.ColumnParallelLinear, [96], [96], is_mla=True)(config, prepare).layer
+    heads = 4 // layer.tp_size
+
+    def call(rows, _):
+        query, value = normal(rows, heads, HIDDEN) / 8, normal(rows, heads, 8) / 8
+        for x, y, is_query in (
+            (normal(heads, rows, 16), query, True),
+            (normal(heads, rows, HIDDEN), value, False),
+        ):
+            layer.apply_mla_absorbed_kv_b_lora(x, y, qk_nope_head_dim=16, is_query=is_query)
+        return torch.cat([query, value], -1).flatten(1)
+
+    return Built(layer, call)
+
+
+def build_experts(config, prepare, is_3d=False, hidden=HIDDEN, inner=INNER, **settings):
+    """`inner` is the size of the adapters, which vLLM may pad."""
     engine_config = get_current_vllm_config()
     engine_config.lora_config = config
     if settings.get("activation", "").endswith("_no_mul"):
@@ -191,6 +210,8 @@ LINEARS = {
     "merged": linear_builder(linear.MergedColumnParallelLinear, [[24, 24]], [24, 24]),
     "q/k/v": linear_builder(linear.QKVParallelLinear, [8, 4, 1], [32, 8, 8]),
     "q/k/v as one": linear_builder(linear.QKVParallelLinear, [8, 4, 2], [64]),
+    "gathered": linear_builder(linear.ColumnParallelLinear, [48], [48], gather_output=True),
+    "mla": build_mla,
 }
 KINDS = {
     **LINEARS,
@@ -198,61 +219,83 @@ KINDS = {
     "four slices": linear_builder(linear.MergedColumnParallelLinear, [[8, 8, 16, 24]], [8, 8, 16, 24]),
     "embedding": _embedding,
     "logits": _logits,
-    "float32 logits": lambda config: _logits(config, torch.float32),
+    "float32 logits": partial(_logits, head_dtype=torch.float32),
     "classifier": _classifier,
-    "classifier of 520 labels": lambda config: _classifier(config, labels=520),
-    "token classifier": lambda config: _classifier(config, is_token_level=True),
     "experts": build_experts,
     "fused experts": partial(build_experts, is_3d=True),
 }
 
 
-def select(wrapper, batch):
+def select(layer, batch):
+    """Starts a step as vLLM's manager does, through the wrapper that vLLM made."""
     tokens = [adapter for adapter, length in batch for _ in range(length)]
     mapping = LoRAMapping(tokens, [adapter for adapter, _ in batch], is_prefill=True)
-    wrapper.update_metadata(mapping, IDS, len(IDS) + 1, VOCABULARY)
+    layer.managers_wrapper.update_metadata(mapping, IDS, len(IDS) + 1, VOCABULARY)
     return len(tokens), len(batch)
 
 
-@torch.inference_mode()
-def outputs(built, wrapper_class, config, batches=BATCHES):
-    """Of one batch after another, on the same inputs each time that it is called."""
-    wrapper = wrapper_class(16, 8, "cpu", lora_config=config)
-    built.layer.set_mapping(wrapper)
-    torch.manual_seed(1)
-    return torch.cat([built.call(*select(wrapper, batch)) for batch in batches])
+def make(build, config, is_served=True, change=lambda layer: None, wrapper_class=PunicaWrapperGPU, rows=16):
+    """A layer with its adapters, and the plugin's decision. `change` gets the layer first."""
+    decisions = {}
 
+    def prepare(layer, head=None):
+        change(layer)
+        layer.managers_wrapper = wrapper_class(rows, 8, "cpu", lora_config=config)
+        layer.set_mapping(layer.managers_wrapper)
+        if is_served:
+            model = SimpleNamespace(get_submodule=lambda _: head)
+            settings = dict(lora_config=config, device="cpu", vocab_size=VOCABULARY)
+            decisions.update(
+                takeover.serve(SimpleNamespace(model=model, modules={"layer": layer}, **settings))
+            )
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=8e-3, atol=8e-3)
-
-
-def compare(kind, **settings):
-    """Both of our back ends against each of vLLM's wrappers that can run the layer."""
     torch.manual_seed(0)
-    config = lora_config(**settings)
-    built = KINDS[kind](config)
-    expected = outputs(built, PunicaWrapperGPU, config)
-    without = [[(0, length) for _, length in batch] for batch in BATCHES]
-    assert (expected - outputs(built, PunicaWrapperGPU, config, without)).abs().max() > 0.2, kind
+    return build(config, prepare), decisions.get("layer")
 
-    ours = outputs(built, LoraOpsPunicaWrapper, config)
-    assert_same(ours, expected)
-    with our_kernels():
-        assert_same(outputs(built, LoraOpsPunicaWrapper, config), expected)
-    if "experts" not in kind:
-        assert_same(ours, outputs(built, PunicaWrapperCPU, config))
-    return built.layer
+
+@torch.inference_mode()
+def outputs(built, batches=BATCHES):
+    """Of one batch after another, on the same inputs each time that it is called."""
+    torch.manual_seed(1)
+    return torch.cat([built.call(*select(built.layer, batch)) for batch in batches])
+
+
+def without_adapters(batches=BATCHES):
+    return [[(0, length) for _, length in batch] for batch in batches]
+
+
+def worst_row(actual, expected):
+    return ((actual - expected).float().norm(dim=1) / expected.float().norm(dim=1)).max()
+
+
+def compare(build, way, reason=None, change=lambda layer: None, tolerance=5e-3, on_kernels=False, **settings):
+    """Checks the way that a layer goes, and its results against those of a twin on vLLM's own kernels."""
+    config = lora_config(**settings)
+    built, decision = make(build, config, change=change)
+    assert (decision.way, decision.reason) == (way, decision.reason if reason is None else reason), decision
+    twin, _ = make(build, config, False, change)
+    expected, bare = outputs(twin), outputs(built, without_adapters())
+    assert worst_row(outputs(built), expected) < tolerance
+    assert worst_row(bare, expected) > 0.4
+    assert torch.equal(bare, outputs(twin, without_adapters()))
+    if on_kernels:
+        with our_kernels():
+            assert worst_row(outputs(built), expected) < tolerance
+    return built
 
 
 def compare_shards(rank, store):
     """One of two processes."""
     with engine(store, rank, processes=2):
-        for kind, is_sharded in itertools.product([*LINEARS, "experts"], (False, True)):
-            layer = compare(kind, fully_sharded_loras=is_sharded)
-            assert layer.tp_size == 2
-            assert kind == "experts" or ("Sharded" in type(layer).__name__) == is_sharded
+        for kind, is_sharded in itertools.product([*LINEARS, "experts", "fused experts"], (False, True)):
+            way = "add-on" if is_sharded else "moe" if "experts" in kind else "linear"
+            assert compare(KINDS[kind], way, fully_sharded_loras=is_sharded).layer.tp_size == 2
         for kind in ("embedding", "logits"):
-            compare(kind)
+            compare(KINDS[kind], "add-on")
+        # Sharded experts have other collectives on our kernels than on vLLM's, so the workers must agree.
+        with mock.patch.object(lora_ops, "expand_", side_effect=MemoryError) if rank else nullcontext():
+            compare(build_experts, "engine", fully_sharded_loras=True)
         get_current_vllm_config().parallel_config.enable_expert_parallel = True
-        assert compare("experts").local_num_experts == EXPERTS // 2
+        for setting, way in (("1", "moe"), ("add-on", "add-on")):
+            with mock.patch.dict(os.environ, LORA_OPS_VLLM=setting):
+                assert compare(build_experts, way).layer.local_num_experts == EXPERTS // 2

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
-from vllm.model_executor.kernels.linear import CutlassFp8BlockScaledMMKernel, CutlassFP8ScaledMMLinearKernel
 from vllm.model_executor.layers.fused_moe import utils as expert_utils
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.quantization import fp8
@@ -102,6 +101,7 @@ def _patched(*patches):
 def experts_on_the_cpu():
     return _patched(
         (TritonExperts, "_supports_current_device", staticmethod(lambda: True)),
+        (torch.accelerator, "current_device_index", lambda: 0),
         (_custom_ops, "moe_align_block_size", _align),
         (_custom_ops, "moe_lora_align_block_size", _align_by_slot),
         (_custom_ops, "moe_sum", _sum),
@@ -118,13 +118,17 @@ def _groups_to_fp8(x, group_size, **_):
     return codes.flatten(-2), scales[..., 0]
 
 
+def fp8_kernel(prefix, has_blocks=False):
+    """One of vLLM's kernel classes for CUDA. The ends of their names change between releases."""
+    kernels = linear._POSSIBLE_FP8_BLOCK_KERNELS if has_blocks else linear._POSSIBLE_FP8_KERNELS
+    return next(kernel for kernel in kernels[PlatformEnum.CUDA] if kernel.__name__.startswith(prefix))
+
+
 @contextmanager
-def fp8_on_the_cpu(kernel=CutlassFP8ScaledMMLinearKernel, block_kernel=CutlassFp8BlockScaledMMKernel):
+def fp8_on_the_cpu(kernel=None, block_kernel=None):
     """By default with the kernel classes that vLLM picks on Hopper without DeepGEMM."""
-    supported, is_cutlass = (
-        classmethod(lambda *_: (True, None)),
-        issubclass(kernel, CutlassFP8ScaledMMLinearKernel),
-    )
+    kernel, block_kernel = kernel or fp8_kernel("Cutlass"), block_kernel or fp8_kernel("Cutlass", True)
+    supported, is_cutlass = classmethod(lambda *_: (True, None)), issubclass(kernel, fp8_kernel("Cutlass"))
     input_key = quant_utils.kFp8DynamicTokenSym if is_cutlass else quant_utils.kFp8DynamicTensorSym
     with (
         mock.patch.dict(linear._POSSIBLE_FP8_KERNELS, {PlatformEnum.CPU: [kernel]}),

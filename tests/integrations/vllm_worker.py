@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode
+from vllm.lora.punica_wrapper import punica_cpu, punica_gpu
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -23,6 +24,8 @@ class Worker(CPUWorker):
     def __init__(self, vllm_config, *args, **kwargs):
         platform = type(current_platform)
         platform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path()
+        # The CPU's wrapper has no experts, and a GPU's runs in Triton's interpreter.
+        punica_cpu.PunicaWrapperCPU = punica_gpu.PunicaWrapperGPU
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
         torch.ops._C.init_cpu_memory_env = lambda _: None
         self.patches = ExitStack()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks
-from lora_ops.core.arguments import require_tensors
+from lora_ops.integrations.engine.slots import TokenSlots
 from lora_ops.integrations.vllm import ops  # noqa: F401  (defines the ops)
-from lora_ops.ops.fixed_routing import new_fixed_routing, route_into
+from lora_ops.core.arguments import require_tensors
 
 MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -24,13 +24,9 @@ class LoRAKernelMeta:
             raise ValueError(f"max_loras must be 1 to {checks.MAX_SLOTS} for lora-ops, got {max_loras}")
         if max_num_tokens < 0:
             raise ValueError(f"max_num_tokens must be 0 or more, got {max_num_tokens}")
-        self._max_loras = max_loras
-        self._slots = torch.full((max_num_tokens,), -1, dtype=torch.int32, device=device)
-        self._routing = new_fixed_routing(max_num_tokens, max_loras, device)
-        # Stays False, for a caller who would skip the calls on it. Only the plugin's subclass sets it.
-        self._no_lora_flag = torch.zeros(1, dtype=torch.bool, device="cpu")
+        self._tokens = TokenSlots(max_loras, max_num_tokens, device)
         # Fills the places of arguments that the ops do not need. `_require_ours` knows them by it.
-        self._nothing = self._routing.new_empty(0)
+        self._nothing = self._tokens.slots.new_empty(0)
 
     @staticmethod
     def make(
@@ -45,31 +41,28 @@ class LoRAKernelMeta:
     @property
     def token_lora_mapping(self) -> Tensor:
         """[max_num_tokens]: each row's slot. A copy, since a write would leave the routing behind."""
-        return self._slots.clone()
+        return self._tokens.slots.clone()
 
     def prepare_tensors(self, token_lora_mapping: Tensor) -> None:
         """Take each token's slot, or -1, without a sync. Rows past these tokens have no adapter."""
         require_tensors(token_lora_mapping=token_lora_mapping)
         checks.ids("token_lora_mapping", token_lora_mapping)
-        slots = self._slots
+        slots = self._tokens.slots
         if token_lora_mapping.dim() != 1 or token_lora_mapping.shape[0] > slots.shape[0]:
             raise ValueError(
                 f"token_lora_mapping must be [T] with T up to max_num_tokens = {int(slots.shape[0])}, "
                 f"got {checks.shape_of(token_lora_mapping)}"
             )
-        tokens = token_lora_mapping.shape[0]
-        slots.fill_(-1)
-        # Clamped, so that no int64 wraps round into a slot.
-        slots[:tokens].copy_(token_lora_mapping.clamp(-1, self._max_loras), non_blocking=True)
-        route_into(self._routing, slots)
+        self._tokens.assign(token_lora_mapping)
 
     def meta_args(self, token_nums: int, specialize_active_lora: bool) -> MetaArgs:
         """The seven arguments of a call on `token_nums` rows. They follow later calls of `prepare_tensors`.
 
         `specialize_active_lora` has no effect: idle slots cost nothing.
         """
-        slots, nothing = self._slots[:token_nums], self._nothing
-        return slots, self._routing, nothing, nothing, nothing, self._no_lora_flag, nothing
+        tokens, nothing = self._tokens, self._nothing
+        # `is_idle` stays False, for a caller who would skip the calls on it.
+        return tokens.slots[:token_nums], tokens.routing, nothing, nothing, nothing, tokens.is_idle, nothing
 
 
 def lora_shrink(
@@ -133,7 +126,7 @@ def lora_expand(
 
 
 def weights_of(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
-    """Views without the dimension of 1 that vLLM's layers put after the slots."""
+    """Returns views without the dimension of 1 that vLLM's layers put after the slots."""
     if not isinstance(stacked, list | tuple) or not all(isinstance(matrix, Tensor) for matrix in stacked):
         raise TypeError(f"{name} must be a list or tuple of tensors, got {type(stacked).__name__}")
     weights = [matrix.squeeze(1) if matrix.dim() == 4 else matrix for matrix in stacked]
@@ -142,7 +135,7 @@ def weights_of(name: str, stacked: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _require_ours(lora_ids: Tensor) -> None:
-    """vLLM's own mapping keeps an earlier batch's slots past the prepared tokens, where padding is."""
+    """Refuses the arguments of vLLM's class, whose mapping keeps an earlier batch's slots on the padding."""
     require_tensors(lora_ids=lora_ids)
     if lora_ids.shape != (0,):
         raise ValueError(

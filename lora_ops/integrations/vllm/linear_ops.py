@@ -26,10 +26,10 @@ class Layer(Protocol):
     lora_ranks: Tensor
 
     def has_no_lora(self) -> bool:
-        """No token of this batch has an adapter."""
+        """Whether no token of this batch has an adapter."""
 
     def base_output(self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Of an FP8 layer, from its own weight and scale, without the adapters."""
+        """Runs an FP8 layer on vLLM's own GEMM, without the adapters."""
 
 
 _layers: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
@@ -39,8 +39,12 @@ def add_layer(layer: Layer) -> None:
     _layers[layer.lora_ranks.data_ptr()] = layer
 
 
+def remove_layer(layer: Layer) -> None:
+    _layers.pop(layer.lora_ranks.data_ptr(), None)
+
+
 def _idle_layer(ranks: Tensor) -> Layer | None:
-    """The owner of `ranks`, if no token has an adapter. Otherwise `linear` serves, as it can any batch."""
+    """Returns the layer that owns `ranks` if no token has an adapter. With None, `linear` serves."""
     layer = _layers.get(ranks.data_ptr())
     return layer if layer is not None and layer.has_no_lora() else None
 

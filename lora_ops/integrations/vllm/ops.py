@@ -1,12 +1,14 @@
-"""vLLM's calls as ops, under `torch.ops.lora_vllm`. Exported programs hold these names and schemas.
+"""vLLM's calls as ops, under `torch.ops.lora_vllm`.
 
 They run the implementations of `torch.ops.lora` under looser checks: hidden goes into the caller's tensor,
-and y and hidden may differ in dtype from the weights. Three arguments come from a `LoRAKernelMeta`:
+and y and hidden may differ in dtype from the weights. Three arguments come from a `TokenSlots`:
 
     slots     [T]: the first T words of its mapping
     routing   a fixed-capacity routing of its whole mapping
     no_lora   [1], on the CPU: no token has an adapter. Only the plugin passes it. It is read when the op
               runs, so that one compiled model serves both kinds of batch.
+
+Compile caches hold the ops' names, so an op whose meaning changes needs a new name.
 """
 
 from collections.abc import Callable
@@ -26,7 +28,7 @@ _library = torch.library.Library("lora_vllm", "DEF")
 
 
 def _routing(slots: Tensor, routing: Tensor, num_slots: int) -> Tensor:
-    """The prepared routing serves only weights with `max_loras` slots."""
+    """Returns the prepared routing, or a new one for weights whose number of slots is not `max_loras`."""
     if not layout.is_fixed(routing, num_slots):
         return lora_ops.route(slots, num_slots)
     routing_checks.dense(routing, len(slots), num_slots, slots.device)
@@ -46,11 +48,6 @@ def _check_output(y: Tensor, rows: int, offset: int, out_features: int, device: 
 
 def _scaling(scale: float, num_slots: int, device: torch.device) -> Tensor | None:
     return None if scale == 1 else torch.full((num_slots,), scale, dtype=torch.float32, device=device)
-
-
-def _route(y: Tensor, slots: Tensor, tokens: int, num_slots: int) -> None:
-    """y = route(slots). Only programs that were exported by version 0.1 call it."""
-    y.copy_(lora_ops.route(slots, num_slots))
 
 
 def _shrink(
@@ -151,7 +148,10 @@ def _add_lora(
 def register(
     op: Callable[..., Any], call: Callable[..., Any], fake: Callable[..., Any], *mutated: str
 ) -> None:
-    """vLLM traces once and drops the guards, so a check means something only when the op runs."""
+    """Defines an op with the signature of `op`, which `call` implements.
+
+    vLLM traces once and drops the guards, so the fakes check nothing, and the ops check when they run.
+    """
     name = op.__name__
     schema = torch.library.infer_schema(op, mutates_args=mutated)
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -167,5 +167,5 @@ def _register_in_place(op: Callable[..., None]) -> None:
     register(op, call, lambda *_: None, "y")
 
 
-for _op in (_route, _shrink, _expand, _add_lora):
+for _op in (_shrink, _expand, _add_lora):
     _register_in_place(_op)

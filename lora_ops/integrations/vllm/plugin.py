@@ -1,52 +1,51 @@
-"""The `vllm.general_plugins` entry point. vLLM calls it in each of its processes, perhaps more than once."""
+"""The `vllm.general_plugins` entry point. vLLM calls it in each of its processes, perhaps more than once.
 
-import os
-import warnings
+Whatever goes wrong here, or in what it installs, is logged, and leaves vLLM as it would be without us.
+"""
 
-VARIABLE = "LORA_OPS_VLLM"
-ADD_ON = "add-on"
-TESTED_VERSION = "0.35.0"
-WRAPPER = "lora_ops.integrations.vllm.wrapper.LoraOpsPunicaWrapper"
+import functools
+import logging
+from typing import Any
 
+from lora_ops.integrations.engine.decision import report_failure
+from lora_ops.integrations.engine.switch import Switch
 
-def setting() -> str:
-    return os.environ.get(VARIABLE, "")
-
-
-def is_tested() -> bool:
-    """Of any other vLLM, the plugin relies on the wrapper's interface alone."""
-    import vllm
-
-    return vllm.__version__.partition("+")[0] == TESTED_VERSION
+SWITCH = Switch("LORA_OPS_VLLM")
+# Only loggers under this name reach vLLM's log.
+logger = logging.getLogger("vllm.lora_ops")
 
 
 def register() -> None:
-    if setting() not in ("1", ADD_ON):
-        if setting() not in ("", "0"):
-            message = f"{VARIABLE} must be 0, 1 or {ADD_ON}, got {setting()!r}: lora-ops stays off"
-            warnings.warn(message, stacklevel=2)
-        return
+    if SWITCH.is_on():
+        try:
+            _hook_platform()
+        except Exception as error:
+            report_failure(error, "vLLM", logger)
 
-    import vllm
+
+@functools.cache
+def _hook_platform() -> None:
+    """A worker asks the platform for its wrapper just before it builds LoRA layers. No other process does."""
     from vllm import envs
     from vllm.platforms import current_platform
 
-    if not is_tested():
-        warnings.warn(
-            f"lora-ops is tested with vLLM {TESTED_VERSION}, and this is {vllm.__version__}, so every layer "
-            f"stays on the add-on path. If adapters misbehave, unset {VARIABLE}.",
-            stacklevel=2,
-        )
-    type(current_platform).get_punica_wrapper = staticmethod(_wrapper)
     # vLLM keys its cache of compiled models by the variables listed there. Without this entry it would
-    # load a graph that was traced through its own wrapper, or load ours once the plugin is off.
-    envs.environment_variables[VARIABLE] = setting
+    # load a graph that was traced through its own kernels, or load ours once the plugin is off.
+    envs.environment_variables[SWITCH.variable] = SWITCH.value
+    name_wrapper = current_platform.get_punica_wrapper
+
+    def hook_manager_and_name_wrapper(*args: Any, **kwargs: Any) -> Any:
+        _hook_manager()
+        return name_wrapper(*args, **kwargs)
+
+    type(current_platform).get_punica_wrapper = staticmethod(hook_manager_and_name_wrapper)
 
 
-def _wrapper() -> str:
-    """A worker asks just before it builds its LoRA layers. No other process needs to import them."""
-    if is_tested():
+@functools.cache
+def _hook_manager() -> None:
+    try:
         from lora_ops.integrations.vllm.layers import takeover
 
         takeover.install()
-    return WRAPPER
+    except Exception as error:
+        report_failure(error, "vLLM", logger)

@@ -1,4 +1,1 @@
-"""Runs vLLM's LoRA layers on `linear` and `moe`, base GEMM included.
-
-takeover.py decides for each layer. linear.py and experts.py know the layers, and check.py compares results.
-"""
+"""Serves vLLM's LoRA layers. takeover.py decides for each layer, and the other files know one kind each."""

@@ -1,49 +1,16 @@
-"""What a layer that may be taken over offers to the check, and what linear layers and experts share."""
+"""What the ways to serve vLLM's layers share: how they are installed, loaded and given a batch."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from lora_ops import Adapters, formats
-
-
-class Unsupported(Exception):
-    """Its message is the reason why a layer stays on the add-on path."""
-
-
-class Candidate(ABC):
-    """One of vLLM's layers. The constructor raises `Unsupported` unless it knows the classes and layouts."""
-
-    op: ClassVar[str]
-    chooses_fp8_scales: bool  # for x, in place of vLLM
-
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
-        self.meta = layer.punica_wrapper.token_mapping_meta
-        self.ranks = torch.zeros(self.meta.max_loras, dtype=torch.int32, device=layer.device)
-
-    @abstractmethod
-    def take_over(self) -> None: ...
-
-    @abstractmethod
-    def give_back(self) -> None: ...
-
-    @abstractmethod
-    def projections(self) -> list[tuple[Adapters, float]]:
-        """Each one's adapters, and the `gain` of its base weight."""
-
-    @abstractmethod
-    def sample_call(self, rows: int, generator: torch.Generator) -> Callable[[], Tensor]:
-        """Runs the layer on the same random rows each time, as vLLM would, without any collective."""
-
-    def enable_slots(self, count: int) -> None:
-        """The first so many, at their full rank, and no others."""
-        self.ranks.zero_()
-        self.ranks[:count] = self.projections()[0][0].a[0].shape[-2]
+from lora_ops.integrations.engine.check import Candidate
+from lora_ops.integrations.engine.switch import ADD_ON
+from lora_ops.integrations.vllm.interface import require_same_parameters, with_mixin
+from lora_ops.integrations.vllm.metadata import Metadata
+from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
 
 
 class WithRanks:
@@ -61,28 +28,45 @@ class WithRanks:
         self.lora_ranks[index] = max((a.shape[-2] for a in slices if a is not None), default=0)
 
 
-def class_name(value: object) -> str:
-    """With its module unless it is vLLM's, so that no other class passes for one of vLLM's."""
-    kind = type(value)
-    return kind.__name__ if kind.__module__.startswith("vllm.") else f"{kind.__module__}.{kind.__name__}"
+class LayerCandidate(Candidate):
+    """Gives one of vLLM's layers our wrapper, and mixes `mixin` into its class if there is one."""
 
+    way = ADD_ON
+    mixin: ClassVar[type | None] = None
+    # What a compiled model depends on, beside the way.
+    variant: object = None
 
-def require_fast_fp8(device: torch.device) -> None:
-    """On other GPUs a call of many rows would widen the whole weight first, which is slower than vLLM."""
-    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9):
-        raise Unsupported("FP8 on a GPU other than Hopper")
+    def __init__(self, layer: Any, metadata: Metadata) -> None:
+        tokens = metadata.tokens
+        super().__init__(tokens.num_slots, tokens.capacity, tokens.slots.device)
+        require_same_parameters(type(layer), WithRanks, "set_lora")
+        self.layer, self.metadata, self.wrapper = layer, metadata, LoraOpsPunicaWrapper(metadata)
+        self.ranks = torch.zeros(tokens.num_slots, dtype=torch.int32, device=self.device)
+        self._vllm_class = type(layer)
+        self._class = type(layer) if self.mixin is None else with_mixin(self.mixin, type(layer))
 
+    @abstractmethod
+    def call(self, sample: tuple[Tensor, ...]) -> Tensor:
+        """Runs the layer as vLLM's model would."""
 
-@contextmanager
-def refusal_as_reason() -> Iterator[None]:
-    """Around a call of an op on no rows, which only checks its arguments."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise Unsupported(str(error)) from error
+    def install(self) -> None:
+        self.layer.lora_ranks, self.layer.__class__ = self.ranks, self._class
+        self.layer.set_mapping(self.wrapper)
 
+    def uninstall(self) -> None:
+        self.layer.__class__ = self._vllm_class
+        self.layer.set_mapping(self.metadata.vllm_wrapper)
 
-def gain(weight: Tensor, scale: Tensor | None) -> float:
-    """The root mean square of `weight @ x` for a standard normal x, or 1 for a weight of zeros."""
-    norm = torch.linalg.vector_norm(formats.dequantized(weight, scale, torch.float32), dtype=torch.float32)
-    return norm.item() / weight.shape[0] ** 0.5 or 1.0
+    def run_engine(self, sample: tuple[Tensor, ...]) -> Tensor:
+        no_adapters = [-1] * len(sample[0])
+        self.metadata.select(no_adapters, no_adapters, for_vllm_too=True)
+        return self.call(sample)
+
+    def run(self, sample: tuple[Tensor, ...], slots: list[int]) -> Tensor:
+        # The sampled rows get other slots, so that a layer that reads the wrong ones is noticed.
+        self.metadata.select(slots, slots[::-1])
+        return self.call(sample)
+
+    def unload_adapters(self) -> None:
+        for slot in self.slots:
+            self.layer.reset_lora(slot)

@@ -1,216 +1,164 @@
-"""vLLM's expert layers on `moe`.
+"""vLLM's expert layers on the add-on path, where vLLM's kernels run the experts in any format."""
 
-It replaces the `apply` of the layer's `FusedMoEKernel`. A reload of the base weights keeps that object and
-replaces its parts, so those are looked up at each call.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from vllm.lora import layers
-from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
-import lora_ops
-from fake_impls.checks import SCALE_BLOCK
-from lora_ops.integrations.vllm.layers.candidate import (
-    Candidate,
-    Unsupported,
-    WithRanks,
-    class_name,
-    gain,
-    refusal_as_reason,
-    require_fast_fp8,
-)
+from fake_impls import checks
+from lora_ops import reference
+from lora_ops.integrations.engine import samples
+from lora_ops.integrations.engine.check import Unsupported
+from lora_ops.integrations.vllm.layers.candidate import LayerCandidate, WithRanks
+from lora_ops.integrations.vllm.metadata import Metadata
+from lora_ops.integrations.vllm.wrapper import LoraOpsPunicaWrapper
 
-_ACTIVATIONS = {
-    MoEActivation.SILU: "silu",
-    MoEActivation.GELU: "gelu",
-    MoEActivation.GELU_TANH: "gelu_tanh",
-    MoEActivation.SWIGLUOAI: "swiglu_oai",
-    MoEActivation.RELU2_NO_MUL: "relu2",
-}
+CLASSES = ("FusedMoEWithLoRA", "FusedMoE3DWithLoRA")
 
 
-class _Kernel(FusedMoEKernel):
-    adapters: tuple[lora_ops.Adapters, lora_ops.Adapters]
-    most_tokens = 0
+def _is_interleaved(layer: Any) -> bool:
+    """Whether gate and up alternate in w13's rows, as GPT-OSS's do."""
+    return layer.base_layer.routed_experts.activation.value == "swigluoai"
 
-    def apply(
-        self,
-        hidden_states: Tensor,
-        w1: Tensor,
-        w2: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        activation: MoEActivation,
-        global_num_experts: int,
-        expert_map: Tensor | None,
-        apply_router_weight_on_input: bool,
-        shared_experts: Any = None,
-        shared_experts_input: Tensor | None = None,
-    ) -> Tensor:
-        """With no exchange of tokens to overlap them with, the caller runs the shared experts."""
-        experts, tokens = self.fused_experts, hidden_states.shape[0]
-        meta = experts._lora_context.punica_wrapper.token_mapping_meta
-        if meta.no_lora_flag_cpu.item() or experts.post_gemm2_hook is not None:
-            return super().apply(
-                hidden_states, w1, w2, topk_weights, topk_ids, activation, global_num_experts, expert_map,
-                apply_router_weight_on_input, shared_experts, shared_experts_input,
-            )  # fmt: skip
-        if tokens > self.most_tokens:
-            # Batches with no adapter need vLLM's workspace, which it sizes with adapters and then locks.
-            self.impl._allocate_buffers(
-                hidden_states.dtype, hidden_states.device, tokens, tokens, *w1.shape[1:], topk_ids.shape[1],
-                global_num_experts, w1.shape[0], None, activation,
-            )  # fmt: skip
-            self.most_tokens = tokens
-        slots = meta.token_lora_mapping[:tokens]
-        return _moe(
-            experts,
-            hidden_states,
-            w1,
-            w2,
-            self.adapters,
-            slots,
-            topk_ids,
-            topk_weights,
-            activation,
-            expert_map,
+
+def _has_halves(layer: Any) -> bool:
+    return layer.moe_config.is_act_and_mul and not _is_interleaved(layer)
+
+
+def exchanges_tokens(layer: Any) -> bool:
+    parallel = layer.moe_config.moe_parallel_config
+    return parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.is_sequence_parallel
+
+
+def is_fully_sharded(layer: Any) -> bool:
+    return layer.fully_sharded and layer.tp_size > 1
+
+
+def _dominant_sizes(dtype: torch.dtype, has_bias: bool) -> tuple[float, float, float]:
+    """Returns the size of x, and the gains of w13's and w2's adapters, beside which the base is negligible.
+
+    The reference cannot read packed weights, so it leaves the base out. Float16's range limits the gains.
+    """
+    if dtype == torch.float16:
+        return (1 / 8, 128, 32) if has_bias else (1 / 128, 128, 128)
+    return (256 if has_bias else 1) / 4096, 4096, 4096
+
+
+class _Experts(WithRanks):
+    tp_size: int
+    w13_lora_b_stacked: tuple[Tensor, ...]
+
+    def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
+        # Without tensor parallelism, vLLM would copy a fused B whole into its padded slot, and up's rows
+        # would begin in gate's padding.
+        if len(lora_b) == 2 and self.tp_size == 1 and _has_halves(self):
+            padding = (self.w13_lora_b_stacked[0].shape[-2] - lora_b[0].shape[-2]) // 2
+            if padding > 0:
+                halves = F.pad(lora_b[0].unflatten(1, (2, -1)), (0, 0, 0, padding))
+                lora_b = [halves.flatten(1, 2), lora_b[1]]
+        super().set_lora(index, lora_a, lora_b)
+
+
+class ExpertsAddOn(LayerCandidate):
+    """Its adapters have the size of this worker's shard. vLLM's loader gets a copy for each worker."""
+
+    mixin = _Experts
+    tolerance = 0.25
+
+    def __init__(self, layer: Any, metadata: Metadata) -> None:
+        super().__init__(layer, metadata)
+        if layer.local_num_experts > checks.MAX_EXPERTS:
+            raise Unsupported(f"more than {checks.MAX_EXPERTS} local experts")
+        self.wrapper = LoraOpsPunicaWrapper(metadata, _has_halves(layer))
+        self.kernel, self.routed = layer._moe_kernel, layer.base_layer.routed_experts
+        self.is_fused = type(layer).__name__ == "FusedMoE3DWithLoRA"
+        # The width of an adapter's shard, which is less than that of a padded slot.
+        self.inner = getattr(layer, "_tp_shard_size", layer.w2_lora_a_stacked[0].shape[-1])
+        has_bias = self.kernel.fused_experts.quant_config.w1_bias is not None
+        self.input_size, *self.gains = _dominant_sizes(layer.moe_config.in_dtype, has_bias)
+
+    def install(self) -> None:
+        super().install()
+        if exchanges_tokens(self.layer):  # their slots travel with them, and are read from vLLM's wrapper
+            self.metadata.keep_vllm_current()
+
+    def sample(self, rows: int) -> tuple[Tensor, ...]:
+        config, expert_map = self.layer.moe_config, self.routed.expert_map
+        ids, top_k = list(range(self.routed.global_num_experts)), config.experts_per_token
+        if expert_map is not None:  # the local experts, and few others
+            is_local = (expert_map >= 0).tolist()
+            local, others = [one for one in ids if is_local[one]], [one for one in ids if not is_local[one]]
+            ids = local + others[: max(1, top_k - len(local))]
+        x, topk_ids, weights = samples.expert_inputs(
+            self, (rows, config.hidden_dim), config.in_dtype, ids, top_k
         )
+        return x * self.input_size, topk_ids, weights
 
+    def call(self, sample: tuple[Tensor, ...]) -> Tensor:
+        (x, topk_ids, weights), method = sample, self.routed.quant_method
+        if exchanges_tokens(self.layer):
+            method.moe_kernel = self._kernel_without_exchange()
+        try:
+            # A copy of the result, which may lie in vLLM's workspace.
+            return method.apply(self.routed, x.clone(), weights, topk_ids, None, None).clone()
+        finally:
+            method.moe_kernel = self.kernel
 
-def _moe(
-    experts: Any,
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    adapters: tuple[lora_ops.Adapters, lora_ops.Adapters],
-    slots: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    activation: MoEActivation,
-    expert_map: Tensor | None,
-) -> Tensor:
-    config = experts.quant_config
-    return lora_ops.moe(
-        x, w13, w2, *adapters, slots, topk_ids, topk_weights,
-        activation=_ACTIVATIONS[activation], bias13=config.w1_bias, bias2=config.w2_bias,
-        w13_scale=config.w1_scale, w2_scale=config.w2_scale, expert_map=expert_map,
-    )  # fmt: skip
+    def _kernel_without_exchange(self) -> Any:
+        from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 
+        return type(self.kernel)(MoEPrepareAndFinalizeNoDPEPModular(), self.kernel.fused_experts)
 
-# vLLM tells these two apart by their names.
-class FusedMoEWithLoRA(WithRanks, layers.FusedMoEWithLoRA): ...
-
-
-class FusedMoE3DWithLoRA(WithRanks, layers.FusedMoE3DWithLoRA): ...
-
-
-SUBCLASSES = {own.__bases__[1]: own for own in (FusedMoEWithLoRA, FusedMoE3DWithLoRA)}
-
-
-def _require_known(layer: Any) -> None:
-    kernel, routed = layer._moe_kernel, layer.base_layer.routed_experts
-    experts, parallel = kernel.fused_experts, layer.moe_config.moe_parallel_config
-    if layer.fully_sharded and layer.tp_size > 1:
-        raise Unsupported("fully sharded")
-    if parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.is_sequence_parallel:
-        raise Unsupported("experts that receive tokens from other processes")
-    for part, name in (
-        (routed.quant_method, "FusedMoEModularMethod"),
-        (kernel, "FusedMoEKernel"),
-        (kernel.prepare_finalize, "MoEPrepareAndFinalizeNoDPEPModular"),
-        (experts, "TritonExperts"),
-    ):
-        if class_name(part) != name:
-            raise Unsupported(f"experts run by {class_name(part)}")
-    if routed.apply_router_weight_on_input:
-        raise Unsupported("router weights on the experts' input")
-    if routed.activation not in _ACTIVATIONS:
-        raise Unsupported(f"activation {routed.activation.value}")
-    # vLLM's swigluoai has GPT-OSS's constants, whatever the config says.
-    if (
-        routed.activation is not MoEActivation.SWIGLUOAI
-        and experts.activation_config != ApplyMoEActivationConfig()
-    ):
-        raise Unsupported(f"activation {routed.activation.value} with constants of its own")
-    config = experts.quant_config
-    if config.use_fp8_w8a8:
-        require_fast_fp8(routed.w13_weight.device)
-        if config.block_shape not in (None, [SCALE_BLOCK, SCALE_BLOCK]):
-            raise Unsupported(f"FP8 in blocks of {tuple(config.block_shape)}")
-        if config.a1_scale is not None or config.a2_scale is not None:
-            raise Unsupported("FP8 experts with static input scales")
-    elif config.is_quantized or config.weight_quant_dtype is not None:
-        raise Unsupported(f"experts quantised to {config.weight_quant_dtype}")
-
-
-class ExpertsCandidate(Candidate):
-    op = "moe"
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
-        _require_known(layer)
-        self.original, self.kernel, self.routed = (
-            type(layer),
-            layer._moe_kernel,
-            layer.base_layer.routed_experts,
-        )
-        self.adapters = (
-            lora_ops.Adapters(layer.w13_lora_a_stacked, layer.w13_lora_b_stacked, ranks=self.ranks),
-            lora_ops.Adapters(layer.w2_lora_a_stacked, layer.w2_lora_b_stacked, ranks=self.ranks),
-        )
-        routed, experts = self.routed, self.kernel.fused_experts
-        weights, scales = (routed.w13_weight, routed.w2_weight), (experts.w1_scale, experts.w2_scale)
-        x, ids, topk_weights = self._inputs(0, None)
-        with refusal_as_reason():
-            slots = self.meta.token_lora_mapping[:0]
-            _moe(
-                experts,
-                x,
-                *weights,
-                self.adapters,
-                slots,
-                ids,
-                topk_weights,
-                routed.activation,
-                routed.expert_map,
+    def load_adapters(self, sample: tuple[Tensor, ...], base_output: Tensor) -> None:
+        layer, is_sharded = self.layer, is_fully_sharded(self.layer)
+        a13, b13, a2, b2 = (
+            stacked[0].shape[1:]
+            for stacked in (
+                layer.w13_lora_a_stacked,
+                layer.w13_lora_b_stacked,
+                layer.w2_lora_a_stacked,
+                layer.w2_lora_b_stacked,
             )
-        self.chooses_fp8_scales = experts.quant_config.use_fp8_w8a8
-        self.gains = [
-            gain(weight[0], None if scale is None else scale[0])
-            for weight, scale in zip(weights, scales, strict=True)
-        ]
+        )
+        rank, dtype = b13[2], layer.w2_lora_a_stacked[0].dtype
+        b13_shapes = [(b13[0], self.inner * (1 + self.is_fused), rank)] * len(layer.w13_lora_b_stacked)
+        w13 = samples.random_adapters(
+            self, (a13[0], rank, a13[2]), b13_shapes, dtype, self.gains[0], is_sharded
+        )
+        w2 = samples.random_adapters(self, (a2[0], rank, self.inner), [b2], dtype, self.gains[1], is_sharded)
+        if is_sharded:  # the ranks of the other workers are copies of this one's
+            w13 = w13._replace(a=[a[:, :, : a13[1]].repeat(1, 1, layer.tp_size, 1) for a in w13.a])
+        for index, slot in enumerate(self.slots):
+            layer.set_lora(
+                slot, *self._whole_adapter(samples.factors(w13, index), samples.factors(w2, index))
+            )
+        if is_sharded:  # each worker expands into its own columns
+            before, after = layer.tp_rank * b2[1], (layer.tp_size - 1 - layer.tp_rank) * b2[1]
+            w2 = w2._replace(b=[F.pad(w2.b[0], (0, 0, before, after))])
+        self.adapters = w13, w2
 
-    def take_over(self) -> None:
-        self.layer.lora_ranks, self.kernel.adapters = self.ranks, self.adapters
-        self.layer.__class__, self.kernel.__class__ = SUBCLASSES[self.original], _Kernel
+    def _whole_adapter(
+        self, w13: tuple[list[Tensor], list[Tensor]], w2: tuple[list[Tensor], list[Tensor]]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the arguments of `set_lora`, of which every worker's shard is the given one."""
+        (a13, b13), ((a2,), (b2,)), workers = w13, w2, self.layer.tp_size
+        parts = 2 if self.is_fused and _has_halves(self.layer) else 1
+        b13 = [b.unflatten(1, (parts, -1)).repeat(1, 1, workers, 1).flatten(1, 2) for b in b13]
+        a2, b2 = a2.repeat(1, 1, workers), b2.repeat(1, workers if is_fully_sharded(self.layer) else 1, 1)
+        if self.is_fused:
+            return [a13[0], a2], [b13[0], b2]
+        return [a13[0], a2, a13[-1]], [b13[0], b2, b13[-1]]
 
-    def give_back(self) -> None:
-        self.layer.__class__, self.kernel.__class__ = self.original, FusedMoEKernel
-
-    def enable_slots(self, count: int) -> None:
-        super().enable_slots(count)
-        self.layer.adapter_enabled.zero_()
-        self.layer.adapter_enabled[:count] = 1
-
-    def projections(self) -> list[tuple[lora_ops.Adapters, float]]:
-        return list(zip(self.adapters, self.gains, strict=True))
-
-    def sample_call(self, rows: int, generator: torch.Generator) -> Callable[[], Tensor]:
-        x, ids, weights = self._inputs(rows, generator)
-        x /= self.gains[0]
-        return lambda: self.routed.quant_method.apply(self.routed, x, weights, ids, None, None)
-
-    def _inputs(self, rows: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Every token has a local expert, so that no row of the result is empty."""
-        config, device, expert_map = self.layer.moe_config, self.ranks.device, self.routed.expert_map
-        x = torch.randn(rows, config.hidden_dim, dtype=config.in_dtype, device=device, generator=generator)
-        scores = torch.rand(rows, self.routed.global_num_experts, device=device, generator=generator)
-        if expert_map is not None:
-            scores.scatter_(1, (scores * (expert_map[: scores.shape[1]] >= 0)).argmax(1, keepdim=True), 1)
-        top = scores.topk(config.experts_per_token)
-        return x, top.indices.int(), top.values.softmax(1)
+    def term(self, sample: tuple[Tensor, ...], choice: Tensor) -> Tensor:
+        (x, topk_ids, weights), (w13, w2), routed = sample, self.adapters, self.routed
+        experts = topk_ids.long() if routed.expert_map is None else routed.expert_map[topk_ids].long()
+        gate_up = reference.delta(x, w13, choice, experts)
+        if routed.apply_router_weight_on_input:
+            gate_up = gate_up * weights[..., None]
+        if len(w13.b) == 2 and _is_interleaved(self.layer):
+            gate_up = gate_up.unflatten(-1, (2, -1)).mT.flatten(-2)
+        inner = x.new_empty(topk_ids.numel(), self.inner)
+        # The activation is the base layer's business, so vLLM's own serves, whichever it is.
+        self.kernel.fused_experts.activation(routed.activation, inner, gate_up.flatten(0, 1).to(x.dtype))
+        return reference.delta(inner.unflatten(0, topk_ids.shape), w2, choice, experts, weights).sum(1)

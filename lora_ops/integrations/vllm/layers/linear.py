@@ -1,25 +1,36 @@
-"""vLLM's linear LoRA layers on `linear`."""
+"""vLLM's linear LoRA layers: on `linear`, or on the add-on path."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from vllm.lora import layers
 
 import lora_ops
+from fake_impls import checks
+from lora_ops import Adapters, reference
+from lora_ops.integrations.engine import samples
+from lora_ops.integrations.engine.check import Unsupported, refusal_as_reason
+from lora_ops.integrations.engine.fp8 import Fp8Layout, is_fp8, layout_of
 from lora_ops.integrations.vllm import linear_ops
 from lora_ops.integrations.vllm.calls import weights_of
-from lora_ops.integrations.vllm.layers import fp8
-from lora_ops.integrations.vllm.layers.candidate import (
-    Candidate,
-    Unsupported,
-    WithRanks,
-    class_name,
-    gain,
-    refusal_as_reason,
-)
+from lora_ops.integrations.vllm.interface import class_name
+from lora_ops.integrations.vllm.layers import fp8, mla
+from lora_ops.integrations.vllm.layers.candidate import LayerCandidate, WithRanks
+from lora_ops.integrations.vllm.metadata import Metadata
 
+CLASSES = (
+    "ColumnParallelLinearWithLoRA",
+    "MergedColumnParallelLinearWithLoRA",
+    "MergedColumnParallelLinearVariableSliceWithLoRA",
+    "QKVParallelLinearWithLoRA",
+    "MergedQKVParallelLinearWithLoRA",
+    "RowParallelLinearWithLoRA",
+    "ReplicatedLinearWithLoRA",
+    "MLAKVBProjWithLoRA",
+)
+SHARDED_CLASSES = tuple(name.replace("WithLoRA", "WithShardedLoRA") for name in CLASSES)
+# A subclass of these may have a forward of its own, which does more than the check would see.
 _BASE_LAYERS = (
     "ColumnParallelLinear",
     "MergedColumnParallelLinear",
@@ -29,117 +40,141 @@ _BASE_LAYERS = (
     "GateLinear",
 )
 # Each is `F.linear`, which is what a batch with no adapter gets here.
-_PLAIN_GEMMS = ("cuda_unquantized_gemm", "cpu_unquantized_gemm")
+_PLAIN_GEMMS = ("cuda_unquantized_gemm", "cpu_unquantized_gemm", "default_unquantized_gemm")
 
 
-def _fp8_layout_of(base: Any) -> fp8.Layout | None:
-    """None for a 16-bit weight."""
-    if class_name(base) not in _BASE_LAYERS:
-        raise Unsupported(f"base layer {class_name(base)}")
-    if getattr(base, "out_dtype", None) not in (None, base.params_dtype):
-        raise Unsupported(f"output in {base.out_dtype}")
-    if class_name(base.quant_method) != "UnquantizedLinearMethod":
-        return fp8.layout_of(base)
-    gemm = getattr(base.quant_method._gemm_impl, "__name__", None)
-    if gemm not in _PLAIN_GEMMS or getattr(base, "use_skinny_gemm", False):
-        raise Unsupported("vLLM has a GEMM of its own for it")
-    return None
+class LinearAddOn(LayerCandidate):
+    """The adapters that it loads have the size of the whole layer, and vLLM cuts out this worker's shard."""
 
+    def __init__(self, layer: Any, metadata: Metadata) -> None:
+        super().__init__(layer, metadata)
+        if len(layer.lora_a_stacked) > checks.MAX_SLICES:
+            raise Unsupported(f"more than {checks.MAX_SLICES} slices")
+        self.base, self.is_sharded = layer.base_layer, class_name(layer) in SHARDED_CLASSES
+        self.is_row = class_name(layer).startswith("Row")
 
-def _bias_of(layer: Any) -> Tensor | None:
-    """What `forward` hands to `apply`. Of workers whose outputs are summed, only the first adds the bias."""
-    is_added_elsewhere = isinstance(layer, layers.RowParallelLinearWithLoRA) and layer.tp_rank > 0
-    return None if layer.skip_bias_add or is_added_elsewhere else layer.bias
+    def sample(self, rows: int) -> tuple[Tensor, ...]:
+        is_split_here = not getattr(self.base, "input_is_parallel", True)
+        width = self.base.input_size if is_split_here else self.layer.lora_a_stacked[0].shape[-1]
+        return (samples.linear_input(self, (rows, width), self.base.params_dtype, self.base),)
+
+    def call(self, sample: tuple[Tensor, ...]) -> Tensor:
+        result = self.layer(*sample)
+        return result if isinstance(result, Tensor) else result[0]
+
+    def load_adapters(self, sample: tuple[Tensor, ...], base_output: Tensor) -> None:
+        layer, base, stacked = self.layer, self.base, self.layer.lora_b_stacked
+        rank = stacked[0].shape[-1]
+        is_merged = type(layer).__name__.startswith("Merged")
+        b_shapes = [(width, rank) for width in (base.output_sizes if is_merged else [base.output_size])]
+        gain = samples.gain(sample[0], base_output)
+        whole = samples.random_adapters(
+            self, (rank, base.input_size), b_shapes, stacked[0].dtype, gain, has_full_ranks=self.is_sharded
+        )
+        for index, slot in enumerate(self.slots):
+            a, b = samples.factors(whole, index)
+            layer.set_lora(slot, *((a, b) if is_merged else (a[0], b[0])))
+        self.adapters = whole if layer.tp_size == 1 else self._shard(whole, is_merged)
+
+    def _shard(self, whole: Adapters, is_merged: bool) -> Adapters:
+        """Returns this worker's part of the adapters, as it acts while the collectives have no peers."""
+
+        def cut(slice_factor: Any, slices: Any) -> list[Tensor]:
+            by_adapter = zip(*slices, strict=True)
+            shards = [slice_factor([*one]) if is_merged else [slice_factor(*one)] for one in by_adapter]
+            return [torch.stack(matrices) for matrices in zip(*shards, strict=True)]
+
+        layer = self.layer
+        a, b = cut(layer.slice_lora_a, whole.a), cut(layer.slice_lora_b, whole.b)
+        if self.is_sharded and self.is_row:  # each worker expands into its own columns
+            width = b[0].shape[1]
+            b = [F.pad(b[0], (0, 0, layer.tp_rank * width, (layer.tp_size - 1 - layer.tp_rank) * width))]
+        elif self.is_sharded:  # each worker shrinks some ranks, and gathers the others
+            a = [matrix.repeat(1, layer.tp_size, 1) for matrix in a]
+        return whole._replace(a=a, b=b)
+
+    def term(self, sample: tuple[Tensor, ...], choice: Tensor) -> Tensor:
+        (x,), layer = sample, self.layer
+        if not getattr(self.base, "input_is_parallel", True):
+            x = x.chunk(layer.tp_size, -1)[layer.tp_rank]
+        delta = reference.delta(x, self.adapters, choice)
+        return delta.repeat(1, layer.tp_size) if getattr(self.base, "gather_output", False) else delta
+
+    def check_other_calls(self, choice: Tensor) -> None:
+        if mla.is_absorbed(self.layer):
+            mla.check_absorbed_projections(self, self.layer, self.adapters, choice)
 
 
 class _Linear(WithRanks):
     base_layer: Any
-    fp8_layout: fp8.Layout | None
+    fp8_layout: Fp8Layout | None
+    shares_quantizer: bool
     lora_a_views: list[Tensor]
     lora_b_views: list[Tensor]
     punica_wrapper: Any
 
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        base, layout, meta = self.base_layer, self.fp8_layout, self.punica_wrapper.token_mapping_meta
-        lora = self.lora_a_views, self.lora_b_views, self.lora_ranks, meta.routing
+        base, layout = self.base_layer, self.fp8_layout
+        lora = self.lora_a_views, self.lora_b_views, self.lora_ranks, self.punica_wrapper.tokens.routing
         if layout is None:
             return torch.ops.lora_vllm._linear.default(x, base.weight, bias, *lora)
         rows, (weight, scale) = x.flatten(0, -2), layout.weight_and_scale(base)
-        y = torch.ops.lora_vllm._fp8_linear.default(
-            rows, weight, bias, *lora, scale, *layout.quantized(base, rows)
-        )
+        quantized = fp8.quantized(base, rows) if self.shares_quantizer else (None, None)
+        y = torch.ops.lora_vllm._fp8_linear.default(rows, weight, bias, *lora, scale, *quantized)
         return y.view(*x.shape[:-1], weight.shape[0])
 
     def has_no_lora(self) -> bool:
-        return bool(self.punica_wrapper.token_mapping_meta.no_lora_flag_cpu)
+        return bool(self.punica_wrapper.tokens.is_idle)
 
     def base_output(self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None) -> Tensor:
         return fp8.base_output(self.base_layer, x, bias, quantized)
 
 
-class _Column(_Linear, layers.ColumnParallelLinearWithLoRA): ...
+def _fp8_layout_of(base: Any) -> Fp8Layout | None:
+    """Returns None for a 16-bit weight, and raises `Unsupported` for a layer that `linear` should not run."""
+    if class_name(base) not in _BASE_LAYERS:
+        raise Unsupported(f"base layer {class_name(base)}")
+    if getattr(base, "out_dtype", None) not in (None, base.params_dtype):
+        raise Unsupported(f"output in {base.out_dtype}")
+    if fp8.kernel_of(base) is not None and is_fp8(base):
+        return layout_of(base)
+    if class_name(base.quant_method) != "UnquantizedLinearMethod":
+        raise Unsupported(f"quantised by {class_name(fp8.method_of(base))}")
+    gemm = getattr(base.quant_method, "_gemm_impl", None)
+    is_plain = gemm is None or getattr(gemm, "__name__", None) in _PLAIN_GEMMS
+    if not is_plain or getattr(base, "use_skinny_gemm", False):
+        raise Unsupported("vLLM has a GEMM of its own for it")
+    return None
 
 
-class _Merged(_Linear, layers.MergedColumnParallelLinearWithLoRA): ...
+class LinearTakeover(LinearAddOn):
+    """With `shares_quantizer`, vLLM quantises an FP8 layer's x, and otherwise `linear` does."""
 
+    way = "linear"
+    mixin = _Linear
 
-class _ManyMerged(_Linear, layers.MergedColumnParallelLinearVariableSliceWithLoRA): ...
-
-
-class _QKV(_Linear, layers.QKVParallelLinearWithLoRA): ...
-
-
-class _MergedQKV(_Linear, layers.MergedQKVParallelLinearWithLoRA): ...
-
-
-class _Row(_Linear, layers.RowParallelLinearWithLoRA): ...
-
-
-class _Replicated(_Linear, layers.ReplicatedLinearWithLoRA): ...
-
-
-SUBCLASSES = {
-    own.__bases__[1]: own for own in (_Column, _Merged, _ManyMerged, _QKV, _MergedQKV, _Row, _Replicated)
-}
-
-
-class LinearCandidate(Candidate):
-    op = "linear"
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
-        base = layer.base_layer
-        self.original, self.layout = type(layer), _fp8_layout_of(base)
+    def __init__(self, layer: Any, metadata: Metadata, shares_quantizer: bool) -> None:
+        if class_name(layer) in SHARDED_CLASSES:
+            raise Unsupported("fully sharded")
+        super().__init__(layer, metadata)
+        base, self.layout = self.base, _fp8_layout_of(self.base)
+        if shares_quantizer and (self.layout is None or not fp8.may_share_quantizer(base)):
+            raise Unsupported("no quantiser to share")
+        self.shares_quantizer, self.variant = shares_quantizer, (self.layout, shares_quantizer)
         weight, scale = (base.weight, None) if self.layout is None else self.layout.weight_and_scale(base)
-        self.chooses_fp8_scales = self.layout is not None and not self.layout.quantizes_x
-        self.bias = _bias_of(layer)
         with refusal_as_reason():
-            a, b = weights_of("a", layer.lora_a_stacked), weights_of("b", layer.lora_b_stacked)
-            self.adapters, x = lora_ops.Adapters(a, b), a[0].new_empty((0, a[0].shape[-1]))
-            routing = self.meta.routing
-            lora_ops.linear(x.to(layer.params_dtype), weight, self.adapters, routing, self.bias, scale)
-        self.gain = gain(weight, scale)
+            self.views = Adapters(
+                weights_of("a", layer.lora_a_stacked), weights_of("b", layer.lora_b_stacked)
+            )
+            x = self.ranks.new_empty((0, self.views.a[0].shape[-1]), dtype=base.params_dtype)
+            lora_ops.linear(x, weight, self.views, metadata.tokens.routing, base.bias, scale)
 
-    def take_over(self) -> None:
-        self.layer.fp8_layout, self.layer.lora_ranks = self.layout, self.ranks
-        self.layer.lora_a_views, self.layer.lora_b_views = self.adapters.a, self.adapters.b
-        self.layer.__class__ = SUBCLASSES[self.original]
+    def install(self) -> None:
+        self.layer.fp8_layout, self.layer.shares_quantizer = self.layout, self.shares_quantizer
+        self.layer.lora_a_views, self.layer.lora_b_views = self.views.a, self.views.b
+        super().install()
         linear_ops.add_layer(self.layer)
 
-    def give_back(self) -> None:
-        self.layer.__class__ = self.original
-
-    def projections(self) -> list[tuple[lora_ops.Adapters, float]]:
-        return [(self.adapters, self.gain)]
-
-    def sample_call(self, rows: int, generator: torch.Generator) -> Callable[[], Tensor]:
-        a, static_scale = self.adapters.a[0], getattr(self.layer.base_layer, "input_scale", None)
-        if static_scale is not None:
-            size = 32 * static_scale.item()  # well within the range of FP8
-        else:  # so that the bias does not hide the product
-            size = (
-                max(1, 0 if self.bias is None else self.bias.float().square().mean().sqrt().item())
-                / self.gain
-            )
-        x = a.new_empty((rows, a.shape[-1])).normal_(std=size, generator=generator)
-        return lambda: self.layer.apply(x, self.bias)
+    def uninstall(self) -> None:
+        linear_ops.remove_layer(self.layer)
+        super().uninstall()

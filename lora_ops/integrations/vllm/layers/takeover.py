@@ -1,96 +1,125 @@
-"""Once vLLM has built its LoRA layers, takes over those that it can, and logs how many went which way."""
+"""Once vLLM has built its LoRA layers, serves those that pass the check, and logs where they went."""
 
 import functools
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
-from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
+from vllm.distributed import get_tp_group
 from vllm.lora.model_manager import LoRAModelManager
 
-from lora_ops.integrations.vllm import plugin
+import lora_ops
+from lora_ops.integrations.engine import decision
+from lora_ops.integrations.engine.check import Candidate, Unsupported, without_peers
+from lora_ops.integrations.engine.decision import ENGINE, Decision
+from lora_ops.integrations.engine.switch import ADD_ON
+from lora_ops.integrations.vllm.interface import class_name
 from lora_ops.integrations.vllm.layers import experts, linear
-from lora_ops.integrations.vllm.layers.candidate import Unsupported, class_name
-from lora_ops.integrations.vllm.layers.check import take_over_if_it_agrees, warm_up
-from lora_ops.integrations.vllm.layers.embedding import FlatEmbedding
-
-# Only loggers under this name reach vLLM's log.
-_logger = init_logger("vllm.lora_ops")
-_CANDIDATES: dict[type, Any] = {
-    **dict.fromkeys(linear.SUBCLASSES, linear.LinearCandidate),
-    **dict.fromkeys(experts.SUBCLASSES, experts.ExpertsCandidate),
-}
-_OPS = ("linear", "moe")
-_DISAGREES = "RESULTS DIFFERED from vLLM's in the check at start-up"
+from lora_ops.integrations.vllm.layers.embedding import EmbeddingAddOn, LogitsAddOn
+from lora_ops.integrations.vllm.layers.whole_experts import ExpertsTakeover
+from lora_ops.integrations.vllm.metadata import Metadata
+from lora_ops.integrations.vllm.plugin import SWITCH, logger
+from lora_ops.integrations.vllm.wrapper import has_unknown_methods
 
 
-@functools.cache
 def install() -> None:
     create = LoRAModelManager._create_lora_modules
 
     @functools.wraps(create)
-    def create_and_take_over(manager: Any) -> None:
-        create(manager)
-        take_over(manager.modules)
+    def create_and_serve(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        result = create(manager, *args, **kwargs)
+        serve(manager)
+        return result
 
-    LoRAModelManager._create_lora_modules = create_and_take_over
-
-
-@torch.no_grad()
-def take_over(layers: Mapping[str, Any]) -> dict[str, str]:
-    """For layers that hold no adapter yet. Returns by name each one's op, or why it keeps the add-on path."""
-    paths = {}
-    for name, layer in layers.items():
-        if type(layer) is VocabParallelEmbeddingWithLoRA:
-            layer.__class__ = FlatEmbedding
-        try:
-            paths[name] = _take_over(layer)
-        except Unsupported as reason:
-            paths[name] = str(reason)
-        except Exception as error:
-            raise RuntimeError(
-                f"lora-ops failed while it checked {name}. "
-                f"With {plugin.VARIABLE}={plugin.ADD_ON}, it leaves the base layers to vLLM."
-            ) from error
-    # vLLM loads a compiled model without its guards, so the key of that cache must tell these choices apart.
-    choices = [f"{paths[name]}, {getattr(layer, 'fp8_layout', None)}" for name, layer in layers.items()]
-    envs.environment_variables[f"{plugin.VARIABLE}_LAYERS"] = lambda: choices
-    log = _logger.warning if _DISAGREES in paths.values() else _logger.info
-    log("%s", _summary(Counter(paths.values())))
-    return paths
+    LoRAModelManager._create_lora_modules = create_and_serve
 
 
-def _take_over(layer: Any) -> str:
-    if plugin.setting() == plugin.ADD_ON:
-        raise Unsupported(f"{plugin.VARIABLE}={plugin.ADD_ON}")
-    if type(layer) not in _CANDIDATES:
-        raise Unsupported(_kind_of(layer))
-    if envs.VLLM_LORA_ENABLE_DUAL_STREAM:
-        raise Unsupported("VLLM_LORA_ENABLE_DUAL_STREAM is set")
-    candidate = _CANDIDATES[type(layer)](layer)
-    if not take_over_if_it_agrees(candidate):
-        return _DISAGREES
-    if get_current_vllm_config().kernel_config.enable_jit_warmup:
-        warm_up(candidate)
-    return candidate.op
+def serve(manager: Any) -> dict[str, Decision]:
+    """Decides for each layer of a `LoRAModelManager` that holds no adapter yet. It raises nothing."""
+    decisions: dict[str, Decision] = {}
+    try:
+        metadata = _metadata_by_wrapper(manager)
+        _decide(manager, metadata, decisions)
+        _follow_steps(manager, metadata, decisions)
+    except Exception as error:
+        for given_up in decisions.values():
+            if given_up.candidate is not None:
+                given_up.candidate.uninstall()
+        decision.report_failure(error, "vLLM", logger)
+        return {}
+    decision.report(decisions, "vLLM", logger)
+    return decisions
 
 
-def _kind_of(layer: Any) -> str:
-    if type(layer) is FlatEmbedding:
-        return "embedding"
-    if class_name(layer) == "LogitsProcessorWithLoRA":
-        return "logits"
-    return "fully sharded" if class_name(layer).endswith("WithShardedLoRA") else f"class {class_name(layer)}"
+def _metadata_by_wrapper(manager: Any) -> dict[Any, Metadata]:
+    """A multimodal model has a wrapper for each of its language model, its towers and its connector."""
+    config, is_invariant = manager.lora_config, bool(getattr(envs, "VLLM_BATCH_INVARIANT", False))
+    device = torch.device(manager.device)
+    decision.require_within_limits(config.max_loras, config.max_lora_rank, device, is_invariant)
+    if is_invariant:
+        lora_ops.set_batch_invariant(True)
+    wrappers = {layer.punica_wrapper for layer in manager.modules.values()}
+    return {wrapper: Metadata(wrapper, config.max_loras, manager.vocab_size) for wrapper in wrappers}
 
 
-def _summary(counts: Counter[str]) -> str:
-    reasons = {reason: count for reason, count in counts.items() if reason not in _OPS}
-    why = "; ".join(f"{count}: {reason}" for reason, count in reasons.items())
-    return (
-        f"lora-ops: {counts['linear']} layers run linear, {counts['moe']} run moe, "
-        f"{sum(reasons.values())} stay on the add-on path" + (f" ({why})" if why else "")
-    )
+def _decide(manager: Any, metadata: dict[Any, Metadata], decisions: dict[str, Decision]) -> None:
+    kernel_config = getattr(get_current_vllm_config(), "kernel_config", None)
+    warms_up, group = getattr(kernel_config, "enable_jit_warmup", True), get_tp_group()
+    with without_peers(group):
+        for name, layer in manager.modules.items():
+            ways = _ways(manager, name, metadata[layer.punica_wrapper])
+            decisions[name] = decision.decide(ways, warms_up, logger)
+    if group.world_size > 1 and manager.lora_config.fully_sharded_loras:
+        names = [name for name, layer in manager.modules.items() if type(layer).__name__ in experts.CLASSES]
+        decision.agree_with_peers(decisions, names, group.cpu_group)
+
+
+def _follow_steps(manager: Any, metadata: dict[Any, Metadata], decisions: dict[str, Decision]) -> None:
+    """Has vLLM's updates reach our metadata, and its compile cache tell our decisions apart."""
+    left = {manager.modules[name].punica_wrapper for name in decisions if decisions[name].way == ENGINE}
+    for wrapper, ours in metadata.items():
+        ours.select([-1], [-1], for_vllm_too=True)
+        if wrapper in left or has_unknown_methods(wrapper):
+            ours.keep_vllm_current()
+    # vLLM loads a compiled model without its guards, so the key must hold all that the trace depended on.
+    key = [f"{one.way}, {getattr(one.candidate, 'variant', None)}" for one in decisions.values()]
+    key += sorted(f"routing {list(ours.tokens.routing.shape)}" for ours in metadata.values())
+    envs.environment_variables[f"{SWITCH.variable}_LAYERS"] = lambda: key
+    for wrapper, ours in metadata.items():
+        wrapper.update_metadata = ours.update_metadata
+
+
+def _refusal(reason: str) -> Callable[[], Candidate]:
+    def refuse() -> Candidate:
+        raise Unsupported(reason)
+
+    return refuse
+
+
+def _ways(manager: Any, name: str, metadata: Metadata) -> list[Callable[[], Candidate]]:
+    """Returns the ways that may serve a layer, the fastest first."""
+    layer = manager.modules[name]
+    kind, partial = class_name(layer), functools.partial
+    takeovers: list[Callable[[], Candidate]]
+    add_on: Callable[[], Candidate]
+    if kind == "VocabParallelEmbeddingWithLoRA":
+        return [_refusal("embedding"), partial(EmbeddingAddOn, layer, metadata)]
+    if kind == "LogitsProcessorWithLoRA":
+        return [_refusal("logits"), lambda: LogitsAddOn(layer, metadata, manager.model.get_submodule(name))]
+    if kind in linear.CLASSES + linear.SHARDED_CLASSES:
+        takeovers = [partial(linear.LinearTakeover, layer, metadata, shares) for shares in (True, False)]
+        add_on = partial(linear.LinearAddOn, layer, metadata)
+    elif kind in experts.CLASSES:
+        takeovers, add_on = (
+            [partial(ExpertsTakeover, layer, metadata)],
+            partial(experts.ExpertsAddOn, layer, metadata),
+        )
+    else:
+        return [_refusal(f"class {kind}")]
+    if SWITCH.value() == ADD_ON:
+        takeovers = [_refusal(f"{SWITCH.variable}={ADD_ON}")]
+    elif getattr(envs, "VLLM_LORA_ENABLE_DUAL_STREAM", False):
+        takeovers = [_refusal("VLLM_LORA_ENABLE_DUAL_STREAM is set")]
+    return [*takeovers, add_on]

@@ -1,0 +1,105 @@
+"""Tries the ways to serve each of an engine's layers, and reports where the layers went."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fake_impls import checks
+from lora_ops import torch_backend
+from lora_ops.integrations.engine.check import Candidate, Disagreement, Unsupported, install_checked
+from lora_ops.integrations.engine.switch import ADD_ON
+from lora_ops.ops import back_ends
+
+ENGINE = "engine"  # the way of a layer that the plugin leaves alone
+DIFFERED = "RESULTS DIFFERED in the check at start-up"
+
+
+class Decision(NamedTuple):
+    """The way that a layer went, and why it did not go a faster one."""
+
+    candidate: Candidate | None
+    reason: str = ""
+    is_alarming: bool = False  # a way that should have served it was wrong, or raised
+
+    @property
+    def way(self) -> str:
+        return ENGINE if self.candidate is None else self.candidate.way
+
+
+def describe(error: Exception) -> str:
+    """Returns an exception as a reason, on one line."""
+    if isinstance(error, Disagreement):
+        return DIFFERED
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, Unsupported) else f"{type(error).__name__}: {first_line}"
+
+
+def require_within_limits(num_slots: int, rank: int, device: torch.device, is_batch_invariant: bool) -> None:
+    """Raises `Unsupported` if the ops cannot serve an engine with these settings at all."""
+    if device.type not in ("cuda", "cpu"):
+        raise Unsupported(f"it serves CUDA, ROCm and CPUs, and the device is {device.type}")
+    if num_slots > checks.MAX_SLOTS:
+        raise Unsupported(f"it serves at most {checks.MAX_SLOTS} slots, not {num_slots}")
+    if rank > checks.MAX_RANK:
+        raise Unsupported(f"it serves ranks up to {checks.MAX_RANK}, not {rank}")
+    if is_batch_invariant and back_ends.serving(torch.empty(0, device=device)) is torch_backend:
+        raise Unsupported(f"its PyTorch back end, which serves {device.type}, is not batch-invariant")
+
+
+@torch.no_grad()
+def decide(ways: Iterable[Callable[[], Candidate]], warms_up: bool, logger: logging.Logger) -> Decision:
+    """Installs the first of a layer's ways that passes the check. Whatever they raise, it does not."""
+    reason, is_alarming = "", False
+    for make_candidate in ways:
+        try:
+            candidate = make_candidate()
+            install_checked(candidate, warms_up)
+        except Exception as error:
+            logger.debug("lora-ops passes over a way to serve a layer", exc_info=True)
+            is_expected = isinstance(error, Unsupported)
+            if not (is_expected and is_alarming):
+                reason, is_alarming = describe(error), not is_expected
+        else:
+            return (
+                Decision(candidate, reason, is_alarming) if candidate.way == ADD_ON else Decision(candidate)
+            )
+    return Decision(None, reason, is_alarming)
+
+
+def agree_with_peers(decisions: dict[str, Decision], names: Collection[str], cpu_group: Any) -> None:
+    """Gives the engine back each of the named layers that any worker of the group has left to it.
+
+    These are the layers whose collectives differ between the engine's way and ours. All workers must call it.
+    """
+    left = [name for name in names if decisions[name].way == ENGINE]
+    left_by_worker: list[Any] = [None] * torch.distributed.get_world_size(cpu_group)
+    torch.distributed.all_gather_object(left_by_worker, left, group=cpu_group)
+    for name in set().union(*left_by_worker):
+        if name in decisions and (candidate := decisions[name].candidate) is not None:
+            candidate.uninstall()
+            decisions[name] = Decision(None, "another worker cannot serve it", True)
+
+
+def report(decisions: Mapping[str, Decision], engine: str, logger: logging.Logger) -> None:
+    """Logs one line, which is a warning if any decision is alarming."""
+    counts = Counter(decision.way for decision in decisions.values())
+
+    def reasons(way: str) -> str:
+        found = Counter(decision.reason for decision in decisions.values() if decision.way == way)
+        return f" ({'; '.join(f'{count}: {reason}' for reason, count in found.items())})" if found else ""
+
+    line = f"{counts['linear']} layers run linear, {counts['moe']} run moe, "
+    line += f"{counts[ADD_ON]} stay on the add-on path{reasons(ADD_ON)}"
+    if counts[ENGINE]:
+        line += f", {counts[ENGINE]} are left to {engine}{reasons(ENGINE)}"
+    is_alarming = any(decision.is_alarming for decision in decisions.values())
+    logger.log(logging.WARNING if is_alarming else logging.INFO, "lora-ops: %s", line)
+
+
+def report_failure(error: Exception, engine: str, logger: logging.Logger) -> None:
+    """Logs the one line of a plugin that serves nothing."""
+    logger.debug("lora-ops cannot start", exc_info=error)
+    logger.warning("lora-ops: every layer is left to %s (%s)", engine, describe(error))

@@ -1,0 +1,43 @@
+"""Finds the FP8 weight of an engine's layer, and its scale, by what they are and not by the layer's class."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lora_ops.integrations.engine.check import Unsupported
+
+# Rounding x and the experts' activations to FP8 under other scales than the engine's changes this much.
+EXPERTS_TOLERANCE = 0.25
+
+
+class Fp8Layout(NamedTuple):
+    """Where a layer keeps a weight. A reload may replace the tensors, so each call looks them up."""
+
+    name: str
+    scale_name: str
+    is_transposed: bool  # the layer holds it as a view [K, N]
+
+    def weight_and_scale(self, layer: Any) -> tuple[Tensor, Tensor]:
+        weight = getattr(layer, self.name)
+        return weight.mT if self.is_transposed else weight, getattr(layer, self.scale_name)
+
+
+def is_fp8(layer: Any, name: str = "weight") -> bool:
+    return getattr(getattr(layer, name, None), "dtype", None) == torch.float8_e4m3fn
+
+
+def layout_of(layer: Any, name: str = "weight") -> Fp8Layout:
+    """Guesses the layout of an FP8 weight from its strides. Only the check at start-up can confirm it."""
+    weight = getattr(layer, name)
+    require_fast_fp8(weight.device)
+    for scale_name in (f"{name}_scale_inv", f"{name}_scale"):
+        if getattr(layer, scale_name, None) is not None:
+            return Fp8Layout(name, scale_name, is_transposed=weight.stride(-1) != 1)
+    raise Unsupported("an FP8 weight with no scale beside it")
+
+
+def require_fast_fp8(device: torch.device) -> None:
+    """Refuses GPUs on which `linear` and `moe` dequantise the whole weight, slower than any engine."""
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9):
+        raise Unsupported("FP8 on a GPU other than Hopper")

@@ -21,8 +21,8 @@ from vllm.lora.ops import triton_ops
 from vllm.lora.punica_wrapper import punica_base
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
-from lora_ops import torch_backend
 from lora_ops.integrations import vllm as ours
+from lora_ops.ops.back_ends import PYTORCH
 from tests.integrations import vllm_layers as layers
 from tests.integrations.pairs import assert_near, make_pair, prepared
 
@@ -151,7 +151,7 @@ def test_hidden_may_be_a_tuple_of_slices():
 def test_nothing_is_launched_for_a_batch_with_no_adapter(kind, is_sharded, monkeypatch):
     (ours, theirs), bare = _twins(kind, fully_sharded_loras=is_sharded), [[(0, 2), (0, 1)]]
     for name in ("run", "route_moe"):
-        monkeypatch.setattr(torch_backend, name, mock.Mock(side_effect=AssertionError))
+        monkeypatch.setattr(PYTORCH, name, mock.Mock(side_effect=AssertionError))
     assert torch.equal(layers.outputs(ours, bare), layers.outputs(theirs, bare))
 
 

@@ -31,10 +31,10 @@ from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
 import lora_ops
-from lora_ops import torch_backend
+from lora_ops.core import invariance
 from lora_ops.integrations.engine.decision import DIFFERED
 from lora_ops.integrations.vllm import interface, metadata, plugin
-from lora_ops.core import invariance
+from lora_ops.ops.back_ends import PYTORCH
 from tests.integrations import vllm_layers as layers
 from tests.integrations.vllm_layers import KINDS, compare, lora_config, make
 from tests.integrations.vllm_stand_ins import fp8_kernel, fp8_on_the_cpu
@@ -447,7 +447,7 @@ def test_without_a_flag_of_vllms_own_a_batch_with_no_adapter_still_launches():
 
 @pytest.mark.parametrize("fault", [torch.nan, 0])
 def test_one_wrong_row_from_our_kernels_is_noticed_and_logged(fault, monkeypatch, logged):
-    run = torch_backend.run
+    run = PYTORCH.run
 
     def faulty(operands, scalars):
         result = run(operands, scalars)
@@ -455,7 +455,7 @@ def test_one_wrong_row_from_our_kernels_is_noticed_and_logged(fault, monkeypatch
             operands.y[5] = fault
         return result
 
-    monkeypatch.setattr(torch_backend, "run", faulty)
+    monkeypatch.setattr(PYTORCH, "run", faulty)
     compare(KINDS["merged"], "add-on")
     line = f"lora-ops: 0 layers run linear, 0 run moe, 1 stay on the add-on path (1: {DIFFERED})"
     assert logged == [(logging.WARNING, line)]
@@ -464,7 +464,7 @@ def test_one_wrong_row_from_our_kernels_is_noticed_and_logged(fault, monkeypatch
 @pytest.mark.parametrize("kind", ["merged", "embedding", "experts"])
 def test_an_error_in_our_kernels_leaves_the_layer_to_vllm(kind, monkeypatch, logged):
     for name in ("run", "moe"):
-        monkeypatch.setattr(torch_backend, name, mock.Mock(side_effect=MemoryError("none left")))
+        monkeypatch.setattr(PYTORCH, name, mock.Mock(side_effect=MemoryError("none left")))
     compare(KINDS[kind], "engine")
     assert logged[0][0] == logging.WARNING
     assert logged[0][1].endswith("1 are left to vLLM (1: MemoryError: none left)")

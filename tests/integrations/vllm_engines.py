@@ -30,7 +30,8 @@ _llm = None
 def _environment(folder):
     return dict(
         LORA_OPS_VLLM="1", VLLM_CACHE_ROOT=str(folder / "cache"), VLLM_CPU_OMP_THREADS_BIND="nobind",
-        OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", PYTHONPATH=str(ROOT),
+        OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1",
+        PYTHONPATH=os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
     )  # fmt: skip
 
 
@@ -154,7 +155,8 @@ def served(model, folder, *arguments):
         port = listener.getsockname()[1]
     server = Server(f"http://127.0.0.1:{port}", folder / "server.log")
     settings = SETTINGS | dict(host="127.0.0.1", port=port, served_model_name="base")
-    command = [Path(sys.executable).with_name("vllm"), "serve", model.folder, *_flags(settings), *arguments]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.folder]
+    command += [*_flags(settings), *arguments]
     environment = os.environ | _environment(folder) | dict(VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
     with (
         server.log.open("w") as log,

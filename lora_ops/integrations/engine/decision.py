@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from fake_impls import checks
-from lora_ops import torch_backend
 from lora_ops.integrations.engine.check import Candidate, Disagreement, Unsupported, install_checked
 from lora_ops.integrations.engine.switch import ADD_ON
 from lora_ops.ops import back_ends
@@ -45,8 +44,17 @@ def require_within_limits(num_slots: int, rank: int, device: torch.device, is_ba
         raise Unsupported(f"it serves at most {checks.MAX_SLOTS} slots, not {num_slots}")
     if rank > checks.MAX_RANK:
         raise Unsupported(f"it serves ranks up to {checks.MAX_RANK}, not {rank}")
-    if is_batch_invariant and back_ends.serving(torch.empty(0, device=device)) is torch_backend:
+    if is_batch_invariant and not back_ends.uses_kernels(torch.empty(0, device=device)):
         raise Unsupported(f"its PyTorch back end, which serves {device.type}, is not batch-invariant")
+
+
+def refusal(reason: str) -> Callable[[], Candidate]:
+    """Returns a way that serves nothing, and gives this reason."""
+
+    def refuse() -> Candidate:
+        raise Unsupported(reason)
+
+    return refuse
 
 
 @torch.no_grad()
@@ -67,6 +75,13 @@ def decide(ways: Iterable[Callable[[], Candidate]], warms_up: bool, logger: logg
                 Decision(candidate, reason, is_alarming) if candidate.way == ADD_ON else Decision(candidate)
             )
     return Decision(None, reason, is_alarming)
+
+
+def uninstall(decisions: Mapping[str, Decision]) -> None:
+    """Gives all these layers back to the engine."""
+    for decision in decisions.values():
+        if decision.candidate is not None:
+            decision.candidate.uninstall()
 
 
 def agree_with_peers(decisions: dict[str, Decision], names: Collection[str], cpu_group: Any) -> None:

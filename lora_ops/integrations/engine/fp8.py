@@ -19,8 +19,11 @@ class Fp8Layout(NamedTuple):
     is_transposed: bool  # the layer holds it as a view [K, N]
 
     def weight_and_scale(self, layer: Any) -> tuple[Tensor, Tensor]:
-        weight = getattr(layer, self.name)
-        return weight.mT if self.is_transposed else weight, getattr(layer, self.scale_name)
+        """Returns both as `linear` and `moe` take them."""
+        weight, scale = getattr(layer, self.name), getattr(layer, self.scale_name)
+        if not self.is_transposed:
+            return weight, scale
+        return weight.mT, scale.mT if scale.shape == (1, weight.shape[-1]) else scale
 
 
 def is_fp8(layer: Any, name: str = "weight") -> bool:

@@ -29,11 +29,14 @@ def weight_gain(weight: Tensor, scale: Tensor | None) -> float:
     return root_mean_square(matrix) * math.sqrt(matrix.shape[1]) or 1.0
 
 
-def linear_input(candidate: Candidate, shape: tuple[int, int], dtype: torch.dtype, base: object) -> Tensor:
+def linear_input(candidate: Candidate, shape: tuple[int, int], dtype: torch.dtype, base: Any) -> Tensor:
     """Returns an x for the linear layer `base`, which FP8 holds exactly however the engine scales it.
 
     Its values are one size times 1, 2 or 4, with either sign. So FP8 layers need no wider tolerance.
+    `shape` is that of this worker's shard, and x is wider if the layer cuts that out itself.
     """
+    if not getattr(base, "input_is_parallel", True):
+        shape = shape[0], base.input_size
     static_scale, bias = getattr(base, "input_scale", None), getattr(base, "bias", None)
     if static_scale is not None and static_scale.numel() == 1:
         size = 16 * static_scale.item()
@@ -44,12 +47,15 @@ def linear_input(candidate: Candidate, shape: tuple[int, int], dtype: torch.dtyp
 
 
 def expert_inputs(
-    candidate: Candidate, shape: tuple[int, int], dtype: torch.dtype, expert_ids: Sequence[int], top_k: int
+    candidate: Candidate, shape: tuple[int, int], dtype: torch.dtype, is_local: Sequence[bool], top_k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns a standard normal x, and for each token `top_k` of the given experts and their weights.
+    """Returns a standard normal x, and for each token `top_k` experts and their weights.
 
-    The first and the last of `expert_ids` are among those that are drawn from.
+    `is_local` says of each expert whether this worker has it. Of the others, few are used.
     """
+    others = [expert for expert, has in enumerate(is_local) if not has]
+    expert_ids = [expert for expert, has in enumerate(is_local) if has]
+    expert_ids += others[: max(1, top_k - len(expert_ids))]
     device, generator = candidate.device, candidate.generator
     count = min(len(expert_ids), max(_MOST_EXPERTS, top_k))
     ids = torch.tensor(expert_ids)[torch.linspace(0, len(expert_ids) - 1, count).round().long()].to(device)
@@ -69,7 +75,7 @@ def random_adapters(
     """Returns an adapter for each of `candidate.slots`, whose term is `term_gain` times as large as x.
 
     `a_shape` is [R, K] or [E, R, K], and each slice has one of `b_shapes`. Unless `has_full_ranks`, the
-    second adapter has half the rank.
+    first adapter has half the rank.
     """
     rank, in_features = a_shape[-2:]
 
@@ -77,7 +83,7 @@ def random_adapters(
         factor = torch.empty(len(candidate.slots), *shape, dtype=dtype, device=candidate.device)
         return factor.normal_(std=std, generator=candidate.generator)
 
-    ranks = [rank, rank if has_full_ranks else max(1, rank // 2), rank][: len(candidate.slots)]
+    ranks = [rank if has_full_ranks else max(1, rank // 2), rank, rank][: len(candidate.slots)]
     return Adapters(
         a=[normal(a_shape, in_features**-0.5) for _ in b_shapes],
         b=[normal(shape, term_gain * rank**-0.5) for shape in b_shapes],
@@ -90,6 +96,16 @@ def factors(adapters: Adapters, index: int) -> tuple[list[Tensor], list[Tensor]]
     assert adapters.ranks is not None
     rank = int(adapters.ranks[index])
     return [a[index, ..., :rank, :] for a in adapters.a], [b[index, ..., :rank] for b in adapters.b]
+
+
+def linear_term(
+    x: Tensor, adapters: Adapters, choice: Tensor, base: Any, worker: int, workers: int
+) -> Tensor:
+    """Returns what this worker's shard of the adapters adds to the linear layer `base`, with no peers."""
+    if not getattr(base, "input_is_parallel", True):
+        x = x.chunk(workers, -1)[worker]
+    delta = reference.delta(x, adapters, choice)
+    return delta.repeat(1, workers) if getattr(base, "gather_output", False) else delta
 
 
 def experts_term(

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks
+from lora_ops.core.arguments import require_tensors
 from lora_ops.integrations.engine.slots import TokenSlots
 from lora_ops.integrations.vllm import ops  # noqa: F401  (defines the ops)
-from lora_ops.core.arguments import require_tensors
 
 MetaArgs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 

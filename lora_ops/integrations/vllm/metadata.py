@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from vllm.lora.layers import LoRAMapping
 
+from lora_ops.core import invariance
 from lora_ops.integrations.engine.check import Disagreement, Unsupported
 from lora_ops.integrations.engine.slots import TokenSlots, to_device
 from lora_ops.integrations.vllm.interface import require_same_parameters
-from lora_ops.core import invariance
 
 _MAPPING_FIELDS = {"index_mapping", "prompt_mapping", "is_prefill", "type"}
 

@@ -85,13 +85,10 @@ class ExpertsAddOn(LayerCandidate):
 
     def sample(self, rows: int) -> tuple[Tensor, ...]:
         config, expert_map = self.layer.moe_config, self.routed.expert_map
-        ids, top_k = list(range(self.routed.global_num_experts)), config.experts_per_token
-        if expert_map is not None:  # the local experts, and few others
-            is_local = (expert_map >= 0).tolist()
-            local, others = [one for one in ids if is_local[one]], [one for one in ids if not is_local[one]]
-            ids = local + others[: max(1, top_k - len(local))]
+        count, shape = self.routed.global_num_experts, (rows, config.hidden_dim)
+        is_local = [True] * count if expert_map is None else (expert_map[:count] >= 0).tolist()
         x, topk_ids, weights = samples.expert_inputs(
-            self, (rows, config.hidden_dim), config.in_dtype, ids, top_k
+            self, shape, config.in_dtype, is_local, config.experts_per_token
         )
         return x * self.input_size, topk_ids, weights
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lora_ops.integrations.vllm.interface import class_name
 from lora_ops.core import invariance
+from lora_ops.integrations.vllm.interface import class_name
 
 
 def method_of(base: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import lora_ops
 from fake_impls import checks
-from lora_ops import Adapters, reference
+from lora_ops import Adapters
 from lora_ops.integrations.engine import samples
 from lora_ops.integrations.engine.check import Unsupported, refusal_as_reason
 from lora_ops.integrations.engine.fp8 import Fp8Layout, is_fp8, layout_of
@@ -54,8 +54,7 @@ class LinearAddOn(LayerCandidate):
         self.is_row = class_name(layer).startswith("Row")
 
     def sample(self, rows: int) -> tuple[Tensor, ...]:
-        is_split_here = not getattr(self.base, "input_is_parallel", True)
-        width = self.base.input_size if is_split_here else self.layer.lora_a_stacked[0].shape[-1]
+        width = self.layer.lora_a_stacked[0].shape[-1]
         return (samples.linear_input(self, (rows, width), self.base.params_dtype, self.base),)
 
     def call(self, sample: tuple[Tensor, ...]) -> Tensor:
@@ -94,11 +93,8 @@ class LinearAddOn(LayerCandidate):
         return whole._replace(a=a, b=b)
 
     def term(self, sample: tuple[Tensor, ...], choice: Tensor) -> Tensor:
-        (x,), layer = sample, self.layer
-        if not getattr(self.base, "input_is_parallel", True):
-            x = x.chunk(layer.tp_size, -1)[layer.tp_rank]
-        delta = reference.delta(x, self.adapters, choice)
-        return delta.repeat(1, layer.tp_size) if getattr(self.base, "gather_output", False) else delta
+        layer = self.layer
+        return samples.linear_term(sample[0], self.adapters, choice, self.base, layer.tp_rank, layer.tp_size)
 
     def check_other_calls(self, choice: Tensor) -> None:
         if mla.is_absorbed(self.layer):

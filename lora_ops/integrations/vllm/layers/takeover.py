@@ -12,8 +12,8 @@ from vllm.lora.model_manager import LoRAModelManager
 
 import lora_ops
 from lora_ops.integrations.engine import decision
-from lora_ops.integrations.engine.check import Candidate, Unsupported, without_peers
-from lora_ops.integrations.engine.decision import ENGINE, Decision
+from lora_ops.integrations.engine.check import Candidate, without_peers
+from lora_ops.integrations.engine.decision import ENGINE, Decision, refusal
 from lora_ops.integrations.engine.switch import ADD_ON
 from lora_ops.integrations.vllm.interface import class_name
 from lora_ops.integrations.vllm.layers import experts, linear
@@ -44,9 +44,7 @@ def serve(manager: Any) -> dict[str, Decision]:
         _decide(manager, metadata, decisions)
         _follow_steps(manager, metadata, decisions)
     except Exception as error:
-        for given_up in decisions.values():
-            if given_up.candidate is not None:
-                given_up.candidate.uninstall()
+        decision.uninstall(decisions)
         decision.report_failure(error, "vLLM", logger)
         return {}
     decision.report(decisions, "vLLM", logger)
@@ -91,13 +89,6 @@ def _follow_steps(manager: Any, metadata: dict[Any, Metadata], decisions: dict[s
         wrapper.update_metadata = ours.update_metadata
 
 
-def _refusal(reason: str) -> Callable[[], Candidate]:
-    def refuse() -> Candidate:
-        raise Unsupported(reason)
-
-    return refuse
-
-
 def _ways(manager: Any, name: str, metadata: Metadata) -> list[Callable[[], Candidate]]:
     """Returns the ways that may serve a layer, the fastest first."""
     layer = manager.modules[name]
@@ -105,9 +96,9 @@ def _ways(manager: Any, name: str, metadata: Metadata) -> list[Callable[[], Cand
     takeovers: list[Callable[[], Candidate]]
     add_on: Callable[[], Candidate]
     if kind == "VocabParallelEmbeddingWithLoRA":
-        return [_refusal("embedding"), partial(EmbeddingAddOn, layer, metadata)]
+        return [refusal("embedding"), partial(EmbeddingAddOn, layer, metadata)]
     if kind == "LogitsProcessorWithLoRA":
-        return [_refusal("logits"), lambda: LogitsAddOn(layer, metadata, manager.model.get_submodule(name))]
+        return [refusal("logits"), lambda: LogitsAddOn(layer, metadata, manager.model.get_submodule(name))]
     if kind in linear.CLASSES + linear.SHARDED_CLASSES:
         takeovers = [partial(linear.LinearTakeover, layer, metadata, shares) for shares in (True, False)]
         add_on = partial(linear.LinearAddOn, layer, metadata)
@@ -117,9 +108,9 @@ def _ways(manager: Any, name: str, metadata: Metadata) -> list[Callable[[], Cand
             partial(experts.ExpertsAddOn, layer, metadata),
         )
     else:
-        return [_refusal(f"class {kind}")]
+        return [refusal(f"class {kind}")]
     if SWITCH.value() == ADD_ON:
-        takeovers = [_refusal(f"{SWITCH.variable}={ADD_ON}")]
+        takeovers = [refusal(f"{SWITCH.variable}={ADD_ON}")]
     elif getattr(envs, "VLLM_LORA_ENABLE_DUAL_STREAM", False):
-        takeovers = [_refusal("VLLM_LORA_ENABLE_DUAL_STREAM is set")]
+        takeovers = [refusal("VLLM_LORA_ENABLE_DUAL_STREAM is set")]
     return [*takeovers, add_on]

@@ -1,8 +1,10 @@
 """Models that would silently drop or mix adapters, and changes to a model after `attach`."""
 
 import contextlib
+from unittest import mock
 
 import accelerate
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lora_ops
+from lora_ops.pool.store.memory import SlotMemory
 from tests.pool.choice.test_tokens import close
 from tests.pool.models import assert_matches_peft, llama, pooled, save_adapter, tokens, with_peft
 
@@ -202,6 +205,33 @@ def test_a_replaced_layer_is_refused_only_to_adapters_that_use_it(model, base, p
         with pytest.raises(ValueError, match="lm_head was replaced after attach"):
             model(tokens(1))
     close(model(tokens(1), adapter_names=["sql"]).logits[..., :96], with_peft(base, sql)(tokens(1)).logits)
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[5], np.s_[:, 7]])
+def test_dora_notices_a_write_through_data(base, tmp_path, part):
+    model, _ = pooled(base, [save_adapter(base, tmp_path, use_dora=True)])
+    model.model.layers[1].self_attn.v_proj.weight.data[part] += 0.5
+    with pytest.raises(ValueError, match=r"v_proj have changed since .* load it again"):
+        model(tokens(1), adapter_names=[str(tmp_path)])
+
+
+@torch.no_grad()
+def test_an_adapter_that_a_captured_graph_would_cut_short_is_refused(model, base, pool, sql, tmp_path):
+    def capture():
+        with mock.patch.object(SlotMemory, "is_capturing", return_value=True):
+            model(tokens(1))
+
+    capture()
+    pool.load("dora", dora := save_adapter(base, tmp_path, use_dora=True))
+    with pytest.raises(RuntimeError, match=r"would leave out the DoRA.* of 'dora'"), pool.use("dora"):
+        pass
+    with pool.use("sql"):
+        with pytest.raises(RuntimeError, match="capture every graph again"):
+            pool.load("sql", dora)
+        assert_matches_peft(model, base, [sql])
+    capture()
+    with pool.use("dora"):
+        assert_matches_peft(model, base, [dora])
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -50,7 +50,7 @@ class Scheduler:
         self.shared = SlotTable(pager.memory, is_shared=True)
         # A graph that the user has captured reads the shared table, and no Python runs when it is replayed.
         self.is_captured = self.is_captured_by_sequence = False
-        self._captured_width = MAX_BLEND
+        self._captured_width, self._captured_allocations = MAX_BLEND, 0
         self._calls: tuple[Call, ...] = ()
         self._base = Choice()
         # Training sets it, once an adapter has parameters.
@@ -73,6 +73,8 @@ class Scheduler:
                     _CAPTURED + f"cannot follow a dict of {block.request.width} strengths: enter a pool.use "
                     "with the widest one before the first capture"
                 )
+            for name in block.request.distinct_names() if self.is_captured else ():
+                self._check_captured(name, self.pager.packed(name))
             try:
                 block.choice = self._choose(block.request, block.has_gradients)
             except NoSlotError:
@@ -92,6 +94,16 @@ class Scheduler:
 
     def note_capture(self) -> None:
         self.is_captured, self._captured_width = True, min(self._captured_width, self.shared.width())
+        self._captured_allocations = self.pager.memory.allocations
+
+    def _check_captured(self, name: str, packed: PackedAdapter) -> None:
+        """A graph has no work for the buffers that were made after its capture."""
+        for buffer in packed.buffers:
+            if buffer.allocation > self._captured_allocations and buffer is not self.pager.memory.dropout:
+                raise RuntimeError(
+                    _CAPTURED + f"would leave out the DoRA, bias or replaced module of {name!r} at "
+                    f"{buffer.path}. Load it outside any pool.use, and then capture every graph again"
+                )
 
     def hold(self, call: Call) -> None:
         with self.lock:
@@ -170,6 +182,8 @@ class Scheduler:
         with self.lock:
             if any(name in block.request.blended_names() for block in self.blocks.open):
                 _check_blended(name, packed, "an open pool.use has it in a dict of strengths")
+            if self.is_captured and name in self._names():
+                self._check_captured(name, packed)
             try:
                 self.pager.put(name, packed, self._held(), self._running())
             finally:

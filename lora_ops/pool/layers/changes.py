@@ -1,6 +1,8 @@
 """Notices changes to the model that would make an adapter silently wrong."""
 
+import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.layers import parents
 from lora_ops.pool.layers.base import AdaptedLayer, Values
+
+_EDGE_LENGTH = 1 << 18
 
 
 class _Members:
@@ -76,6 +80,7 @@ class _Seen(NamedTuple):
     parameters: _Members
     tensors: list[Tensor]
     versions: list[int]
+    edges: list[Tensor]
     checksums: list[list[int]]  # by layer
 
 
@@ -101,13 +106,16 @@ class BaseWeights:
             _Members(torch_internals.parameters_of(layer.module) for layer in self._layers),
             tensors,
             list(map(torch_internals.version_of, tensors)),
+            _edges(tensors),
             [[_checksum(parameter) for parameter in found] for found in by_layer],
         )
 
     def check(self) -> None:
         seen = self._seen
-        if seen.parameters.have_changed() or seen.versions != list(
-            map(torch_internals.version_of, seen.tensors)
+        if (
+            seen.parameters.have_changed()
+            or seen.versions != list(map(torch_internals.version_of, seen.tensors))
+            or _have_other_edges(seen)
         ):
             # The same values may have been loaded again.
             latest = self._look()
@@ -118,6 +126,29 @@ class BaseWeights:
                         "DoRA norms or its biases were computed from them: load it again"
                     )
             self._seen = latest
+
+
+def _have_other_edges(seen: _Seen) -> bool:
+    """A write through `.data`, as by PEFT's merge, changes no version. Asking waits for the device."""
+    if any(edges.is_cuda for edges in seen.edges) and torch.cuda.is_current_stream_capturing():
+        return False
+    pairs = itertools.zip_longest(seen.edges, _edges(seen.tensors))
+    return not all(old is not None and new is not None and _are_same(old, new) for old, new in pairs)
+
+
+def _are_same(one: Tensor, other: Tensor) -> bool:
+    return one.device == other.device and torch.equal(one, other)
+
+
+def _edges(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """The bytes of each tensor's first row and first column, joined by device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for data in (parameter.data for parameter in parameters):
+        if type(data) is Tensor and data.numel():
+            # A packed weight may be one long column.
+            edges = [data[0], data[:_EDGE_LENGTH, 0]] if data.dim() == 2 else [data.flatten()[:_EDGE_LENGTH]]
+            groups[data.device, data.dtype] += edges
+    return [torch.cat(edges).view(torch.uint8) for edges in groups.values()]
 
 
 def _checksum(parameter: Tensor) -> int:

@@ -43,8 +43,9 @@ class _ThreadLink(threading.local):
 class SlotBuffer:
     """One tensor of one layer, for all slots."""
 
-    def __init__(self, stack: Tensor, index: int, num_slots: int) -> None:
+    def __init__(self, stack: Tensor, index: int, num_slots: int, allocation: int) -> None:
         self.stack, self.index = stack, index
+        self.allocation = allocation  # the memory's `allocations` once it was made
         self.tensor = static(stack[index, :num_slots].detach())
         self._with_neutral = static(stack[index].detach())
         self.path = ""  # of its layer
@@ -135,6 +136,11 @@ class SlotMemory:
         return sum(stack.untyped_storage().nbytes() for _, stack in self._stacks)
 
     @property
+    def allocations(self) -> int:
+        """A number that grows whenever there are new buffers."""
+        return len(self._stacks)
+
+    @property
     def devices(self) -> list[torch.device]:
         return list(dict.fromkeys(stack.device for _, stack in self._stacks))
 
@@ -160,7 +166,7 @@ class SlotMemory:
         self._stacks += [(spec, stack) for (spec, _), stack in stacks.items()]
         self._gpus = [device for device in self.devices if device.type == "cuda"]
         return {
-            key: SlotBuffer(stacks[placed], index, self.num_slots)
+            key: SlotBuffer(stacks[placed], index, self.num_slots, self.allocations)
             for placed, keys in groups.items()
             for index, key in enumerate(keys)
         }

@@ -65,7 +65,7 @@ def tokens(sequences, length=5):
     return torch.randint(VOCABULARY, (sequences, length), generator=torch.Generator().manual_seed(1))
 
 
-def save_adapter(base, folder, safe_serialization=True, save_embedding_layers="auto", **fields):
+def random_peft_model(base, **fields):
     """PEFT starts B at zero, where an adapter that is ignored would pass every test."""
     fields = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"], **fields}
     model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**fields))
@@ -75,6 +75,11 @@ def save_adapter(base, folder, safe_serialization=True, save_embedding_layers="a
             torch.nn.init.normal_(parameter, std=std * parameter.shape[-1] ** -0.5)
         elif parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save_adapter(base, folder, safe_serialization=True, save_embedding_layers="auto", **fields):
+    model = random_peft_model(base, **fields)
     model.save_pretrained(folder, safe_serialization, save_embedding_layers=save_embedding_layers)
     return folder
 

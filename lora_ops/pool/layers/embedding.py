@@ -17,7 +17,7 @@ from lora_ops.pool.layers.obstacles import Obstacle, check_weight
 from lora_ops.pool.store.memory import Spec
 
 # Models call these on one row of ids, and broadcast the result over the batch.
-_SHARED_BY_SEQUENCES = ("position_embeddings", "token_type_embeddings", "wpe")
+_SHARED_BY_SEQUENCES = ("position_embeddings", "positions_embed", "token_type_embeddings", "wpe")
 
 
 class Embedding(MatrixLayer):

@@ -1,7 +1,7 @@
 """The fused experts of transformers, as in Qwen3-MoE, Mixtral and GPT-OSS.
 
 Their own forward has no place for a delta between its two GEMMs, so `moe` runs instead. Where it lacks the
-module's activation, or with dropout, its GEMMs run one at a time.
+module's activation or its norm, or with dropout, its GEMMs run one at a time.
 """
 
 import functools
@@ -86,8 +86,8 @@ def _check_experts(module: Any) -> None:
         check_present(weight)
         if weight_scale(module, name) is None:
             raise Obstacle("FP8 experts need dynamic activations, and scales by tensor or by 128 x 128 block")
-    if getattr(module, "has_post_expert_norm", False) or getattr(module, "_is_expert_parallel", False):
-        raise Obstacle("experts with a norm of their own, or spread over processes, are not supported")
+    if getattr(module, "_is_expert_parallel", False):
+        raise Obstacle("experts that are spread over processes are not supported")
     if len(module.down_proj) > checks.MAX_EXPERTS:
         raise Obstacle(f"it has more than {checks.MAX_EXPERTS} experts")
 
@@ -115,7 +115,8 @@ class Experts(AdaptedLayer):
             rank = max_ranks[name]
             _, in_features, out_features = self.matrices(name).shape
             self.weights[name] = LoraSlots(out_features, in_features, rank, dtype, (self.count,), f"{name}.")
-        self.activation = self._name_of_activation()
+        self._has_norm = getattr(module, "has_post_expert_norm", False)
+        self.activation = None if self._has_norm else self._name_of_activation()
 
     @classmethod
     def of(cls, model: nn.Module, path: str, max_rank: int) -> "Experts | None":
@@ -238,7 +239,11 @@ class Experts(AdaptedLayer):
             routing = route_moe(slots, topk_ids, num_slots, self.count, weights=strengths)
             z = self._project(self._first, x, topk_ids, routing, dropout)
             inner = self._activated(z.flatten(0, 1)).to(x.dtype).unflatten(0, topk_ids.shape)
-            y = (self._project(DOWN, inner, topk_ids, routing, dropout) * topk_weights[..., None]).sum(1)
+            y = self._project(DOWN, inner, topk_ids, routing, dropout)
+            if self._has_norm:
+                experts = topk_ids.flatten().clamp(max=self.count - 1)
+                y = self.module._apply_post_expert_norm(y.flatten(0, 1), experts).view(y.shape)
+            y = (y * topk_weights[..., None]).sum(1)
         else:
             w13, bias13, w13_scale, adapters13 = self._operands(self._first)
             w2, bias2, w2_scale, adapters2 = self._operands(DOWN)

@@ -29,6 +29,7 @@ from lora_ops.pool.layers.base import (
 from lora_ops.pool.layers.lora_weights import LoraSlots
 from lora_ops.pool.layers.matrix import MatrixLayer
 from lora_ops.pool.layers.obstacles import (
+    Obstacle,
     activations_dtype,
     check_called,
     check_present,
@@ -242,6 +243,8 @@ class OwnForward(MatrixLayer):
         if not cls.takes(module := model.get_submodule(path)):
             return None
         check_called(model, path)
+        if type(module).__name__.endswith("GroupedLinear") or getattr(module, "out_additional_features", 0):
+            raise Obstacle(f"{type(module).__name__} is not one product with its weight")
         check_present(*module.parameters(), *module.buffers())
         return cls(path, module, max_rank, activations_dtype(module, model))
 

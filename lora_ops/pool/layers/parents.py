@@ -14,15 +14,15 @@ from torch import nn
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _METADATA = ("dtype", "device", "shape", "size", "is_cuda", "requires_grad")
 # The other path multiplies by the weight.
-_CALLED_IF_QUANTISED = {("JambaMambaMixer", "dt_proj")}
+_CALLED_IF_QUANTISED = {("JambaMambaMixer", "dt_proj"), ("FalconMambaMixer", "dt_proj")}
 _FUSED_INTO = {
     "to_q": ("to_qkv",),
     "add_q_proj": ("to_added_qkv",),
     **dict.fromkeys(("to_k", "to_v"), ("to_qkv", "to_kv")),
     **dict.fromkeys(("add_k_proj", "add_v_proj"), ("to_added_qkv", "to_added_kv")),
 }
-# They give their linear layers [tokens, batch, features].
-_TIME_FIRST = ("LongformerSelfAttention", "LEDEncoderSelfAttention", "XLNetFeedForward")
+# They give their layers [tokens, batch, features].
+_TIME_FIRST = ("LongformerSelfAttention", "LEDEncoderSelfAttention", "XLNetFeedForward", "XLNetModel")
 
 
 class Mentions(NamedTuple):

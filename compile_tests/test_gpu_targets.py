@@ -98,6 +98,15 @@ def launch_activation_gradient(activation, inner, slices=1):
     prepare_on_triton("_activation_gradient", z, z, d_inner, d_inner, pairs(), activation, slices)
 
 
+def launch_transposed_gemm(tokens, inputs, outputs):
+    x, weight = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((tokens, 8, inputs), (128, inputs, outputs))
+    )
+    topk_ids = torch.empty(tokens, 8, dtype=torch.int64, device="meta")
+    prepare_on_triton("_expert_gemm", x, weight, None, None, topk_ids, None, True)
+
+
 def all_kernels():
     modules = [
         importlib.import_module(module.name)
@@ -115,6 +124,7 @@ def test_every_kernel_compiles_and_fits(gpu):
             launch(name, 32, 4096, [4096, 1024], 16)
         launch("route", 4096, 0, [], 0, slots=200)
         launch_activation_gradient("swiglu_oai", 2880, slices=2)
+        launch_transposed_gemm(256, 2048, 768)
         launch("linear", 128, 4096, [14336, 14336], 64, torch.float16)
         launch("linear", 8192, 4096, [4096, 1024, 1024], 512)
         launch("linear", 8192, 4096, [4096], 64, torch.float32)

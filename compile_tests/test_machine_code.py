@@ -11,7 +11,7 @@ import torch
 pytest.importorskip("triton")
 
 from compile_tests.machine_code import early_reads, listing_of, stray_descriptors
-from compile_tests.test_gpu_targets import fp8_weight, launch
+from compile_tests.test_gpu_targets import fp8_weight, launch, launch_transposed_gemm
 from fake_impls import layout
 from lora_ops import formats
 from lora_ops.core.configs import Config
@@ -100,6 +100,14 @@ def test_the_gradients_read_their_sums_after_the_wait(tmp_path):
     with compiling_for("sm90") as compiled:
         launch("_linear_gradients", 8192, 4096, [4096, 4096], 16)
     assert_sound(compiled, tmp_path)
+
+
+def test_the_experts_transposed_gemm_reads_its_sums_after_the_wait(tmp_path):
+    with compiling_for("sm90") as compiled:
+        launch_transposed_gemm(8192, 2048, 768)
+    (gemm,) = (kernel for kernel in compiled if kernel.name == "moe_gemm_kernel")
+    assert "cp.async.bulk.tensor" in gemm.asm["ptx"]
+    assert_sound([gemm], tmp_path)
 
 
 def test_the_input_gradient_reads_its_sums_after_the_wait(tmp_path):

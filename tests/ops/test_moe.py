@@ -306,6 +306,24 @@ def test_the_activations_gradient_is_autograds(device, activation, slices):
         assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()
 
 
+@pytest.mark.parametrize("tokens", [20, 100, pytest.param(3000, marks=pytest.mark.gpu)])
+def test_the_gradients_transposed_gemm_in_tall_tiles(device, tokens):
+    """TMA reads the weight, in tiles that reach past both its edges. A pair with no expert gets zeros."""
+    if device == "cpu" and tokens > 100:
+        pytest.skip("for a GPU")
+    generator = torch.Generator().manual_seed(0)
+    inputs, outputs = (72, 136) if tokens <= 100 else (1544, 776)
+    x, weight = (
+        torch.randn(shape, generator=generator).to(device, torch.bfloat16)
+        for shape in ((tokens, 2, inputs), (3, inputs, outputs))
+    )
+    ids = torch.tensor(cycle(2 * tokens, 0, 2, 1, 0, -1, 2, 0), device=device).view(tokens, 2)
+    found = torch.ops.lora._expert_gemm(x, weight, None, None, ids, None, True)
+    expected = sum((ids == expert)[..., None] * (x.float() @ weight[expert].float()) for expert in range(3))
+    torch.testing.assert_close(found.float(), expected, rtol=2**-7, atol=0.01)
+    assert not found[ids < 0].any()
+
+
 @pytest.mark.parametrize("name", ["x", "topk_weights", "adapters13", "adapters2", "w2"])
 def test_one_gradient_alone(name):
     given = make_experts("cpu", hidden=520, dtype=torch.float32)

@@ -76,6 +76,10 @@ def prepare_gemm(
     weight_tiles = x_tiles = x_half_tiles = None
     if target.has_tma and x.itemsize <= 2 and codes.dtype == x.dtype and height >= 64:
         weight_tiles = _weight_tiles(codes, is_split, config)
+        if codes.stride(2) != 1 and hidden is None and not activation and x.itemsize == 2:
+            # As in the backward pass. Only a 16-bit MMA can read such tiles, whose rows are the inputs.
+            swapped = config._replace(block_size_n=config.block_size_k, block_size_k=config.block_size_n)
+            weight_tiles = _weight_tiles(codes.mT, False, swapped)
     if weight_tiles and projection.is_w2 and order.is_sorted and suits_tma(x):
         x_tiles = TensorDescriptor.from_tensor(x, [height, config.block_size_k])
         x_half_tiles = (

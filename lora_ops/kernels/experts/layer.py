@@ -19,6 +19,7 @@ from lora_ops.kernels.experts.heuristics import for_any_batch
 from lora_ops.kernels.experts.shrink import prepare_shrink
 from lora_ops.kernels.experts.strategy import ExpertGemm
 from lora_ops.kernels.experts.tiles import Sorted, prepare_sort
+from lora_ops.kernels.experts.unassigned import prepare_zero_unassigned
 from lora_ops.kernels.gemm.dequantize import prepare_unpack
 from lora_ops.kernels.gemm.quantize import prepare_quantize
 from lora_ops.kernels.launcher import LauncherBuilder
@@ -83,7 +84,8 @@ def prepare_expert_gemm(
     if projection.weight.format.is_quantized:  # the kernel decodes it, as on a GPU with neither
         target = target._replace(has_tma=False, has_fp8_mma=False)
     shape = for_any_batch(shape) if invariance.is_on else shape.rounded()
-    y = builder.zeros(x, (assignment.topk_ids.numel(), shape.out_features[0]))
+    y = builder.empty(x, (assignment.topk_ids.numel(), shape.out_features[0]))
     order, config = prepare_sort(builder, assignment), ExpertGemm.default_config(shape, target)
     prepare_gemm(builder, y, x, projection, order, config, transposed=transposed)
+    prepare_zero_unassigned(builder, y, order)
     return y

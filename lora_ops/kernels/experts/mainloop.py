@@ -95,6 +95,8 @@ def base_sums(
             x_tile = x_tiles.load([tile.start, start])
         if weight_tiles is None:
             w = tl.load(pointers, mask=mask, other=0.0)
+        elif weight.strides[2] != 1:
+            w = weight_tiles.load([tile.expert, start, block * BLOCK_N]).reshape(BLOCK_K, BLOCK_N)
         elif variant.is_split:
             w = weight_tiles.load([tile.expert, 0, block * (BLOCK_N // 2), start]).reshape(BLOCK_N, BLOCK_K).T
         else:

@@ -16,6 +16,7 @@ nav:
       - adapters.md
       - batching.md
       - embeddings.md
+      - diffusers.md
       - training.md
   - Your own layers:
       - ops.md

@@ -11,6 +11,7 @@ from lora_ops.bench import cases, driver, results
 from lora_ops.bench.batching import Batching
 from lora_ops.bench.dense import Dense
 from lora_ops.bench.experts import Experts
+from lora_ops.bench.flux import Flux
 from lora_ops.bench.fp8 import Fp8
 from lora_ops.bench.model.setups import SETUPS
 from lora_ops.bench.model.suite import Models
@@ -23,6 +24,7 @@ _SUITES: dict[str, type[driver.Suite]] = {
     "batching": Batching,
     "dense": Dense,
     "experts": Experts,
+    "flux": Flux,
     "fp8": Fp8,
     "model": Models,
     "moe": Moe,

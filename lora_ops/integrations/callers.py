@@ -19,14 +19,19 @@ from lora_ops.pool.model import AdaptedModel
 _SELECTION = "_lora_ops_selection"
 
 
+def mark(adapted: AdaptedModel) -> None:
+    """Lets `selections_in` find this pool from its model, and from any Hugging Face model within that."""
+    for module in adapted.model.modules():
+        if module is adapted.model or hasattr(module, "save_pretrained"):
+            patches.patch(module, _SELECTION, adapted.selection)
+
+
 def watch_for(adapted: AdaptedModel, install: Callable[[Choice], None]) -> None:
-    """Lets `selections_in` find this pool, and calls `install` as each of its blocks and calls begins.
+    """Marks the pool's model, and calls `install` as each of its blocks and calls begins.
 
     By then the user has imported the caller's library, which may be slow to import, or absent.
     """
-    for module in adapted.model.modules():
-        if module is adapted.model or hasattr(module, "main_input_name"):
-            patches.patch(module, _SELECTION, adapted.selection)
+    mark(adapted)
     adapted.selection.checks.append(install)
     install(Choice())
 

@@ -24,6 +24,7 @@ FAMILIES = (
     # The pool may be attached to just the transformer of an embedder.
     ("transformers", "lora_ops.integrations.sentence_transformers:SentenceTransformers"),
     ("sentence_transformers", "lora_ops.integrations.sentence_transformers:SentenceTransformers"),
+    ("diffusers", "lora_ops.integrations.diffusers.family:Diffusers"),
 )
 
 

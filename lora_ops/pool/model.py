@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.layers import kinds, parents
 from lora_ops.pool.layers.base import AdaptedLayer, Values
 from lora_ops.pool.layers.changes import BaseWeights, ReplacedLayers
-from lora_ops.pool.layers.matrix import PER_OUTPUT
+from lora_ops.pool.layers.matrix import LORA_BIAS, PER_OUTPUT
 from lora_ops.pool.store.adapter import PackedAdapter
 from lora_ops.pool.store.memory import SlotBuffer
 from lora_ops.pool.warm_up import WarmUp
@@ -92,14 +92,18 @@ class AdaptedModel:
     def by_buffer(self, adapter: Mapping[AdaptedLayer, Values]) -> dict[SlotBuffer, Tensor]:
         """Makes the buffers that no adapter has needed so far, which is all that can cause a recompile."""
         wanted = [(layer, name) for layer, values in adapter.items() for name in values]
-        if any(name in PER_OUTPUT for _, name in wanted):
-            # For all layers at once, so that the next such adapter costs no compile.
-            layers = self.targets.values()
-            wanted += [(layer, name) for layer in layers for name in layer.specs() if name in PER_OUTPUT]
+        for names in (PER_OUTPUT, [LORA_BIAS]):
+            if any(name in names for _, name in wanted):
+                # For all layers at once, so that the next such adapter costs no compile.
+                wanted += _having(self.targets.values(), names)
         self._install(wanted)
         return {
             layer.buffers[name]: value for layer, values in adapter.items() for name, value in values.items()
         }
+
+    def reserve(self, layers: Iterable[AdaptedLayer], names: Collection[str]) -> None:
+        """Makes these buffers now, so that the first adapter that needs them costs no compile."""
+        self._install(_having(layers, names))
 
     def by_layer(self, values: Mapping[SlotBuffer, Tensor]) -> dict[AdaptedLayer, Values]:
         found = {
@@ -133,8 +137,12 @@ class AdaptedModel:
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         for (layer, name), buffer in buffers.items():
             buffer.path, layer.buffers[name] = layer.path, buffer
-            buffer.is_lora = any(name in lora.buffer_names for lora in layer.loras())
+            buffer.is_lora = name == LORA_BIAS or any(name in lora.buffer_names for lora in layer.loras())
             if layer.module not in self.layers:
                 layer.selection, layer.is_head = self.selection, layer.module is head
                 patches.patch(layer.module, "forward", layer.forward)
                 self.layers[layer.module] = layer
+
+
+def _having(layers: Iterable[AdaptedLayer], names: Collection[str]) -> list[tuple[AdaptedLayer, str]]:
+    return [(layer, name) for layer in layers for name in layer.specs() if name in names]

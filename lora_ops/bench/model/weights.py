@@ -11,7 +11,7 @@ from lora_ops.bench.model.setups import RANK, Setup
 Weights = Mapping[str, Tensor]
 
 # An adapter's part of a layer's output, in norm: far above rounding, and well below the base's.
-_ADAPTER_GAIN = 0.25
+ADAPTER_GAIN = 0.25
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _MLP = ["gate_proj", "up_proj", "down_proj"]
 # The parameters that are no linear layer's, and the module under which PEFT saves A and B of each.
@@ -85,7 +85,7 @@ def random_adapter(weights: Weights) -> Weights:
         ranks = RANK * (len(weight) if weight.dim() == 3 else 1)
         key = f"base_model.model.{path}"
         adapter[f"{key}.lora_A.weight"] = _normal((ranks, in_features), in_features**-0.5, weight)
-        adapter[f"{key}.lora_B.weight"] = _normal((out_features, ranks), _ADAPTER_GAIN * RANK**-0.5, weight)
+        adapter[f"{key}.lora_B.weight"] = _normal((out_features, ranks), ADAPTER_GAIN * RANK**-0.5, weight)
     return adapter
 
 

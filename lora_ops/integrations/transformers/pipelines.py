@@ -1,6 +1,5 @@
 """Gives each input of a transformers `pipeline` its own adapter, however it is batched or cut into chunks."""
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -83,9 +82,7 @@ def _collate(collate: Method, items: Sequence[Any]) -> tuple[Any, list[bool]]:
 def _at(request: Request, positions: list[int]) -> Request:
     if request.index is not None or positions[-1] >= len(request.names):
         request.check_inputs(positions[-1] + 1, _CALLER)
-    batch = request.take(positions)
-    # One item may have several rows.
-    return dataclasses.replace(batch.take([0]), is_single=True) if len(set(batch.names)) == 1 else batch
+    return request.take(positions).simplified()  # One item may have several rows.
 
 
 def _forward(forward: Method, batch: tuple[Any, Requests], /, **options: Any) -> Any:

@@ -68,6 +68,20 @@ class Request:
         names = tuple(self.names[position] for position in positions)
         return Request(names, False, None, _blends_among(names))
 
+    def simplified(self) -> "Request":
+        """A list whose entries are all equal becomes that one entry, which serves a batch of any size."""
+        is_uniform = self.index is None and len(set(self.names)) == 1
+        return Request(self.names[:1], True, None, self.blends) if is_uniform else self
+
+    def scaled(self, factor: float) -> "Request":
+        """The same request with every strength multiplied, where a plain name has the strength 1."""
+        entries = [((entry, 1.0),) if isinstance(entry, str) else entry for entry in self.names]
+        names = tuple(
+            entry and blends.checked({name: strength * factor for name, strength in entry})
+            for entry in entries
+        )
+        return Request(names, self.is_single, self.index, _blends_among(names))
+
     def blended_names(self) -> list[str]:
         return list(dict.fromkeys(name for blend in self.blends for name, _ in blend))
 

@@ -14,6 +14,7 @@ from lora_ops.pool.choice.choice import Gathered
 from lora_ops.pool.choice.inputs import Media, PassInputs, Prompts
 from lora_ops.pool.choice.request import NO_ADAPTER
 from lora_ops.pool.choice.table import SlotTable, blends_in, sequence_slots, token_slots, watched_copy
+from lora_ops.pool.store.memory import SlotBuffer
 
 _ADVICE = "Use one name for the whole batch, or adapters that leave this layer alone"
 
@@ -75,6 +76,13 @@ class Rows:
     def routing_without_blends(self) -> Tensor:
         return self.routing() if self._blend is None else route(self.row_slots(), self.num_slots)
 
+    def weighted_sum(self, buffer: SlotBuffer) -> Tensor:
+        """Each run's vector of a buffer, as [runs, N]. A blend sums its adapters', each at its strength."""
+        if self._blend is None:
+            return buffer.of(self.slots)
+        slots, weights = self._blend
+        return (buffer.of(slots) * weights[:, :, None]).sum(1)
+
     def by_slot(self, tensor: Tensor) -> Tensor:
         """[runs, rows of each, features], from any shape with these rows."""
         return tensor.reshape(*self._runs(), tensor.shape[-1])
@@ -85,6 +93,7 @@ class RowMap:
 
     def __init__(self, table: SlotTable, batch: PassInputs, num_slots: int) -> None:
         self.table, self.batch, self._num_slots = table, batch, num_slots
+        self.is_traced = torch_internals.is_tracing()  # it was made in the graph that reads it
         self._known: list[tuple[Sequence[int], torch.device, Rows]] = []
         # By the whole shape of an input and its device, and the copies of the slots that it is for, if any.
         self.routings: dict[tuple[torch.Size, torch.device, Gathered | None], Tensor] = {}

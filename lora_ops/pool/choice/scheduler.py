@@ -158,7 +158,7 @@ class Scheduler:
         """The adapters that a request's distinct names have now."""
         with self.lock:
             for name in request.blended_names():
-                _check_blended(name, self.pager.packed(name), "name it without a dict")
+                check_blended(name, self.pager.packed(name), "name it without a dict")
             return [self.pager.packed(name) for name in request.distinct_names()]
 
     def end(self, call: Call) -> None:
@@ -181,7 +181,7 @@ class Scheduler:
     def put(self, name: str, packed: PackedAdapter) -> None:
         with self.lock:
             if any(name in block.request.blended_names() for block in self.blocks.open):
-                _check_blended(name, packed, "an open pool.use has it in a dict of strengths")
+                check_blended(name, packed, "an open pool.use has it in a dict of strengths")
             if self.is_captured and name in self._names():
                 self._check_captured(name, packed)
             try:
@@ -277,7 +277,7 @@ class Scheduler:
             self.shared.unset()
 
 
-def _check_blended(name: str, packed: PackedAdapter, consequence: str) -> None:
+def check_blended(name: str, packed: PackedAdapter, consequence: str) -> None:
     if (path := packed.path_beyond_lora) is not None:
         kind = (
             "DoRA" if packed.fields.get("use_dora") else f"a bias, token rows or a replaced module at {path}"

@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import torch
 
 from lora_ops.pool import torch_internals
+from lora_ops.pool.choice import blends
 from lora_ops.pool.choice.blocks import Block
 from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.choice.inputs import PassInputs
 from lora_ops.pool.choice.request import Request
 from lora_ops.pool.choice.rows import RowMap
-from lora_ops.pool.choice.scheduler import Call, Scheduler
+from lora_ops.pool.choice.scheduler import Call, Scheduler, check_blended
 from lora_ops.pool.choice.table import SlotTable
 from lora_ops.pool.store.adapter import PackedAdapter
 from lora_ops.pool.store.paging import Pager
@@ -205,6 +206,26 @@ class Selection:
         entries = choice.entries if entries is None else entries
         self.switch(
             dataclasses.replace(choice, entries=entries, repeats=repeats, is_single=choice.is_uniform)
+        )
+
+    def follow(self, request: Request) -> None:
+        """Goes on with another request, which names only adapters that the running call holds."""
+        choice = self.local.state.choice
+        assert choice is not None
+        pages = dict(zip(self.request().distinct_names(), choice.pages, strict=True))
+        slots = {name: page.slot for name, page in pages.items()}
+        for name in request.blended_names():
+            if (packed := pages[name].packed) is not None:
+                check_blended(name, packed, "leave its strength at 1")
+        self.switch(
+            dataclasses.replace(
+                choice,
+                entries=request.entries(slots),
+                is_single=request.is_single,
+                is_uniform=request.simplified().is_single,
+                blends=blends.table_of(request.blends, slots) if request.blends else None,
+                width=request.width,
+            )
         )
 
     def row_map(self) -> RowMap:

@@ -34,13 +34,13 @@ def address(source: str) -> Address | None:
 
 def fetch(where: Address, config: str, weights: Sequence[str]) -> tuple[Path, Path]:
     """The cached config, and the first of `weights` that the same commit has."""
-    config_file = _first_present(where, [config])
+    config_file = first_present(where, [config])
     # The cache keeps a file at snapshots/<commit>/<subfolder>/<name>.
     commit = config_file.parents[len(Path(where.subfolder).parts)].name
-    return config_file, _first_present(where._replace(revision=commit), weights)
+    return config_file, first_present(where._replace(revision=commit), weights)
 
 
-def _first_present(where: Address, names: Sequence[str]) -> Path:
+def first_present(where: Address, names: Sequence[str]) -> Path:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:

@@ -39,7 +39,7 @@ def read(source: str | os.PathLike[str]) -> Saved:
 
 def _read_files(config: Path, weights: Path) -> Saved:
     for file in (config, weights):
-        _check_not_a_pointer(file)
+        check_not_a_pointer(file)
     return Saved(read_json_object(config), str(config), weights_file.read(weights), str(weights))
 
 
@@ -104,7 +104,7 @@ def _first_present(folder: Path, names: Sequence[str]) -> Path:
     raise ValueError(f"{folder} has no {' or '.join(names)}" + (f", but {inner.parent} has" if inner else ""))
 
 
-def _check_not_a_pointer(file: Path) -> None:
+def check_not_a_pointer(file: Path) -> None:
     with file.open("rb") as stream:
         if stream.read(len(_LFS_SIGNATURE)) == _LFS_SIGNATURE:
             raise ValueError(f"{file} is a Git LFS pointer: `git lfs pull` fetches the real file")

@@ -37,10 +37,7 @@ def save(
     folder: str | os.PathLike[str],
     fields: Mapping[str, Any] | None = None,
 ) -> None:
-    if not isinstance(folder, (str, os.PathLike)):
-        raise TypeError(f"folder must be a path, got {type(folder).__name__}")
-    if folder == "":
-        raise ValueError("folder is an empty string: give '.' for the working directory")
+    place = checked_folder(folder)
     layers = adapted.by_layer(values)
     if merged := [
         layer for layer in layers if "rank" in layers[layer] and not can_peft_wrap(adapted.model, layer)
@@ -56,10 +53,22 @@ def save(
         if config["use_dora"] or config["lora_bias"]:
             raise ValueError(f"PEFT cannot run use_dora or lora_bias on {config['target_parameters'][0]}")
         config["lora_dropout"] = 0.0  # PEFT would refuse any other, and inference does not use it.
+    check_finite(tensors)
+    weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
+    write(place, json.dumps(config, indent=2).encode() + b"\n", weights)
+
+
+def checked_folder(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"folder must be a path, got {type(folder).__name__}")
+    if folder == "":
+        raise ValueError("folder is an empty string: give '.' for the working directory")
+    return Path(folder).expanduser().resolve()
+
+
+def check_finite(tensors: Mapping[str, Tensor]) -> None:
     if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise ValueError(f"{bad[0]} has values that are not finite, so nothing was saved")
-    weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
-    write(Path(folder).expanduser().resolve(), json.dumps(config, indent=2).encode() + b"\n", weights)
 
 
 def can_peft_wrap(model: nn.Module, layer: AdaptedLayer) -> bool:
@@ -89,7 +98,7 @@ def _as_peft(
         raise ValueError("PEFT cannot run LoRA on any of the adapter's layers")
     tensors, other_fields = other_tensors.of(model, layers, source)
     tensors |= {key: tensor for target in targets for key, tensor in target.tensors.items()}
-    config = _config(model, targets) | other_fields | _base_fields(model)
+    config = config_of(model, targets) | other_fields | _base_fields(model)
     config["fan_in_fan_out"] = any(
         layer.is_transposed and "rank" in values and not layer.loras()[0].is_table
         for layer, values in layers.items()
@@ -100,7 +109,8 @@ def _as_peft(
     return {keys.PREFIX + key: tensor for key, tensor in copies.items()}, config
 
 
-def _config(model: nn.Module, targets: list[SavedLora]) -> dict[str, Any]:
+def config_of(model: nn.Module, targets: list[SavedLora]) -> dict[str, Any]:
+    """The fields of a config that selects just these layers, each with its rank and alpha."""
     modules = dict.fromkeys(target.name for target in targets if not target.is_parameter)
     # PEFT takes a target for the tail of a path too, and Git's head is named like its blocks' `output`.
     others = [path for path, _ in model.named_modules() if path not in modules and is_named([path], modules)]

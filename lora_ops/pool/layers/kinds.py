@@ -3,6 +3,7 @@
 from torch import nn
 
 from lora_ops.pool.layers.base import AdaptedLayer
+from lora_ops.pool.layers.convolution import Convolution
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
 from lora_ops.pool.layers.fp8 import Fp8Linear
@@ -21,6 +22,7 @@ KINDS: tuple[type[AdaptedLayer], ...] = (
     Router,
     Fp8Linear,
     OwnForward,
+    Convolution,
 )
 
 

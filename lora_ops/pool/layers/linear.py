@@ -132,7 +132,7 @@ class Linear(MatrixLayer):
         if has_tokens:
             y = token_rows.in_logits(self, rows, y, x)
         if has_lora:
-            y = _add_lora(self, rows, y, x)
+            y = plus_lora(self, rows, y, x)
         if has_lora and is_product and invariance.is_on:
             # What one adapter replaces must not change the bits of the others' rows.
             counts = [self.buffers[name] for name in (REPLACED, token_rows.COUNT) if name in self.buffers]
@@ -289,13 +289,13 @@ class OwnForward(MatrixLayer):
         else:
             y = base()
         if isinstance(y, Tensor) and y.shape == shape:
-            return self.affine(rows, _add_lora(self, rows, y, x) if has_lora else y)
+            return self.affine(rows, plus_lora(self, rows, y, x) if has_lora else y)
         if self.is_used():
             raise ValueError(f"{self.path} cannot be adapted: it returns more than a linear layer's product")
         return y
 
 
-def _add_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
+def plus_lora(layer: MatrixLayer, rows: Rows, y: Tensor, x: Tensor) -> Tensor:
     adapters, x = layer.adapters(layer.lora), x.to(layer.lora.dtype)
     routing, dropout = layer.routing(rows), layer.dropout()
     if dropout is not None or not can_add_in_place(y, adapters, x):

@@ -1,6 +1,6 @@
 """What layers with one weight matrix share: LoRA's buffers, and a gain and a shift for each output.
 
-The two serve DoRA, `lora_bias` and replaced biases alike: y becomes y * gain + shift.
+The two serve DoRA and replaced biases alike: y becomes y * gain + shift.
 """
 
 import functools
@@ -24,6 +24,8 @@ AFFINE = ("gain", "shift")
 # DoRA's, from which the gain is computed. No layer multiplies by it: it is kept to be trained and saved.
 MAGNITUDE = "magnitude"
 PER_OUTPUT = (*AFFINE, MAGNITUDE)
+# B's bias times the scaling. It is part of the delta, so unlike the shift it follows a strength.
+LORA_BIAS = "lora_bias"
 
 _BLOCK_ELEMENTS = 1 << 24
 
@@ -65,6 +67,7 @@ class MatrixLayer(AdaptedLayer):
             "gain": Spec(outputs, torch.float32, neutral=1),
             "shift": Spec(outputs, torch.float32, neutral=0),
             MAGNITUDE: Spec(outputs, torch.float32, neutral=0),
+            LORA_BIAS: Spec(outputs, torch.float32, neutral=0),
         }
         return super().specs() | affine
 
@@ -84,7 +87,13 @@ class MatrixLayer(AdaptedLayer):
             )
         if lora_weights is None and "bias" in values:
             return values | {"bias": replaced.get("bias", values["bias"])}
-        if magnitude is None and lora_bias is None and "bias" not in replaced:
+        if lora_weights is not None and lora_bias is not None:
+            values[LORA_BIAS] = lora_weights.scaling * lora_bias.float()
+            if not values[LORA_BIAS].isfinite().all():
+                raise ValueError(
+                    f"{self.path} would not be finite: its lora_bias times its scaling overflows"
+                )
+        if magnitude is None and "bias" not in replaced:
             return values
 
         gain = torch.ones(self.lora.out_features, dtype=torch.float32, device=self.device)
@@ -94,8 +103,6 @@ class MatrixLayer(AdaptedLayer):
         base_bias = self._base_bias(gain)
         # The gain reaches the base's bias with the rest of y, so the shift takes that out again.
         shift = replaced.get("bias", base_bias).to(gain) - gain * base_bias
-        if lora_weights is not None and lora_bias is not None:
-            shift += gain * lora_weights.scaling * lora_bias.to(gain)
         if not (gain.isfinite() & shift.isfinite()).all():
             raise ValueError(f"{self.path} would not be finite: DoRA cannot normalise a row of zeros")
         return values | {"gain": gain, "shift": shift}
@@ -122,6 +129,10 @@ class MatrixLayer(AdaptedLayer):
         return torch.zeros(shape, dtype=self.lora.dtype, device=self.device)
 
     def affine(self, rows: Rows, y: Tensor) -> Tensor:
+        if self.needs(LORA_BIAS):
+            y = (rows.by_slot(y) + rows.weighted_sum(self.buffers[LORA_BIAS])[:, None].to(y.dtype)).view(
+                y.shape
+            )
         if not self.needs("gain"):
             return y
         gain, shift = self._by_row(rows, "gain", neutral=1), self._by_row(rows, "shift", neutral=0)
@@ -253,14 +264,14 @@ class MatrixLayer(AdaptedLayer):
             replaced["weight"] = self.as_slot(values["weight"])
         if "bias" in values and "rank" not in values:
             replaced["bias"] = values["bias"]
+        if LORA_BIAS in values:
+            lora[keys.BIAS] = values[LORA_BIAS] / (float(values["scaling"]) or 1)
         if "gain" not in values:
             return lora, replaced
         change = self.bias_change(values)
         if MAGNITUDE in values:
             lora[keys.MAGNITUDE] = values[MAGNITUDE]
-        if "rank" in values and config.lora_bias:
-            lora[keys.BIAS] = change / (float(values["scaling"]) or 1)
-        elif change.any():
+        if change.any():
             replaced["bias"] = self._base_bias(change) + change
         return lora, replaced
 
@@ -274,18 +285,22 @@ class MatrixLayer(AdaptedLayer):
         module = self.module
         yield Update(self, self.stored("weight"), functools.partial(self._merged_weight, values))
         has_bias = getattr(module, "bias", None) is not None
-        if has_bias and "gain" in values:
-            bias = self.stored("bias")
-            gain, shift = (values[name].to(bias.device) for name in AFFINE)
-            yield Update(self, bias, functools.partial(torch.addcmul, shift, gain, bias))
+        if has_bias and ("gain" in values or LORA_BIAS in values):
+            yield Update(self, self.stored("bias"), functools.partial(self._merged_bias, values))
         elif has_bias and "bias" in values:
             yield Update(self, self.stored("bias"), values["bias"].detach)
-        elif "shift" in values and values["shift"].any():
+        elif any(values[name].any() for name in ("shift", LORA_BIAS) if name in values):
             raise ValueError(f"{self.path} has no bias to take the adapter's")
+
+    def _merged_bias(self, values: Values) -> Tensor:
+        bias = self.module.bias.float()
+        if "gain" in values:
+            bias = torch.addcmul(values["shift"].to(bias), values["gain"].to(bias), bias)
+        return bias + values[LORA_BIAS].to(bias) if LORA_BIAS in values else bias
 
     def _merged_weight(self, values: Values) -> Tensor:
         """Returns the weight with the adapter in it, in float32 and shaped as the module stores it."""
-        weight = self.module.weight.to(torch.float32, copy=True)
+        weight = self.module.weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         matrix, by_token = self.as_matrix(weight), self.as_slot(weight)
         if REPLACED in values:
             by_token.copy_(values["weight"])

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from torch import Tensor, nn
 
 from lora_ops.pool.layers.base import AdaptedLayer
+from lora_ops.pool.layers.convolution import CONVOLUTIONS
 from lora_ops.pool.layers.kinds import layer_at
 from lora_ops.pool.layers.obstacles import Obstacle
 from lora_ops.pool.peft.patterns import Pattern, targets_budget
@@ -46,9 +47,10 @@ def select(model: nn.Module, targets: str | Collection[str] | None, max_rank: in
 
 
 def is_inner_linear(model: nn.Module, module: nn.Module) -> bool:
-    """PEFT's "all-linear" leaves out the embeddings and the head."""
+    """PEFT's "all-linear" leaves out the embeddings, the head and convolutions."""
     return not (
-        isinstance(module, nn.Embedding) or module is getattr(model, "get_output_embeddings", lambda: None)()
+        isinstance(module, (nn.Embedding, *CONVOLUTIONS))
+        or module is getattr(model, "get_output_embeddings", lambda: None)()
     )
 
 

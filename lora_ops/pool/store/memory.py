@@ -49,7 +49,7 @@ class SlotBuffer:
         self.tensor = static(stack[index, :num_slots].detach())
         self._with_neutral = static(stack[index].detach())
         self.path = ""  # of its layer
-        self.is_lora = False  # A, B, or their scaling or rank
+        self.is_lora = False  # A, B, B's bias, or their scaling or rank
         # The links that graphs read: for the shared table, and for each thread's.
         self._linked: Tensor | None = None
         self._thread = _ThreadLink()

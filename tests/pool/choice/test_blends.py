@@ -146,7 +146,6 @@ def test_an_adapter_with_dropout_may_be_in_a_blend():
     ("fields", "cause"),
     [
         ({"use_dora": True}, "DoRA"),
-        ({"lora_bias": True}, "a bias.* at model.layers.0.self_attn.q_proj"),
         ({"modules_to_save": ["lm_head", "norm"]}, ".*a replaced module at"),
         ({"trainable_token_indices": [3, 9]}, ".*token rows"),
     ],
@@ -162,6 +161,21 @@ def test_an_adapter_with_more_than_lora_runs_beside_a_blend_and_never_in_one(tmp
             pool.load("0", folders[1])
         for row, found in enumerate(logits(model, ids)):
             close(found, logits(concatenated(base, folders, entries[row]), ids)[row])
+
+
+def test_the_bias_of_b_follows_the_strengths(tmp_path):
+    torch.manual_seed(0)
+    base, x = torch.nn.Sequential(torch.nn.Linear(8, 6)), torch.randn(1, 8)
+    folders = save_adapters(base, tmp_path, *[dict(target_modules=["0"], lora_bias=True)] * 2)
+    (model, pool), deltas = (
+        serving(base, folders),
+        [with_peft(base, folder)(x) - base(x) for folder in folders],
+    )
+    with pool.use([{"0": 0.5, "1": -2}, "1", None]):
+        close(
+            model(x.expand(3, -1)),
+            base(x) + torch.cat([0.5 * deltas[0] - 2 * deltas[1], deltas[1], 0 * deltas[0]]),
+        )
 
 
 def test_a_block_keeps_its_strengths_and_follows_a_load(model, base, pool, tmp_path):

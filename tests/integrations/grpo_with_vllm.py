@@ -46,7 +46,7 @@ def main(folder):
         folder / "run",
         trl.GRPOConfig,
         use_vllm=True,
-        learning_rate=0.02,
+        learning_rate=0.1,
         max_steps=STEPS,
         **settings,
         **COMMON,
@@ -90,9 +90,8 @@ def main(folder):
     for name in pool.names():
         assert max(logged(trainer, f"sampling/sampling_logp_difference/max/{name}")) < TOLERANCE
         # The version before would have failed that.
-        assert all(
-            (new[name] - old[name]).abs().median() > 2 * TOLERANCE for old, new in itertools.pairwise(history)
-        )
+        moves = [float((new[name] - old[name]).abs().median()) for old, new in itertools.pairwise(history)]
+        assert min(moves) > 2 * TOLERANCE, (name, moves)
     assert len(llm.llm_engine.list_loras()) == len(os.listdir(trainer.vllm_generation._folder.name)) == 3
 
     # A load changes an adapter with no step.

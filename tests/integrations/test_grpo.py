@@ -3,10 +3,12 @@
 import datasets
 import pytest
 import torch
+import transformers
 import trl
 
+import lora_ops
 from lora_ops.integrations.trl import GRPOTrainer
-from lora_ops.integrations.trl.vllm_generation import check_servable
+from lora_ops.integrations.trl.vllm_generation import check_same_base, check_servable
 from tests.integrations.preferences import GIVEN, GROUP, HEADLESS, POLICIES, SAMPLED, STEPS, examples
 from tests.integrations.test_preferences import passes_with_gradients
 from tests.integrations.training import RATES, STEP, base_model, logged, pooled
@@ -149,3 +151,18 @@ def test_modes_that_are_not_built_are_refused(tmp_path, changes, options, messag
 def test_adapters_that_vllm_would_not_run_as_they_are_trained_are_refused(fields, cause):
     with pytest.raises(ValueError, match=f"use_vllm cannot generate for 'a', which has {cause}"):
         check_servable(pooled(base_model(), {"a": POLICIES["a"] | fields})[1], "a")
+
+
+@pytest.mark.parametrize("change", ["merged", "resized"])
+def test_a_base_that_is_not_the_one_in_vllms_files_is_refused(tmp_path, change):
+    base_model().save_pretrained(tmp_path, max_shard_size="4KB")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).float()
+    check_same_base(model, tmp_path)
+    if change == "resized":
+        model.resize_token_embeddings(model.config.vocab_size - 1)
+    else:
+        pool = lora_ops.attach(model, 1, 4)
+        pool.create("a", config={"r": 2, "target_modules": ["v_proj"], "init_lora_weights": False})
+        pool.merge("a")
+    with pytest.raises(ValueError, match=r"the model's \S+weight differs from it: save the base"):
+        check_same_base(model, tmp_path)

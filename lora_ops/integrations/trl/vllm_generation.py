@@ -11,8 +11,12 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from safetensors import safe_open
+from transformers.utils import CONFIG_NAME, cached_file
 from trl.generation import vllm_generation
 
 from lora_ops.integrations.transformers.training.attributes import temporarily
@@ -64,7 +68,12 @@ class AdapterGeneration(vllm_generation.VLLMGeneration):
         adapted = adapted_model(self._pool)
         rank = next(rank for rank in _RANKS if rank >= adapted.max_rank)
         lora = {"enable_lora": True, "max_loras": adapted.memory.num_slots, "max_lora_rank": rank}
-        return engine_class(**options | lora | dict(self._engine_options))
+        options |= lora | dict(self._engine_options)
+        engine = engine_class(**options)
+        # Only now are a Hub model's files sure to be here.
+        config_file = cached_file(options["model"], CONFIG_NAME, revision=options.get("revision"))
+        check_same_base(adapted.model, Path(str(config_file)).parent)
+        return engine
 
     def sync_weights(self) -> None:
         """Does nothing: `serving` sends each adapter when a batch first needs its new values."""
@@ -93,6 +102,27 @@ class AdapterGeneration(vllm_generation.VLLMGeneration):
             self.llm.llm_engine.remove_lora(earlier.request.lora_int_id)
             shutil.rmtree(earlier.request.lora_path)
         return self._published[name].request
+
+
+def check_same_base(model: torch.nn.Module, folder: Path) -> None:
+    """Refuses a model whose weights are not those in a folder's safetensors files, from which vLLM loads.
+
+    It compares the last row of each matrix that has the same name in both.
+    """
+    weights = {key: weight for key, weight in model.named_parameters() if weight.dim() == 2}
+    for path in sorted(folder.glob("model*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for key in sorted(weights.keys() & file.keys()):
+                stored, held = file.get_slice(key), weights[key].detach()
+                row, last = stored[stored.get_shape()[0] - 1 :][0], held[-1].cpu()
+                # The model may have been loaded in any of these, and cast since.
+                loaded = (row.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))
+                is_same = any(torch.equal(values.to(last.dtype), last) for values in loaded)
+                if stored.get_shape() != list(held.shape) or not is_same:
+                    raise ValueError(
+                        f"use_vllm generates with the base in {folder}, and the model's {key} differs from "
+                        "it: save the base with save_pretrained, and load it from there"
+                    )
 
 
 def check_servable(pool: Pool, name: str) -> None:

@@ -18,6 +18,7 @@ nav:
       - embeddings.md
       - diffusers.md
       - training.md
+      - preferences.md
   - Your own layers:
       - ops.md
       - moe.md

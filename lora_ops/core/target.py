@@ -14,3 +14,4 @@ class Target(NamedTuple):
     has_fp8_mma: bool = False  # an MMA of two E4M3 operands
     name: str = ""  # as PyTorch gives it, such as "NVIDIA H200"
     architecture: str = ""  # such as "sm90" or "gfx942"
+    has_async_copy: bool = False  # `cp.async`, by which a GEMM loads ahead without TMA: Ampere and later

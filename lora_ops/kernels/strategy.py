@@ -72,7 +72,7 @@ class Strategy:
         return False
 
     @classmethod
-    def fitted(cls, plan: Plan, shape: Shape) -> Plan:
+    def fitted(cls, plan: Plan, shape: Shape, target: Target) -> Plan:
         """Adapts a completed plan to this exact T."""
         return plan
 

@@ -20,7 +20,7 @@ from lora_ops.core.shapes import Call, Op
 from lora_ops.kernels import compiler
 from lora_ops.kernels.backward import hidden_gradient, input_gradient, linear_input_gradient, weight_gradient
 from lora_ops.kernels.backward.activation_gradient import prepare_activation_gradient
-from lora_ops.kernels.experts.layer import is_unpacked_first, prepare_expert_gemm, prepare_layer
+from lora_ops.kernels.experts.layer import prepare_expert_gemm, prepare_layer, shape_as_read
 from lora_ops.kernels.gemm.dequantize import prepare_dequantize, prepare_unpack
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.launcher_source import Launcher
@@ -143,8 +143,9 @@ class TritonBackEnd(LauncherBuilder, BackEnd):
         return query._replace(shrink=shrink, expand=expand)
 
     def _queries_of(self, layer: ExpertLayer, scalars: Mapping[str, int]) -> list[Query]:
-        shapes = [gemm.shape(layer.assignment, layer.x.itemsize) for gemm in (layer.gate_up, layer.down)]
-        shapes = [shape._replace(quantization="") if is_unpacked_first(shape) else shape for shape in shapes]
+        shapes = [
+            shape_as_read(gemm, layer.assignment, layer.x.itemsize) for gemm in (layer.gate_up, layer.down)
+        ]
         return [self._query(Call(Op.MOE, shape, 0), scalars) for shape in shapes]
 
     def _accepted(self, query: Query, operands: Operands) -> tuple[Query, Plan]:

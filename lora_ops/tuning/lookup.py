@@ -159,7 +159,7 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
         sources[strategy.key] = entries[0].sources[strategy.key] if entries else _HEURISTICS
         main = entries[0].plan.main if entries else main
     given = Plan(strategy, configs["shrink"], configs["expand"], main)
-    return Choice(strategy.fitted(strategy.completed(given, shape, target), exact), sources)
+    return Choice(strategy.fitted(strategy.completed(given, shape, target), exact, target), sources)
 
 
 def _choose_for_experts(folders: list[Folder], query: Query) -> Choice:

@@ -23,7 +23,9 @@ from tests.support.back_ends import fresh_launchers
 from tests.support.ptx import inline_asm
 
 # Dependent launch cannot be interpreted. Few multiprocessors make small shapes fill the "GPU".
-TARGET = Target(multiprocessors=16, shared_memory=227 * 1024, has_tma=True, has_fp8_mma=True)
+TARGET = Target(
+    multiprocessors=16, shared_memory=227 * 1024, has_tma=True, has_fp8_mma=True, has_async_copy=True
+)
 
 Builder = interpreter.InterpreterBuilder
 _interpreted = functools.cache(interpreter.InterpretedFunction)

@@ -9,12 +9,16 @@ import triton.language as tl
 class ExpertWeight(NamedTuple):
     """The base weight and the bias of all experts."""
 
-    pointer: Any  # [E, N, K]. Quantised codes come as bytes if the kernel decodes them
+    pointer: Any  # [E, N, K]. FP8 comes as bytes if the kernel decodes it, and 4 bits as a `Packed`
     bias: Any
     strides: tl.constexpr
     bias_strides: tl.constexpr
     out_features: tl.constexpr
     in_features: tl.constexpr
+    is_packed: tl.constexpr
+    is_transposed: (
+        tl.constexpr
+    )  # the sizes are those of the transpose. Strides say the rest, unless it is packed
 
 
 class Variant(NamedTuple):

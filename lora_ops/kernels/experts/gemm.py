@@ -7,13 +7,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from lora_ops.core.arithmetic import cdiv
 from lora_ops.core.configs import Config
 from lora_ops.core.expert_layer import Projection
+from lora_ops.core.weights import Weight
 from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import Routing, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.experts.bundles import ExpertWeight, Variant
+from lora_ops.kernels.experts.heuristics import unpacks_in_registers
 from lora_ops.kernels.experts.kernel import moe_gemm_kernel
 from lora_ops.kernels.experts.tiles import Sorted
 from lora_ops.kernels.gemm.scales import scales_of
+from lora_ops.kernels.gemm.unpack import STEP, packed_of
 from lora_ops.kernels.launcher import LauncherBuilder
 
 _TALLEST_WITHOUT_WGMMA = 32
@@ -31,19 +34,21 @@ def _weight_tiles(weight: Tensor, is_split: bool, config: Config) -> TensorDescr
     return TensorDescriptor.from_tensor(weight, [1, n, k])
 
 
-def _is_pipelined(x: Tensor, weight: Tensor, config: Config) -> bool:
+def _is_pipelined(x: Tensor, weight: Weight, is_swapped: bool, config: Config) -> bool:
     """Tells whether both operands of the base GEMM go through a ring of stages.
 
     If one stays at a fixed place in shared memory and the expand takes that place over, ptxas 12.8 can build
     the expand's descriptor for Hopper's MMA from a register that was never set. A loop whose length is
     known can be unrolled to the same effect, which is why the kernel's `depth` is no constant.
     """
-    matrix = weight[0] if weight.stride(2) == 1 else weight[0].T
-    sizes = weight.stride(0), x.shape[1], matrix.shape[1]
-    is_whole = all(size * x.itemsize % 16 == 0 for size in sizes) and x.stride(0) % 16 == 0
-    return (
-        config.num_stages > 1 and weight.dtype == x.dtype and is_whole and suits_tma(x) and suits_tma(matrix)
-    )
+    if config.num_stages == 1 or x.shape[1] * x.itemsize % 16 or x.stride(0) % 16 or not suits_tma(x):
+        return False
+    if weight.format.is_packed:  # as the left operand it stays in registers
+        return is_swapped
+    codes = weight.codes
+    matrix = codes[0] if codes.stride(2) == 1 else codes[0].T
+    is_whole = all(size * x.itemsize % 16 == 0 for size in (codes.stride(0), matrix.shape[1]))
+    return codes.dtype == x.dtype and is_whole and suits_tma(matrix)
 
 
 def prepare_gemm(
@@ -60,18 +65,25 @@ def prepare_gemm(
     transposed: bool = False,
 ) -> None:
     """Adds the GEMM of one projection. With `hidden`, it must come right behind the shrink that writes it."""
-    target, codes, bias = builder.target, projection.weight.codes, projection.bias
-    if hidden is not None and target.has_wgmma and not _is_pipelined(x, codes, config):
+    target, weight, bias = builder.target, projection.weight, projection.bias
+    is_packed = weight.format.is_packed
+    is_swapped = is_packed and unpacks_in_registers(x.itemsize, target) and not transposed
+    if is_packed and transposed:
+        config = config._replace(block_size_n=STEP.value, block_size_k=32 if x.itemsize == 4 else 64)
+    if hidden is not None and target.has_wgmma and not _is_pipelined(x, weight, is_swapped, config):
         config = config._replace(block_size_m=min(config.block_size_m, _TALLEST_WITHOUT_WGMMA))
-    scales = scales_of(projection.weight, y.dtype, x_scales, transposed)
-    codes = codes if scales.decode is None else codes.view(torch.uint8)
+    scales = scales_of(weight, y.dtype, x_scales, transposed)
+    codes = weight.codes if scales.decode is None else weight.codes.view(torch.uint8)
     codes = codes.mT if transposed else codes
-    height, (_, out_features, in_features) = config.block_size_m, codes.shape
+    height, (out_features, in_features) = (
+        config.block_size_m,
+        weight.shape[:0:-1] if transposed else weight.shape[1:],
+    )
     is_interleaved = activation == "swiglu_oai"
     is_split = activation not in ("", "relu2") and not is_interleaved
     waits_first, streams_b = height > 64, height == 64 and x.itemsize == 1
     has_halves = height > 64 and order.is_sorted
-    is_swapped = x.itemsize == 1 and height < 64 <= config.block_size_n
+    is_swapped |= x.itemsize == 1 and height < 64 <= config.block_size_n
     flags = is_split, is_interleaved, projection.is_w2, is_swapped, streams_b, waits_first, has_halves
     weight_tiles = x_tiles = x_half_tiles = None
     if target.has_tma and x.itemsize <= 2 and codes.dtype == x.dtype and height >= 64:
@@ -86,12 +98,13 @@ def prepare_gemm(
             TensorDescriptor.from_tensor(x, [height // 2, config.block_size_k]) if has_halves else None
         )
     sizes = codes.stride(), () if bias is None else bias.stride(), out_features, in_features
+    read = packed_of(weight, x.dtype if is_swapped else torch.float32) if is_packed else codes
     tile_count, pdl = order.tile_count(height), target.has_dependent_launch
     is_first = not (order.is_sorted or projection.is_w2) and hidden is None and x_scales is None
     builder.launch(
         moe_gemm_kernel, tile_count * cdiv(out_features, config.block_size_n), *order, tile_count,
         in_features, y, bundles.matrix(x, order.pairs), x_tiles, x_half_tiles,
-        ExpertWeight(codes, bias, *map(constant, sizes)), weight_tiles, scales,
+        ExpertWeight(read, bias, *map(constant, (*sizes, is_packed, transposed))), weight_tiles, scales,
         hidden, None if hidden is None else bundles.lora_a(projection.b), routing,
         Variant(*map(constant, (activation, *flags))), bundles.kernel_config(config), pdl,
         config=config, starts_early=pdl and not is_first,

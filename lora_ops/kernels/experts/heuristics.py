@@ -3,6 +3,7 @@
 Each keeps the fields of `forced` that are not 0, and sizes the others to suit them.
 """
 
+from fake_impls.weights import STEP
 from lora_ops import formats
 from lora_ops.core.arithmetic import cdiv, power_of_two
 from lora_ops.core.configs import Config
@@ -10,6 +11,7 @@ from lora_ops.core.shapes import Shape
 from lora_ops.core.target import Target
 
 CHUNK = 16  # ranks of one slot, which is the depth of one MMA instruction
+_MOST_SCRATCH = 1 << 30  # bytes, for a 4-bit weight of all experts in 16 bits
 
 
 def rows_per_expert(shape: Shape) -> float:
@@ -23,6 +25,45 @@ def for_any_batch(shape: Shape) -> Shape:
 
 def _chunks(shape: Shape) -> int:
     return cdiv(shape.rank, CHUNK)
+
+
+def unpacks_in_registers(itemsize: int, target: Target) -> bool:
+    """Tells whether a 4-bit weight can be the MMA's left operand. That needs the PTX of Ampere."""
+    return itemsize == 2 and target.has_async_copy
+
+
+def is_unpacked_first(shape: Shape) -> bool:
+    """Tells whether a 4-bit weight is unpacked into scratch, for a GEMM that then reads it as a plain one.
+
+    That pays where an expert has so many rows that the GEMM would unpack each value several times.
+    """
+    scratch = shape.experts * sum(shape.out_features) * shape.in_features * shape.itemsize
+    is_small = shape.itemsize == 2 and scratch <= _MOST_SCRATCH
+    return (
+        formats.named(shape.quantization).is_packed and is_small and rows_per_expert(shape.rounded()) >= 256
+    )
+
+
+def packed_gemm(shape: Shape, target: Target, forced: Config) -> Config:
+    """Configures the GEMM for a 4-bit weight, whose steps are whole ones of its layout."""
+    rows, width, is_swapped = (
+        rows_per_expert(shape),
+        sum(shape.out_features),
+        unpacks_in_registers(shape.itemsize, target),
+    )
+    m = forced.block_size_m or (16 if rows <= 8 or shape.itemsize == 4 else 32 if rows <= 24 else 64)
+    programs = min(shape.rows * shape.top_k, shape.experts) * cdiv(width, 128)
+    widest = (
+        32 if shape.itemsize == 4 else 128 if is_swapped and programs >= 4 * target.multiprocessors else 64
+    )
+    n = forced.block_size_n or power_of_two(width, 32, widest)
+    k = max(STEP, forced.block_size_k) if is_swapped else STEP
+    k = STEP if cdiv(shape.in_features, STEP) * STEP % k else k
+    stages = max(1, min(4 if m < 64 else 3, target.shared_memory // (2 * (m * shape.itemsize + n) * k)))
+    split = 1 if shape.itemsize == 4 or rows < 2 else 2
+    return forced.over(Config(m, n, k, 1, 8 if m * n > 64 * 64 else 4, stages, split))._replace(
+        block_size_k=k
+    )
 
 
 def gemm(shape: Shape, target: Target, forced: Config) -> Config:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lora_ops import formats
 from lora_ops.core import invariance
 from lora_ops.core.expert_layer import Assignment, ExpertLayer, Projection
 from lora_ops.core.operands import Batch
@@ -15,7 +14,7 @@ from lora_ops.core.shapes import Shape
 from lora_ops.kernels import bundles
 from lora_ops.kernels.experts.combine import prepare_combine
 from lora_ops.kernels.experts.gemm import prepare_gemm
-from lora_ops.kernels.experts.heuristics import for_any_batch
+from lora_ops.kernels.experts.heuristics import for_any_batch, is_unpacked_first
 from lora_ops.kernels.experts.shrink import prepare_shrink
 from lora_ops.kernels.experts.strategy import ExpertGemm
 from lora_ops.kernels.experts.tiles import Sorted, prepare_sort
@@ -26,9 +25,17 @@ from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.strategy import Plan
 
 
-def is_unpacked_first(shape: Shape) -> bool:
-    """Tells whether a 4-bit weight is unpacked into scratch, for a GEMM that then reads it as a plain one."""
-    return formats.named(shape.quantization).is_packed
+def shape_as_read(projection: Projection, assignment: Assignment, itemsize: int) -> Shape:
+    """Describes a GEMM as its kernel meets it, which is with a plain weight if that is unpacked first."""
+    shape = projection.shape(assignment, itemsize)
+    return shape._replace(quantization="") if is_unpacked_first(shape) and not invariance.is_on else shape
+
+
+def _is_unpacked(projection: Projection, assignment: Assignment, itemsize: int) -> bool:
+    return (
+        projection.weight.format.is_packed
+        and not shape_as_read(projection, assignment, itemsize).quantization
+    )
 
 
 def prepare_projection(
@@ -57,7 +64,7 @@ def prepare_projection(
 def prepare_layer(builder: LauncherBuilder, plans: Sequence[Plan], layer: ExpertLayer) -> Tensor:
     """Adds a whole layer, with a plan for each projection. Returns its result."""
     x, gate_up, down, activation, assignment, _ = layer
-    unpacks = [is_unpacked_first(gemm.shape(assignment, x.itemsize)) for gemm in (gate_up, down)]
+    unpacks = [_is_unpacked(gemm, assignment, x.itemsize) for gemm in (gate_up, down)]
     if any(unpacks):  # both use the same scratch, since w2 is never the larger
         scratch = builder.empty(x, (gate_up if unpacks[0] else down).weight.shape)
     if unpacks[0]:
@@ -76,7 +83,7 @@ def prepare_expert_gemm(
 ) -> Tensor:
     """Adds one base GEMM alone, on an x that is never quantised. Returns its result, a row for each pair."""
     target, shape = builder.target, projection.shape(assignment, x.itemsize)
-    if is_unpacked_first(shape):
+    if _is_unpacked(projection, assignment, x.itemsize):
         plain = prepare_unpack(builder, projection.weight, builder.empty(x, projection.weight.shape))
         return prepare_expert_gemm(builder, x, projection._replace(weight=plain), assignment, transposed)
     if transposed:

@@ -15,6 +15,16 @@ from lora_ops.kernels.gemm.scales import (
     scales_inputs,
     weight_scales_at,
 )
+from lora_ops.kernels.gemm.unpack import (
+    STEP,
+    add_packed_step,
+    exact_quarters,
+    load_scale_words,
+    load_words,
+    open_scales,
+    open_words,
+    whole_step,
+)
 from lora_ops.kernels.lora.shrink import rows_of_x
 
 
@@ -49,7 +59,57 @@ def _step_scales(
 
 
 @triton.jit
-def base_sums(
+def _packed_sums(
+    x_rows: tl.tuple,
+    weight: ExpertWeight,
+    place: tl.tuple,
+    depth: tl.tensor,
+    variant: Variant,
+    config: KernelConfig,
+) -> tl.tensor:
+    """Sums over K with a 4-bit weight. `place` is the expert, the block of columns, and their rows of it.
+
+    `x_rows` is where each row starts, the stride along it, and which exist. Unless the operands are swapped,
+    the values are unpacked in float32, and a tile spans one step of the weight.
+    """
+    starts, stride, is_row = x_rows
+    expert, block, n = place
+    DEPTH: tl.constexpr = config.block_size_k if weight.is_transposed else STEP
+    STEPS: tl.constexpr = config.block_size_k // DEPTH
+    word_pointers, scale_pointers = (
+        open_words(weight.pointer, expert, n),
+        open_scales(weight.pointer, expert, n),
+    )
+    total = tl.zeros((starts.shape[0], n.shape[0]), tl.float32)
+    if variant.is_swapped:
+        total = total.T
+    for first in tl.range(0, tl.cdiv(depth, DEPTH), STEPS, num_stages=config.num_stages):
+        for i in tl.static_range(STEPS):
+            step = first + i
+            k = step * DEPTH + tl.arange(0, DEPTH)
+            mask = is_row[:, None]
+            if weight.in_features % DEPTH != 0:
+                mask &= k[None, :] < weight.in_features
+            x_tile = tl.load(starts[:, None] + k[None, :].to(tl.int64) * stride, mask=mask, other=0.0)
+            if weight.is_transposed:
+                words = load_words(weight.pointer, open_words(weight.pointer, expert, k), block)
+                loaded = load_scale_words(weight.pointer, open_scales(weight.pointer, expert, k), block)
+            else:
+                words = load_words(weight.pointer, word_pointers, step)
+                loaded = load_scale_words(weight.pointer, scale_pointers, step)
+            if variant.is_swapped:
+                total = add_packed_step(total, weight.pointer, words, loaded, step, x_tile)
+            else:
+                values = whole_step(
+                    exact_quarters(weight.pointer, words, loaded, block if weight.is_transposed else step)
+                )
+                values = (values if weight.is_transposed else values.T).to(x_tile.dtype)
+                total = tl.fma(tl.dot(x_tile, values, input_precision="ieee"), 1.0, total)
+    return total.T if variant.is_swapped else total
+
+
+@triton.jit
+def _sums(
     x: Matrix,
     x_tiles: tl.tensor_descriptor,
     weight: ExpertWeight,
@@ -62,10 +122,7 @@ def base_sums(
     variant: Variant,
     config: KernelConfig,
 ) -> tl.tensor:
-    """Computes a tile of x @ weight.T + bias in float32.
-
-    Without a descriptor, an operand is read by pointers.
-    """
+    """Sums over K with any other weight. Without a descriptor, an operand is read by pointers."""
     BLOCK_N: tl.constexpr = config.block_size_n
     BLOCK_K: tl.constexpr = config.block_size_k
     IS_FLOAT32: tl.constexpr = x.pointer.dtype.element_ty == tl.float32
@@ -123,6 +180,31 @@ def base_sums(
     if scales.x is not None and not SCALES_STEPS:
         of_weight = tl.load(weight_scales_at(scales, expert, n, 0), mask=is_column, other=0.0)
         total = scale_sums(total, of_weight[None, :], tl.load(x_scales, mask=tile.is_row, other=0.0)[:, None])
+    return total
+
+
+@triton.jit
+def base_sums(
+    x: Matrix,
+    x_tiles: tl.tensor_descriptor,
+    weight: ExpertWeight,
+    weight_tiles: tl.tensor_descriptor,
+    scales: Scales,
+    tile: Tile,
+    block: tl.tensor,
+    pairs: tl.tensor,
+    depth: tl.tensor,
+    variant: Variant,
+    config: KernelConfig,
+) -> tl.tensor:
+    """Computes a tile of x @ weight.T + bias in float32."""
+    n, is_column, _is_up, _unit = columns_of(block, weight, variant, config.block_size_n)
+    expert = tile.expert.to(tl.int64)
+    if weight.is_packed:
+        x_rows = rows_of_x(x, tile.place if variant.reads_places else tile.pair), x.column_stride, tile.is_row
+        total = _packed_sums(x_rows, weight, (expert, block, n), depth, variant, config)
+    else:
+        total = _sums(x, x_tiles, weight, weight_tiles, scales, tile, block, pairs, depth, variant, config)
     if weight.bias is not None:
         biases = weight.bias + expert * weight.bias_strides[0] + n.to(tl.int64) * weight.bias_strides[1]
         total += tl.load(biases, mask=is_column, other=0.0).to(tl.float32)[None, :]

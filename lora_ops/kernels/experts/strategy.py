@@ -33,7 +33,8 @@ class ExpertGemm(Strategy):
         elif weight_format.is_quantized and main.block_size_k:  # the depth of an MMA of bytes
             main = main._replace(block_size_k=max(32, main.block_size_k))
         shrink = heuristics.shrink(shape, target, given.shrink) if shape.rank else Config()
-        return Plan(cls, shrink, main=heuristics.gemm(shape, target, main))
+        gemm = heuristics.packed_gemm if weight_format.is_packed else heuristics.gemm
+        return Plan(cls, shrink, main=gemm(shape, target, main))
 
     @classmethod
     def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:
@@ -49,6 +50,8 @@ class ExpertGemm(Strategy):
             "split": (1, 2, 4),
             "group_size_m": (1, 4, 16),
         }
+        if weight_format.is_packed:
+            main |= {"block_size_n": (64, 128, 256), "block_size_k": (128, 256)}
         shrink: Values = {
             "block_size_m": (16, *heights),
             "block_size_n": (32, 64, 128),

@@ -14,7 +14,17 @@ from lora_ops.core.weights import Weight
 from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import Matrix, constant
 from lora_ops.kernels.gemm.scales import Scales, decoded, scales_of
-from lora_ops.kernels.gemm.unpack import QUARTER, STEP, Packed, exact_quarters, open_outputs, packed_of
+from lora_ops.kernels.gemm.unpack import (
+    QUARTER,
+    STEP,
+    Packed,
+    exact_quarters,
+    load_scale_words,
+    load_words,
+    open_scales,
+    open_words,
+    packed_of,
+)
 from lora_ops.kernels.launcher import LauncherBuilder
 
 _TILE_COLUMNS, _TILE_INPUTS = tl.constexpr(32), tl.constexpr(128)
@@ -43,7 +53,10 @@ def unpack_kernel(values: tl.tensor, packed: Packed, IN_FEATURES: tl.constexpr) 
     BLOCKS: tl.constexpr = (packed.out_features + _TILE_COLUMNS - 1) // _TILE_COLUMNS
     step, block = tl.program_id(0) % STEPS, tl.program_id(0) // STEPS
     expert, column = block // BLOCKS, block % BLOCKS * _TILE_COLUMNS + tl.arange(0, _TILE_COLUMNS)
-    quarters = exact_quarters(packed, open_outputs(packed, expert, column), step)
+    words = load_words(packed, open_words(packed, expert, column), step)
+    quarters = exact_quarters(
+        packed, words, load_scale_words(packed, open_scales(packed, expert, column), step), step
+    )
     starts = values + (expert.to(tl.int64) * packed.out_features + column[:, None]) * IN_FEATURES
     for i in tl.static_range(4):
         k = step * STEP + i * QUARTER + tl.arange(0, QUARTER)[None, :]

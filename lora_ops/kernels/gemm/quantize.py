@@ -68,7 +68,7 @@ def prepare_base_input(
     `pdl` lets the next launch start early.
     """
     x, weight = operands.x, operands.weight
-    if weight.format.mma_dtype is None:
+    if not weight.format.quantizes_x(x.itemsize, builder.target):
         return x, scales_of(weight, x.dtype)
     codes, scales = operands.quantized or prepare_quantize(builder, x, weight.format, pdl)
     return codes, scales_of(weight, x.dtype, scales)

@@ -18,7 +18,7 @@ _WHOLE = tl.constexpr(WHOLE)
 
 
 class Scales(NamedTuple):
-    """With a plain weight, the three objects are None."""
+    """With a plain weight the three objects are None, as with a 4-bit one, whose scales are in `Packed`."""
 
     weight: Any
     x: Any  # contiguous [blocks of K, rows], if x is quantised
@@ -36,7 +36,7 @@ def scales_of(
 
     `x_scales` is [blocks of K, rows], or [1].
     """
-    if not weight.format.is_quantized:
+    if not weight.format.is_quantized or weight.format.is_packed:
         return Scales(None, None, None, *map(constant, ((0, 0, 0), (WHOLE, WHOLE), 0, 0)))
     scale, block = weight.scale, weight.format.scale_block
     if transposed:

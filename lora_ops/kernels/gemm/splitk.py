@@ -1,8 +1,11 @@
 """The base GEMM of a few rows, with shrink in the same launch. Expand follows, and sums its partials.
 
 With few rows the GEMM is bound by reading the weight, and a launch of its own for shrink would
-cost more than the adapters' bytes. So the first programs stream the weight through TMA, split along K
-until every multiprocessor has some, and the remaining programs shrink beside them.
+cost more than the adapters' bytes. So the first programs stream the weight, split along K until every
+multiprocessor has some, and the remaining programs shrink beside them.
+
+The weight is the MMA's left operand, which may come from registers. So one that the MMA cannot read, 4-bit or
+FP8, is decoded there. The tiles come by TMA where the GPU has it, and else by pointers.
 
 TMA takes much longer to fill a row beyond a tensor's end with zeros than to read one. So x is read as
 two halves that overlap rather than overhang, and the first stores the rows that both have.
@@ -26,6 +29,8 @@ from lora_ops.core.configs import CONFIG_VALUES, Config
 from lora_ops.core.operands import Operands
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.core.target import Target
+from lora_ops.core.weights import Weight
+from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.gemm import splitk_heuristics
@@ -33,12 +38,24 @@ from lora_ops.kernels.gemm.promotion import joined, promote_if_due
 from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
 from lora_ops.kernels.gemm.scales import Scales, add_step, scale_sums, scales_inputs, weight_scales_at
 from lora_ops.kernels.gemm.splitk_heuristics import MOST_ROWS
+from lora_ops.kernels.gemm.unpack import (
+    STEP,
+    Packed,
+    add_packed_step,
+    load_scale_words,
+    load_words,
+    open_scales,
+    open_words,
+    packed_of,
+)
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora import heuristics, spaces
 from lora_ops.kernels.lora.expand import prepare_expand
 from lora_ops.kernels.lora.shrink import new_hidden, shrink_arguments, shrink_program
 from lora_ops.kernels.routing.tiles import UNSPECIALIZED
 from lora_ops.kernels.strategy import Plan, Strategy, Values
+
+LEAST_TMA = 32
 
 
 class Gemm(NamedTuple):
@@ -50,6 +67,9 @@ class Gemm(NamedTuple):
     row_blocks: tl.constexpr
     split: tl.constexpr
     programs: tl.constexpr
+    tile: tl.constexpr  # its rows, its outputs, and the inputs of a step
+    stages: tl.constexpr
+    is_packed: tl.constexpr  # the weight has 4 bits
 
 
 @triton.jit
@@ -69,28 +89,51 @@ def _rows_of(
 
 
 @triton.jit
+def _load_tile(
+    matrix: Matrix, row: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, IN_FEATURES: tl.constexpr
+) -> tl.tensor:
+    """Loads `DEPTH` inputs of these rows by pointers. `row` is a column of rows that all exist."""
+    k = start + tl.arange(0, DEPTH)[None, :]
+    pointers = matrix.pointer + row.to(tl.int64) * matrix.row_stride + k.to(tl.int64) * matrix.column_stride
+    return (
+        tl.load(pointers) if IN_FEATURES % DEPTH == 0 else tl.load(pointers, mask=k < IN_FEATURES, other=0.0)
+    )
+
+
+@triton.jit
 def _base_tile(
     gemm: Gemm,
     scales: Scales,
     x_tiles: tl.tensor_descriptor,
     tail_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
+    x: Matrix,
+    weight: Matrix,
+    packed: Packed,
     rows: tl.tensor,
     IN_FEATURES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Computes one tile of one partial. Its rows are in one part, or in two with a tail."""
-    BLOCK_N: tl.constexpr = weight_tiles.block_shape[0]
-    BLOCK_K: tl.constexpr = weight_tiles.block_shape[1]
+    """Computes one tile of one partial. Its rows are in one part, or in two with a tail.
+
+    Without its descriptor, x or the weight is read by pointers. A 4-bit weight is `packed`, and has no tail.
+    """
+    BLOCK_N: tl.constexpr = gemm.tile[1]
+    BLOCK_K: tl.constexpr = gemm.tile[2]
     STEPS: tl.constexpr = (IN_FEATURES + BLOCK_K - 1) // BLOCK_K
     program = tl.program_id(0)
     partial = program // gemm.row_blocks % gemm.split
     first_column = program // (gemm.row_blocks * gemm.split) * BLOCK_N
     column = first_column + tl.arange(0, BLOCK_N)[:, None]
     is_column = column < gemm.out_features
-    if tail_tiles is None:
+    if x_tiles is None:
+        first_row = program % gemm.row_blocks * gemm.tile[0]
+        x_row = first_row + tl.arange(0, gemm.tile[0])
+        parts: tl.tuple = ((first_row, x_row[None, :], x_row[None, :] < rows),)
+        x_row = tl.minimum(x_row, rows - 1)[:, None]
+    elif tail_tiles is None:
         tiles: tl.tuple = (x_tiles,)
-        parts: tl.tuple = (_rows_of(x_tiles, gemm, 0, rows, 0),)
+        parts = (_rows_of(x_tiles, gemm, 0, rows, 0),)
     else:
         tiles, head_rows = (x_tiles, tail_tiles), 2 * x_tiles.shape[1]
         tail = _rows_of(tail_tiles, gemm, rows - 2 * tail_tiles.shape[1], rows, head_rows)
@@ -102,29 +145,59 @@ def _base_tile(
     for i in tl.static_range(len(parts)):
         total = tl.zeros((BLOCK_N, parts[i][1].shape[1]), tl.float32)
         sums += ((total.to(tl.bfloat16), total),)
-    for step in range(partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split):
-        weight_tile, earlier, sums = weight_tiles.load([first_column, step * BLOCK_K]), sums, ()
-        loaded: tl.tuple = ()  # all before the first MMA, so that they share a barrier
-        for i in tl.static_range(len(parts)):
-            loaded += (tiles[i].load([0, parts[i][0], step * BLOCK_K]),)
-        for i in tl.static_range(len(parts)):
-            row = parts[i][1]
-            promoted, total = earlier[i]
-            x_tile = loaded[i].reshape(row.shape[1], BLOCK_K)
-            if scales_inputs(scales.block):
-                x_scales = tl.load(scales.x + step * rows + row, mask=row < rows, other=0.0)
-                weight_scale = tl.load(weight_scales_at(scales, 0, first_column, step * BLOCK_K))
-                total = add_step(total, tl.dot(weight_tile, x_tile.T), x_scales * weight_scale)
+    first, last = partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split
+    if gemm.is_packed:
+        outputs = first_column + tl.arange(0, BLOCK_N)
+        word_pointers, scale_pointers = open_words(packed, 0, outputs), open_scales(packed, 0, outputs)
+        # Triton loads ahead only what feeds an MMA, unless the loop names its stages.
+        for step in tl.range(first, last, num_stages=gemm.stages):
+            for j in tl.static_range(BLOCK_K // STEP):
+                place = step * (BLOCK_K // STEP) + j
+                if x_tiles is None:
+                    x_tile = _load_tile(x, x_row, place * STEP, STEP, IN_FEATURES)
+                else:
+                    x_tile = x_tiles.load([0, parts[0][0], place * STEP]).reshape(gemm.tile[0], STEP)
+                # By TMA, words that the threads read would cost a fence in every step.
+                words = load_words(packed, word_pointers, place)
+                scale_words = load_scale_words(packed, scale_pointers, place)
+                total = add_packed_step(total, packed, words, scale_words, place, x_tile)
+        sums = ((sums[0][0], total),)
+    else:
+        for step in range(first, last):
+            loaded: tl.tuple = ()  # all before the first MMA, so that they share a barrier
+            if x_tiles is None:
+                weight_row = tl.minimum(column, gemm.out_features - 1)
+                weight_tile = _load_tile(weight, weight_row, step * BLOCK_K, BLOCK_K, IN_FEATURES)
+                loaded += (_load_tile(x, x_row, step * BLOCK_K, BLOCK_K, IN_FEATURES),)
             else:
-                total = tl.dot(weight_tile, x_tile.T, total)
-            sums += ((promoted, total),)
-        sums = promote_if_due(sums, (step + 1) * BLOCK_K, scales.promotion)
+                weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
+                for i in tl.static_range(len(parts)):
+                    loaded += (tiles[i].load([0, parts[i][0], step * BLOCK_K]),)
+            if scales.decode is not None:
+                weight_tile = scales.decode(weight_tile).to(loaded[0].dtype)
+            earlier, sums = sums, ()
+            for i in tl.static_range(len(parts)):
+                row = parts[i][1]
+                promoted, total = earlier[i]
+                x_tile = loaded[i].reshape(row.shape[1], BLOCK_K)
+                if scales_inputs(scales.block):
+                    x_scales = 1.0
+                    if scales.x is not None:
+                        x_scales = tl.load(scales.x + step * rows + row, mask=row < rows, other=0.0)
+                    weight_scale = tl.load(weight_scales_at(scales, 0, first_column, step * BLOCK_K))
+                    total = add_step(total, tl.dot(weight_tile, x_tile.T), x_scales * weight_scale)
+                else:
+                    total = tl.dot(weight_tile, x_tile.T, total)
+                sums += ((promoted, total),)
+            sums = promote_if_due(sums, (step + 1) * BLOCK_K, scales.promotion)
     for i in tl.static_range(len(parts)):
         _first_row, row, is_stored = parts[i]
         total = joined(*sums[i]) if scales.promotion > 0 else sums[i][1]
-        if scales.x is not None and not scales_inputs(scales.block):
+        if scales.weight is not None and not scales_inputs(scales.block):
             weight_scales = tl.load(weight_scales_at(scales, 0, column, 0), mask=is_column, other=0.0)
-            x_scales = tl.load(scales.x + row * scales.x_stride, mask=row < rows, other=0.0)
+            x_scales = 1.0
+            if scales.x is not None:
+                x_scales = tl.load(scales.x + row * scales.x_stride, mask=row < rows, other=0.0)
             total = scale_sums(total, weight_scales, x_scales)
         if gemm.bias is not None:
             total += tl.load(gemm.bias + column, mask=is_column & (partial == 0), other=0.0).to(tl.float32)
@@ -139,6 +212,9 @@ def splitk_linear_kernel(
     x_tiles: tl.tensor_descriptor,
     tail_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
+    base_x: Matrix,
+    weight: Matrix,
+    packed: Packed,
     hidden: tl.tensor,
     x: Matrix,
     a: LoraA,
@@ -153,9 +229,17 @@ def splitk_linear_kernel(
         gdc_launch_dependents()
     program = tl.program_id(0) - gemm.programs
     if program < 0:
-        _base_tile(gemm, scales, x_tiles, tail_tiles, weight_tiles, rows // x.fan_out, a.in_features, PDL)
+        _base_tile(
+            gemm, scales, x_tiles, tail_tiles, weight_tiles, base_x, weight, packed, rows // x.fan_out,
+            a.in_features, PDL,
+        )  # fmt: skip
     else:
         shrink_program(program, hidden, x, a, routing, rows, num_slots, tile_stride, shrink_config, False)
+
+
+def _is_modelled(shape: Shape, target: Target) -> bool:
+    """Tells whether the cost model knows the case: TMA brings the weight straight to the MMA."""
+    return target.has_tma and can_read(shape, target)
 
 
 def _in_halves(x: Tensor, row_blocks: int, height: int, depth: int) -> TensorDescriptor:
@@ -169,13 +253,29 @@ def _in_halves(x: Tensor, row_blocks: int, height: int, depth: int) -> TensorDes
     return TensorDescriptor(x, [2, half_rows, in_features], strides, [2, half_m, depth])
 
 
-def _tiles_of(x: Tensor, row_blocks: int, config: Config) -> tuple[TensorDescriptor, TensorDescriptor | None]:
+def _tiles_of(
+    x: Tensor, row_blocks: int, config: Config, depth: int
+) -> tuple[TensorDescriptor, TensorDescriptor | None]:
     """Describes x for the tiles, and for their tails if their height is no power of two."""
-    height, depth = 1 << config.block_size_m.bit_length() - 1, config.block_size_k
+    height = 1 << config.block_size_m.bit_length() - 1
     if not (tail := config.block_size_m - height):
         return _in_halves(x, row_blocks, height, depth), None
     head_rows, tail_rows = x[: row_blocks * height], x[-row_blocks * tail :]
     return _in_halves(head_rows, row_blocks, height, depth), _in_halves(tail_rows, row_blocks, tail, depth)
+
+
+def _inputs(x: Tensor, weight: Weight, row_blocks: int, config: Config, target: Target) -> tuple[Any, ...]:
+    """Returns the kernel's arguments from `x_tiles` to `packed`."""
+    by_tma, x_matrix = target.has_tma and suits_tma(x), bundles.matrix(x, len(x))
+    if weight.format.is_packed:
+        by_tma = by_tma and config.block_size_m >= LEAST_TMA
+        x_tiles = _tiles_of(x, row_blocks, config, STEP.value) if by_tma else (None, None)
+        return *x_tiles, None, x_matrix, None, packed_of(weight, x.dtype)
+    codes = weight.codes if weight.codes.dtype == x.dtype else weight.codes.view(torch.uint8)  # to be decoded
+    if not by_tma:
+        return None, None, None, x_matrix, bundles.matrix(codes, len(codes)), None
+    weight_tiles = TensorDescriptor.from_tensor(codes, [config.block_size_n, config.block_size_k])
+    return *_tiles_of(x, row_blocks, config, config.block_size_k), weight_tiles, None, None, None
 
 
 class SplitKLinear(Strategy):
@@ -190,18 +290,25 @@ class SplitKLinear(Strategy):
 
     @classmethod
     def applies(cls, op: Op, shape: Shape, target: Target) -> bool:
-        can_multiply = target.has_tma and can_read(shape, target)
-        return op is Op.LINEAR and can_multiply and super().applies(op, shape, target)
-
-    @classmethod
-    def accepts(cls, operands: Operands) -> bool:
-        return suits_tma(operands.weight.codes) and (
-            operands.weight.format.is_quantized or suits_tma(operands.x)
+        return (
+            op is Op.LINEAR
+            and (target.has_tma or target.has_async_copy)
+            and super().applies(op, shape, target)
         )
 
     @classmethod
+    def accepts(cls, operands: Operands) -> bool:
+        """Asynchronous copies need the alignment that TMA does. An FP8 x is made here, to suit."""
+        codes, weight_format = operands.weight.codes, operands.weight.format
+        if weight_format.is_packed:
+            return True
+        return suits_tma(codes) and (weight_format.is_quantized or suits_tma(operands.x))
+
+    @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
-        """Goes by the cost model. For a quantised weight its only rival is the persistent GEMM."""
+        """Goes by the cost model. For FP8 in the MMA, its only rival is the persistent GEMM."""
+        if not _is_modelled(shape, target):
+            return splitk_heuristics.is_bound_by_memory(shape, target)
         is_ragged = sum(shape.out_features) % 8 != 0  # that GEMM could not store y by TMA
         if shape.quantization and (
             is_ragged or heuristics.has_many_chunks(shape) or splitk_heuristics.is_one_wave(shape, target)
@@ -214,13 +321,16 @@ class SplitKLinear(Strategy):
         return not shape.quantization and shape.rows <= MOST_ROWS and splitk_heuristics.loses_to_blas(shape)
 
     @classmethod
-    def fitted(cls, plan: Plan, shape: Shape) -> Plan:
-        if formats.named(shape.quantization).mma_dtype:  # ptxas serialises two MMAs whose sums are promoted
+    def fitted(cls, plan: Plan, shape: Shape, target: Target) -> Plan:
+        # ptxas serialises two MMAs whose sums are promoted, or whose weight is in registers.
+        if shape.quantization or not target.has_tma:
             return plan
         return plan._replace(main=splitk_heuristics.fitted(plan.main, shape.rows))
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
+        if not _is_modelled(shape, target):
+            return splitk_heuristics.streaming_config(shape, target)
         depth, stages = (
             (128, 5 if splitk_heuristics.is_one_wave(shape, target) else 3) if shape.quantization else (64, 4)
         )
@@ -236,6 +346,10 @@ class SplitKLinear(Strategy):
             if main.block_size_m * main.block_size_n >= 128 * 128:  # a step's sums double the registers
                 main = main._replace(num_warps=given.main.num_warps or 8)
             plan = plan._replace(main=main)
+        elif weight_format.is_packed:
+            depth = max(plan.main.block_size_k, STEP.value)
+            depth = STEP.value if cdiv(shape.in_features, STEP.value) * STEP.value % depth else depth
+            plan = plan._replace(main=plan.main._replace(block_size_k=depth))
         return plan._replace(
             shrink=given.shrink.over(splitk_heuristics.shrink_beside(plan.main, shape, target))
         )
@@ -277,12 +391,14 @@ class SplitKLinear(Strategy):
         # It is a constant of the kernel, so it may change only where the config does.
         row_blocks = splitk_heuristics.row_blocks(rows, config)
         programs = row_blocks * config.split * cdiv(out_features, config.block_size_n)
-        sizes = map(constant, (out_features, row_blocks, config.split, programs))
+        sizes = out_features, row_blocks, config.split, programs, config[:3], config.num_stages
+        gemm = Gemm(
+            y if partials is None else partials, bias, *map(constant, (*sizes, weight.format.is_packed))
+        )
         builder.launch(
             splitk_linear_kernel, programs + shrink_programs,
-            Gemm(y if partials is None else partials, bias, *sizes), scales,
-            *_tiles_of(codes, row_blocks, config),
-            TensorDescriptor.from_tensor(weight.codes, [config.block_size_n, config.block_size_k]),
+            gemm, scales,
+            *_inputs(codes, weight, row_blocks, config, builder.target),
             *arguments, pdl, config=config._replace(registers=0),
             starts_early=pdl and codes is not x and operands.quantized is None,
         )  # fmt: skip

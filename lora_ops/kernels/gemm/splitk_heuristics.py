@@ -131,16 +131,43 @@ def _in_one_wave(shape: Shape, target: Target, is_unsplit: bool) -> Config | Non
     return best
 
 
+def is_bound_by_memory(shape: Shape, target: Target) -> bool:
+    """Tells where the GEMM serves without the cost model: where it, or its rival, only waits for the weight.
+
+    For a quantised weight that rival first writes the values to scratch.
+    """
+    return shape.rows <= (128 if shape.quantization else 64)
+
+
+def _weight_bits(shape: Shape) -> int:
+    return 4 if formats.named(shape.quantization).is_packed else 8 if shape.quantization else 16
+
+
+def stage_bytes(config: Config, shape: Shape, target: Target) -> int:
+    """Counts the shared memory of one step's tiles."""
+    x_bits = 8 if formats.named(shape.quantization).quantizes_x(shape.itemsize, target) else 16
+    return (
+        (config.block_size_m * x_bits + config.block_size_n * _weight_bits(shape)) * config.block_size_k // 8
+    )
+
+
+def streaming_config(shape: Shape, target: Target) -> Config:
+    """Configures a GEMM that has no TMA, or that decodes its weight. It needs several programs to an SM."""
+    m, bits = min(shape.rows, 128), _weight_bits(shape)
+    n, k = 64 if m < 64 else 128, 64 if bits == 16 else 128
+    blocks = cdiv(shape.rows, m) * cdiv(sum(shape.out_features), n)
+    split = max(1, min((4 if m < 64 else 2) * target.multiprocessors // blocks, 8, shape.in_features // 512))
+    config = Config(m, n, k, 1, 4, 1, split)
+    return config._replace(
+        num_stages=max(2, min(4, target.shared_memory // 2 // stage_bytes(config, shape, target)))
+    )
+
+
 def shrink_beside(base: Config, shape: Shape, target: Target) -> Config:
     """Configures the shrink in the GEMM's launch: split enough to end first, in the same shared memory."""
     n = power_of_two(heuristics.columns(shape), 16, 32)
-    room = (
-        base.num_stages
-        * (base.block_size_m + base.block_size_n)
-        * base.block_size_k
-        // (2 if shape.quantization else 1)
-    )
-    k = 256 if 3 * (16 + n) * 256 <= room else 128
+    room = base.num_stages * stage_bytes(base, shape, target)
+    k = 256 if 3 * (16 + n) * 256 * 2 <= room else 128
     split = power_of_two(16384 // sum(shape.out_features), 1, 8) * (
         2 if shape.rows >= 64 and shape.in_features > 8192 else 1
     )

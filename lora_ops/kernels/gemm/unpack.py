@@ -2,6 +2,8 @@
 
 A step's words unpack into four quarters of 32 inputs each. On NVIDIA's GPUs that is done two values to a
 register, by the format's PTX. Others choose each value from the format's table.
+
+The functions that make no tensor of their own serve Gluon too.
 """
 
 from typing import Any, NamedTuple
@@ -63,40 +65,60 @@ def packed_of(weight: Weight, dtype: torch.dtype) -> Packed:
 
 
 @triton.jit
-def open_outputs(packed: Packed, expert: tl.tensor, column: tl.tensor) -> tl.tuple:
-    """Points to the first step's words, [outputs, 32], and to the first word of scales, [outputs].
-
-    An output past the last reads the last, so that no load needs a mask.
-    """
-    expert, column = tl.cast(expert, tl.int64), tl.minimum(column, packed.out_features - 1)
-    places = (
-        column[:, None] * packed.word_strides[2] + tl.arange(0, QUARTER)[None, :] * packed.word_strides[3]
-    )
-    return (
-        packed.words + expert * packed.word_strides[0] + places,
-        packed.scales + expert * packed.scale_strides[0] + column * packed.scale_strides[2],
-    )
+def open_scales(packed: Packed, expert: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Points to these outputs' first word of scales. One past the last reads the last, and needs no mask."""
+    first = packed.scales + tl.cast(expert, tl.int64) * packed.scale_strides[0]
+    return first + tl.minimum(column, packed.out_features - 1) * packed.scale_strides[2]
 
 
 @triton.jit
-def load_words(packed: Packed, outputs: tl.tuple, step: tl.tensor) -> tl.tensor:
-    return tl.load(outputs[0] + tl.cast(step, tl.int64) * packed.word_strides[1])
+def open_words(packed: Packed, expert: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Points to these outputs' words in the first step, [outputs, 32], in the same way."""
+    first = packed.words + tl.cast(expert, tl.int64) * packed.word_strides[0]
+    rows = tl.minimum(column, packed.out_features - 1)[:, None] * packed.word_strides[2]
+    return first + (rows + tl.arange(0, QUARTER)[None, :] * packed.word_strides[3])
 
 
 @triton.jit
-def _load_fields(
-    packed: Packed, outputs: tl.tuple, step: tl.tensor, START: tl.constexpr, BITS: tl.constexpr
-) -> tl.tuple:
-    """Loads a field for each group of a step, [outputs], into the low bits. Other fields may lie above it."""
-    GROUPS: tl.constexpr = (STEP + packed.group_size - 1) // packed.group_size
+def load_words(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return tl.load(pointers + tl.cast(step, tl.int64) * packed.word_strides[1])
+
+
+@triton.constexpr_function
+def _groups_in_step(group_size: int) -> int:
+    return -(-weights.STEP // group_size)
+
+
+@triton.jit
+def _first_group(packed: Packed, step: tl.tensor) -> tl.tensor:
+    return tl.cast(0 if packed.group_size == _WHOLE else step * _groups_in_step(packed.group_size), tl.uint32)
+
+
+@triton.jit
+def load_scale_words(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
+    """Loads the words, each [outputs], that hold a step's scales. One more follows if it has zero points."""
+    first = _first_group(packed, step)
+    place = (first // (32 // packed.scale_bits)).to(tl.int32)
+    loaded: tl.tuple = ()
+    for i in tl.static_range((packed.scale_bits * _groups_in_step(packed.group_size) + 31) // 32):
+        loaded += (tl.load(pointers + (place + i) * packed.scale_strides[1]),)
+    if packed.zeros_start > 0:
+        loaded += (
+            tl.load(pointers + ((first // 8).to(tl.int32) + packed.zeros_start) * packed.scale_strides[1]),
+        )
+    return loaded
+
+
+@triton.jit
+def _fields(packed: Packed, loaded: tl.tuple, step: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """Shifts the field of each group of a step into the low bits. Other fields may lie above it."""
+    GROUPS: tl.constexpr = _groups_in_step(packed.group_size)
     PER_WORD: tl.constexpr = 32 // BITS
-    first = tl.cast(0 if packed.group_size == _WHOLE else step * GROUPS, tl.uint32)
     fields: tl.tuple = ()
-    for i in tl.static_range((GROUPS + PER_WORD - 1) // PER_WORD):
-        place = (first // PER_WORD).to(tl.int32) + (START + i)
-        word = tl.load(outputs[1] + place * packed.scale_strides[1]).to(tl.uint32, bitcast=True)
+    for i in tl.static_range((BITS * GROUPS + 31) // 32):
+        word = loaded[i].to(tl.uint32, bitcast=True)[:, None]
         if GROUPS < PER_WORD:
-            word = word >> first % PER_WORD * BITS
+            word = word >> _first_group(packed, step) % PER_WORD * BITS
         for j in tl.static_range(GROUPS if GROUPS < PER_WORD else PER_WORD):
             fields += (word >> BITS * j,)
     return fields
@@ -116,49 +138,48 @@ def _scale_from(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return decode_e4m3(bits.to(tl.uint8))
     else:
         # E8M0 has no zero and no infinity: those exponents are 2 ** -127 and NaN.
-        exponent = (bits & 0xFF) << 23
-        is_extreme = (bits + 1) & 0xFE == 0
-        return tl.where(is_extreme, exponent | 0x400000, exponent).to(tl.float32, bitcast=True)
+        scale = tl.maximum((bits & 0xFF) << 23, 0x400000).to(tl.float32, bitcast=True)
+        return tl.fma(scale, 0.0, scale)
 
 
 @triton.jit
-def load_scales(packed: Packed, outputs: tl.tuple, step: tl.tensor) -> tl.tuple:
-    """Loads the float32 scale of each group of a step, [outputs, 1]."""
-    fields = _load_fields(packed, outputs, step, 0, packed.scale_bits)
+def _scales(packed: Packed, loaded: tl.tuple, step: tl.tensor) -> tl.tuple:
+    """Computes the float32 scale of each group of a step, [outputs, 1]."""
+    fields = _fields(packed, loaded, step, packed.scale_bits)
     scales: tl.tuple = ()
     for group in tl.static_range(len(fields)):
-        scales += (_scale_from(fields[group], packed.scale_dtype)[:, None],)
+        scales += (_scale_from(fields[group], packed.scale_dtype),)
     return scales
 
 
 @triton.jit
-def _load_addends(packed: Packed, outputs: tl.tuple, step: tl.tensor, OFFSET: tl.constexpr) -> tl.tuple:
-    """Returns, for each group of a step, the float32 that takes away its zero point and `OFFSET`."""
+def _addends(packed: Packed, loaded: tl.tuple, step: tl.tensor, OFFSET: tl.constexpr) -> tl.tuple:
+    """Computes, for each group of a step, the float32 that takes away its zero point and `OFFSET`."""
     if packed.zeros_start == 0:
-        return (tl.full((1, 1), -(OFFSET + packed.default_zero), tl.float32),)
+        return (tl.cast(-(OFFSET + packed.default_zero), tl.float32),)
     else:
-        fields = _load_fields(packed, outputs, step, packed.zeros_start, 4)
+        fields = _fields(packed, (loaded[len(loaded) - 1],), step, 4)
         addends: tl.tuple = ()
         for group in tl.static_range(len(fields)):
             # These bits are 2 ** 23 plus the zero point, which saves a slow conversion.
             shifted = (fields[group] & 15 | 0x4B000000).to(tl.float32, bitcast=True)
-            addends += (-shifted[:, None] + (2.0**23 - OFFSET),)
+            addends += (-shifted + (2.0**23 - OFFSET),)
         return addends
 
 
 @triton.jit
-def _of_quarter(groups: tl.tuple, INDEX: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Picks what applies to a quarter's inputs from a tensor for each group of the step."""
+def _of_quarter(groups: tl.tuple, INDEX: tl.constexpr, inputs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Picks what applies to a quarter, from a tensor for each group of the step. `inputs` counts to 32."""
     if len(groups) == 8:
-        is_first = tl.arange(0, QUARTER)[None, :] < QUARTER // 2
+        is_first = inputs[None, :] < QUARTER // 2
         return tl.where(is_first, groups[2 * INDEX].to(DTYPE), groups[2 * INDEX + 1].to(DTYPE))
     else:
         return groups[INDEX * len(groups) // 4].to(DTYPE)
 
 
 @triton.jit
-def _run(words: tl.tensor, PTX: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
-    return tl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [words], (DTYPE, DTYPE, DTYPE, DTYPE), True, 2)
+def _run(words: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    return tl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [words], (tl.uint16,) * 4, True, 2)
 
 
 @triton.jit
@@ -173,14 +194,17 @@ def _chosen(codes: tl.tensor, packed: Packed, FIRST: tl.constexpr, COUNT: tl.con
 
 
 @triton.jit
-def exact_quarters(packed: Packed, outputs: tl.tuple, step: tl.tensor) -> tl.tuple:
-    """Computes a step's four quarters, [outputs, 32], in float32. `packed` is bundled for that dtype."""
-    words, scales = load_words(packed, outputs, step), load_scales(packed, outputs, step)
-    addends = _load_addends(packed, outputs, step, 0.0 if is_hip() else packed.offset)
+def exact_quarters(packed: Packed, words: tl.tensor, loaded: tl.tuple, step: tl.tensor) -> tl.tuple:
+    """Computes the values of a step's four quarters, each [outputs, 32], in float32.
+
+    `packed` is bundled for that dtype, and `loaded` is from `load_scale_words`.
+    """
+    scales, inputs = _scales(packed, loaded, step), tl.arange(0, QUARTER)
+    addends = _addends(packed, loaded, step, 0.0 if is_hip() else packed.offset)
     if not is_hip():
-        upper = _run(words, packed.ptx, tl.uint16)
+        upper = _run(words, packed.ptx)
         if packed.lower_ptx != "":
-            lower = _run(words, packed.lower_ptx, tl.uint16)
+            lower = _run(words, packed.lower_ptx)
     quarters: tl.tuple = ()
     for i in tl.static_range(4):
         if is_hip():
@@ -191,6 +215,79 @@ def exact_quarters(packed: Packed, outputs: tl.tuple, step: tl.tensor) -> tl.tup
                 bits |= lower[i].to(tl.uint32)
             values = bits.to(tl.float32, bitcast=True)
         if packed.offset + packed.default_zero != 0:
-            values += _of_quarter(addends, i, tl.float32)
-        quarters += (values * _of_quarter(scales, i, tl.float32),)
+            values += _of_quarter(addends, i, inputs, tl.float32)
+        quarters += (values * _of_quarter(scales, i, inputs, tl.float32),)
     return quarters
+
+
+@triton.constexpr_function
+def _pair_ptx(is_product: bool, dtype: tl.dtype) -> str:
+    """Writes the product or the sum of two pairs as an `fma`, the only one that Ampere has in bfloat16."""
+    kind, one = ("bf16x2", "0x3f803f80") if dtype.is_bf16() else ("f16x2", "0x3c003c00")
+    neutral, operands = ("0x80008000", "$2, neutral") if is_product else (one, "neutral, $2")
+    return f"{{ .reg .b32 neutral; mov.b32 neutral, {neutral}; fma.rn.{kind} $0, $1, {operands}; }}"
+
+
+@triton.jit
+def _in_pairs(values: tl.tensor, other: tl.tensor, IS_PRODUCT: tl.constexpr) -> tl.tensor:
+    PTX: tl.constexpr = _pair_ptx(IS_PRODUCT, values.dtype)
+    return tl.inline_asm_elementwise(PTX, "=r,r,r", [values, other], values.dtype, True, 2)
+
+
+@triton.jit
+def fast_quarters(
+    packed: Packed,
+    words: tl.tensor,
+    loaded: tl.tuple,
+    step: tl.tensor,
+    inputs: tl.tensor,
+    DTYPE: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+) -> tl.tuple:
+    """Computes a step's quarters in the 16-bit dtype that `packed` is bundled for. `inputs` counts to 32.
+
+    A scale is rounded to that dtype before it multiplies.
+    """
+    unpacked, addends = _run(words, packed.ptx), _addends(packed, loaded, step, packed.offset)
+    scales = _scales(packed, loaded, step)
+    quarters: tl.tuple = ()
+    for i in tl.static_range(4):
+        values = unpacked[i].to(DTYPE, bitcast=True)
+        if packed.offset + packed.default_zero != 0:
+            values = _in_pairs(values, _of_quarter(addends, i, inputs, DTYPE), False)
+        if IS_SCALED:
+            values = _in_pairs(values, _of_quarter(scales, i, inputs, DTYPE), True)
+        quarters += (values,)
+    return quarters
+
+
+@triton.jit
+def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Joins two tiles along their inputs, which moves no value between threads."""
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def whole_step(quarters: tl.tuple) -> tl.tensor:
+    return side_by_side(side_by_side(quarters[0], quarters[1]), side_by_side(quarters[2], quarters[3]))
+
+
+@triton.jit
+def add_packed_step(
+    total: tl.tensor,
+    packed: Packed,
+    words: tl.tensor,
+    loaded: tl.tuple,
+    step: tl.tensor,
+    x_tile: tl.tensor,
+) -> tl.tensor:
+    """Adds a step's products to `total`, [outputs, rows]. x_tile is [rows, 128].
+
+    A step has sums of its own, so a scale for all of it costs nothing. Hopper's MMAs could not go on from
+    `total` either: with an operand in registers, ptxas 12.8 makes each wait for the one before.
+    """
+    SCALES_SUMS: tl.constexpr = packed.group_size >= STEP
+    inputs = tl.arange(0, QUARTER)
+    quarters = fast_quarters(packed, words, loaded, step, inputs, x_tile.dtype, not SCALES_SUMS)
+    scale = _scales(packed, loaded, step)[0] if SCALES_SUMS else 1.0
+    return tl.fma(tl.dot(whole_step(quarters), x_tile.T), scale, total)

@@ -1,7 +1,6 @@
 """E4M3 codes, with one float32 scale for the whole matrix or one for each output."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +15,7 @@ _ROWS_AT_ONCE = 1024
 
 
 @jit
-def decode(codes: Any) -> Any:
+def decode(codes: "tl.tensor") -> "tl.tensor":  # quoted, since Triton may be missing
     """Widens E4M3 bytes by way of float16's bits, since some GPUs have no such type."""
     bits = codes.to(tl.uint16)
     values = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256

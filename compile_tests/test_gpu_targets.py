@@ -23,6 +23,7 @@ MODELS = {
     "GPT-OSS-120B": (128, 4, {"w13": (2880, [2880, 2880]), "w2": (2880, [2880])}),
 }
 FOR_HOPPER = {"persistent_gemm_kernel", "quantize_kernel"}
+FOR_PACKED = {"packed_gemm_kernel", "shrink_behind_kernel"}  # on Hopper too
 
 
 def launch(
@@ -75,13 +76,16 @@ def launch_experts(name, model, projection, tokens, rank=16, dtype=torch.bfloat1
     launch(name, tokens, *projections[projection], rank, dtype, projection, experts, top_k)
 
 
-def launch_moe(model, tokens, rank=16, dtype=torch.bfloat16, scales=None, slot=0, **given):
+def launch_moe(model, tokens, rank=16, dtype=torch.bfloat16, scales=None, slot=0, packed=None, **given):
     experts, top_k, projections = MODELS[model]
     hidden, (inner, _) = projections["w13"]
     sizes = {"hidden": hidden, "inner": inner, "experts": experts, "top_k": top_k, "rank": rank}
     layer = make_experts(
         "meta", [slot] * tokens, **sizes, dtype=dtype, scales=scales, ranks=[rank] * 3, **given
     )
+    for name in ("w13", "w2") if packed else ():
+        weight = formats.named(packed).pack(layer[name])
+        layer |= {name: weight.codes, f"{name}_scale": weight.scale, f"{name}_format": str(weight.packing)}
     prepare_on_triton("moe", **op_arguments(layer))
 
 
@@ -153,10 +157,29 @@ def test_every_kernel_compiles_and_fits(gpu):
             launch("linear", 32, 1001, [1000], 16)
         launch("_factor_gradient", 1024, 2048, [0, 0], 16, projection="w13", experts=1, top_k=8)
     assert_fit(compiled, gpu)
-    # Only Hopper is given the split-K linear, but it has to compile for the day another GPU is.
-    with compiling_for(gpu, has_tma=True) as with_tma:
-        launch("linear", 32, 4096, [4096, 1024], 16)
-    assert all_kernels() - {kernel.name for kernel in compiled + with_tma} <= FOR_HOPPER
+    not_on_amd = {"splitk_linear_kernel"} if gpu == "gfx942" else set()
+    assert all_kernels() - {kernel.name for kernel in compiled} <= FOR_HOPPER | FOR_PACKED | not_on_amd
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm80", "sm89", "sm100", "sm120"])
+def test_the_gemm_for_few_rows_compiles_and_fits_without_tma(gpu):
+    with compiling_for(gpu) as compiled:
+        launch("linear", 64, 4096, [4096], 16)
+        launch("linear", 128, 4096, [4096], 16, **fp8_weight(4096, 4096, has_blocks=True))
+        launch("linear", 128, 4096, [4096], 16, **packed_weight(4096, 4096, "nf4"))
+    gemms = [kernel for kernel in compiled if kernel.name == "splitk_linear_kernel"]
+    assert len(gemms) == 3
+    assert not any("cp.async.bulk" in kernel.asm["ptx"] for kernel in gemms)
+    assert_fit(compiled, gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm89", "sm100", "gfx942"])
+def test_four_bit_experts_compile_and_fit(gpu):
+    with compiling_for(gpu) as compiled:
+        launch_moe("GPT-OSS-120B", 4096, packed="fp4")
+    assert_fit(compiled, gpu)
 
 
 def packed_weight(outputs, inputs, name):

@@ -11,7 +11,15 @@ import torch
 pytest.importorskip("triton")
 
 from compile_tests.machine_code import early_reads, listing_of, stray_descriptors
-from compile_tests.test_gpu_targets import fp8_weight, launch, launch_transposed_gemm
+from compile_tests.test_gpu_targets import (
+    FOR_PACKED,
+    assert_fit,
+    fp8_weight,
+    launch,
+    launch_moe,
+    launch_transposed_gemm,
+    packed_weight,
+)
 from fake_impls import layout
 from lora_ops import formats
 from lora_ops.core.configs import Config
@@ -135,6 +143,21 @@ def test_batch_invariant_sums_are_read_after_their_wait(tmp_path):
         launch("linear", 32, 4096, [4096], 16)
         launch("linear", 32, 1001, [1000], 16)
     assert_sound([kernel for kernel in compiled if kernel.name.startswith(("splitk", "tiled"))], tmp_path)
+
+
+@pytest.mark.slow
+def test_four_bit_gemms_are_sound_and_their_mmas_run_back_to_back(tmp_path):
+    with compiling_for("sm90") as compiled:
+        launch("linear", 32, 4096, [4096], 16, **packed_weight(4096, 4096, "fp4"))
+        launch("linear", 256, 4096, [4096], 16, **packed_weight(4096, 4096, "int4"))
+        launch_moe("GPT-OSS-120B", 4096, packed="fp4")
+    assert {kernel.name for kernel in compiled} >= FOR_PACKED
+    assert_fit(compiled, "sm90")
+    gemms = [kernel for kernel in compiled if kernel.name.startswith(("splitk", "packed", "moe_gemm"))]
+    assert_sound(gemms, tmp_path)
+    for kernel in gemms:
+        listing = listing_of(kernel, tmp_path)
+        assert listing.count("HGMMA") > 2 * listing.count("WARPGROUP.DEPBAR"), kernel.name
 
 
 def assert_sound(compiled, tmp_path):

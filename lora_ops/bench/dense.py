@@ -13,7 +13,7 @@ from torch import Tensor
 
 import lora_ops
 from fake_impls.checks import SCALE_BLOCK
-from lora_ops import reference
+from lora_ops import PackedWeight, reference
 from lora_ops.bench import workload
 from lora_ops.bench.cases import Case
 from lora_ops.bench.driver import Implementation, Variant
@@ -45,9 +45,15 @@ def via_linear(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
     routing = lora_ops.route(slots, layers[0].num_slots)
 
     def linear(layer: DenseLayer, x: Tensor) -> Tensor:
-        return lora_ops.linear(x, layer.weight, layer.adapters, routing, weight_scale=layer.weight_scale)
+        weight = layer.packed or layer.weight
+        return lora_ops.linear(x, weight, layer.adapters, routing, weight_scale=layer.weight_scale)
 
     return [functools.partial(linear, layer) for layer in layers]
+
+
+def idle(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
+    """`linear` on a batch with no adapter, which is its base GEMM alone."""
+    return via_linear(layers, torch.full_like(slots, -1))
 
 
 def via_add_lora(layers: Sequence[DenseLayer], slots: Tensor) -> list[LayerCall]:
@@ -96,22 +102,30 @@ def _in_fp8(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / scale).to(torch.float8_e4m3fn), scale
 
 
+def _quantized(weight: Tensor, quantization: str) -> tuple[Tensor, Tensor | None, PackedWeight | None]:
+    """Returns a `DenseLayer`'s weight, its scale, and its packed weight."""
+    if quantization == "fp8":
+        return *_in_fp8(weight), None
+    packed = workload.packed(weight, quantization) if quantization else None
+    return weight if packed is None else packed.dequantize(weight.dtype), None, packed
+
+
 class Blocks:
     """Several transformer blocks' linear layers. The base weights are kept from case to case."""
 
     def __init__(
-        self, like: Tensor, count: int = BLOCKS, is_fp8: bool = False, model: str = DEFAULT_MODEL
+        self, like: Tensor, count: int = BLOCKS, quantization: str = "", model: str = DEFAULT_MODEL
     ) -> None:
         shape = BLOCK_SHAPES[model]
         self.shape, self.count = (shape, count) if like.is_cuda else (workload.scaled_down(shape), 1)
         weights = (random_weight((sum(n), k), like) for k, n in self.shape * self.count)
-        self.like, self._weights = like, [_in_fp8(w) if is_fp8 else (w, None) for w in weights]
+        self.like, self._weights = like, [_quantized(weight, quantization) for weight in weights]
         self._layers: dict[tuple[int, ...], list[DenseLayer]] = {}  # of the last case, by its ranks
 
     def random_layers(self, ranks: Sequence[int], capacity: int) -> list[DenseLayer]:
         return [
-            DenseLayer(weight, workload.random_adapters(*shape, ranks, capacity, self.like), scale)
-            for (weight, scale), shape in zip(self._weights, itertools.cycle(self.shape))
+            DenseLayer(weight, workload.random_adapters(*shape, ranks, capacity, self.like), scale, packed)
+            for (weight, scale, packed), shape in zip(self._weights, itertools.cycle(self.shape))
         ]
 
     def implementations(
@@ -136,7 +150,11 @@ class Blocks:
         def prepare(bind: Binder) -> Variant:
             linears = bind(layers, slots)
             step = functools.partial(forward, x, layers, linears)
-            return Variant(step) if bind in (base, single_adapter) else Variant(step, lambda: check(linears))
+            return (
+                Variant(step)
+                if bind in (base, idle, single_adapter)
+                else Variant(step, lambda: check(linears))
+            )
 
         return {
             name: Implementation(functools.partial(prepare, bind), name in may_fail)
@@ -146,15 +164,15 @@ class Blocks:
 
 class Dense(SweepSuite):
     name, title, metric = "dense", "Dense", OVERHEAD
-    is_fp8 = False
+    quantization = ""
 
     def __init__(self, like: Tensor, options: argparse.Namespace, saved: Json) -> None:
         model = options.block or DEFAULT_MODEL
         self.title += f", {model} block"
         super().__init__(like, options, saved)
-        if self.is_fp8 and not like.is_cuda:
-            like = like.bfloat16()  # FP8 weights go with 16-bit inputs, on a CPU too
-        self._blocks = Blocks(like, is_fp8=self.is_fp8, model=model)
+        if self.quantization and not like.is_cuda:
+            like = like.bfloat16()  # quantised weights go with 16-bit inputs, on a CPU too
+        self._blocks = Blocks(like, quantization=self.quantization, model=model)
 
     def ours(self) -> dict[str, Binder]:
         return {

@@ -37,7 +37,7 @@ def via_vllms_block_gemm(layers: Sequence[DenseLayer], slots: Tensor) -> list[La
 
 
 class Fp8(Dense):
-    name, title, is_fp8 = "fp8", "FP8", True
+    name, title, quantization = "fp8", "FP8", "fp8"
 
     def ours(self) -> dict[str, Binder]:
         return super().ours() | {"blocks": via_linear_with_block_scales}

@@ -1,6 +1,6 @@
-"""The suites `moe` and `moe-busy`: whole expert layers, routing included, in 16 bits and in FP8.
+"""The suites `moe` and `moe-busy`: whole expert layers, routing included, in 16 bits, FP8 and 4 bits.
 
-The base is vLLM's Triton experts. Where they are missing, it is `moe` without adapters.
+The base is vLLM's Triton experts. Where they are missing, and for 4 bits, it is `moe` without adapters.
 """
 
 import argparse
@@ -19,7 +19,6 @@ from lora_ops.bench.cases import Case
 from lora_ops.bench.driver import Benchmark, Implementation, Suite, Variant
 from lora_ops.bench.results import OVERHEAD, Json
 from lora_ops.bench.workload import ExpertBatch, ExpertLayer, ExpertShape
-from lora_ops.formats import QUANTIZATIONS
 from lora_ops.measure.accuracy import row_error
 
 Forward = Callable[[ExpertLayer], Tensor]
@@ -52,10 +51,12 @@ def _cases(model: str, *sizes: tuple[int, int, int]) -> list[LayerCase]:
 _QWEN = _cases(
     "Qwen3-30B-A3B", (1, 1, 16), (8, 4, 16), (64, 8, 16), (512, 8, 16), (2048, 1, 32), (8192, 3, 16)
 )
+_GPT_OSS = _cases("GPT-OSS-120B", (16, 4, 16), (256, 8, 16), (4096, 3, 32))
 _CASES = [
     *_QWEN,
-    *_cases("GPT-OSS-120B", (16, 4, 16), (256, 8, 16), (4096, 3, 32)),
-    *(case._replace(quantization=kind) for kind in QUANTIZATIONS for case in _QWEN),
+    *_GPT_OSS,
+    *(case._replace(quantization=kind) for kind in ("fp8", "fp8_block", "int4") for case in _QWEN),
+    *(case._replace(quantization="fp4") for case in _GPT_OSS),
 ]
 # Six or more adapters meet an expert, in the mean.
 _BUSY_CASES = [
@@ -66,7 +67,9 @@ _BUSY_CASES = [
     *_cases("GPT-OSS-120B", (512, 8, 32), (1024, 8, 64)),
 ]
 _CPU_CASES = [
-    case._replace(quantization=kind) for kind in ("", "fp8_block") for case in _cases("small", (8, 4, 16))
+    case._replace(quantization=kind)
+    for kind in ("", "fp8_block", "int4")
+    for case in _cases("small", (8, 4, 16))
 ]
 
 
@@ -89,7 +92,7 @@ def _implementations(layers: list[ExpertLayer], batch: ExpertBatch) -> dict[str,
     def variant(forward: Forward, is_adapted: bool) -> Variant:
         return Variant(
             lambda: [forward(layer) for layer in layers],
-            lambda: row_error(forward(first)[rows], expected[is_adapted], bool(first.quantization), 2),
+            lambda: row_error(forward(first)[rows], expected[is_adapted], first.w13_scale is not None, 2),
         )
 
     def ours(assignment: ExpertBatch, has_adapters: bool, uses_them: bool) -> Implementation:
@@ -109,7 +112,9 @@ def _implementations(layers: list[ExpertLayer], batch: ExpertBatch) -> dict[str,
         "idle": ours(batch._replace(slots=torch.full_like(batch.slots, -1)), True, False),
         "moe": ours(batch, True, True),
     }
-    for name, is_adapted in (("vllm", False), ("added", True)) if first.x.is_cuda else ():
+    for name, is_adapted in (
+        (("vllm", False), ("added", True)) if first.x.is_cuda and isinstance(first.w13, Tensor) else ()
+    ):
         found[name] = Implementation(functools.partial(on_vllm, is_adapted), may_fail=True)
     return found
 

@@ -1,14 +1,14 @@
 """Random layers and batches."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls.checks import SCALE_BLOCK
-from lora_ops import Adapters, _compat, formats
+from lora_ops import Adapters, PackedWeight, _compat, formats
 from lora_ops.bench.quantize import quantized
 from lora_ops.core.arithmetic import cdiv
 from lora_ops.measure.random_tensors import random_input, random_lora_weights, random_weight
@@ -42,6 +42,7 @@ class DenseLayer(NamedTuple):
     weight: Tensor
     adapters: Adapters
     weight_scale: Tensor | None = None  # [N, 1], of an FP8 weight
+    packed: PackedWeight | None = None  # the 4-bit weight whose values `weight` holds
 
     def base(self, x: Tensor) -> Tensor:
         """Runs the layer without adapters. In FP8, a launch quantises x by rows, and PyTorch multiplies."""
@@ -90,8 +91,8 @@ class ExpertLayer(NamedTuple):
     """A whole mixture-of-experts layer, with its input."""
 
     x: Tensor
-    w13: Tensor
-    w2: Tensor
+    w13: Any  # a tensor or a `PackedWeight`
+    w2: Any
     adapters13: Adapters
     adapters2: Adapters
     quantization: str
@@ -106,6 +107,12 @@ def scaled_down(block: BlockShape) -> BlockShape:
         return cdiv(size, 8 * SCALE_BLOCK) * SCALE_BLOCK
 
     return tuple((eighth(in_features), tuple(map(eighth, slices))) for in_features, slices in block)
+
+
+def packed(values: Tensor, name: str) -> PackedWeight:
+    """Quantises a weight to 4 bits, with that format's usual groups."""
+    weight = formats.named(name).pack(values)
+    return PackedWeight(weight.codes, weight.scale, str(weight.packing))
 
 
 def random_adapters(
@@ -140,9 +147,11 @@ def random_expert_block(shape: ExpertShape, tokens: int, w13: Adapters, w2: Adap
 def random_expert_layer(
     shape: ExpertShape, tokens: int, ranks: Sequence[int], quantization: str, like: Tensor
 ) -> ExpertLayer:
-    def weight(rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
+    def weight(rows: int, columns: int) -> tuple[Tensor | PackedWeight, Tensor | None]:
         if not quantization:
             return random_weight((shape.experts, rows, columns), like), None
+        if formats.named(quantization).is_packed:
+            return packed(random_weight((shape.experts, rows, columns), like), quantization), None
         codes = random_input((shape.experts, rows, columns), like).to(torch.float8_e4m3fn)
         counts = (rows, 1) if quantization == "fp8" else (cdiv(rows, SCALE_BLOCK), cdiv(columns, SCALE_BLOCK))
         return codes, (torch.rand(shape.experts, *counts, device=like.device) + 0.5) * columns**-0.5

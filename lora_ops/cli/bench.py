@@ -12,6 +12,7 @@ from lora_ops.bench.batching import Batching
 from lora_ops.bench.dense import Dense
 from lora_ops.bench.experts import Experts
 from lora_ops.bench.flux import Flux
+from lora_ops.bench.four_bit import Int4, Nf4
 from lora_ops.bench.fp8 import Fp8
 from lora_ops.bench.model.setups import SETUPS
 from lora_ops.bench.model.suite import Models
@@ -26,14 +27,21 @@ _SUITES: dict[str, type[driver.Suite]] = {
     "experts": Experts,
     "flux": Flux,
     "fp8": Fp8,
+    "int4": Int4,
     "model": Models,
     "moe": Moe,
     "moe-busy": BusyMoe,
+    "nf4": Nf4,
     "training": Training,
     "vllm": VllmCalls,
 }
 _DEFAULT = ("dense", "experts")
-_SWEPT = (*_DEFAULT, "fp8")  # these share a results file, and each other suite has `<suite>.json`
+_SWEPT = (
+    *_DEFAULT,
+    "fp8",
+    "int4",
+    "nf4",
+)  # these share a results file, and each other suite has `<suite>.json`
 _RESULTS = "results.json"
 _SWEEP_FLAGS = ("sweep", "rows", "mode")
 _MODES = ("graph", "eager")

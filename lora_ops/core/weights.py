@@ -20,6 +20,8 @@ class Format:
     scale_block: tuple[int, int] = (WHOLE, WHOLE)
     # A Triton function from a tile of stored bytes to its unscaled float32 values.
     decode: Any = None
+    # The same for the GEMM of a few rows: it also takes a 16-bit dtype for the values, and may use PTX.
+    widen: Any = None
     # The dtype in which an MMA multiplies the stored codes as they are, with x quantised to it too.
     mma_dtype: torch.dtype | None = None
 

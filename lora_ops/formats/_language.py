@@ -4,12 +4,13 @@ import importlib.util
 from typing import Any
 
 jit: Any
+constexpr_function: Any
 tl: Any
 
 if importlib.util.find_spec("triton"):
     import triton
     import triton.language
 
-    jit, tl = triton.jit, triton.language
+    jit, constexpr_function, tl = triton.jit, triton.constexpr_function, triton.language
 else:
-    jit, tl = staticmethod, None
+    jit, constexpr_function, tl = staticmethod, staticmethod, None

@@ -1,5 +1,6 @@
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -49,6 +50,14 @@ def test_the_fp8_suite_checks_and_times_both_kinds_of_scale(bench, monkeypatch):
     assert all(
         record["implementations"][name]["us"] > 0 for name in ("base", "linear", "with_lora", "blocks")
     )
+
+
+def test_the_four_bit_suites_check_and_time_their_packed_weights(bench, monkeypatch):
+    monkeypatch.setattr(workload, "scaled_down", lambda _: ((256, (128, 128)),))
+    with mock.patch.object(lora_ops, "linear", wraps=lora_ops.linear) as linear:
+        records = bench("--suite int4 nf4 --sweep rows --rows 5")["records"]
+    assert {call.args[1].format for call in linear.call_args_list} == {"int4", "nf4"}
+    assert [list(record["implementations"]) for record in records] == [["base", "idle", "linear"]] * 2
 
 
 def test_the_busy_batches_are_timed_on_another_models_block_with_their_means(bench, capsys, tmp_path):

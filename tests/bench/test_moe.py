@@ -22,7 +22,7 @@ def run(tmp_path, monkeypatch):
 def test_without_vllm_the_base_is_the_layer_without_adapters(run):
     saved = run()
     assert saved["complete"]
-    assert list(saved["mean_overhead"]) == ["", "fp8_block"]
+    assert list(saved["mean_overhead"]) == ["", "fp8_block", "int4"]
     for record in saved["records"]:
         times = {name: outcome["us"] for name, outcome in record["implementations"].items()}
         assert record["base"] == "plain"

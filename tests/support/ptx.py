@@ -1,4 +1,4 @@
-"""Runs the few PTX instructions that unpack 4-bit weights, since the interpreter has no inline assembly."""
+"""Runs the few PTX instructions that decode weights, since the interpreter has no inline assembly."""
 
 from types import SimpleNamespace
 
@@ -37,6 +37,7 @@ _INSTRUCTIONS = {
     "mov.b32": np.copy,
     "and.b32": np.bitwise_and,
     "shr.b32": np.right_shift,
+    "add.u32": np.add,
     "mul.lo.u32": np.multiply,
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
@@ -46,14 +47,15 @@ _INSTRUCTIONS = {
 
 
 def inline_asm(builder, ptx, constraints, arguments, types, is_pure, pack):
-    """For 16-bit tensors that go two elements to a register."""
-    assert pack == 2
-    assert constraints.split(",") == ["=r"] * len(types) + ["r"] * len(arguments)
+    """For arguments that each fill one register, and results of 16 bits."""
+    per_result, shape = pack // 2, arguments[0].data.shape
+    outputs, count = len(types) * per_result, arguments[0].data.size // pack
+    assert constraints.split(",") == ["=r"] * outputs + ["r"] * len(arguments)
+    assert all(argument.data.itemsize * pack == 4 for argument in arguments)
     registers = {
-        f"${len(types) + i}": np.ascontiguousarray(argument.data).reshape(-1).view(np.uint32)
+        f"${outputs + i}": np.ascontiguousarray(argument.data).reshape(-1).view(np.uint32)
         for i, argument in enumerate(arguments)
     }
-    count, shape = arguments[0].data.size // 2, arguments[0].data.shape
     for line in ptx.strip("{ };").split(";"):
         name, target, *sources = line.replace(",", " ").split()
         if name != ".reg":
@@ -62,10 +64,9 @@ def inline_asm(builder, ptx, constraints, arguments, types, is_pure, pack):
                 for source in sources
             ]
             registers[target] = _INSTRUCTIONS[name](*values)
-    results = [
-        interpreter.TensorHandle(
-            registers[f"${i}"].view(interpreter._get_np_dtype(kind.scalar)).reshape(shape), kind.scalar
-        )
-        for i, kind in enumerate(types)
-    ]
+    results = []
+    for i, kind in enumerate(types):
+        bits = np.stack([registers[f"${i * per_result + j}"] for j in range(per_result)], -1)
+        values = bits.view(interpreter._get_np_dtype(kind.scalar)).reshape(shape)
+        results.append(interpreter.TensorHandle(values, kind.scalar))
     return SimpleNamespace(get_result=results.__getitem__)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fake_impls.checks import SCALE_BLOCK
+from lora_ops import PackedWeight
 from lora_ops.bench.peers.common import CONFIGS, load, rank_tile
 from lora_ops.bench.workload import DenseLayer, ExpertBatch, ExpertBlock, LayerCall
 from lora_ops.measure.timing import Step
@@ -53,6 +54,15 @@ def block_gemm(
     """Its Triton GEMM for FP8 with block scales."""
     gemm = load("vllm.model_executor.layers.quantization.utils.fp8_utils").w8a8_triton_block_scaled_mm
     return gemm(codes, weight, scales, weight_scale, [SCALE_BLOCK, SCALE_BLOCK], dtype)
+
+
+def machete(weight: PackedWeight) -> LayerCall:
+    """Its GEMM for an INT4 weight without zero points, on Hopper."""
+    ops, kind = load("vllm._custom_ops"), load("vllm.scalar_type").scalar_types.uint4b8
+    codes, scales, _ = weight.unpack()
+    words, scales = (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int32).T, scales.T.contiguous()
+    repacked = ops.machete_prepack_B(words, scales.dtype, kind, scales.dtype)
+    return lambda x: ops.machete_mm(x, repacked, kind, b_group_scales=scales, b_group_size=weight.group_size)
 
 
 def aligned_tables(batch: ExpertBatch, height: int) -> tuple[Tensor, Tensor, Tensor]:

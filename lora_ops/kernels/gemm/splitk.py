@@ -63,6 +63,7 @@ class Gemm(NamedTuple):
 
     partials: Any  # [split, rows, N], or y itself
     bias: Any
+    widen: Any  # the format's, if the MMA cannot read its bytes
     out_features: tl.constexpr
     row_blocks: tl.constexpr
     split: tl.constexpr
@@ -173,8 +174,8 @@ def _base_tile(
                 weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
                 for i in tl.static_range(len(parts)):
                     loaded += (tiles[i].load([0, parts[i][0], step * BLOCK_K]),)
-            if scales.decode is not None:
-                weight_tile = scales.decode(weight_tile).to(loaded[0].dtype)
+            if gemm.widen is not None:
+                weight_tile = gemm.widen(weight_tile, loaded[0].dtype)
             earlier, sums = sums, ()
             for i in tl.static_range(len(parts)):
                 row = parts[i][1]
@@ -392,9 +393,8 @@ class SplitKLinear(Strategy):
         row_blocks = splitk_heuristics.row_blocks(rows, config)
         programs = row_blocks * config.split * cdiv(out_features, config.block_size_n)
         sizes = out_features, row_blocks, config.split, programs, config[:3], config.num_stages
-        gemm = Gemm(
-            y if partials is None else partials, bias, *map(constant, (*sizes, weight.format.is_packed))
-        )
+        out, widen = y if partials is None else partials, weight.format.widen if codes is x else None
+        gemm = Gemm(out, bias, widen, *map(constant, (*sizes, weight.format.is_packed)))
         builder.launch(
             splitk_linear_kernel, programs + shrink_programs,
             gemm, scales,

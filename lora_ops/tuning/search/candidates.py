@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from lora_ops import formats
 from lora_ops.core.configs import Config
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.core.target import Target
@@ -79,6 +80,12 @@ def _holds_its_sums(config: Config) -> bool:
 
 def is_sound(plan: Plan, shape: Shape, target: Target) -> bool:
     """Tells whether a plan keeps to the limit on scratch, and is worth compiling."""
+    # A 4-bit layout allows only some steps and splits, to which the lookup would round any others.
+    if (
+        formats.named(shape.quantization).is_packed
+        and plan.strategy.completed(plan, shape, target).main != plan.main
+    ):
+        return False
     if plan.strategy is ExpertGemm:
         return _holds_its_sums(plan.main) and _holds_its_sums(plan.shrink)
     kernels = [

@@ -15,6 +15,7 @@ from lora_ops import _compat
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.core.target import Target
 from lora_ops.kernels import device
+from lora_ops.kernels.experts.heuristics import is_unpacked_first
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning.search.candidates import strategies_for
 from lora_ops.tuning.search.compilers import compilers
@@ -29,7 +30,8 @@ def problems_of(shapes: Sequence[Shape], target: Target) -> Iterator[Problem]:
     for layer, group in itertools.groupby(shapes, lambda shape: shape._replace(rows=0)):
         sizes = list(group)
         yield from (Problem(Op.ADD, shape._replace(quantization="")) for shape in sizes)
-        yield from (Problem(Op.MOE, shape) for shape in sizes if layer.top_k)
+        for shape in sizes if layer.top_k else ():
+            yield Problem(Op.MOE, shape._replace(quantization="") if is_unpacked_first(shape) else shape)
         for problem in (Problem(Op.LINEAR, shape) for shape in sizes if not layer.top_k):
             if any(strategy.has_base_gemm for strategy in strategies_for(problem, target)):
                 yield problem

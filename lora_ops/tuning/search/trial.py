@@ -133,9 +133,8 @@ class Trial:
         error = torch.linalg.vector_norm(self.run(plan) - self._expected, dim=-1, dtype=torch.float32)
         size = torch.linalg.vector_norm(self._expected, dim=-1, dtype=torch.float32)
         # In a narrow layer a sum may cancel, so each row is also allowed a share of the typical one.
-        share = (
-            _QUANTIZED_ERROR if self._shape.quantization else max(2 * torch.finfo(self._y.dtype).eps, 1e-5)
-        )
+        is_fp8 = formats.named(self._shape.quantization).mma_dtype is not None
+        share = _QUANTIZED_ERROR if is_fp8 else max(2 * torch.finfo(self._y.dtype).eps, 1e-5)
         limit = share * (size + size.mean())
         return bool((error <= limit).all())
 

@@ -22,6 +22,7 @@ nav:
   - Your own layers:
       - ops.md
       - moe.md
+      - four-bit.md
       - parallel.md
       - vllm.md
   - API reference: api.md

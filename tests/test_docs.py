@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
         ("README.md", 1),
         ("docs/ops.md", 1),
         ("docs/moe.md", 1),
+        ("docs/four-bit.md", 1),
         ("docs/vllm.md", 1),
         ("docs/routing.md", None),
     ],

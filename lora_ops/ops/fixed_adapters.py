@@ -25,8 +25,16 @@ class FixedAdapters:
         # Layers that are alike share their launchers. An interned string is quick to hash and to compare.
         self._kind = sys.intern(repr([_kind_of(tensor) for tensor in (*a, *b, scaling, ranks)]))
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Tensor) -> Tensor | None:
-        """Returns what `lora_ops.linear` would, for a routing that `route` has made.
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        scales: Tensor | None,
+        packing: str,
+        bias: Tensor | None,
+        routing: Tensor,
+    ) -> Tensor | None:
+        """Returns what `lora_ops.linear` would, for a weight from `as_arguments` and a routing from `route`.
 
         Returns None unless this is a plain eager call of the kernels, without gradients or autocast.
         """
@@ -43,12 +51,13 @@ class FixedAdapters:
         if _compat.any_is_lazy((x, weight, *biases)):
             return None
         a, b, scaling, ranks = self._a, self._b, self._scaling, self._ranks
-        tensors = x, weight, *a, *b, routing, *biases, scaling, ranks
+        tensors = x, weight, *a, *b, routing, *biases, scaling, ranks, *(() if scales is None else (scales,))
         kind = (
             self._kind, _kind_of(x), _kind_of(weight), None if bias is None else _kind_of(bias),
             routing.shape, routing.get_device(), getattr(routing, LABEL, None),
+            packing, None if scales is None else _kind_of(scales),
         )  # fmt: skip
-        arguments = x, weight, a, b, routing, bias, scaling, ranks
+        arguments = x, weight, a, b, routing, bias, scaling, ranks, scales, None, None, packing
         addresses = list(map(Tensor.data_ptr, tensors))
         return launchers.launch(
             kind, forward.linear, fake_impls.linear, arguments, back_ends.NO_SCALARS, tensors, addresses

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -30,14 +30,20 @@ class AdaptedModel:
         self.model, self.max_rank = model, max_rank
         self.owner: Any = model  # what `attach` was given, which may be a pipeline around the model
         self.selection, self.memory = selection, selection.memory
-        # The targets, which take LoRA. `layers` adds the modules that adapters only replace.
+        # The targets, which take LoRA. `layers` adds the packed modules, and those that adapters replace.
         self.targets = {layer.module: layer for layer in layers}
         self.layers: dict[nn.Module, AdaptedLayer] = {}
         self.pass_starts: dict[tuple[nn.Module, str], calls.Forward] = {}
         self._wrapped: list[object] = []
         self._install((layer, name) for layer in layers for lora in layer.loras() for name in lora.specs())
+        self.on_restore: list[Callable[[], None]] = []  # each is safe to repeat
         calls.leave_to_python()
-        self._watch_parents()
+        try:
+            self._take_weights()
+            self._watch_parents()
+        except BaseException:
+            AdaptedModel.restore(self)
+            raise
         self.replaced_layers = ReplacedLayers(model, self.layers)
         self.selection.checks.append(self.replaced_layers)
         self.selection.before_pass.append(WarmUp(model, self.layers))
@@ -51,6 +57,14 @@ class AdaptedModel:
         """Has `around(selection, method, context, *args, **kwargs)` stand in for a method."""
         self._wrapped.append(owner)
         patches.wrap(owner, name, around, self.selection, context)
+
+    def _take_weights(self) -> None:
+        for path, module in self.model.named_modules():
+            is_new = path and module not in self.layers
+            if is_new and (layer := kinds.packed_at(self.model, path, self.max_rank)) is not None:
+                self._stand_in(layer)
+        for layer in self.layers.values():
+            layer.install()
 
     def _watch_parents(self) -> None:
         for module in self.model.modules():
@@ -120,6 +134,10 @@ class AdaptedModel:
             yield
 
     def restore(self) -> None:
+        for layer in self.layers.values():
+            layer.uninstall()
+        for undo in self.on_restore:
+            undo()
         self.selection.is_detached = True
         for owner in (*self.model.modules(), *self.layers, *self._wrapped):
             patches.restore(owner)
@@ -134,14 +152,17 @@ class AdaptedModel:
             finish(functools.partial(self._hand_out, self.memory.allocate(specs)))
 
     def _hand_out(self, buffers: Mapping[tuple[AdaptedLayer, str], SlotBuffer]) -> None:
-        head = getattr(self.model, "get_output_embeddings", lambda: None)()
         for (layer, name), buffer in buffers.items():
             buffer.path, layer.buffers[name] = layer.path, buffer
             buffer.is_lora = name == LORA_BIAS or any(name in lora.buffer_names for lora in layer.loras())
             if layer.module not in self.layers:
-                layer.selection, layer.is_head = self.selection, layer.module is head
-                patches.patch(layer.module, "forward", layer.forward)
-                self.layers[layer.module] = layer
+                self._stand_in(layer)
+
+    def _stand_in(self, layer: AdaptedLayer) -> None:
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        layer.selection, layer.is_head = self.selection, layer.module is head
+        patches.patch(layer.module, "forward", layer.forward)
+        self.layers[layer.module] = layer
 
 
 def _having(layers: Iterable[AdaptedLayer], names: Collection[str]) -> list[tuple[AdaptedLayer, str]]:

@@ -31,7 +31,8 @@ _log = logging.getLogger("lora_ops")
 def attach(model: Any, num_slots: int, max_rank: int, targets: str | Collection[str] | None = None) -> "Pool":
     """Make room in a model for batches that mix adapters.
 
-    The model keeps its modules, parameters and `state_dict`. Move, cast and quantise it first.
+    The model keeps its modules and its `state_dict`, and its parameters but for 4-bit weights, which are
+    packed until `detach`. Move, cast and quantise it first.
 
     Args:
         model: Any module. Hugging Face models also get `adapter_names=` on `generate`.
@@ -287,6 +288,7 @@ class Pool:
         Returns:
             On the device, the "slots", the trainable adapters' "parameters", their "gradients", and the
             "working" memory of the threads and their open blocks. The other adapters are on the "host".
+            "base" is what stands in for the model's 4-bit weights, which have been let go.
         """
         adapted, scheduler = self._attached()
         packed_adapters = list(scheduler.pager.packed_adapters.values())
@@ -296,6 +298,7 @@ class Pool:
             "parameters": sum(parameter.nbytes for parameter in parameters),
             "gradients": sum(parameter.grad.nbytes for parameter in parameters if parameter.grad is not None),
             "working": adapted.selection.nbytes + sum(packed.index_bytes for packed in packed_adapters),
+            "base": sum(layer.base_bytes for layer in list(adapted.layers.values())),
             "host": sum(packed.host_bytes for packed in packed_adapters),
         }
 

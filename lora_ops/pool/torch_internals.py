@@ -101,9 +101,9 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
     """`module.weight` and `module.bias`, without the failed lookups that come before `Module.__getattr__`."""
     parameters = module._parameters
-    if "weight" in parameters and "bias" in parameters:
+    if not is_tracing() and "weight" in parameters and "bias" in parameters:
         return parameters["weight"], parameters["bias"]
-    return module.weight, module.bias
+    return module.weight, getattr(module, "bias", None)
 
 
 def state_of(module: torch.nn.Module) -> dict[str, Any]:
@@ -114,9 +114,9 @@ def state_of(module: torch.nn.Module) -> dict[str, Any]:
     return state
 
 
-def hook_of(handle: Any) -> Callable[..., Any]:
-    """The function that a `RemovableHandle` would remove."""
-    return handle.hooks_dict_ref()[handle.id]
+def hooks_of(handle: Any) -> dict[int, Callable[..., Any]]:
+    """The table in which a `RemovableHandle` has its function, under its `id`."""
+    return handle.hooks_dict_ref()
 
 
 def drop_forward_hooks(module: torch.nn.Module) -> None:

@@ -63,8 +63,10 @@ class WarmUp:
             # FSDP2 has yet to gather a weight that has a mesh.
             weights = list(layer.module.parameters())
             needed = tuple(filter(layer.needs, layer.buffers))
-            if needed and not any(hasattr(weight, "device_mesh") for weight in weights):
-                kinds = tuple((weight.shape, weight.dtype) for weight in weights)
+            if (needed or layer.takes_weights) and not any(
+                hasattr(weight, "device_mesh") for weight in weights
+            ):
+                kinds = (*layer.loras(), *((weight.shape, weight.dtype) for weight in weights))
                 distinct.setdefault((type(layer), layer.device, layer.is_head, needed, kinds), layer)
         return list(distinct.values())
 

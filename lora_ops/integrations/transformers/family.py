@@ -1,5 +1,7 @@
 """Tells the pool where transformers' models start a pass, and what their arguments say of the batch."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +13,11 @@ from lora_ops.pool import calls, torch_internals
 from lora_ops.pool.choice.inputs import PassInputs, inputs_of, prompts_of
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.families import Family
+from lora_ops.pool.layers import kinds
+from lora_ops.pool.layers.four_bit.compressed_tensors import is_compressed
 from lora_ops.pool.model import AdaptedModel
 
+_DECOMPRESS_HOOK = "ct_decompress_hook"
 _STAND_INS: dict[str, calls.Method] = {
     "generate": generation.generate,
     "generate_with_fallback": whisper.generate_with_fallback,
@@ -90,13 +95,19 @@ class Transformers(Family):
             )
         # compressed-tensors would decompress in the first call, and rebind every `forward`, ours included.
         for module in list(model.modules()):
-            if handle := vars(module).get("ct_decompress_hook"):
-                torch_internals.hook_of(handle)(module, ())
+            if (handle := vars(module).get(_DECOMPRESS_HOOK)) and not _can_stay_compressed(module):
+                torch_internals.hooks_of(handle)[handle.id](module, ())
 
     def install(self, adapted: AdaptedModel) -> None:
         placeholders: dict[nn.Module, Mapping[str, int]] = {}
         towers: dict[nn.Module, media.Encoder] = {}
         for module in adapted.model.modules():
+            if handle := vars(module).get(_DECOMPRESS_HOOK):
+                hooks = torch_internals.hooks_of(handle)
+                adapted.on_restore.append(
+                    functools.partial(operator.setitem, hooks, handle.id, hooks[handle.id])
+                )
+                hooks[handle.id] = _stay_compressed
             main_input = getattr(module, "main_input_name", None)
             config: Any = getattr(module, "config", None)
             outer, inner = placeholders.get(module, {}), media.placeholders(config) if main_input else {}
@@ -117,3 +128,13 @@ class Transformers(Family):
                     adapted.start_passes_at(owner, Encoding(encoder), name)
             for name, stand_in in _STAND_INS.items():
                 adapted.wrap(module, name, stand_in, module)
+
+
+def _can_stay_compressed(model: nn.Module) -> bool:
+    """Whether the pool runs all of a model's compressed layers. The library widens all of them or none."""
+    paths = [path for path, module in model.named_modules() if is_compressed(module)]
+    return all(kinds.packed_at(model, path, max_rank=1) is not None for path in paths)
+
+
+def _stay_compressed(model: nn.Module, args: Sequence[Any]) -> None:
+    """Takes the place of the hook that would widen the weights."""

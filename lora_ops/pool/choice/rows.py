@@ -97,6 +97,8 @@ class RowMap:
         self._known: list[tuple[Sequence[int], torch.device, Rows]] = []
         # By the whole shape of an input and its device, and the copies of the slots that it is for, if any.
         self.routings: dict[tuple[torch.Size, torch.device, Gathered | None], Tensor] = {}
+        # For the packed layers that no adapter uses, by their input's rows and its device.
+        self.idle_routings: dict[tuple[torch.Size, torch.device], Tensor] = {}
         self._graph_known: list[tuple[Sequence[int], torch.device, Rows]] = []
 
     def prepare_graph(self) -> None:

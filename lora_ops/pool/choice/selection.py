@@ -66,13 +66,13 @@ class Selection:
         self.is_detached = False
         self._tables = weakref.WeakSet([self.scheduler.shared])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[Any, ...]:
         """A copy is outside any `use`."""
-        hooks = self.checks, self.result_checks, self.before_pass, self.scheduler.make_links
-        return type(self), (self.pager,), hooks
+        return self.pager, self.checks, self.result_checks, self.before_pass, self.scheduler.make_links
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.checks, self.result_checks, self.before_pass, self.scheduler.make_links = state
+        type(self).__init__(self, state[0])
+        self.checks, self.result_checks, self.before_pass, self.scheduler.make_links = state[1:]
 
     # Blocks
 

@@ -152,7 +152,8 @@ def _layer_of(entry: Entry, found: Found, adapted: AdaptedModel) -> AdaptedLayer
         return adapted.targets[found.module]
     reason = "it is not among the targets given to attach"
     try:
-        layer_at(adapted.model, found.path, adapted.max_rank)
+        if found.module not in adapted.layers or not adapted.layers[found.module].takes_weights:
+            layer_at(adapted.model, found.path, adapted.max_rank)
     except Obstacle as obstacle:
         reason = str(obstacle)
     raise ValueError(f"{entry.key} is for {found.path}, which is not adapted: {reason}")

@@ -70,6 +70,7 @@ class AdaptedLayer:
     is_time_first = False  # its input is [tokens, batch, features]
     is_head = False  # its input may be only the tokens that `logits_to_keep` picks
     is_watched = False  # its parent checks that it was called
+    takes_weights = False  # `install` takes its module's weights, so it serves with or without adapters
     has_dora_dropout = False  # an adapter that has both is trained in it
     lacks_gradient = False  # its own forward has none for the input, which the layers before it need
 
@@ -92,6 +93,17 @@ class AdaptedLayer:
             Obstacle: The module is of this kind, and cannot be adapted.
         """
         raise NotImplementedError
+
+    def install(self) -> None:
+        """Changes the module in any way other than its forward. `uninstall` undoes any part of that."""
+
+    def uninstall(self) -> None:
+        """It is safe to repeat."""
+
+    @property
+    def base_bytes(self) -> int:
+        """Of what it holds in the place of the module's weights."""
+        return 0
 
     def loras(self) -> list[LoraSlots]:
         """One for each weight that takes LoRA."""
@@ -194,13 +206,18 @@ class AdaptedLayer:
         selection.note_adapters(choice)
         return self._forward(args, kwargs)
 
-    def _forward(self, args: Any, kwargs: Any) -> Any:
+    def inputs_of(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        """The arguments of the module's forward, in order, on its device."""
         inputs = (*args, *[kwargs[name] for name in self._parameter_names[len(args) :] if name in kwargs])
         if self._is_hooked:
             # accelerate's hook moves them, but only for the module's own forward.
             inputs = tuple(
                 argument.to(self.device) if isinstance(argument, Tensor) else argument for argument in inputs
             )
+        return inputs
+
+    def _forward(self, args: Any, kwargs: Any) -> Any:
+        inputs = self.inputs_of(args, kwargs)
         shape, row_map = self.shape_of_rows(inputs[0]), self.selection.row_map()
         rows_of = row_map.head_rows if self.is_head else row_map.rows
         rows = (row_map.uniform_rows if self.is_time_first else rows_of)(shape, self.device)

@@ -17,6 +17,7 @@ from fake_impls.expert_layer import ACTIVATIONS
 from lora_ops.core.activations import activated, joined, split
 from lora_ops.core.arithmetic import cdiv
 from lora_ops.functional import Adapters, add_moe_lora_, moe, route_moe, shrink
+from lora_ops.packed_weight import PackedWeight, as_arguments
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import expert_tensors, parents
 from lora_ops.pool.layers.base import (
@@ -105,15 +106,19 @@ class Experts(AdaptedLayer):
 
     def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype) -> None:
         super().__init__(path, module)
-        self.count, self.is_quantised = len(module.down_proj), is_fp8(module)
+        self.count, self.is_quantised = module.down_proj.shape[0], is_fp8(module)
         # Gate and up of rank r each are one matrix of rank 2r, and PEFT's "all-linear" saves them so.
         max_ranks = {GATE_UP: min(2 * max_rank, checks.MAX_RANK), UP: max_rank, DOWN: max_rank}
         self.lacks_gradient, self.is_transposed = self.is_quantised, getattr(module, "is_transposed", True)
         self._first, self._weight_dtype = first_weight(module), module.down_proj.dtype
+        self.has_bias = getattr(module, "has_bias", False)
+        self.is_concatenated = getattr(module, "is_concatenated", True)
+        self.top_k = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
         self.weights = {}
         for name in (self._first, DOWN):
             rank = max_ranks[name]
-            _, in_features, out_features = self.matrices(name).shape
+            _, *sizes = getattr(module, name).shape
+            in_features, out_features = sizes if self.is_transposed else sizes[::-1]
             self.weights[name] = LoraSlots(out_features, in_features, rank, dtype, (self.count,), f"{name}.")
         self._has_norm = getattr(module, "has_post_expert_norm", False)
         self.activation = None if self._has_norm else self._name_of_activation()
@@ -131,10 +136,13 @@ class Experts(AdaptedLayer):
     def loras(self) -> list[LoraSlots]:
         return list(self.weights.values())
 
-    def matrices(self, name: str) -> Tensor:
-        """[E, K, N]"""
+    def base_weight(self, name: str) -> tuple[Tensor | PackedWeight, Tensor | None]:
+        """A weight as [E, N, K], and its scale."""
         weight = getattr(self.module, name)
-        return weight if self.is_transposed else weight.mT
+        weight = weight.mT if self.is_transposed else weight
+        if self.is_quantised:  # transformers makes the weight require a gradient, and gives it none
+            return weight.detach(), weight_scale(self.module, name)
+        return weight, None
 
     def created(self, creation: Creation) -> Values:
         config = creation.config
@@ -155,8 +163,7 @@ class Experts(AdaptedLayer):
         return values
 
     def read(self, found: list[Parts], replaced: Values, config: Config, max_rank: int) -> Values:
-        is_concatenated = getattr(self.module, "is_concatenated", True)
-        layout = ExpertLayout(self.path, self.count, self.weights, self.is_transposed, is_concatenated)
+        layout = ExpertLayout(self.path, self.count, self.weights, self.is_transposed, self.is_concatenated)
         return expert_tensors.values(layout, found, config, max_rank)
 
     def check_replaceable(self, name: str) -> None:
@@ -201,14 +208,13 @@ class Experts(AdaptedLayer):
         result = self._activated(z.clone())
         return next((name for name in names if _is_activation(result, z, name)), None)
 
-    def _operands(self, name: str) -> tuple[Tensor, Tensor | None, Tensor | None, Adapters | None]:
+    def _operands(
+        self, name: str
+    ) -> tuple[Tensor | PackedWeight, Tensor | None, Tensor | None, Adapters | None]:
         """The weight as [E, N, K], its bias, its scale and its adapters."""
-        module, weight, lora = self.module, self.matrices(name).mT, self.weights[name]
-        bias = getattr(module, f"{name}_bias").to(lora.dtype) if getattr(module, "has_bias", False) else None
-        adapters = self.adapters(lora) if self.needs(lora.rank_name) else None
-        if self.is_quantised:  # transformers makes the weight require a gradient, and gives it none
-            return weight.detach(), bias, weight_scale(module, name), adapters
-        return weight, bias, None, adapters
+        (weight, scale), lora = self.base_weight(name), self.weights[name]
+        bias = getattr(self.module, f"{name}_bias").to(lora.dtype) if self.has_bias else None
+        return weight, bias, scale, self.adapters(lora) if self.needs(lora.rank_name) else None
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         tokens, topk_ids, topk_weights = inputs
@@ -216,10 +222,9 @@ class Experts(AdaptedLayer):
         return self.run(tokens, topk_ids, topk_weights, *rows.lora_slots(), rows.num_slots)
 
     def rehearse(self, rows: Rows, x: Tensor) -> Tensor | None:
-        config = getattr(self.module, "config", None)
-        if not isinstance(top_k := getattr(config, "num_experts_per_tok", None), int):
+        if not isinstance(self.top_k, int):
             return None
-        weights = x.new_zeros(rows.sequences * rows.length, top_k).requires_grad_(x.requires_grad)
+        weights = x.new_zeros(rows.sequences * rows.length, self.top_k).requires_grad_(x.requires_grad)
         return self.adapted(rows, x.clone, x, torch.zeros_like(weights, dtype=torch.int64), weights)
 
     def run(
@@ -257,7 +262,8 @@ class Experts(AdaptedLayer):
         self, name: str, x: Tensor, topk_ids: Tensor, routing: Tensor, dropout: Tensor | None
     ) -> Tensor:
         weight, bias, scale, adapters = self._operands(name)
-        y = torch.ops.lora._expert_gemm.default(x, weight, bias, scale, topk_ids, None, False)
+        weight, scale, packing = as_arguments(name, weight, scale)
+        y = torch.ops.lora._expert_gemm.default(x, weight, bias, scale, topk_ids, None, False, packing)
         if adapters is None:
             return y
         if dropout is not None or not can_add_in_place(y, adapters, x):

@@ -1,11 +1,15 @@
 """The registry of the kinds of layer. A new kind is a subclass of `AdaptedLayer`, and an entry here."""
 
+from contextlib import suppress
+
 from torch import nn
 
 from lora_ops.pool.layers.base import AdaptedLayer
 from lora_ops.pool.layers.convolution import Convolution
 from lora_ops.pool.layers.embedding import Embedding
 from lora_ops.pool.layers.experts import Experts
+from lora_ops.pool.layers.four_bit.experts import CompressedExperts, Mxfp4Experts
+from lora_ops.pool.layers.four_bit.linear import PackedLinear
 from lora_ops.pool.layers.fp8 import Fp8Linear
 from lora_ops.pool.layers.linear import Conv1D, Linear, OwnForward, Router
 from lora_ops.pool.layers.llama4 import Llama4Experts
@@ -14,6 +18,9 @@ from lora_ops.pool.layers.replaced import Replaced
 
 # The first whose `of` takes a module adapts it.
 KINDS: tuple[type[AdaptedLayer], ...] = (
+    PackedLinear,
+    Mxfp4Experts,
+    CompressedExperts,
     Llama4Experts,
     Experts,
     Embedding,
@@ -40,6 +47,15 @@ def layer_at(model: nn.Module, path: str, max_rank: int) -> AdaptedLayer:
     check_not_an_expert(path)
     name = type(model.get_submodule(path)).__name__
     raise Obstacle(f"{name} is no linear layer, embedding, router or set of experts")
+
+
+def packed_at(model: nn.Module, path: str, max_rank: int) -> AdaptedLayer | None:
+    """A layer for a module with 4-bit weights, which the pool runs whether or not it is a target."""
+    for kind in KINDS:
+        with suppress(Obstacle):
+            if kind.takes_weights and (layer := kind.of(model, path, max_rank)) is not None:
+                return layer
+    return None
 
 
 def replaceable_at(model: nn.Module, path: str, max_rank: int) -> AdaptedLayer:

@@ -14,6 +14,7 @@ from lora_ops.core import invariance
 from lora_ops.core.arithmetic import cdiv
 from lora_ops.functional import Adapters, add_lora_, linear, route_moe, shrink, with_lora
 from lora_ops.ops.fixed_adapters import FixedAdapters
+from lora_ops.packed_weight import PackedWeight, as_arguments
 from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import token_rows
@@ -39,8 +40,62 @@ from lora_ops.pool.layers.obstacles import (
 from lora_ops.pool.store.memory import SlotBuffer, Spec
 
 
-class Linear(MatrixLayer):
-    """Its forward is known, so the base GEMM and the adapters are one op."""
+class FusedLinear(MatrixLayer):
+    """A layer whose forward is known, so that the base GEMM and the adapters are one op."""
+
+    def __init__(self, path: str, module: nn.Module, lora: LoraSlots) -> None:
+        super().__init__(path, module, lora)
+        # For the buffers that the pool's adapters use: the layer's LoRA, if that is all that it has to apply.
+        self._served: tuple[object, FixedAdapters | None] = None, None
+
+    def operands(self) -> tuple[Tensor | PackedWeight, Tensor | None]:
+        """The weight, as [N, K], and the bias. Raises if they have been moved."""
+        raise NotImplementedError
+
+    def fused(self, rows: Rows, x: Tensor) -> Tensor:
+        weight, bias = self.operands()
+        return linear(x, weight, self.adapters(self.lora), self.routing(rows), bias, dropout=self.dropout())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A step of `generate` or of training calls hundreds of these, and is bound by the host. So plain
+        LoRA looks up what earlier calls have worked out, and all else takes the general path."""
+        if torch_internals.is_tracing() or len(args) != 1:
+            return super().forward(*args, **kwargs)
+        if may_train := not torch_internals.is_only_serving():
+            self.selection.restore()
+        state, module, x = self.selection.local.state, self.module, args[0]
+        row_map, table, (used, adapters) = state.row_map, state.table, self._served
+        if used is not table.choice.used:
+            self._served = _, adapters = table.choice.used, self._plain_lora(table.choice.used)
+        if adapters is None or row_map is None or table.is_shared or self.is_watched or invariance.is_on:
+            return super().forward(x, **kwargs)
+        gathered = None
+        if may_train:
+            self.selection.note_pass()
+            self.selection.note_adapters(table.choice)
+            gathered = self._gathered()
+        if (routing := row_map.routings.get((x.shape, self.device, gathered))) is None:
+            if (rows := row_map.rows(x.shape[:-1], self.device)) is None:
+                return super().forward(x, **kwargs)
+            routing = row_map.routings[x.shape, self.device, gathered] = self.routing(rows)
+        (weight, bias), dropout = self.operands(), self.dropout() if module.training else None
+        if not may_train and dropout is None:
+            y = adapters.linear(x, *as_arguments("weight", weight, None), bias, routing)
+            if y is not None:
+                return y
+        return linear(x, weight, self.adapters(self.lora), routing, bias, None, dropout)
+
+    def _plain_lora(self, used: Set[SlotBuffer]) -> FixedAdapters | None:
+        names = {name for name, buffer in self.buffers.items() if buffer in used}
+        is_special = self._is_hooked or self.is_time_first or self.is_head or self.is_parameter
+        if is_special or names != set(self.lora.buffer_names):
+            return None
+        a, b, scaling, ranks = (self.buffers[name].tensor for name in self.lora.buffer_names)
+        return FixedAdapters([a], [b], scaling, ranks)
+
+
+class Linear(FusedLinear):
+    """`nn.Linear`."""
 
     takes_token_rows = may_be_only_read = True
 
@@ -52,8 +107,6 @@ class Linear(MatrixLayer):
         # that `shrink` multiplies every row by its own slot's weight, and reads no other slot's.
         self._piece = min(out_features, checks.MAX_RANK)
         self._pieces = cdiv(out_features, self._piece)
-        # For the buffers that the pool's adapters use: the layer's LoRA, if that is all that it has to apply.
-        self._served: tuple[object, FixedAdapters | None] = None, None
 
     @classmethod
     def of(cls, model: nn.Module, path: str, max_rank: int) -> "Linear | None":
@@ -79,45 +132,10 @@ class Linear(MatrixLayer):
         bias = getattr(self.module, "bias", None)
         return values if bias is None else values | {"bias": bias.detach()}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """A step of `generate` or of training calls hundreds of these, and is bound by the host. So plain
-        LoRA looks up what earlier calls have worked out, and all else takes the general path."""
-        if torch_internals.is_tracing() or len(args) != 1:
-            return super().forward(*args, **kwargs)
-        if may_train := not torch_internals.is_only_serving():
-            self.selection.restore()
-        state, module, x = self.selection.local.state, self.module, args[0]
-        row_map, table, (used, adapters) = state.row_map, state.table, self._served
-        if used is not table.choice.used:
-            self._served = _, adapters = table.choice.used, self._plain_lora(table.choice.used)
-        if adapters is None or row_map is None or table.is_shared or self.is_watched or invariance.is_on:
-            return super().forward(x, **kwargs)
-        gathered = None
-        if may_train:
-            self.selection.note_pass()
-            self.selection.note_adapters(table.choice)
-            gathered = self._gathered()
-        if (routing := row_map.routings.get((x.shape, self.device, gathered))) is None:
-            if (rows := row_map.rows(x.shape[:-1], self.device)) is None:
-                return super().forward(x, **kwargs)
-            routing = row_map.routings[x.shape, self.device, gathered] = self.routing(rows)
-        weight, bias = torch_internals.weight_and_bias(module)
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = torch_internals.weight_and_bias(self.module)
         self.check_unmoved(weight, self.lora.dtype)
-        weight, dropout = (
-            weight.T if self.is_transposed else weight,
-            self.dropout() if module.training else None,
-        )
-        if not may_train and dropout is None and (y := adapters.linear(x, weight, bias, routing)) is not None:
-            return y
-        return linear(x, weight, self.adapters(self.lora), routing, bias, None, dropout)
-
-    def _plain_lora(self, used: Set[SlotBuffer]) -> FixedAdapters | None:
-        names = {name for name, buffer in self.buffers.items() if buffer in used}
-        is_special = self._is_hooked or self.is_time_first or self.is_head or self.is_parameter
-        if is_special or names != set(self.lora.buffer_names):
-            return None
-        a, b, scaling, ranks = (self.buffers[name].tensor for name in self.lora.buffer_names)
-        return FixedAdapters([a], [b], scaling, ranks)
+        return self.as_matrix(weight), bias
 
     def adapted(self, rows: Rows, base: Base, *inputs: Any) -> Any:
         return self.linear(rows, base, inputs[0], is_product=not self._is_hooked)
@@ -127,7 +145,7 @@ class Linear(MatrixLayer):
         self.check_unmoved(self.module.weight, self.lora.dtype)
         has_lora, has_copies, has_tokens = map(self.needs, ("rank", REPLACED, token_rows.TOKEN_IDS))
         if has_lora and is_product and not (has_copies or has_tokens):
-            return self.affine(rows, self._fused(rows, x))
+            return self.affine(rows, self.fused(rows, x))
         y = self.where_replaced(rows, self._replaced_linear(rows, x), base()) if has_copies else base()
         if has_tokens:
             y = token_rows.in_logits(self, rows, y, x)
@@ -138,13 +156,9 @@ class Linear(MatrixLayer):
             counts = [self.buffers[name] for name in (REPLACED, token_rows.COUNT) if name in self.buffers]
             is_replaced = torch.stack([count.of(rows.slots) != 0 for count in counts]).any(0)
             y = torch.where(
-                is_replaced[:, None, None], rows.by_slot(y), rows.by_slot(self._fused(rows, x))
+                is_replaced[:, None, None], rows.by_slot(y), rows.by_slot(self.fused(rows, x))
             ).view(y.shape)
         return self.affine(rows, y)
-
-    def _fused(self, rows: Rows, x: Tensor) -> Tensor:
-        weight, bias = self.as_matrix(self.module.weight), getattr(self.module, "bias", None)
-        return linear(x, weight, self.adapters(self.lora), self.routing(rows), bias, dropout=self.dropout())
 
     def _replaced_linear(self, rows: Rows, x: Tensor) -> Tensor:
         rows = self.trained_rows(rows)
@@ -243,7 +257,9 @@ class OwnForward(MatrixLayer):
         if not cls.takes(module := model.get_submodule(path)):
             return None
         check_called(model, path)
-        if type(module).__name__.endswith("GroupedLinear") or getattr(module, "out_additional_features", 0):
+        if type(module).__name__.endswith("GroupedLinear") or getattr(
+            module, "out_additional_features", False
+        ):
             raise Obstacle(f"{type(module).__name__} is not one product with its weight")
         check_present(*module.parameters(), *module.buffers())
         return cls(path, module, max_rank, activations_dtype(module, model))

@@ -85,7 +85,7 @@ def _weight_read_by(chain: list[str]) -> str | None:
     return None if set(chain[place + 1 : place + 2]) & set(_METADATA) else ".".join(chain[:place])
 
 
-def _ancestors(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+def ancestors(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
     """Each module above this one, nearest first, and the path from there."""
     steps = path.split(".")
     for depth in reversed(range(len(steps))):
@@ -94,12 +94,12 @@ def _ancestors(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
 
 def readers(model: nn.Module, path: str) -> list[nn.Module]:
     """The modules whose forward may use this one's weight in place of calling it."""
-    return [module for module, rest in _ancestors(model, path) if rest in mentions_of(module).read_by_forward]
+    return [module for module, rest in ancestors(model, path) if rest in mentions_of(module).read_by_forward]
 
 
 def only_reader(model: nn.Module, path: str) -> nn.Module | None:
     """The parent, if it uses this module's weight and never calls the module."""
-    (parent, name), module = next(_ancestors(model, path)), model.get_submodule(path)
+    (parent, name), module = next(ancestors(model, path)), model.get_submodule(path)
     if isinstance(parent, nn.MultiheadAttention):
         return parent
     if (type(parent).__name__, name) in _CALLED_IF_QUANTISED:

@@ -114,10 +114,7 @@ def _expert_modules(model: nn.Module) -> tuple[str, ...]:
 
 def _is_selected(path: str, module: nn.Module, config: Config) -> bool:
     """Whether the config selects a module by its name. "all-linear" takes only what is adapted."""
-    parameters = (name for name, _ in module.named_parameters(recurse=False))
-    return config.targets.has_module([path], False) or any(
-        config.targets.has_parameter([path], name) for name in parameters
-    )
+    return config.targets.has_module([path], False) or config.targets.has_parameter_of([path], module)
 
 
 def _checked(adapter: Adapter) -> Adapter:

@@ -17,6 +17,7 @@ from lora_ops.bench.fp8 import Fp8
 from lora_ops.bench.model.setups import SETUPS
 from lora_ops.bench.model.suite import Models
 from lora_ops.bench.moe import BusyMoe, Moe
+from lora_ops.bench.qlora import Qlora
 from lora_ops.bench.training import Training
 from lora_ops.bench.vllm_calls import VllmCalls
 from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL
@@ -32,6 +33,7 @@ _SUITES: dict[str, type[driver.Suite]] = {
     "moe": Moe,
     "moe-busy": BusyMoe,
     "nf4": Nf4,
+    "qlora": Qlora,
     "training": Training,
     "vllm": VllmCalls,
 }

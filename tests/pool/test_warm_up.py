@@ -138,12 +138,24 @@ def test_the_short_way_checks_each_new_kind_of_call_and_leaves_watched_calls_alo
     adapters = lora_ops.Adapters([a], [b], torch.ones(1), torch.full((1,), 4, dtype=torch.int32))
     fixed, routing = fixed_adapters.FixedAdapters(*adapters), lora_ops.route(torch.tensor([0, -1]), 1)
     expected = [lora_ops.linear(x, matrix, adapters, routing) for matrix in (weight, weight.T)]
-    assert fixed.linear(x, weight, None, routing) is None
+    assert fixed.linear(x, weight, None, "", None, routing) is None
     with running_on("interpreter"):
-        found = [fixed.linear(x, matrix, None, routing) for matrix in (weight, weight.T)]
+        found = [fixed.linear(x, matrix, None, "", None, routing) for matrix in (weight, weight.T)]
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
         with pytest.raises(TypeError, match="weight must be"):
-            fixed.linear(x, weight.half(), None, routing)
+            fixed.linear(x, weight.half(), None, "", None, routing)
         for context in (torch.autocast("cpu"), torch.enable_grad, torch.device("cpu")):
             with context() if context is torch.enable_grad else context:
-                assert fixed.linear(x, weight, None, routing) is None
+                assert fixed.linear(x, weight, None, "", None, routing) is None
+
+
+def test_a_4_bit_model_waits_for_no_kernel_that_was_not_compiled_ahead():
+    pytest.importorskip("bitsandbytes")
+    from lora_ops.bench.qlora import _in_nf4
+
+    with_adapters(model := _in_nf4(llama(hidden=128).bfloat16()), targets=["q_proj", "up_proj"])
+    with noting_kernels() as kernels:
+        model.generate(tokens(2, 150), max_new_tokens=2, adapter_names=["a", "b"])
+        model.train()(tokens(2, 300), adapter_names=["a", "b"]).logits.sum().backward()
+    assert len(kernels.ahead) > 4
+    assert not kernels.late

@@ -98,7 +98,7 @@ class _Trainer(NamedTuple):
         }
         d_trained, pairs = iter(gradients[len(exact_x) :]), []
         torch.manual_seed(0)
-        for (x, (weight, adapters, _), d_y), y in zip(self.parts, ys, strict=True):
+        for (x, (weight, adapters, *_), d_y), y in zip(self.parts, ys, strict=True):
             exact, factors = _trainable(adapters, torch.float64), self._next_mask(x, slots)
             exact_y = F.linear(exact_x[x], weight.double()) + _exact_delta(
                 exact_x[x] * factors[rows], adapters, slots[rows]
@@ -140,7 +140,7 @@ def _random_part(in_features: int, slices: Sequence[int], case: Case, like: Tens
 
 def _unfused(parts: Sequence[_TrainedLayer]) -> Iterator[_TrainedLayer]:
     for x, layer, d_y in parts:
-        (weight, adapters, _), sizes = layer, layer.out_features
+        (weight, adapters, *_), sizes = layer, layer.out_features
         for a, b, rows, columns in zip(*adapters[:2], weight.split(sizes), d_y.split(sizes, 1), strict=True):
             yield _TrainedLayer(x, DenseLayer(rows, adapters._replace(a=[a], b=[b])), columns.contiguous())
 
@@ -150,7 +150,7 @@ def _base(parts: Sequence[_TrainedLayer], slots: Tensor, dtype: None, p: float) 
 
 
 def _ours(parts: Sequence[_TrainedLayer], slots: Tensor, dtype: torch.dtype, p: float) -> _Trainer:
-    calls = [(x, weight, _trainable(adapters, dtype)) for x, (weight, adapters, _), _ in parts]
+    calls = [(x, weight, _trainable(adapters, dtype)) for x, (weight, adapters, *_), _ in parts]
     num_slots = parts[0].layer.num_slots
     dropout = torch.full((num_slots,), p, dtype=torch.float32, device=slots.device) if p else None
 

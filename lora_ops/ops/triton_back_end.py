@@ -33,7 +33,7 @@ from lora_ops.tuning.folders import Source
 from lora_ops.tuning.lookup import Query
 
 _MISFITS = _compat.resource_errors()
-_UNPACK = {"kernel": "unpack", "tiles": {}, "source": "rules", "file": None, "key": None}
+_UNPACK: dict[str, Any] = {"kernel": "unpack", "tiles": {}, "source": "rules", "file": None, "key": None}
 _Result = TypeVar("_Result")
 
 

@@ -29,6 +29,7 @@ class Unpacker:
 
     ptx: str
     offset: float = 0.0  # by so much each result exceeds its code's value
+    exponent: int = 0  # or it is that value over this power of two
 
 
 class FourBit(Format):

@@ -19,22 +19,15 @@ class Fp4(FourBit):
         """
         if dtype != torch.bfloat16:
             return super().unpacker(dtype)
-        lines = [
-            ".reg .b32 low, high, bits, factor, zero",
-            "mov.b32 low, $4",
-            "shr.b32 high, $4, 8",
-            "mov.b32 factor, 0x7e807e80",
-            "mov.b32 zero, 0x80008000",
-        ]
+        lines = [".reg .b32 low, high, bits", "mov.b32 low, $4", "shr.b32 high, $4, 8"]
         for i in range(4):
             shift = 4 * (i % 2)
             lines += [
                 f"and.b32 bits, {'low' if i < 2 else 'high'}, {0x000F000F << shift:#x}",
                 f"mul.lo.u32 bits, bits, {0x1040 >> shift:#x}",
-                "and.b32 bits, bits, 0x81c081c0",
-                f"fma.rn.bf16x2 ${i}, bits, factor, zero",
+                f"and.b32 ${i}, bits, 0x81c081c0",
             ]
-        return Unpacker(block_of(lines))
+        return Unpacker(block_of(lines), exponent=126)
 
 
 FORMAT = Fp4()

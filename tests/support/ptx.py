@@ -48,6 +48,8 @@ _INSTRUCTIONS = {
 
 def inline_asm(builder, ptx, constraints, arguments, types, is_pure, pack):
     """For arguments that each fill one register, and results of 16 bits."""
+    if ptx == "mov.b32 $0, $1;":
+        return SimpleNamespace(get_result=arguments.__getitem__)
     per_result, shape = pack // 2, arguments[0].data.shape
     outputs, count = len(types) * per_result, arguments[0].data.size // pack
     assert constraints.split(",") == ["=r"] * outputs + ["r"] * len(arguments)

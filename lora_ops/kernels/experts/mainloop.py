@@ -19,6 +19,7 @@ from lora_ops.kernels.gemm.unpack import (
     STEP,
     add_packed_step,
     exact_quarters,
+    finished,
     load_scale_words,
     load_words,
     open_scales,
@@ -105,7 +106,7 @@ def _packed_sums(
                 )
                 values = (values if weight.is_transposed else values.T).to(x_tile.dtype)
                 total = tl.fma(tl.dot(x_tile, values, input_precision="ieee"), 1.0, total)
-    return total.T if variant.is_swapped else total
+    return finished(total, weight.pointer).T if variant.is_swapped else total
 
 
 @triton.jit

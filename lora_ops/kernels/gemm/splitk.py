@@ -42,6 +42,7 @@ from lora_ops.kernels.gemm.unpack import (
     STEP,
     Packed,
     add_packed_step,
+    finished,
     load_scale_words,
     load_words,
     open_scales,
@@ -91,14 +92,18 @@ def _rows_of(
 
 @triton.jit
 def _load_tile(
-    matrix: Matrix, row: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, IN_FEATURES: tl.constexpr
+    matrix: Matrix, rows: tl.tuple, start: tl.tensor, DEPTH: tl.constexpr, IN_FEATURES: tl.constexpr
 ) -> tl.tensor:
-    """Loads `DEPTH` inputs of these rows by pointers. `row` is a column of rows that all exist."""
+    """Loads `DEPTH` inputs by pointers. `rows` is a column of rows, and which of them exist.
+
+    The others are masked. Were they to repeat the last row, all programs would queue for its cache lines.
+    """
+    row, mask = rows
     k = start + tl.arange(0, DEPTH)[None, :]
+    if IN_FEATURES % DEPTH != 0:
+        mask &= k < IN_FEATURES
     pointers = matrix.pointer + row.to(tl.int64) * matrix.row_stride + k.to(tl.int64) * matrix.column_stride
-    return (
-        tl.load(pointers) if IN_FEATURES % DEPTH == 0 else tl.load(pointers, mask=k < IN_FEATURES, other=0.0)
-    )
+    return tl.load(pointers, mask=mask, other=0)
 
 
 @triton.jit
@@ -131,7 +136,7 @@ def _base_tile(
         first_row = program % gemm.row_blocks * gemm.tile[0]
         x_row = first_row + tl.arange(0, gemm.tile[0])
         parts: tl.tuple = ((first_row, x_row[None, :], x_row[None, :] < rows),)
-        x_row = tl.minimum(x_row, rows - 1)[:, None]
+        x_rows = x_row[:, None], x_row[:, None] < rows
     elif tail_tiles is None:
         tiles: tl.tuple = (x_tiles,)
         parts = (_rows_of(x_tiles, gemm, 0, rows, 0),)
@@ -155,21 +160,20 @@ def _base_tile(
             for j in tl.static_range(BLOCK_K // STEP):
                 place = step * (BLOCK_K // STEP) + j
                 if x_tiles is None:
-                    x_tile = _load_tile(x, x_row, place * STEP, STEP, IN_FEATURES)
+                    x_tile = _load_tile(x, x_rows, place * STEP, STEP, IN_FEATURES)
                 else:
                     x_tile = x_tiles.load([0, parts[0][0], place * STEP]).reshape(gemm.tile[0], STEP)
                 # By TMA, words that the threads read would cost a fence in every step.
                 words = load_words(packed, word_pointers, place)
                 scale_words = load_scale_words(packed, scale_pointers, place)
                 total = add_packed_step(total, packed, words, scale_words, place, x_tile)
-        sums = ((sums[0][0], total),)
+        sums = ((sums[0][0], finished(total, packed)),)
     else:
         for step in range(first, last):
             loaded: tl.tuple = ()  # all before the first MMA, so that they share a barrier
             if x_tiles is None:
-                weight_row = tl.minimum(column, gemm.out_features - 1)
-                weight_tile = _load_tile(weight, weight_row, step * BLOCK_K, BLOCK_K, IN_FEATURES)
-                loaded += (_load_tile(x, x_row, step * BLOCK_K, BLOCK_K, IN_FEATURES),)
+                weight_tile = _load_tile(weight, (column, is_column), step * BLOCK_K, BLOCK_K, IN_FEATURES)
+                loaded += (_load_tile(x, x_rows, step * BLOCK_K, BLOCK_K, IN_FEATURES),)
             else:
                 weight_tile = weight_tiles.load([first_column, step * BLOCK_K])
                 for i in tl.static_range(len(parts)):
@@ -350,7 +354,11 @@ class SplitKLinear(Strategy):
         elif weight_format.is_packed:
             depth = max(plan.main.block_size_k, STEP.value)
             depth = STEP.value if cdiv(shape.in_features, STEP.value) * STEP.value % depth else depth
-            plan = plan._replace(main=plan.main._replace(block_size_k=depth))
+            plan = plan._replace(
+                main=plan.main._replace(
+                    block_size_k=depth, split=min(plan.main.split, cdiv(shape.in_features, depth))
+                )
+            )
         return plan._replace(
             shrink=given.shrink.over(splitk_heuristics.shrink_beside(plan.main, shape, target))
         )

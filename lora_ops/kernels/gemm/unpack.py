@@ -16,11 +16,12 @@ from triton.language.target_info import is_hip
 from fake_impls import weights
 from lora_ops import formats
 from lora_ops.core.weights import WHOLE, Weight
-from lora_ops.formats._four_bit import lookup_ptx
+from lora_ops.formats._four_bit import Unpacker, lookup_ptx
 from lora_ops.formats.fp8 import decode as decode_e4m3
 from lora_ops.kernels.bundles import constant
 
 STEP, QUARTER = tl.constexpr(weights.STEP), tl.constexpr(weights.STEP_WORDS)
+CHAINS = False
 _WHOLE = tl.constexpr(WHOLE)
 
 
@@ -41,6 +42,8 @@ class Packed(NamedTuple):
     ptx: tl.constexpr  # see `packed_of`
     offset: tl.constexpr  # of its results
     lower_ptx: tl.constexpr
+    factor: tl.constexpr  # by so much the scale is multiplied, and then the sums again: see `finished`
+    chains: tl.constexpr
 
 
 def packed_of(weight: Weight, dtype: torch.dtype) -> Packed:
@@ -51,15 +54,17 @@ def packed_of(weight: Weight, dtype: torch.dtype) -> Packed:
     packing = weight.packing
     weight_format = formats.four_bit(packing.format)
     unpacker = weight_format.unpacker(torch.bfloat16 if dtype == torch.float32 else dtype)
-    ptx, offset, lower_ptx = unpacker.ptx, unpacker.offset, ""
+    lower_ptx = ""
     halves = torch.tensor(weight_format.values, dtype=torch.float32, device="cpu").view(torch.int16)
-    if dtype == torch.float32 and halves[0::2].any():
-        ptx, offset, lower_ptx = lookup_ptx(halves[1::2].tolist()), 0.0, lookup_ptx(halves[0::2].tolist())
+    if dtype == torch.float32 and (halves[0::2].any() or unpacker.exponent):
+        unpacker = Unpacker(lookup_ptx(halves[1::2].tolist()))
+        lower_ptx = lookup_ptx(halves[0::2].tolist()) if halves[0::2].any() else ""
     constants = (
         (0, *weight.codes.stride())[-4:], (0, *weight.scale.stride())[-3:], weight.shape[-2],
         WHOLE if packing.group_size == packing.in_features else packing.group_size,
         packing.scale_dtype_name, 8 * packing.scale_dtype.itemsize, packing.scale_words * packing.has_zeros,
-        weight_format.default_zero or 0, weight_format.values, ptx, offset, lower_ptx,
+        weight_format.default_zero or 0, weight_format.values, unpacker.ptx, unpacker.offset, lower_ptx,
+        2.0 ** (unpacker.exponent / 2), CHAINS,
     )  # fmt: skip
     return Packed(weight.codes, weight.scale, *map(constant, constants))
 
@@ -95,18 +100,35 @@ def _first_group(packed: Packed, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_scale_words(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
-    """Loads the words, each [outputs], that hold a step's scales. One more follows if it has zero points."""
+def _scale_words_at(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
     first = _first_group(packed, step)
     place = (first // (32 // packed.scale_bits)).to(tl.int32)
-    loaded: tl.tuple = ()
+    found: tl.tuple = ()
     for i in tl.static_range((packed.scale_bits * _groups_in_step(packed.group_size) + 31) // 32):
-        loaded += (tl.load(pointers + (place + i) * packed.scale_strides[1]),)
+        found += (pointers + (place + i) * packed.scale_strides[1],)
     if packed.zeros_start > 0:
-        loaded += (
-            tl.load(pointers + ((first // 8).to(tl.int32) + packed.zeros_start) * packed.scale_strides[1]),
-        )
+        found += (pointers + ((first // 8).to(tl.int32) + packed.zeros_start) * packed.scale_strides[1],)
+    return found
+
+
+@triton.jit
+def load_scale_words(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
+    """Loads the words, each [outputs], that hold a step's scales. One more follows if it has zero points."""
+    places = _scale_words_at(packed, pointers, step)
+    loaded: tl.tuple = ()
+    for i in tl.static_range(len(places)):
+        loaded += (tl.load(places[i]),)
     return loaded
+
+
+@triton.jit
+def prefetch_scales(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> None:
+    """Asks for those words to be brought into the L2 cache."""
+    places = _scale_words_at(packed, pointers, step)
+    for i in tl.static_range(len(places)):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [places[i]], tl.int32, False, 1
+        )
 
 
 @triton.jit
@@ -125,7 +147,7 @@ def _fields(packed: Packed, loaded: tl.tuple, step: tl.tensor, BITS: tl.constexp
 
 
 @triton.jit
-def _scale_from(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _scale_from(bits: tl.tensor, DTYPE: tl.constexpr, IS_EXACT: tl.constexpr) -> tl.tensor:
     if DTYPE == "float32":
         return bits.to(tl.float32, bitcast=True)
     elif DTYPE == "bfloat16":
@@ -136,6 +158,8 @@ def _scale_from(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return (bits << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     elif DTYPE == "float8_e4m3fn":
         return decode_e4m3(bits.to(tl.uint8))
+    elif not IS_EXACT:
+        return ((bits & 0xFF) << 23).to(tl.float32, bitcast=True)
     else:
         # E8M0 has no zero and no infinity: those exponents are 2 ** -127 and NaN.
         scale = tl.maximum((bits & 0xFF) << 23, 0x400000).to(tl.float32, bitcast=True)
@@ -143,12 +167,15 @@ def _scale_from(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _scales(packed: Packed, loaded: tl.tuple, step: tl.tensor) -> tl.tuple:
-    """Computes the float32 scale of each group of a step, [outputs, 1]."""
+def _scales(packed: Packed, loaded: tl.tuple, step: tl.tensor, IS_EXACT: tl.constexpr) -> tl.tuple:
+    """Computes the float32 scale of each group of a step, [outputs, 1], times `packed.factor`.
+
+    Unless it is exact, E8M0's least scale counts as zero, and its NaN as infinity.
+    """
     fields = _fields(packed, loaded, step, packed.scale_bits)
     scales: tl.tuple = ()
     for group in tl.static_range(len(fields)):
-        scales += (_scale_from(fields[group], packed.scale_dtype),)
+        scales += (_scale_from(fields[group], packed.scale_dtype, IS_EXACT) * packed.factor,)
     return scales
 
 
@@ -183,14 +210,12 @@ def _run(words: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _chosen(codes: tl.tensor, packed: Packed, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """Chooses among `COUNT` of the format's values by the codes' low bits."""
-    if COUNT == 1:
-        return tl.full(codes.shape, packed.values[FIRST], tl.float32)
-    else:
-        HALF: tl.constexpr = COUNT // 2
-        upper, lower = _chosen(codes, packed, FIRST + HALF, HALF), _chosen(codes, packed, FIRST, HALF)
-        return tl.where(codes & HALF != 0, upper, lower)
+def _chosen(codes: tl.tensor, packed: Packed) -> tl.tensor:
+    """Chooses from the format's values by the codes' low four bits, with no PTX."""
+    values = tl.zeros(codes.shape, tl.float32)
+    for code in tl.static_range(16):
+        values = tl.where(codes & 15 == code, packed.values[code], values)
+    return values
 
 
 @triton.jit
@@ -199,7 +224,7 @@ def exact_quarters(packed: Packed, words: tl.tensor, loaded: tl.tuple, step: tl.
 
     `packed` is bundled for that dtype, and `loaded` is from `load_scale_words`.
     """
-    scales, inputs = _scales(packed, loaded, step), tl.arange(0, QUARTER)
+    scales, inputs = _scales(packed, loaded, step, True), tl.arange(0, QUARTER)
     addends = _addends(packed, loaded, step, 0.0 if is_hip() else packed.offset)
     if not is_hip():
         upper = _run(words, packed.ptx)
@@ -208,7 +233,7 @@ def exact_quarters(packed: Packed, words: tl.tensor, loaded: tl.tuple, step: tl.
     quarters: tl.tuple = ()
     for i in tl.static_range(4):
         if is_hip():
-            values = _chosen(words >> 4 * i, packed, 0, 16)
+            values = _chosen(words >> 4 * i, packed)
         else:
             bits = upper[i].to(tl.uint32) << 16
             if packed.lower_ptx != "":
@@ -249,7 +274,7 @@ def fast_quarters(
     A scale is rounded to that dtype before it multiplies.
     """
     unpacked, addends = _run(words, packed.ptx), _addends(packed, loaded, step, packed.offset)
-    scales = _scales(packed, loaded, step)
+    scales = _scales(packed, loaded, step, False)
     quarters: tl.tuple = ()
     for i in tl.static_range(4):
         values = unpacked[i].to(DTYPE, bitcast=True)
@@ -286,8 +311,22 @@ def add_packed_step(
     A step has sums of its own, so a scale for all of it costs nothing. Hopper's MMAs could not go on from
     `total` either: with an operand in registers, ptxas 12.8 makes each wait for the one before.
     """
-    SCALES_SUMS: tl.constexpr = packed.group_size >= STEP
+    SCALES_SUMS: tl.constexpr = packed.group_size >= STEP and packed.factor == 1 and not packed.chains
     inputs = tl.arange(0, QUARTER)
     quarters = fast_quarters(packed, words, loaded, step, inputs, x_tile.dtype, not SCALES_SUMS)
-    scale = _scales(packed, loaded, step)[0] if SCALES_SUMS else 1.0
-    return tl.fma(tl.dot(whole_step(quarters), x_tile.T), scale, total)
+    scale = _scales(packed, loaded, step, False)[0] if SCALES_SUMS else 1.0
+    if packed.chains:
+        total = tl.dot(whole_step(quarters), x_tile.T, total)
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    else:
+        return tl.fma(tl.dot(whole_step(quarters), x_tile.T), scale, total)
+
+
+@triton.jit
+def finished(total: tl.tensor, packed: Packed) -> tl.tensor:
+    """Completes sums of the products of `fast_quarters`.
+
+    A format may leave a power of two out of its values. No scale could take all of it without overflowing, so
+    the scales take half and the sums the rest, which costs nothing in the loop.
+    """
+    return total * packed.factor

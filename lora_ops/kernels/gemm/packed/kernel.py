@@ -19,15 +19,17 @@ from lora_ops.kernels.gemm.unpack import (
     STEP,
     Packed,
     fast_quarters,
+    finished,
     load_scale_words,
     open_scales,
+    prefetch_scales,
     side_by_side,
 )
 
 GROUP_OUTPUTS = gl.constexpr(64)  # of one warpgroup
 HALF_STEP = gl.constexpr(64)  # inputs, which fill the 128 bytes that TMA swizzles
 LOADER_REGISTERS = gl.constexpr(40)
-_STORE_ROWS = gl.constexpr(32)
+_STORE_BITS = gl.constexpr(512)  # of each output, at a time
 
 
 class Output(NamedTuple):
@@ -78,7 +80,7 @@ def _store(
 ) -> None:
     """Stores sums, [outputs, rows], a few rows at a time, so that little shared memory transposes them."""
     HEIGHT: gl.constexpr = values.shape[1]
-    if HEIGHT > _STORE_ROWS:
+    if HEIGHT * values.dtype.primitive_bitwidth > _STORE_BITS:
         upper, lower = _halves(values)
         _store(upper, partial, first_row, first_column, rows, problem)
         _store(lower, partial, first_row + HEIGHT // 2, first_column, rows, problem)
@@ -117,10 +119,10 @@ def _multiply(
         following = load_scale_words(packed, scale_pointers, first)
         total = gl.zeros((GROUP_OUTPUTS, HEIGHT), gl.float32, SUMS)
         for step in range(first, last):
-            loaded, following = (
-                following,
-                load_scale_words(packed, scale_pointers, gl.minimum(step + 1, last - 1)),
-            )
+            loaded = following
+            following = load_scale_words(packed, scale_pointers, gl.minimum(step + 1, last - 1))
+            if problem.variant >= 1:
+                prefetch_scales(packed, scale_pointers, gl.minimum(step + 6, last - 1))
             stage = await_stage(ring.ready, turn, 0)
             words = ring.words.index(stage * GROUPS + GROUP).load(LEFT)
             quarters = fast_quarters(packed, words, loaded, step, inputs, ring.x.dtype, True)
@@ -130,10 +132,13 @@ def _multiply(
             pending = hopper.warpgroup_mma(
                 late, x.index(2 * stage + 1).permute((1, 0)), pending, is_async=True
             )
+            # Were MMAs left in flight, ptxas 12.8 would unpack the next step into registers that they still
+            # read.
             total = hopper.warpgroup_mma_wait(0, (pending,))
             barrier()  # every warp has read the stage
             mbarrier.arrive(ring.empty.index(stage))
             turn += 1
+        total = finished(total, packed)
         if output.bias is not None:
             column = first_column + gl.arange(0, GROUP_OUTPUTS, gl.SliceLayout(1, SUMS))
             is_added = (column < problem.out_features) & (partial == 0)

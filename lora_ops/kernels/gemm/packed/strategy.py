@@ -37,10 +37,11 @@ from lora_ops.kernels.strategy import Plan, Strategy, Values
 
 # Beyond so many rows, unpacking into scratch costs less than this GEMM loses to the persistent one.
 MOST_ROWS = 1024
+VARIANT = 0
 _THREAD_REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 # An H200's times and rates. Only their ratios matter.
-_MMA_US = 4 / 1600  # of one row in one warpgroup's step
-_UNPACK_US = 0.17  # of one warpgroup's step
+_STEP_US = 0.13  # of one warpgroup's step, besides its rows
+_ROW_US = 0.002  # of one row in that step
 _TILE_US = 1.0
 _PARTIAL_BYTES_PER_US = 1.5e6
 
@@ -85,9 +86,9 @@ def _fits(config: Config) -> bool:
 
 
 def _stages(config: Config, target: Target) -> int:
-    """Leaves shared memory for a program of the shrink, unless the ring would then be too short."""
+    """Leaves shared memory for the shrink and the expand, unless the ring would then be too short."""
     stage = STEP.value * (4 * config.block_size_m + config.block_size_n) // 2
-    return min(6, max(3, (target.shared_memory - (64 << 10)) // stage))
+    return min(6, max(3, (target.shared_memory - (96 << 10)) // stage))
 
 
 def _tiles(config: Config, rows: int, out_features: int) -> int:
@@ -95,8 +96,10 @@ def _tiles(config: Config, rows: int, out_features: int) -> int:
 
 
 def _time_us(config: Config, shape: Shape, target: Target) -> float:
-    out_features, mma_us = sum(shape.out_features), config.block_size_m * _MMA_US
-    step_us = max(_groups(config) * max(mma_us, _UNPACK_US), mma_us + _UNPACK_US)
+    out_features, step_us = (
+        sum(shape.out_features),
+        _groups(config) * (_STEP_US + config.block_size_m * _ROW_US),
+    )
     waves = cdiv(_tiles(config, shape.rows, out_features), target.multiprocessors)
     partials = 4 * config.split * shape.rows * out_features * (config.split > 1)
     tile_us = cdiv(shape.in_features, STEP.value * config.split) * step_us + _TILE_US
@@ -183,7 +186,7 @@ class PackedLinear(Strategy):
         partials = builder.empty(y, (config.split, *y.shape), torch.float32) if config.split > 1 else None
         # As few programs as take the same number of waves, which leaves the other multiprocessors to shrink.
         tiles, (registers, at_launch) = _tiles(config, rows, out_features), _registers(config)
-        sizes = weight.packing.steps, out_features, *config[:2], config.num_stages, config.split
+        sizes = weight.packing.steps, out_features, *config[:2], config.num_stages, config.split, VARIANT
         builder.launch(
             packed_gemm_kernel, cdiv(tiles, cdiv(tiles, builder.target.multiprocessors)),
             Output(y if partials is None else partials, operands.bias),

@@ -5,7 +5,6 @@ from numbers import Rational, Real
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls.checks import MAX_BLEND
@@ -49,7 +48,9 @@ def table_of(blends: Sequence[Blend], slots: Mapping[str, int]) -> Tensor:
 def members(entries: Tensor, table: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The slots and the weights of each entry, as [entries, width]. A plain entry is a blend of one."""
     found, is_blend = table[(FIRST - entries).clamp(min=0), :, :width], entries[:, None] <= FIRST
+    # With `F.pad`, Inductor 2.11 writes C++ that does not compile for a width of 8.
+    alone = torch.where(torch.arange(width, device=entries.device) == 0, entries[:, None], -1)
     return (
-        torch.where(is_blend, found[:, 0], F.pad(entries[:, None], (0, width - 1), value=-1)),
+        torch.where(is_blend, found[:, 0], alone),
         torch.where(is_blend, found[:, 1].view(torch.float32), 1),
     )

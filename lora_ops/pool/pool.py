@@ -35,7 +35,8 @@ def attach(model: Any, num_slots: int, max_rank: int, targets: str | Collection[
     packed until `detach`. Move, cast and quantise it first.
 
     Args:
-        model: Any module. Hugging Face models also get `adapter_names=` on `generate`.
+        model: Any module, or a pipeline of transformers or diffusers.
+            Hugging Face models also get `adapter_names=` on `generate`.
         num_slots: The most adapters that can be in use at once, over all threads.
         max_rank: The highest rank that an adapter may have.
         targets: A list of module paths or their tails, or one regular expression for whole paths. None
@@ -104,7 +105,8 @@ class Pool:
 
         Args:
             name: What `use` will call it.
-            source: A folder that PEFT saved, a hub id, or a state dict with PEFT's keys.
+            source: A folder that PEFT saved, a hub id, or a state dict with PEFT's keys. For diffusers, also
+                a file or a state dict that `load_lora_weights` takes.
             config: For a state dict, its `LoraConfig` or a dict of the fields.
 
         Raises:
@@ -260,7 +262,8 @@ class Pool:
 
         Args:
             name: The adapter.
-            folder: It is made if it is missing. Other files in it stay.
+            folder: It is made if it is missing. Other files in it stay. For diffusers, it gets the file that
+                `load_lora_weights` reads.
         """
         adapted, _ = self._attached()
         with adapted.selection.loading:

@@ -38,7 +38,7 @@ class Packed(NamedTuple):
     scale_bits: tl.constexpr
     zeros_start: tl.constexpr  # the first word of zero points, or 0 if all are `default_zero`
     default_zero: tl.constexpr
-    values: tl.constexpr  # of the 16 codes
+    table: tl.constexpr  # the values of the 16 codes
     ptx: tl.constexpr  # see `packed_of`
     offset: tl.constexpr  # of its results
     lower_ptx: tl.constexpr
@@ -214,7 +214,7 @@ def _chosen(codes: tl.tensor, packed: Packed) -> tl.tensor:
     """Chooses from the format's values by the codes' low four bits, with no PTX."""
     values = tl.zeros(codes.shape, tl.float32)
     for code in tl.static_range(16):
-        values = tl.where(codes & 15 == code, packed.values[code], values)
+        values = tl.where(codes & 15 == code, packed.table[code], values)
     return values
 
 

@@ -116,7 +116,9 @@ def all_kernels():
         importlib.import_module(module.name)
         for module in pkgutil.walk_packages(kernels.__path__, "lora_ops.kernels.")
     ]
-    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    return {
+        name for module in modules for name in vars(module) if name.endswith("_kernel") and name[0] != "_"
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The kernels that decode a 4-bit or FP8 weight, and the GEMM for few rows on a GPU without TMA."""
 
 import functools
+import os
 from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -120,6 +122,21 @@ def test_without_tma_the_gemm_serves_few_rows_and_no_more(device, kind):
 def test_deep_steps_and_partials_of_a_packed_weight(device, kind, inputs):
     with taking(SplitKLinear, Config(32, 64, 256, 1, 4, 2, 2)):
         assert_right_linear(layer_in(kind, device, 19, inputs, 40), "base")
+
+
+@pytest.mark.parametrize(("major", "variable"), [(9, "1"), (9, "0"), (8, "0")])
+def test_hopper_takes_amperes_limits_when_asked(major, variable):
+    properties = SimpleNamespace(major=major, minor=0, multi_processor_count=132, name="NVIDIA H200")
+    with (
+        mock.patch.dict(os.environ, LORA_OPS_LIKE_AMPERE=variable, DISABLE_MMA_V3="0"),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
+        mock.patch.object(devices._compat, "shared_memory_of", return_value=227 * 1024),
+    ):
+        target = devices.target_of.__wrapped__(torch.device("cuda"))
+        assert os.environ["DISABLE_MMA_V3"] == variable
+    assert target.has_async_copy
+    assert target.has_tma == target.has_wgmma == target.has_fp8_mma == (major == 9 and variable == "0")
+    assert (target.shared_memory == 99 * 1024) == (target.name != properties.name) == (variable == "1")
 
 
 def test_many_rows_are_unpacked_first(device):

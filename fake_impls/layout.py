@@ -3,6 +3,7 @@
     order     a word for each row: the row numbers, with the rows of each group together
     tables    one per tile height, of (start, tag): a tile is the rows order[start : start + count]
     padding   zeros
+    adapters  in a dense routing only, one word: how many slots have rows
     slots     in a dense routing only, its last T words: each row's slot, or L for no adapter
 
 The order within a group is the same on every run. In a dense routing it is ascending, and the rows with no
@@ -22,6 +23,7 @@ A fixed capacity is for an engine whose graphs hold the routing's address, whate
 
 A weighted routing starts as a dense one, or one with experts, in which each of a blend's M adapters is a row.
 Then come each of those rows' slot, or -1, and the bits of its weight. A top_k or M that it lacks is 1.
+A dense one with M above 1 ends with the numbers of the T blends, sorted by their first two slots.
 """
 
 from typing import NamedTuple, TypeVar
@@ -44,7 +46,7 @@ ROW_WORDS = 3
 SLOT_WORDS = 67
 # Every pair can be a tile of its own.
 PAIR_WORDS = 1 + ENTRY_WORDS * len(TILE_HEIGHTS)
-# A row of a weighted routing needs PAIR_WORDS + 2. The first two sizes must divide it.
+# A row of a weighted routing needs up to PAIR_WORDS + 3. The first two sizes must divide it.
 _WEIGHTED_WORDS = 12
 _WEIGHTED_SLOT_ROWS = 11
 

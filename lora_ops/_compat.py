@@ -178,9 +178,9 @@ def resource_errors() -> tuple[type[Exception], ...]:
 
 
 def gluon_functions() -> tuple[Any, ...]:
-    """Returns TMA's load and store, a partition's barrier, and the view of shared memory as another type."""
+    """Returns TMA's load and store, cp.async, a partition's barrier, and a view of shared memory."""
     from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia.hopper import tma
+    from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
     def either(owner: Any, name: str, in_triton_3_6: str) -> Any:
         return getattr(owner, name, None) or getattr(owner, in_triton_3_6)
@@ -188,6 +188,7 @@ def gluon_functions() -> tuple[Any, ...]:
     return (
         either(tma, "async_load", "async_copy_global_to_shared"),
         either(tma, "async_store", "async_copy_shared_to_global"),
+        either(async_copy, "async_load", "async_copy_global_to_shared"),
         either(gl, "barrier", "thread_barrier"),
         either(gl.shared_memory_descriptor, "reinterpret", "_reinterpret"),
     )

@@ -31,7 +31,7 @@ def write_experts(
 def write_routing(
     routing: Tensor, tables: Tensor, used: Tensor, weights: Tensor | None, num_slots: int
 ) -> None:
-    """Joins the rows' plain routing, their slots and their weights."""
+    """Joins the rows' plain routing, their slots, their weights and the order of the blends."""
     words, rows = routing.view(-1).zero_(), used.numel()
     start = layout.weights_start(rows, num_slots)
     words[: tables.numel()] = tables.flatten()
@@ -41,6 +41,9 @@ def write_routing(
         strengths.fill_(1)
     else:
         strengths.copy_(weights.reshape(len(used), 1, used.shape[2]))
+    if used.shape[2] > 1 and not layout.top_k_of(routing):
+        first_two = used[:, 0, 1].add(used[:, 0, 0], alpha=num_slots + 1)
+        words[start + rows : start + rows + len(used)] = first_two.argsort(stable=True)
 
 
 def unweighted(routing: Tensor, num_slots: int) -> Tensor:

@@ -22,6 +22,7 @@ def route(slots: Tensor, num_slots: int) -> Tensor:
     groups = torch.where(_is_within(slots, num_slots), slots.long(), num_slots)
     _fill(routing, groups, num_slots, 1, has_experts=False)
     routing[len(routing) - len(slots) :] = groups
+    routing[-len(slots) - 1] = routing.new_zeros(num_slots + 1).index_fill_(0, groups, 1)[:-1].sum()
     return routing
 
 

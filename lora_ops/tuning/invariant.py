@@ -16,7 +16,6 @@ from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear
 from lora_ops.kernels.gemm.splitk import UnsplitLinear
 from lora_ops.kernels.gemm.splitk_heuristics import MOST_ROWS
 from lora_ops.kernels.gemm.tiled import TiledLinear
-from lora_ops.kernels.lora import heuristics
 from lora_ops.kernels.lora.shrink_then_expand import ShrinkThenExpand
 from lora_ops.kernels.strategy import Plan, Strategy
 
@@ -34,7 +33,7 @@ def plan(op: Op, shape: Shape, target: Target, excluded: Collection[type[Strateg
         strategies = [ShrinkThenExpand]
     elif not follows_rows:
         strategies = [TiledLinear]
-    elif shape.rows <= MOST_ROWS or heuristics.has_many_chunks(shape):
+    elif shape.rows <= MOST_ROWS:
         strategies = [UnsplitLinear, PersistentLinear, TiledLinear]
     else:
         strategies = [PersistentLinear, UnsplitLinear, TiledLinear]

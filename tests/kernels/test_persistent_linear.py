@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,13 +12,16 @@ from lora_ops.core.operands import batch_of
 from lora_ops.core.steps import Steps
 from lora_ops.core.target import Target
 from lora_ops.kernels import bundles
-from lora_ops.kernels.gemm.persistent import ring
+from lora_ops.kernels.gemm.persistent import ring, strategy
 from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear, schedule_of
 from lora_ops.kernels.launcher import launch_once
 from lora_ops.kernels.lora.shrink import Room, new_hidden, prepare_shrink
+from lora_ops.kernels.routing.tiles import rows_in_order
 from lora_ops.kernels.strategy import Plan
+from lora_ops.ops.fixed_routing import new_fixed_routing, route_into
 from lora_ops.tuning import lookup
 from tests.ops.test_blends import blended
+from tests.ops.test_fixed_routing import with_routing
 from tests.support.back_ends import patched, running_on
 from tests.support.layers import cycle, in_fp8, make_layer, relaid
 from tests.support.oracle import assert_right, assert_right_in_fp8, assert_same_bits
@@ -48,7 +52,7 @@ def test_the_tiles_cover_y_and_none_overhangs_a_tall_one(rows, outputs, width, g
     origins, covered = torch.empty(schedule.tiles, 2, dtype=torch.int32), torch.zeros(rows, outputs)
     with running_on("interpreter"):
         config = bundles.kernel_config(Config(block_size_n=width, group_size_m=group))
-        origins_kernel[(schedule.tiles,)](origins, ring.Schedule(rows, *schedule[1:]), outputs, config)
+        origins_kernel[(schedule.tiles,)](origins, ring.Schedule(rows, 0, *schedule[1:]), outputs, config)
     for tile, (row, column) in enumerate(origins.tolist()):
         assert 0 <= row <= max(rows - 128, 0)
         covered[
@@ -56,6 +60,47 @@ def test_the_tiles_cover_y_and_none_overhangs_a_tall_one(rows, outputs, width, g
         ] += 1
     assert covered.min() == 1
     assert (covered[: rows - 128] == 1).all() or rows < 128
+
+
+@triton.jit
+def order_kernel(order, routing, rows, num_slots, PLACES: tl.constexpr, MOST_UNSORTED: tl.constexpr):
+    place = tl.minimum(tl.arange(0, PLACES), rows - 1)
+    tl.store(order + place, rows_in_order(routing, rows, num_slots, place, MOST_UNSORTED))
+
+
+def order_of(routing, rows, num_slots, most_unsorted=0):
+    order = torch.empty(rows, dtype=torch.int32)
+    batch = batch_of(Steps(), routing, rows, [torch.empty(num_slots, 1, 1)])
+    with running_on("interpreter"):
+        order_kernel[(1,)](order, bundles.routing(batch), rows, num_slots, 64, most_unsorted)
+    return order
+
+
+@given(slots=st.lists(st.integers(-1, 3), min_size=2, max_size=40), data=st.data())
+def test_a_fixed_routing_orders_exactly_the_rows_of_the_call(slots, data):
+    """They are sorted unless rows past the call's end have adapters too."""
+    routing, rows = new_fixed_routing(40, 3, "cpu"), data.draw(st.integers(1, 40))
+    route_into(routing, torch.tensor(slots))
+    padded = [slot if 0 <= slot < 3 else 3 for slot in slots] + [3] * 40
+    order = order_of(routing, rows, 3).tolist()
+    assert sorted(order) == list(range(rows))
+    if min(padded[rows:]) == 3:
+        assert order == sorted(range(rows), key=padded.__getitem__)
+
+
+def test_the_rows_of_few_adapters_stay_as_they_are():
+    routing = lora_ops.route(torch.tensor([4, -1, 1, 4]), 5)
+    assert [order_of(routing, 4, 5, most).tolist() for most in (1, 2)] == [[2, 0, 3, 1], [0, 1, 2, 3]]
+
+
+def test_blends_are_ordered_by_their_first_two_slots():
+    slots = torch.tensor([[2, 0, 1], [0, 1, 2], [2, -1, 0], [0, 1, 0], [-1, 2, 2], [0, 0, 1]])
+    assert order_of(lora_ops.route(slots, 3), 6, 3).tolist() == [4, 5, 1, 3, 2, 0]
+
+
+def test_a_foreign_routing_names_no_row_outside_the_batch():
+    routing = torch.tensor([99, -7]).int().repeat(200)[: len(lora_ops.route(torch.zeros(5).int(), 3))]
+    assert set(order_of(routing, 5, 3).tolist()) <= set(range(5))
 
 
 @pytest.mark.parametrize("room", [Room(0, 9), Room(2, 1), Room(2, 3), Room(4, 99)])
@@ -78,16 +123,17 @@ def test_a_shrink_gives_the_same_hidden_in_any_room(device, room, slots):
 
 @pytest.fixture(params=[pytest.param(width, marks=pytest.mark.gpu) for width in (128, 256)])
 def persistent(request):
-    """`linear` takes the persistent GEMM at every size."""
+    """`linear` takes the persistent GEMM at every size. It sorts the rows of more than two adapters."""
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
-    given_plan = Plan(PersistentLinear, main=Config(block_size_n=request.param))
+    shrink = Config(split=4 if request.param == 128 else 1)
+    given_plan = Plan(PersistentLinear, shrink, main=Config(block_size_n=request.param))
 
     def plan(query):
         assert not query.excluded
         return PersistentLinear.completed(given_plan, query.call.shape.rounded(), query.target)
 
-    with patched(lookup, "plan", plan):
+    with patched(lookup, "plan", plan), patched(strategy, "_most_unsorted", return_value=2):
         yield
 
 
@@ -110,6 +156,21 @@ def test_any_rows_in_any_order(persistent, name):
 
 def test_a_different_adapter_on_every_row(persistent):
     assert_right(make_layer("cuda", cycle(1500, *range(1024)), 64, [256], 8, 1024), "linear")
+
+
+@pytest.mark.parametrize("routed", [300, 700, 900])
+def test_a_fixed_routing_of_fewer_rows_or_of_more(persistent, routed):
+    slots, routing = cycle(routed, 2, -1, 0, 1, 1), new_fixed_routing(900, 3, "cuda")
+    route_into(routing, torch.tensor(slots, device="cuda"))
+    layer = make_layer("cuda", [*slots, *[-1] * 700][:700], 64, [256])
+    assert_same_bits(with_routing(layer, routing).run("linear"), layer.run("linear"))
+
+
+def test_an_x_that_cannot_be_gathered_keeps_its_order(persistent):
+    for rows in (70, 700):
+        layer = make_layer("cuda", cycle(rows, 0, -1, 2), 67, [264])
+        x, weight = (F.pad(matrix, (0, 5), value=torch.nan)[:, :67] for matrix in (layer.x, layer.weight))
+        assert_right(layer.replace(x=x, weight=weight), "linear")
 
 
 def test_a_transposed_weight_and_b(persistent):
@@ -149,6 +210,24 @@ def test_a_row_has_the_same_bits_in_any_tile_and_company(persistent):
     order, y = layer.slots.argsort(), layer.run("linear")
     for _ in range(20):
         assert_same_bits(layer.replace(x=layer.x[order], slots=layer.slots[order]).run("linear"), y[order])
+
+
+def test_a_nan_in_a_later_stage_spoils_only_its_owners(persistent):
+    layer = make_layer("cuda", cycle(600, *range(40)), 64, [256], 16, 40)
+    clean, spoiled = layer.run("linear"), torch.tensor([5, 6, 31], device="cuda")
+    layer.adapters.b[0][spoiled, 100, 3] = torch.nan
+    y, is_owner = layer.run("linear"), torch.isin(layer.slots, spoiled)
+    assert_same_bits(y[~is_owner], clean[~is_owner])
+    assert y[is_owner, 100].isnan().all()
+
+
+def test_a_row_has_the_same_bits_however_many_share_its_adapter(persistent):
+    """That decides the height of the shrink's loop, and whether the rows are sorted."""
+    layer = make_layer("cuda", [0] * 700, 1040, [256], 16, 40)
+    expected = layer.run("linear")
+    for count in (1, 16, 17, 32, 33):
+        slots = torch.tensor([0] * count + cycle(700 - count, *range(1, 40)), device="cuda")
+        assert_same_bits(layer.replace(slots=slots).run("linear")[:count], expected[:count])
 
 
 def test_float16_is_scaled_without_overflow(persistent):

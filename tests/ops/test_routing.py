@@ -40,9 +40,10 @@ def written_out(slots, num_slots):
         assert len(entries) <= layout.most_tiles(len(slots), num_slots + 1, height) <= capacity
         entries += [(0, 0)] * (capacity - len(entries))
         words += [word for entry in entries for word in entry]
-    padding = layout.length(len(slots), num_slots) - len(words) - len(slots)
+    padding = layout.length(len(slots), num_slots) - len(words) - len(slots) - 1
     assert padding >= 0
-    return words + [0] * padding + [slot if 0 <= slot < num_slots else num_slots for slot in slots]
+    words += [0] * padding + [len({slot for slot in slots if 0 <= slot < num_slots})]
+    return words + [slot if 0 <= slot < num_slots else num_slots for slot in slots]
 
 
 def check(device, slots, num_slots, dtype=torch.int32):

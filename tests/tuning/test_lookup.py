@@ -170,30 +170,43 @@ def test_a_large_layer_leaves_our_base_gemm_when_many_of_its_rows_are_absent(fol
     wide = QKV._replace(rows=256, out_features=(14336, 14336))
     if has_table:
         put(folder, layer_of(wide, shrink=marked(11), linear={"base": {}}))
-    for rows in (129, 160, 192):
+    for rows in (161, 192, 200):
         assert choose(Op.LINEAR, wide._replace(rows=rows)) == choose(Op.ADD, wide)
-    for shape in (*(wide._replace(rows=rows) for rows in (33, 65, 128, 250, 256)), QKV._replace(rows=129)):
+    for shape in (
+        *(wide._replace(rows=rows) for rows in (33, 65, 128, 129, 160, 250, 256)),
+        QKV._replace(rows=129),
+    ):
         assert choose(Op.LINEAR, shape).plan.strategy is SplitKLinear
 
 
-@pytest.mark.parametrize(("in_features", "width", "last"), [(14336, 4096, 214), (4096, 28672, 235)])
-def test_pytorchs_product_serves_the_rows_that_the_docs_give(folder, in_features, width, last):
+@pytest.mark.parametrize(
+    ("in_features", "width", "first", "last"), [(14336, 4096, 193, 214), (4096, 28672, 161, 235)]
+)
+def test_pytorchs_product_serves_the_rows_that_the_docs_give(folder, in_features, width, first, last):
     layer = QKV._replace(in_features=in_features, out_features=(width,))
     strategies = {rows: choose(Op.LINEAR, layer._replace(rows=rows)).plan.strategy for rows in range(1, 257)}
-    assert [rows for rows in strategies if strategies[rows] is not SplitKLinear] == list(range(129, last + 1))
+    assert [rows for rows in strategies if strategies[rows] is not SplitKLinear] == list(
+        range(first, last + 1)
+    )
 
 
-@pytest.mark.parametrize(("rows", "entry"), [(160, {}), (300, {"base": {}})])
+@pytest.mark.parametrize(("rows", "entry"), [(200, {}), (300, {"base": {}})])
 def test_other_entries_for_linear_hold_however_many_rows_are_absent(folder, rows, entry):
     wide = QKV._replace(rows=rows, out_features=(14336, 14336))
     put(folder, layer_of(wide.rounded(), linear={"expand": marked(11), **entry}))
     assert marks(choose(Op.LINEAR, wide))[1] == 11
 
 
+@pytest.mark.parametrize(("rows", "height"), [(129, 160), (160, 160), (161, 192), (192, 192)])
+def test_a_batch_just_past_128_rows_gets_one_tile_with_a_tail(folder, rows, height):
+    put(folder, layer_of(QKV._replace(rows=256), linear={"base": {"block_size_m": 64}}))
+    assert choose(Op.LINEAR, QKV._replace(rows=rows)).plan.main.block_size_m == height
+
+
 def test_a_misfit_among_the_tiles_that_stand_in_for_our_base_gemm_is_refused(folder):
     wide = QKV._replace(rows=256, out_features=(14336, 14336))
     put(folder, layer_of(wide, shrink=marked(11), linear={"base": {"split": 3}}))
-    partial = wide._replace(rows=160)
+    partial = wide._replace(rows=200)
     assert lookup.refuse(choose(Op.LINEAR, partial).plan, lookup.Query(Call(Op.LINEAR, partial, 8), H200))
     assert choose(Op.LINEAR, partial).plan == ruled(Op.ADD, wide)
     assert choose(Op.LINEAR, wide).plan.main.split == 3

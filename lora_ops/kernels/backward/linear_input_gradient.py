@@ -41,6 +41,14 @@ def prepare_linear_input_gradient(
         prepare_hidden_gradient(builder, *part, batch)
     # The last slice of hidden's gradient is the shrink that runs beside the GEMM.
     plan = PersistentLinear.completed(Plan(PersistentLinear), shape.rounded(), target)
+    plan = plan._replace(shrink=plan.shrink._replace(split=1))  # it is a result too
     prepare_shrink_beside(builder, plan, shape, last_d_hidden, last_d_y, [last_b.mT], batch)
-    prepare_gemm(builder, operands, d_hidden, scales_of(transposed, d_y.dtype), plan.main, sums_slices=True)
+    prepare_gemm(
+        builder,
+        operands,
+        d_hidden.transpose(0, 1),
+        scales_of(transposed, d_y.dtype),
+        plan.main,
+        sums_slices=True,
+    )
     return d_x, d_hidden[:, 0]

@@ -29,7 +29,7 @@ class Variant(NamedTuple):
     is_interleaved: tl.constexpr  # they alternate
     reads_places: tl.constexpr  # x is what w13's GEMM wrote
     is_swapped: tl.constexpr  # the weight takes the tall side of the MMA, so a few rows waste none of it
-    streams_b: tl.constexpr  # B goes through shared memory, for FP8's sums leave it no registers
+    streams_b: tl.constexpr  # B goes through a ring of stages: for many chunks, or where FP8 has no registers
     waits_first: tl.constexpr  # for the shrink, so that hidden too arrives during the base GEMM
     has_halves: tl.constexpr  # a tile that is at most half full takes a loop of half the height
 

@@ -81,7 +81,8 @@ def prepare_gemm(
     )
     is_interleaved = activation == "swiglu_oai"
     is_split = activation not in ("", "relu2") and not is_interleaved
-    waits_first, streams_b = height > 64, height == 64 and x.itemsize == 1
+    waits_first = height > 64
+    streams_b = not waits_first and (config.split >= 4 or (height == 64 and x.itemsize == 1))
     has_halves = height > 64 and order.is_sorted
     is_swapped |= x.itemsize == 1 and height < 64 <= config.block_size_n
     flags = is_split, is_interleaved, projection.is_w2, is_swapped, streams_b, waits_first, has_halves

@@ -85,8 +85,8 @@ def gemm(shape: Shape, target: Target, forced: Config) -> Config:
     elif itemsize == 1 and (rows <= 48 or weight_format.scales_inputs):
         # With this limit, three programs share an SM. Block scales leave no registers for a taller tile.
         m, n, k, stages, registers = 64, 128, 128, 3, 168
-    elif rows <= 48 or not is_native:
-        m, n, k, stages = 64, 128, 128 // itemsize, 4 if is_native else 3
+    elif rows <= 64 or not is_native:
+        m, n, k, stages, registers = 64, 128, 128 // itemsize, 3, 168 * is_native
     elif shape.in_features <= 1024:  # two programs share an SM, and one multiplies while the other stores
         m, n, k, stages = 128, 128, 128 // itemsize, 3
     else:
@@ -97,6 +97,8 @@ def gemm(shape: Shape, target: Target, forced: Config) -> Config:
     stages = max(1, min(stages, target.shared_memory // ((m + n) * k * itemsize)))
     warps = 8 if m * n > 128 * (128 if is_native and not weight_format.scales_inputs else 64) else 4
     split = 1 if shape.itemsize == 4 or rows < 2 or (m > 64 and rows > 256 and shape.rank <= CHUNK) else 2
+    if is_native and 4 <= rows <= 64:  # a tile may well have an adapter for every few rows
+        split = 4
     # A table or a scalar may change what the limit was made for. The depth of a block of scales does not.
     registers *= not any(forced._replace(block_size_k=0))
     return forced.over(Config(m, n, k, 1, warps, stages, split))._replace(

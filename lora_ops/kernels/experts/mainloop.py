@@ -6,7 +6,7 @@ import triton.language as tl
 from lora_ops.kernels.bundles import KernelConfig, Matrix
 from lora_ops.kernels.experts.bundles import ExpertWeight, Variant, columns_of
 from lora_ops.kernels.experts.tiles import Tile
-from lora_ops.kernels.gemm.promotion import joined, promote_if_due
+from lora_ops.kernels.gemm.promotion import promote_if_due
 from lora_ops.kernels.gemm.scales import (
     Scales,
     add_step,
@@ -140,7 +140,7 @@ def _sums(
     total = tl.zeros((row.shape[0], BLOCK_N), tl.float64 if IS_FLOAT32 else tl.float32)
     if variant.is_swapped:
         total = total.T
-    promoted = tl.zeros(total.shape, tl.bfloat16)
+    promoted = tl.zeros(total.shape, tl.float32)
     # Triton loads ahead only what feeds an MMA, unless the loop names its stages.
     STAGES: tl.constexpr = config.num_stages if SCALES_STEPS else None
     for start in tl.range(0, depth, BLOCK_K, num_stages=STAGES):
@@ -176,7 +176,7 @@ def _sums(
         x_pointers += tl.full((), BLOCK_K, tl.int64) * x.column_stride
         pointers += tl.full((), BLOCK_K, tl.int64) * weight.strides[2]
     if scales.promotion > 0:
-        total = joined(promoted, total)
+        total = promoted + total
     total = (total.T if variant.is_swapped else total).to(tl.float32)
     if scales.x is not None and not SCALES_STEPS:
         of_weight = tl.load(weight_scales_at(scales, expert, n, 0), mask=is_column, other=0.0)

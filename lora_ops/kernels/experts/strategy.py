@@ -5,6 +5,7 @@ from lora_ops.core.configs import CONFIG_VALUES, Config
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.core.target import Target
 from lora_ops.kernels.experts import heuristics
+from lora_ops.kernels.gemm import promotion
 from lora_ops.kernels.strategy import Plan, Strategy, Values
 
 
@@ -34,7 +35,10 @@ class ExpertGemm(Strategy):
             main = main._replace(block_size_k=max(32, main.block_size_k))
         shrink = heuristics.shrink(shape, target, given.shrink) if shape.rank else Config()
         gemm = heuristics.packed_gemm if weight_format.is_packed else heuristics.gemm
-        return Plan(cls, shrink, main=gemm(shape, target, main))
+        main, is_long = gemm(shape, target, main), shape.in_features > promotion.MOST_UNPROMOTED
+        if is_long and weight_format.quantizes_x(shape.itemsize, target):
+            main = promotion.with_room_for_two_sums(main)
+        return Plan(cls, shrink, main=main)
 
     @classmethod
     def search_space(cls, shape: Shape, target: Target) -> dict[str, Values]:

@@ -43,8 +43,8 @@ def scales_of(
         scale, block = scale.mT, block[::-1]
     strides = [stride * (size > 1) for stride, size in zip(scale.stride(), scale.shape, strict=True)]
     # With a scale for each block of inputs, every step's sum leaves the accumulator anyway.
-    interval = 0 if x_scales is None or weight.format.scales_inputs else promotion_interval(dtype)
-    promotion = interval if interval < weight.shape[-1] else 0
+    is_promoted = x_scales is not None and not weight.format.scales_inputs
+    promotion = promotion_interval(weight.shape[-1], dtype) if is_promoted else 0
     constants = (0, *strides)[-3:], block, int(x_scales is not None and x_scales.dim() == 2), promotion
     return Scales(
         scale, x_scales, weight.format.decode if x_scales is None else None, *map(constant, constants)

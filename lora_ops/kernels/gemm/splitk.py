@@ -33,8 +33,8 @@ from lora_ops.core.weights import Weight
 from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing, constant
 from lora_ops.kernels.device import suits_tma
-from lora_ops.kernels.gemm import splitk_heuristics
-from lora_ops.kernels.gemm.promotion import joined, promote_if_due
+from lora_ops.kernels.gemm import promotion, splitk_heuristics
+from lora_ops.kernels.gemm.promotion import promote_if_due
 from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
 from lora_ops.kernels.gemm.scales import Scales, add_step, scale_sums, scales_inputs, weight_scales_at
 from lora_ops.kernels.gemm.splitk_heuristics import MOST_ROWS
@@ -50,7 +50,7 @@ from lora_ops.kernels.gemm.unpack import (
     packed_of,
 )
 from lora_ops.kernels.launcher import LauncherBuilder
-from lora_ops.kernels.lora import heuristics, spaces
+from lora_ops.kernels.lora import spaces
 from lora_ops.kernels.lora.expand import prepare_expand
 from lora_ops.kernels.lora.shrink import new_hidden, shrink_arguments, shrink_program
 from lora_ops.kernels.routing.tiles import UNSPECIALIZED
@@ -150,7 +150,7 @@ def _base_tile(
     sums: tl.tuple = ()
     for i in tl.static_range(len(parts)):
         total = tl.zeros((BLOCK_N, parts[i][1].shape[1]), tl.float32)
-        sums += ((total.to(tl.bfloat16), total),)
+        sums += ((total, total),)
     first, last = partial * STEPS // gemm.split, (partial + 1) * STEPS // gemm.split
     if gemm.is_packed:
         outputs = first_column + tl.arange(0, BLOCK_N)
@@ -197,7 +197,7 @@ def _base_tile(
             sums = promote_if_due(sums, (step + 1) * BLOCK_K, scales.promotion)
     for i in tl.static_range(len(parts)):
         _first_row, row, is_stored = parts[i]
-        total = joined(*sums[i]) if scales.promotion > 0 else sums[i][1]
+        total = sums[i][0] + sums[i][1] if scales.promotion > 0 else sums[i][1]
         if scales.weight is not None and not scales_inputs(scales.block):
             weight_scales = tl.load(weight_scales_at(scales, 0, column, 0), mask=is_column, other=0.0)
             x_scales = 1.0
@@ -315,22 +315,22 @@ class SplitKLinear(Strategy):
         if not _is_modelled(shape, target):
             return splitk_heuristics.is_bound_by_memory(shape, target)
         is_ragged = sum(shape.out_features) % 8 != 0  # that GEMM could not store y by TMA
-        if shape.quantization and (
-            is_ragged or heuristics.has_many_chunks(shape) or splitk_heuristics.is_one_wave(shape, target)
-        ):
+        if shape.quantization and (is_ragged or splitk_heuristics.is_one_wave(shape, target)):
             return True
         return splitk_heuristics.winning_config(shape, target) is not None
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
-        return not shape.quantization and shape.rows <= MOST_ROWS and splitk_heuristics.loses_to_blas(shape)
+        is_short = shape.rows <= MOST_ROWS and not shape.quantization
+        return is_short and splitk_heuristics.loses_to_blas(shape, target)
 
     @classmethod
     def fitted(cls, plan: Plan, shape: Shape, target: Target) -> Plan:
         # ptxas serialises two MMAs whose sums are promoted, or whose weight is in registers.
-        if shape.quantization or not target.has_tma:
+        if shape.quantization or not target.has_tma or not splitk_heuristics.has_tail(shape):
             return plan
-        return plan._replace(main=splitk_heuristics.fitted(plan.main, shape.rows))
+        main = splitk_heuristics.tail_config(shape, target)
+        return plan._replace(main=main, shrink=splitk_heuristics.shrink_beside(main, shape, target))
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
@@ -348,17 +348,16 @@ class SplitKLinear(Strategy):
         if (weight_format := formats.named(shape.quantization)).scales_inputs:
             columns, depth = weight_format.scale_block  # a step has one scale of the weight
             main = plan.main._replace(block_size_n=min(plan.main.block_size_n, columns), block_size_k=depth)
-            if main.block_size_m * main.block_size_n >= 128 * 128:  # a step's sums double the registers
-                main = main._replace(num_warps=given.main.num_warps or 8)
             plan = plan._replace(main=main)
         elif weight_format.is_packed:
             depth = max(plan.main.block_size_k, STEP.value)
             depth = STEP.value if cdiv(shape.in_features, STEP.value) * STEP.value % depth else depth
-            plan = plan._replace(
-                main=plan.main._replace(
-                    block_size_k=depth, split=min(plan.main.split, cdiv(shape.in_features, depth))
-                )
-            )
+            split = min(plan.main.split, cdiv(shape.in_features, depth))
+            plan = plan._replace(main=plan.main._replace(block_size_k=depth, split=split))
+        elif cls.is_unsplit and weight_format.is_quantized:
+            plan = plan._replace(main=plan.main._replace(block_size_k=promotion.STEP))
+        if weight_format.scales_inputs or weight_format.quantizes_x(shape.itemsize, target):
+            plan = plan._replace(main=promotion.with_room_for_two_sums(plan.main))
         return plan._replace(
             shrink=given.shrink.over(splitk_heuristics.shrink_beside(plan.main, shape, target))
         )

@@ -26,22 +26,26 @@ def row_blocks(rows: int, config: Config) -> int:
     return cdiv(power_of_two(rows, 1, 1 << 30), power_of_two(config.block_size_m, 1, MOST_ROWS))
 
 
-def _covered_rows(rows: int) -> int:
-    """Counts the rows that tall tiles compute: five, six or all eighths of the rounded T."""
-    rounded = power_of_two(rows, 16, 1 << 30)
-    return next(size for eighths in (5, 6, 8) if (size := rounded * eighths // 8) >= rows)
+def has_tail(shape: Shape) -> bool:
+    """Tells whether this exact T takes one tile of 128 rows with a tail of 32 or 64."""
+    return 128 < shape.rows <= 192
 
 
-def fitted(config: Config, rows: int) -> Config:
-    """Shortens tall tiles, where they then still cover the rows."""
-    if config.block_size_m < 128 or rows <= 128:
-        return config
-    return config._replace(block_size_m=_covered_rows(rows) // row_blocks(rows, config))
+def tail_config(shape: Shape, target: Target) -> Config:
+    """Configures the GEMM for such a T, in one wave if it can."""
+    m, multiprocessors = cdiv(shape.rows, 32) * 32, target.multiprocessors
+    blocks = cdiv(sum(shape.out_features), 64)
+    if blocks <= multiprocessors:
+        return Config(m, 64, 64, 1, 4, 6, max(1, min(multiprocessors // blocks, shape.in_features // 512, 8)))
+    # With three stages of 160 rows, two programs share a multiprocessor.
+    return Config(m, 128, 64, 1, 8, 5 if blocks <= 2 * multiprocessors else 3, 1)
 
 
-def loses_to_blas(shape: Shape) -> bool:
+def loses_to_blas(shape: Shape, target: Target) -> bool:
     """Tells whether cuBLAS wins at this exact T. It skips the absent rows, which our tiles compute."""
-    return _blas_us(shape._replace(rows=_covered_rows(shape.rows))) - _blas_us(shape) > _EXTRA_LAUNCH_US
+    if has_tail(shape):
+        return shape.rows > 160 and sum(shape.out_features) > 128 * target.multiprocessors
+    return _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
 
 
 def winning_config(shape: Shape, target: Target, is_unsplit: bool = False) -> Config | None:
@@ -53,14 +57,16 @@ def winning_config(shape: Shape, target: Target, is_unsplit: bool = False) -> Co
         config = winning_config(
             shape._replace(in_features=cdiv(shape.in_features, 2), quantization=""), target, is_unsplit
         )
-        if config and (weight_format := formats.named(shape.quantization)).scales_inputs:
-            if config.block_size_m == 256:  # with a step's own sums, it would spill registers
-                return None
+        if config is None or config.block_size_m == 256:  # with a second sum, it would spill registers
+            return None
+        if (config.block_size_m, config.block_size_n, config.num_stages) == (128, 128, 3):
+            config = config._replace(block_size_n=64, num_stages=4)  # so that two programs still share an SM
+        if (weight_format := formats.named(shape.quantization)).scales_inputs:
             return config._replace(
                 block_size_k=weight_format.scale_block[1],
                 num_stages=min(8, config.num_stages * config.block_size_k // 64),
             )
-        return config and config._replace(block_size_k=2 * config.block_size_k)
+        return config._replace(block_size_k=2 * config.block_size_k)
     return (_streaming if shape.rows <= 64 else _in_one_wave)(shape, target, is_unsplit)
 
 

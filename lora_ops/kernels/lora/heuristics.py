@@ -21,14 +21,6 @@ def columns(shape: Shape) -> int:
     return interleaved_columns(len(shape.out_features), shape.rank)
 
 
-def has_many_chunks(shape: Shape) -> bool:
-    """Tells whether a batch may be a decode step of high ranks, with every adapter in every tile of a GEMM.
-
-    That GEMM pays for each 16 ranks of each of them.
-    """
-    return shape.rows <= 512 and shape.rank > 16
-
-
 def _rows(shape: Shape) -> int:
     return shape.rows * (shape.top_k or 1)
 

@@ -25,6 +25,7 @@ from lora_ops.kernels.lora.dropout import dropped, has_dropout, open_mask
 from lora_ops.kernels.lora.matrices import interleaved, rows_of_a
 from lora_ops.kernels.routing.tiles import (
     UNSPECIALIZED,
+    Table,
     in_runs,
     load_adapter,
     load_rows,
@@ -56,6 +57,7 @@ def shrink_mainloop(
     IN_FEATURES: tl.constexpr,
     config: KernelConfig,
     dropout_mask: tl.tuple = None,
+    STAGES: tl.constexpr = 0,
 ) -> tl.tensor:
     """Sums the steps `start` to `stop` of x @ A.T along K. `a_rows` is from `rows_of_a`."""
     BLOCK_SIZE_K: tl.constexpr = config.block_size_k
@@ -67,7 +69,7 @@ def shrink_mainloop(
     k = start * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K)
     x_pointers = rows_of_x(x, row)[:, None] + k[None, :].to(tl.int64) * x.column_stride
     a_pointers = a_starts[None, :] + k[:, None] * a_strides[None, :]
-    for step in tl.range(start, stop, num_stages=config.num_stages):
+    for step in tl.range(start, stop, num_stages=STAGES if STAGES > 0 else config.num_stages):
         x_mask, a_mask = is_row[:, None], is_column[None, :]
         if IN_FEATURES % BLOCK_SIZE_K != 0:
             is_input = step * BLOCK_SIZE_K + tl.arange(0, BLOCK_SIZE_K) < IN_FEATURES
@@ -88,6 +90,49 @@ def shrink_mainloop(
 
 
 @triton.jit
+def _shrink_tile(
+    tile: tl.tuple,
+    column: tl.tensor,
+    hidden: tl.tensor,
+    x: tl.tuple,
+    a: LoraA,
+    routing: Routing,
+    table: Table,
+    config: KernelConfig,
+    HEIGHT: tl.constexpr,
+    ZERO_FILL: tl.constexpr,
+) -> None:
+    """Computes one block of columns over one part of K. A tile below the config's height gets more stages."""
+    SLICES: tl.constexpr = len(a.pointers)
+    STEPS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
+    N: tl.constexpr = config.block_size_n
+    STAGES: tl.constexpr = config.num_stages * (config.block_size_m + N) // (HEIGHT + N)
+    group, start, count = tile
+    partial = column % config.split
+    s, r, lowest_rank = interleaved(column // config.split * N, SLICES, N)
+    row, is_row = load_rows(table, start, count, HEIGHT)
+    adapter, scale, rank = load_adapter(routing, table, group, a.rank)
+    a_rows, steps = rows_of_a(a, adapter, s, r), tl.where(lowest_rank < rank, STEPS, 0)
+    # Where the ranks are adjacent, as in the transpose of B, only whole runs are read as vectors.
+    is_read = in_runs(r, rank, a.rank) if a.strides[0][2] == 1 else r < rank
+    first, last = partial * steps // config.split, (partial + 1) * steps // config.split
+    if has_dropout(len(x)):
+        slot_mask, factor = open_mask(x.probabilities, x.seed, adapter[0], rank > 0)
+        total = factor * shrink_mainloop(
+            x, row, is_row, a_rows, is_read, first, last, a.in_features, config, slot_mask, STAGES
+        )
+    else:
+        total = shrink_mainloop(
+            x, row, is_row, a_rows, is_read, first, last, a.in_features, config, None, STAGES
+        )
+    total = tl.where(r[None, :] < rank, weighted(total * scale, routing, table, row, is_row), 0.0)
+    is_written = in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
+    columns = (partial * SLICES + s).to(tl.int64) * table.rows * a.rank + r
+    pointers = hidden + row[:, None] * a.rank + columns[None, :]
+    tl.store(pointers, total, mask=is_row[:, None] & is_written[None, :])
+
+
+@triton.jit
 def shrink_program(
     program: tl.tensor,
     hidden: tl.tensor,
@@ -99,42 +144,28 @@ def shrink_program(
     tile_stride: tl.tensor,
     config: KernelConfig,
     ZERO_FILL: tl.constexpr,
+    FITS_TILES: tl.constexpr = False,
 ) -> None:
-    """Computes one block of columns over one part of K, for each of a program's tiles. x may have dropout."""
-    SLICES: tl.constexpr = len(a.pointers)
-    SPLIT: tl.constexpr = config.split
-    STEPS: tl.constexpr = (a.in_features + config.block_size_k - 1) // config.block_size_k
-    COLUMNS: tl.constexpr = (a.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN * SLICES
+    """Computes one block of columns over one part of K, for each of a program's tiles. x may have dropout.
+
+    With FITS_TILES, a tile of few rows takes a lower loop. Only on Hopper do both give the same bits.
+    """
+    COLUMNS: tl.constexpr = (a.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN * len(a.pointers)
     BLOCKS: tl.constexpr = (COLUMNS + config.block_size_n - 1) // config.block_size_n
-    table = open_table(routing, rows, num_slots, config.block_size_m)
-    tile, column = tile_and_column(program, tile_stride, BLOCKS * SPLIT, config.group_size_m)
-    partial, first_column = column % SPLIT, column // SPLIT * config.block_size_n
-    s, r, lowest_rank = interleaved(first_column, SLICES, config.block_size_n)
-
-    group, start, count = load_tile(routing, table, tile, ZERO_FILL)
-    while count > 0:
-        row, is_row = load_rows(table, start, count, config.block_size_m)
-        adapter, scale, rank = load_adapter(routing, table, group, a.rank)
-        a_rows = rows_of_a(a, adapter, s, r)
-        tile += tile_stride
-        group, start, count = load_tile(routing, table, tile, ZERO_FILL)
-
-        steps = tl.where(lowest_rank < rank, STEPS, 0)
-        # Where the ranks are adjacent, as in the transpose of B, only whole runs are read as vectors.
-        is_read = in_runs(r, rank, a.rank) if a.strides[0][2] == 1 else r < rank
-        first, last = partial * steps // SPLIT, (partial + 1) * steps // SPLIT
-        if has_dropout(len(x)):
-            slot_mask, factor = open_mask(x.probabilities, x.seed, adapter[0], rank > 0)
-            total = factor * shrink_mainloop(
-                x, row, is_row, a_rows, is_read, first, last, a.in_features, config, slot_mask
-            )
+    HEIGHT: tl.constexpr = config.block_size_m
+    table = open_table(routing, rows, num_slots, HEIGHT)
+    index, column = tile_and_column(program, tile_stride, BLOCKS * config.split, config.group_size_m)
+    tile = load_tile(routing, table, index, ZERO_FILL)
+    while tile[2] > 0:
+        index += tile_stride
+        following = load_tile(routing, table, index, ZERO_FILL)
+        if FITS_TILES and tile[2] <= 16:
+            _shrink_tile(tile, column, hidden, x, a, routing, table, config, 16, ZERO_FILL)
+        elif FITS_TILES and tile[2] <= 32:
+            _shrink_tile(tile, column, hidden, x, a, routing, table, config, 32, ZERO_FILL)
         else:
-            total = shrink_mainloop(x, row, is_row, a_rows, is_read, first, last, a.in_features, config)
-        total = tl.where(r[None, :] < rank, weighted(total * scale, routing, table, row, is_row), 0.0)
-        is_written = in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
-        columns = (partial * SLICES + s).to(tl.int64) * rows * a.rank + r
-        pointers = hidden + row[:, None] * a.rank + columns[None, :]
-        tl.store(pointers, total, mask=is_row[:, None] & is_written[None, :])
+            _shrink_tile(tile, column, hidden, x, a, routing, table, config, HEIGHT, ZERO_FILL)
+        tile = following
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "narrow_stride", "most_tiles"])
@@ -161,7 +192,11 @@ def shrink_kernel(
             if tl.program_id(0) >= tl.num_programs(0) // tile_stride * narrow_stride:
                 return
             tile_stride = narrow_stride
-    shrink_program(tl.program_id(0), hidden, x, a, routing, rows, num_slots, tile_stride, config, ZERO_FILL)
+    # A program that has a multiprocessor to itself must fill it with rows that are there.
+    FITS_TILES: tl.constexpr = most_tiles is not None and config.block_size_m > 32
+    shrink_program(
+        tl.program_id(0), hidden, x, a, routing, rows, num_slots, tile_stride, config, ZERO_FILL, FITS_TILES
+    )
 
 
 class Room(NamedTuple):

@@ -100,7 +100,9 @@ def route_kernel(
         tables += (routing + table,)
         unused = table + tl.sum(tiles_in(totals, level)) * ENTRY_WORDS
         table += ((rows // LOWEST >> level) + num_slots + 1) * ENTRY_WORDS
-        clear(routing, unused, length - rows if level == HEIGHTS - 1 else table, CHUNK)
+        clear(routing, unused, length - rows - 1 if level == HEIGHTS - 1 else table, CHUNK)
+    adapters = tl.sum(((totals > 0) & (tl.arange(0, BINS) < num_slots)).to(tl.int32))
+    tl.store(routing + (length - rows - 1), adapters, mask=tl.program_id(0) == 0)
 
     for first in range(share_start, share_stop, CHUNK):
         row = first + tl.arange(0, CHUNK)

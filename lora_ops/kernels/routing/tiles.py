@@ -95,6 +95,27 @@ def slots_by_row(routing: Routing, rows: tl.tensor, num_slots: tl.tensor) -> tl.
 
 
 @triton.jit
+def rows_in_order(
+    routing: Routing, rows: tl.tensor, num_slots: tl.tensor, place: tl.tensor, MOST_UNSORTED: tl.constexpr
+) -> tl.tensor:
+    """Loads the rows of y at these places, below T, of an order in which each adapter's rows are together.
+
+    In a batch of at most MOST_UNSORTED adapters, the rows stay as they are.
+    """
+    order, slots = routing.words, slots_by_row(routing, rows * routing.blend, num_slots)
+    if routing.blend > 1:
+        order += (_PAIR_WORDS + 2) * rows * routing.blend + _SLOT_WORDS * (num_slots + 1)
+    row, is_sorted = tl.load(order + place), tl.load(slots - 1) > MOST_UNSORTED
+    if routing.capacity is not None:
+        # Rows with no adapter come last and in order. So the first T places hold the first T rows if row T
+        # has none and follows them.
+        has_more = rows < routing.capacity
+        is_sorted &= tl.load(order + rows, mask=has_more, other=rows) == rows
+        is_sorted &= tl.load(slots + rows, mask=has_more, other=num_slots) == num_slots
+    return tl.where(is_sorted, tl.minimum(tl.maximum(row, 0), rows - 1), place)
+
+
+@triton.jit
 def blend_slots(routing: Routing, table: Table) -> tl.tensor:
     """Points to each row's slot, or -1, in a weighted routing. The weights follow the slots."""
     return routing.words + _PAIR_WORDS * table.rows + _SLOT_WORDS * (table.num_slots + 1)

@@ -1,8 +1,4 @@
-"""The chunks of a tile's expand: which they are, and their hidden and B.
-
-A zero times a NaN would reach the neighbours. So every chunk of B is checked, and a bad one is replaced
-with zeros, and its owners' hidden with NaN.
-"""
+"""Lists the chunks of a tile's expand. A chunk is 16 ranks of one slice of one adapter."""
 
 from typing import NamedTuple
 
@@ -14,117 +10,61 @@ from fake_impls import layout
 from lora_ops.kernels.bundles import LoraB, Routing
 from lora_ops.kernels.gemm.persistent.ring import (
     CHUNK_RANKS,
+    CHUNKS,
     ONE_TO_A_THREAD,
     TILE_ROWS,
     Problem,
-    is_column_major,
+    Schedule,
+    rows_at,
 )
-from lora_ops.kernels.lora.epilogue import scaled_b, split_scale
 from lora_ops.kernels.lora.matrices import slice_of_b
-from lora_ops.kernels.routing.tiles import in_runs, load_slot, slots_by_row
+from lora_ops.kernels.routing.tiles import load_slot, slots_by_row
 
 _RANK_BITS, _SLOT_BITS = gl.constexpr(10), gl.constexpr(layout.SLOT_BITS)
 NO_ADAPTER = gl.constexpr(1 << 30)
-_BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [4, 1], [1, 0]))
 
 
 class Chunk(NamedTuple):
+    """One chunk, or one for each column of a stage."""
+
     s: gl.tensor
-    key: gl.tensor  # a place in the blend, a slot and its rank; NO_ADAPTER past the tile's last chunk
+    key: gl.tensor  # an index in the blend, a slot and its rank; NO_ADAPTER past the tile's last chunk
     first_rank: gl.tensor
 
 
 class Tile(NamedTuple):
-    first_row: gl.tensor
+    """Where a tile is, and which adapters its rows have."""
+
+    first_place: gl.tensor
     first_column: gl.tensor
     width: gl.tensor
+    first_slice: gl.tensor
     last_slice: gl.tensor
-    slots: gl.tuple  # for each place in the blend
-    keys: gl.tensor  # of its rows
+    keys: gl.tensor  # of its rows, whole in every warp
     first_key: gl.tensor
-
-
-@gluon.constexpr_function
-def _in_vectors(columns: int, b_strides: tuple[tuple[int, ...], ...]) -> gl.BlockedLayout:
-    """For a chunk of B. Each thread has runs of 16 bytes."""
-    if is_column_major(b_strides):
-        return gl.BlockedLayout([8, 1], [columns // 8, 256 // columns], [1, 4], [0, 1])
-    return gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
+    last_upper_key: gl.tensor  # of the upper half of the rows
+    first_lower_key: gl.tensor
+    highest_rank: gl.tensor
+    chunks: gl.tensor  # how many there are if the rows are sorted, and otherwise more
 
 
 @gluon.jit
-def load_slots(routing: Routing, rows: gl.tensor, num_slots: gl.tensor, first_row: gl.tensor) -> gl.tuple:
-    """A tile's slots, twice: whole in every warp, to list its adapters, and a row to a thread, for hidden."""
-    M: gl.constexpr = routing.blend
-    PLACES: gl.constexpr = triton.next_power_of_2(M)
-    slots = slots_by_row(routing, rows * M, num_slots)
-    index = gl.arange(0, TILE_ROWS * PLACES, gl.BlockedLayout([4 * PLACES], [32], [4], [0]))
-    row, m = first_row + index // PLACES, index % PLACES
-    whole = gl.load(slots + (row * M + m), (row < rows) & (m < M), -1)
-    row = first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))
-    by_row: gl.tuple = ()
-    for place in gl.static_range(M):
-        by_row += (gl.load(slots + (row * M + place), row < rows, -1),)
-    return whole, by_row
+def slots_of(row: gl.tensor, m: gl.tensor, routing: Routing, schedule: Schedule) -> gl.tensor:
+    """Loads the slots of these rows at index `m` of their blends. They may be out of range."""
+    slots = slots_by_row(routing, schedule.rows * routing.blend, schedule.num_slots)
+    return gl.load(slots + (row * routing.blend + m))
 
 
 @gluon.jit
-def _place_and_slot(key: gl.tensor, tile: Tile) -> gl.tuple:
-    if len(tile.slots) == 1:
-        return 0, key >> _RANK_BITS
-    else:
-        return key >> (_RANK_BITS + _SLOT_BITS), (key >> _RANK_BITS) % (1 << _SLOT_BITS)
-
-
-@gluon.jit
-def _is_own(key: gl.tensor, tile: Tile) -> gl.tensor:
-    """Which rows have that adapter in that place."""
-    is_own = tile.slots[0] == key >> _RANK_BITS
-    for m in gl.static_range(1, len(tile.slots)):
-        is_own |= tile.slots[m] + (m << _SLOT_BITS) == key >> _RANK_BITS
-    return is_own[:, None]
-
-
-@gluon.jit
-def _following(keys: gl.tensor, key: gl.tensor) -> gl.tensor:
-    return gl.min(gl.where(keys > key, keys, NO_ADAPTER), 0)
-
-
-@gluon.jit
-def _columns_of_b(b: LoraB, slot: gl.tensor, s: gl.tensor, column: gl.tensor, problem: Problem) -> gl.tuple:
-    """Where y's columns start in one slice of B, the stride along the ranks, and which columns it has."""
-    matrix, column_stride, rank_stride, offset, size = slice_of_b(b, (slot, gl.to_tensor(0)), s)
-    if not problem.sums_slices:
-        column -= offset
-    return matrix + column.to(gl.int64) * column_stride, rank_stride, (column >= 0) & (column < size)
-
-
-@gluon.jit
-def next_chunk(chunk: Chunk, tile: Tile) -> Chunk:
-    """By slice, place, slot and rank. So a row's sum has the same order among any neighbours."""
-    goes_on = chunk.first_rank + CHUNK_RANKS < chunk.key % (1 << _RANK_BITS)
-    key = gl.where(goes_on, chunk.key, _following(tile.keys, chunk.key))
-    wraps = (key == NO_ADAPTER) & (chunk.s < tile.last_slice)
-    first_rank = gl.where(goes_on, chunk.first_rank + CHUNK_RANKS, 0)
-    return Chunk(chunk.s + wraps.to(gl.int32), gl.where(wraps, tile.first_key, key), first_rank)
-
-
-@gluon.jit
-def prefetch(chunk: Chunk, tile: Tile, b: LoraB, problem: Problem, WIDTH: gl.constexpr) -> None:
-    """Its B, into L2."""
-    index = gl.arange(0, WIDTH, ONE_TO_A_THREAD)
-    slot, column = _place_and_slot(chunk.key, tile)[1], tile.first_column + index
-    pointers, rank_stride, is_column = _columns_of_b(b, slot, chunk.s, column, problem)
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0", "=r,l,r",
-        [pointers + chunk.first_rank * rank_stride, (is_column & (index < tile.width)).to(gl.int32)],
-        gl.int32, False, 1,
-    )  # fmt: skip
+def unpacked(key: gl.tensor, routing: Routing) -> gl.tuple:
+    """Returns a key's index in the blend, its slot and its rank. NO_ADAPTER has rank 0."""
+    m = 0 if routing.blend == 1 else key >> (_RANK_BITS + _SLOT_BITS) & 7
+    return m, key >> _RANK_BITS & (1 << _SLOT_BITS) - 1, key & (1 << _RANK_BITS) - 1
 
 
 @gluon.jit
 def _slices_in(b: LoraB, first_column: gl.tensor, width: gl.tensor, problem: Problem) -> gl.tuple:
-    """The first and the last slice that these columns touch."""
+    """Returns the first and the last slice that these columns touch."""
     first, last, end = gl.to_tensor(0), gl.to_tensor(0), 0
     for s in gl.static_range(len(b.pointers) - 1):
         end += b.out_features[s]
@@ -137,82 +77,95 @@ def _slices_in(b: LoraB, first_column: gl.tensor, width: gl.tensor, problem: Pro
 
 
 @gluon.jit
-def first_chunk(place: gl.tuple, slots: gl.tuple, ranks: gl.tensor, b: LoraB, problem: Problem) -> gl.tuple:
-    """With its tile. `slots` are from `load_slots`, and `ranks` are those of the first of them."""
-    first_row, first_column, width = place
+def open_tile(origin: gl.tuple, b: LoraB, routing: Routing, schedule: Schedule, problem: Problem) -> Tile:
+    """Finds a tile's adapters. `origin` is its first place, its first column and its width."""
+    BLEND: gl.constexpr = triton.next_power_of_2(routing.blend)
+    first_place, first_column, width = origin
+    index = gl.arange(0, TILE_ROWS * BLEND, gl.BlockedLayout([4 * BLEND], [32], [4], [0]))
+    i, m = index // BLEND, gl.minimum(index % BLEND, routing.blend - 1)
+    slots = slots_of(rows_at(first_place + i, routing, schedule, problem), m, routing, schedule)
+    above = rows_at(first_place + gl.maximum(i - 1, 0), routing, schedule, problem)
+    starts_run = (i == 0) | (slots != slots_of(above, m, routing, schedule))
+    ranks = load_slot(routing, slots, (slots >= 0) & (slots < schedule.num_slots), b.rank)[1]
+    keys = gl.where(ranks > 0, ((m << _SLOT_BITS) + slots << _RANK_BITS) + ranks, NO_ADAPTER)
     first_slice, last_slice = _slices_in(b, first_column, width, problem)
-    m = gl.arange(0, ranks.numel, ranks.type.layout) % (ranks.numel // TILE_ROWS)
-    keys = gl.where(ranks > 0, ((m << _SLOT_BITS) + slots[0] << _RANK_BITS) + ranks, NO_ADAPTER)
-    tile = Tile(first_row, first_column, width, last_slice, slots[1], keys, _following(keys, -1))
-    return Chunk(first_slice, tile.first_key, gl.to_tensor(0)), tile
+    is_upper = i < TILE_ROWS // 2
+    chunks = gl.sum(gl.where(starts_run, (ranks + CHUNK_RANKS - 1) // CHUNK_RANKS, 0), 0)
+    last_upper = gl.max(gl.where(is_upper & (ranks > 0), keys, -1), 0)
+    first_lower = gl.min(gl.where(is_upper, NO_ADAPTER, keys), 0)
+    return Tile(
+        first_place, first_column, width, first_slice, last_slice, keys, gl.min(keys, 0), last_upper,
+        first_lower, gl.max(ranks, 0), chunks * (last_slice - first_slice + 1),
+    )  # fmt: skip
 
 
 @gluon.jit
-def _ranks_of(key: gl.tensor, first_rank: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
-    """The chunk's ranks, and its adapter's."""
-    r = gl.multiple_of(first_rank, 16) + gl.arange(0, CHUNK_RANKS, gl.SliceLayout(0, LAYOUT))
-    return r[None, :], key % (1 << _RANK_BITS)
+def first_chunk(tile: Tile) -> Chunk:
+    return Chunk(tile.first_slice, tile.first_key, gl.to_tensor(0))
 
 
 @gluon.jit
-def load_chunk(
-    chunk: Chunk,
-    tile: Tile,
-    hidden: gl.tensor,
-    b: LoraB,
-    routing: Routing,
-    rows: gl.tensor,
-    problem: Problem,
-    WIDTH: gl.constexpr,
+def next_chunk(chunk: Chunk, tile: Tile) -> Chunk:
+    """Goes by slice, index in the blend, slot and rank. So a row's sum has one order among any neighbours."""
+    goes_on = chunk.first_rank + CHUNK_RANKS < chunk.key & (1 << _RANK_BITS) - 1
+    following = gl.min(gl.where(tile.keys > chunk.key, tile.keys, NO_ADAPTER), 0)
+    key = gl.where(goes_on, chunk.key, following)
+    wraps = (key == NO_ADAPTER) & (chunk.s < tile.last_slice)
+    first_rank = gl.where(goes_on, chunk.first_rank + CHUNK_RANKS, 0)
+    return Chunk(chunk.s + wraps.to(gl.int32), gl.where(wraps, tile.first_key, key), first_rank)
+
+
+@gluon.jit
+def take_stage(chunk: Chunk, tile: Tile) -> gl.tuple:
+    """Returns the chunks of the stage that begins with this one, and the chunk after them."""
+    taken: gl.tuple = ()
+    for _i in gl.static_range(CHUNKS):
+        taken += (chunk,)
+        chunk = next_chunk(chunk, tile)
+    return taken, chunk
+
+
+@gluon.jit
+def by_column(chunks: gl.tuple, LAYOUT: gl.constexpr) -> gl.tuple:
+    """Lays a stage's chunks side by side. Returns each column's slice, key and rank, as one row of LAYOUT."""
+    column = gl.arange(0, CHUNKS * CHUNK_RANKS, gl.SliceLayout(0, LAYOUT))
+    s, key, first_rank = chunks[0]
+    for i in gl.static_range(1, CHUNKS):
+        is_later = column >= i * CHUNK_RANKS
+        later_s, later_key, later_rank = chunks[i]
+        s, key = gl.where(is_later, later_s, s), gl.where(is_later, later_key, key)
+        first_rank = gl.where(is_later, later_rank, first_rank)
+    r = first_rank + column % CHUNK_RANKS
+    return s[None, :], key[None, :], r[None, :]
+
+
+@gluon.jit
+def elements_of_b(
+    b: LoraB, adapter: gl.tuple, first_column: gl.tensor, index: gl.tensor, r: gl.tensor, problem: Problem
 ) -> gl.tuple:
-    """Hidden, B, the scale and the chunk, for `finish`."""
-    LAYOUT: gl.constexpr = _in_vectors(WIDTH, b.strides)
-    m, slot = _place_and_slot(chunk.key, tile)
-    index = gl.arange(0, WIDTH, gl.SliceLayout(1, LAYOUT))[:, None]
-    r, rank = _ranks_of(chunk.key, chunk.first_rank, LAYOUT)
-    pointers, rank_stride, is_column = _columns_of_b(b, slot, chunk.s, tile.first_column + index, problem)
-    mask = is_column & (index < tile.width) & in_runs(r, rank, b.rank)
-    b_chunk = gl.load(pointers + r * rank_stride, mask=mask, other=0.0, cache_modifier=".cg")
+    """Finds the ranks `r` of the B of a (slot, slice), `index` columns of y after `first_column`.
 
-    r, rank = _ranks_of(chunk.key, chunk.first_rank, _BY_ROW)
-    row = tile.first_row + gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
-    pointers = hidden + ((chunk.s * rows.to(gl.int64) + row) * routing.blend + m) * b.rank + r
-    h = gl.load(pointers, mask=_is_own(chunk.key, tile) & in_runs(r, rank, b.rank), other=0.0)
-    return h, b_chunk, load_slot(routing, slot, rank > 0, b.rank)[0], chunk.key, chunk.first_rank
+    Returns pointers, offsets from them, and which of the columns the slice has.
+    """
+    slot, s = adapter
+    matrix, column_stride, rank_stride, offset, size = slice_of_b(b, (slot, gl.to_tensor(0)), s)
+    if not problem.sums_slices:
+        first_column -= offset
+    origin = matrix + (r * rank_stride + first_column * column_stride)
+    return origin, index * column_stride, (first_column + index).to(gl.uint32) < size
 
 
 @gluon.jit
-def finish(loaded: gl.tuple, tile: Tile, IS_SCALED: gl.constexpr) -> gl.tuple:
-    """Hidden, scaled and zero in the others' rows, and B."""
-    h, b_chunk, scale, key, first_rank = loaded
-    if IS_SCALED:
-        h_scale, b_scale = split_scale(scale, b_chunk.dtype)
-        h, b_chunk = h.to(gl.float32) * h_scale, scaled_b(b_chunk, b_scale)
-    r, rank = _ranks_of(key, first_rank, _BY_ROW)
-    return gl.where(_is_own(key, tile) & (r < rank), h, 0.0).to(b_chunk.dtype), b_chunk
-
-
-@gluon.jit
-def is_finite(tiles: gl.tuple) -> gl.tensor:
-    total = tiles[0] * 0
-    for i in gl.static_range(1, len(tiles)):
-        total = gl.fma(tiles[i], gl.zeros_like(total), total)
-    return gl.sum(total.reshape(total.numel), 0) == 0
-
-
-@gluon.jit
-def contain(
-    h_place: gl.shared_memory_descriptor,
-    b_place: gl.shared_memory_descriptor,
-    chunk: Chunk,
-    tile: Tile,
-    b: LoraB,
+def prefetch(
+    chunk: Chunk, tile: Tile, b: LoraB, routing: Routing, problem: Problem, WIDTH: gl.constexpr
 ) -> None:
-    """What lies past the rank is nobody's, and the load may have taken the rest of a run."""
-    LAYOUT: gl.constexpr = _in_vectors(b_place.shape[0], b.strides)
-    r, rank = _ranks_of(chunk.key, chunk.first_rank, LAYOUT)
-    b_chunk = gl.where(r < rank, b_place.load(LAYOUT), 0.0)
-    if not is_finite((b_chunk,)):
-        b_chunk, zeros = gl.zeros_like(b_chunk), gl.zeros((TILE_ROWS, CHUNK_RANKS), h_place.dtype, _BY_ROW)
-        h_place.store(gl.where(_is_own(chunk.key, tile), float("nan"), zeros))
-    b_place.store(b_chunk)
+    """Brings a chunk's B into L2."""
+    index, adapter = gl.arange(0, WIDTH, ONE_TO_A_THREAD), (unpacked(chunk.key, routing)[1], chunk.s)
+    origin, offsets, is_column = elements_of_b(
+        b, adapter, tile.first_column, index, chunk.first_rank, problem
+    )
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0", "=r,l,r",
+        [origin + offsets, (is_column & (index < tile.width) & (chunk.key != NO_ADAPTER)).to(gl.int32)],
+        gl.int32, False, 1,
+    )  # fmt: skip

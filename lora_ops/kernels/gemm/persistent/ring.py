@@ -1,6 +1,6 @@
 """What the partitions share: the tiles' order, and the stages in shared memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,81 +9,123 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from lora_ops import _compat
-from lora_ops.kernels.bundles import KernelConfig, LoraB
-from lora_ops.kernels.routing.tiles import tile_and_column
+from lora_ops.kernels.bundles import KernelConfig, LoraB, Routing
+from lora_ops.kernels.routing.tiles import rows_in_order, tile_and_column
 
 TILE_ROWS = gl.constexpr(128)
 STORE_COLUMNS = gl.constexpr(64)
 # A stage is 128 bytes deep. In the expand it holds up to four chunks, each of 16 ranks of one adapter.
-CHUNKS, CHUNK_RANKS = gl.constexpr(4), gl.constexpr(16)
-# Added to the number of chunks in a tile's last stage.
-IS_LAST = gl.constexpr(8)
+CHUNKS, CHUNK_RANKS, STAGE_RANKS = gl.constexpr(4), gl.constexpr(16), gl.constexpr(64)
+# A stage's flags have a bit for each chunk that the upper half of the rows needs, then the same for the lower
+# half, then this one in a tile's last stage.
+IS_LAST = gl.constexpr(1 << 8)
+# In place of a tile's first row, if its rows are not consecutive.
+SCATTERED = gl.constexpr(-1)
 ONE_TO_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+# For a tile of 64 columns of 16 bits. Eight threads share a row, with 16 bytes each.
+IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
-tma_load, tma_store, barrier, reinterpret = _compat.gluon_functions()
+tma_load, tma_store, async_load, barrier, reinterpret = _compat.gluon_functions()
 
 
 class Problem(NamedTuple):
-    """The sizes, and the two cases that the input gradient needs."""
+    """The sizes, and what the operands' layouts allow."""
 
     in_features: gl.constexpr
     out_features: gl.constexpr
     is_transposed: gl.constexpr  # the weight is read as [K, N]
-    sums_slices: gl.constexpr  # every slice of B spans all N columns
+    sums_slices: gl.constexpr  # every slice of B spans all N columns, as in the input gradient
+    can_gather: gl.constexpr  # x, so that the tiles can follow the routing's order
+    has_aligned_b: gl.constexpr  # B can be copied 16 bytes at a time
+    most_unsorted: gl.constexpr  # adapters in a batch whose rows stay as they are
+
+
+class Tiled(NamedTuple):
+    """x or y."""
+
+    tiles: Any  # TMA's descriptor
+    pointer: Any
 
 
 class Ring(NamedTuple):
-    """A turn is one use of a stage."""
+    """The stages, and their barriers. A turn is one use of a stage."""
 
     x: gl.shared_memory_descriptor
     weight: gl.shared_memory_descriptor
-    chunks: gl.shared_memory_descriptor  # how many each stage of the expand holds
+    flags: gl.shared_memory_descriptor  # of each stage of the expand
+    first_rows: gl.shared_memory_descriptor  # of that stage's tile, or SCATTERED
     ready: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
 
 class Schedule(NamedTuple):
+    """The batch's sizes, and how many tiles there are."""
+
     rows: gl.tensor
+    num_slots: gl.tensor
     whole_tiles: gl.tensor  # the later ones are half as wide
     tiles: gl.tensor
 
 
 @triton.jit
 def tile_origin(tile: tl.tensor, schedule: Schedule, N: tl.constexpr, config: KernelConfig) -> tl.tuple:
-    """Its first row and column. The last rows' tiles overlap the ones before, as TMA is slow to overhang."""
+    """Returns a tile's first place in the order of the rows, and its first column.
+
+    The last rows' tiles overlap the ones before, as TMA is slow to overhang.
+    """
     WIDTH: tl.constexpr = config.block_size_n
     halves = tl.maximum(tile - schedule.whole_tiles, 0)
     row_tiles = (schedule.rows + TILE_ROWS - 1) // TILE_ROWS
     i, j = tile_and_column(tile - (halves + 1) // 2, row_tiles, (N + WIDTH - 1) // WIDTH, config.group_size_m)
-    first_row = tl.maximum(tl.minimum(i * TILE_ROWS, schedule.rows - TILE_ROWS), 0)
-    return first_row, j * WIDTH + halves % 2 * (WIDTH // 2)
+    # Some rows have far more adapters than others. A turn for each wave deals them out to all programs.
+    first = i // config.group_size_m * config.group_size_m
+    height = tl.minimum(row_tiles - first, config.group_size_m)
+    i = first + (i - first + j * height // tl.num_programs(0)) % height
+    first_place = tl.maximum(tl.minimum(i * TILE_ROWS, schedule.rows - TILE_ROWS), 0)
+    return first_place, j * WIDTH + halves % 2 * (WIDTH // 2)
+
+
+@gluon.jit
+def rows_at(place: gl.tensor, routing: Routing, schedule: Schedule, problem: Problem) -> gl.tensor:
+    """Returns the row at each place. A batch that is shorter than a tile repeats its last."""
+    place = gl.minimum(place, schedule.rows - 1)
+    if problem.can_gather:
+        return rows_in_order(routing, schedule.rows, schedule.num_slots, place, problem.most_unsorted)
+    else:
+        return place
+
+
+@gluon.constexpr_function
+def count_steps(in_features: int, depth: int) -> int:
+    return -(-in_features // depth)
 
 
 @gluon.constexpr_function
 def is_column_major(b_strides: tuple[tuple[int, ...], ...]) -> bool:
+    """Tells whether B's columns are adjacent in memory, as in the transpose of A."""
     return all(strides[2] == 1 for strides in b_strides)
 
 
-@gluon.constexpr_function
-def _chunk_layout(transposed: bool) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(128 if transposed else 2 * CHUNK_RANKS.value, 16, transposed=transposed)
-
-
 @gluon.jit
-def as_chunks(
+def in_16_bits(
     stages: gl.shared_memory_descriptor, ROWS: gl.constexpr, b: LoraB, IS_B: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """The same memory as chunks of hidden or of B, of so many rows."""
-    COUNT: gl.constexpr = stages.numel * stages.dtype.primitive_bitwidth // (16 * ROWS * CHUNK_RANKS)
-    LAYOUT: gl.constexpr = _chunk_layout(IS_B and is_column_major(b.strides))
-    return reinterpret(stages, b.pointers[0].dtype.element_ty, [COUNT, ROWS, CHUNK_RANKS], LAYOUT)
+    """Views the stages as tiles of hidden or of B, each of ROWS rows or columns of y by 64 ranks."""
+    COUNT: gl.constexpr = stages.numel * stages.dtype.primitive_bitwidth // (16 * ROWS * STAGE_RANKS)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, transposed=IS_B and is_column_major(b.strides))
+    return reinterpret(stages, b.pointers[0].dtype.element_ty, [COUNT, ROWS, STAGE_RANKS], LAYOUT)
 
 
 @gluon.jit
 def await_stage(
     barriers: gl.shared_memory_descriptor, turn: gl.tensor, LAPS_AHEAD: gl.constexpr
 ) -> gl.tensor:
-    """A turn's stage, once it is ready or empty. All start empty, so the loader is a lap ahead."""
-    stage = turn % barriers.shape[0]
-    mbarrier.wait(barriers.index(stage), (turn // barriers.shape[0] + LAPS_AHEAD) & 1)
+    """Returns a turn's stage, once it is ready or empty. All start empty, so the loader is a lap ahead."""
+    stage, lap = stage_of(barriers, turn), (turn.to(gl.uint32) // barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(barriers.index(stage), (lap + LAPS_AHEAD) & 1)
     return stage
+
+
+@gluon.jit
+def stage_of(barriers: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.tensor:
+    return (turn.to(gl.uint32) % barriers.shape[0]).to(gl.int32)

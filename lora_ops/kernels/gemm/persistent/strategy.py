@@ -23,6 +23,7 @@ from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.gemm.persistent import ring
+from lora_ops.kernels.gemm.persistent.hidden import Hidden
 from lora_ops.kernels.gemm.persistent.kernel import REGISTERS, persistent_gemm_kernel
 from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
 from lora_ops.kernels.gemm.scales import Scales
@@ -32,13 +33,15 @@ from lora_ops.kernels.lora.shrink import Room, new_hidden, prepare_shrink
 from lora_ops.kernels.strategy import Plan, Strategy, Values
 
 _TILE_ROWS, _STORE_COLUMNS = ring.TILE_ROWS.value, ring.STORE_COLUMNS.value
-_STAGE_BYTES = 128
+_CHUNK_RANKS, _STAGE_BYTES = ring.CHUNK_RANKS.value, 128
 # An H100's rates, for one multiprocessor. Only their ratios matter.
 _OPERATIONS_PER_US = 5.6e6
 _LOADED_BYTES_PER_US = 6e4
 _MEMORY_BYTES_PER_US = 2e4
 _TILE_LATENCY_US = 1.5
 _EPILOGUE_US = 2.0
+_STEPS_PER_CHUNK = 5  # gathering x for so many steps costs as much as one more chunk
+_FEW_SPARE = 8
 _HALF_TILE = 0.62  # of a whole one's time
 _BLAS_SPEED = 0.95  # of that rate, in the mean over its own part-empty waves
 
@@ -73,6 +76,21 @@ def _tiles_of(matrix: Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor(matrix, matrix.shape, matrix.stride(), list(block), _layout(8 * matrix.itemsize))
 
 
+def _is_aligned(b: Sequence[Tensor], is_column_major: bool) -> bool:
+    """Tells whether every slice of B consists of whole, aligned runs of 16 bytes."""
+    matrices = [matrix.mT if is_column_major else matrix for matrix in b]
+    return all(
+        matrix.stride(2) == 1
+        and matrix.data_ptr() % 16 == matrix.stride(0) % 8 == matrix.stride(1) % 8 == matrix.shape[2] % 8 == 0
+        for matrix in matrices
+    )
+
+
+def _most_unsorted(steps: int, chunks_each: int) -> int:
+    """Counts the adapters that cost a tile as much as gathering x for so many steps, and scattering y."""
+    return (steps // _STEPS_PER_CHUNK + 6) // chunks_each
+
+
 def prepare_gemm(
     builder: LauncherBuilder,
     operands: Operands,
@@ -83,19 +101,24 @@ def prepare_gemm(
 ) -> None:
     """Adds y = x @ weight.T + bias + the expand of hidden, right behind the shrink that writes hidden.
 
-    hidden is unscaled, and contiguous [S, rows * M, R].
+    hidden is unscaled, and contiguous [partials, S, rows * M, R].
     """
     y, x, weight, batch = operands.y, operands.x, operands.weight.codes, operands.batch
     depth, half, is_transposed = _STAGE_BYTES // x.itemsize, config.block_size_n // 2, not suits_tma(weight)
-    (rows, in_features), out_features = x.shape, y.shape[1]
+    (rows, in_features), out_features, b = x.shape, y.shape[1], bundles.lora_b(operands.b)
     schedule = schedule_of(rows, out_features, config.block_size_n, builder.target)
+    padded_rank = cdiv(b.rank.value, _CHUNK_RANKS) * _CHUNK_RANKS
+    scaled = builder.empty(y, (max(rows, _TILE_ROWS), len(operands.b), batch.blend, padded_rank))
+    can_gather = in_features * x.itemsize % 16 == 0
+    has_aligned_b = _is_aligned(operands.b, ring.is_column_major(b.strides.value))
+    most_unsorted = _most_unsorted(cdiv(in_features, depth), batch.blend * padded_rank // _CHUNK_RANKS)
+    cases = is_transposed, sums_slices, can_gather, has_aligned_b, most_unsorted
     builder.launch(
-        persistent_gemm_kernel, schedule.programs, hidden,
-        _tiles_of(y, _TILE_ROWS // 2, _STORE_COLUMNS), _tiles_of(x, _TILE_ROWS, depth),
+        persistent_gemm_kernel, schedule.programs, Hidden(hidden, scaled, constant(len(hidden))),
+        y, _tiles_of(y, _TILE_ROWS // 2, _STORE_COLUMNS), x, _tiles_of(x, _TILE_ROWS, depth),
         _tiles_of(weight.T, depth, half) if is_transposed else _tiles_of(weight, half, depth),
-        operands.bias, scales, bundles.lora_b(operands.b), bundles.routing(batch),
-        batch.num_slots, schedule.whole_tiles,
-        ring.Problem(*map(constant, (in_features, out_features, is_transposed, sums_slices))),
+        operands.bias, scales, b, bundles.routing(batch), batch.num_slots, schedule.whole_tiles,
+        ring.Problem(*map(constant, (in_features, out_features, *cases))),
         bundles.kernel_config(config), config=Config(num_warps=4, registers=REGISTERS.value),
         starts_early=builder.target.has_dependent_launch,
     )  # fmt: skip
@@ -140,7 +163,7 @@ class PersistentLinear(Strategy):
 
     @classmethod
     def is_default(cls, shape: Shape, target: Target) -> bool:
-        return bool(shape.quantization) or (shape.rows > 256 and not heuristics.has_many_chunks(shape))
+        return bool(shape.quantization) or shape.rows > 256
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
@@ -168,12 +191,11 @@ class PersistentLinear(Strategy):
     @classmethod
     def completed(cls, given: Plan, shape: Shape, target: Target) -> Plan:
         main = given.main.over(cls.default_config(shape, target))
-        if formats.named(shape.quantization).scales_inputs:  # each step's sums take registers of their own
+        if formats.named(shape.quantization).scales_inputs:  # a wide tile leaves no registers for the scales
             main = main._replace(block_size_n=128)
         if not given.main.num_stages:
             main = main._replace(num_stages=4 if main.block_size_n == 256 else 6)
-        # The loader has no registers for partials.
-        return Plan(cls, given.shrink.over(_shrink_beside(shape, target))._replace(split=1), Config(), main)
+        return Plan(cls, given.shrink.over(_shrink_beside(shape, main.block_size_n, target)), Config(), main)
 
     @classmethod
     def is_worth_trying(cls, op: Op, shape: Shape) -> bool:
@@ -184,7 +206,12 @@ class PersistentLinear(Strategy):
         widths = (128,) if formats.named(shape.quantization).scales_inputs else (128, 256)
         return {
             "main": {"block_size_n": widths, "group_size_m": (4, 8, 16), "num_stages": range(3, 7)},
-            "shrink": {"block_size_m": (32, 64, 128), "block_size_k": (64, 128, 256), "num_warps": (4, 8)},
+            "shrink": {
+                "block_size_m": (32, 64, 128),
+                "block_size_k": (64, 128, 256),
+                "num_warps": (4, 8),
+                "split": (1, 2, 3, 4),
+            },
         }
 
     @classmethod
@@ -201,13 +228,21 @@ class PersistentLinear(Strategy):
         return hidden
 
 
-def _shrink_beside(shape: Shape, target: Target) -> Config:
-    """A program has a multiprocessor to itself, and needs many bytes in flight."""
-    n = power_of_two(heuristics.columns(shape), 16, 128)
-    if heuristics.columns(shape) > n and shape.rows >= 4096:
-        return Config(128, n, 64, 1, 8, 6, 1, target.multiprocessors)
+def _shrink_beside(shape: Shape, width: int, target: Target) -> Config:
+    """Configures the shrink, whose programs each have a multiprocessor, and need many bytes in flight."""
+    columns, multiprocessors = heuristics.columns(shape), target.multiprocessors
+    n = power_of_two(columns, 16, 128)
+    if columns > n and shape.rows >= 4096:
+        return Config(128, n, 64, 1, 8, 6, 1, multiprocessors)
+    n = min(n, 64) if shape.rows <= 2048 else n
+    # With few multiprocessors to spare, the GEMM waits for the shrink, which must then spread over them all.
+    split = 1
+    if schedule_of(shape.rows, sum(shape.out_features), width, target).spare(target) <= _FEW_SPARE:
+        is_heavy = shape.in_features > 8192 if shape.rows < 1024 else shape.rows == 2048 and columns > 16
+        split = 3 if shape.rows == 1024 else 2 if is_heavy else 1
     k = power_of_two(shape.in_features, 16, 256 if n <= 32 else 128)
-    return Config(64, n, k, 1, 4, 4 if n == 128 or k == 256 else 6, 1, target.multiprocessors)
+    split = max(1, min(split, shape.in_features // 1024))
+    return Config(64, n, k, 1, 8 if n == 128 else 4, 4 if n == 128 or k == 256 else 6, split, multiprocessors)
 
 
 def _tile_us(shape: Shape, width: int) -> float:
@@ -220,9 +255,8 @@ def _room(shape: Shape, plan: Plan, target: Target) -> Room:
     schedule = schedule_of(shape.rows, sum(shape.out_features), width, target)
     spare_us = _tile_us(shape, width // 2 if schedule.has_halves else width)
     columns = min(config.block_size_n, heuristics.columns(shape))
-    turn_us = (
-        2 * (config.block_size_m + columns) * shape.in_features / _LOADED_BYTES_PER_US + _TILE_LATENCY_US
-    )
+    inputs = shape.in_features / config.split
+    turn_us = 2 * (config.block_size_m + columns) * inputs / _LOADED_BYTES_PER_US + _TILE_LATENCY_US
     everywhere_us = max(
         turn_us, 2 * shape.rows * shape.in_features / (_MEMORY_BYTES_PER_US * target.multiprocessors)
     )

@@ -106,10 +106,17 @@ class AdaptedModel:
     def by_buffer(self, adapter: Mapping[AdaptedLayer, Values]) -> dict[SlotBuffer, Tensor]:
         """Makes the buffers that no adapter has needed so far, which is all that can cause a recompile."""
         wanted = [(layer, name) for layer, values in adapter.items() for name in values]
-        for names in (PER_OUTPUT, [LORA_BIAS]):
-            if any(name in names for _, name in wanted):
-                # For all layers at once, so that the next such adapter costs no compile.
-                wanted += _having(self.targets.values(), names)
+        # All of these, and for all layers at once, so that the next such adapter costs no compile.
+        names, lacking = (
+            (*PER_OUTPUT, LORA_BIAS),
+            {name for layer, name in wanted if name not in layer.buffers},
+        )
+        if not lacking.isdisjoint(PER_OUTPUT):
+            wanted += _having(self.targets.values(), names)
+        elif LORA_BIAS in lacking:  # The layers that have reserved it are to keep their graphs.
+            wanted += _having(
+                (layer for layer in self.targets.values() if LORA_BIAS not in layer.buffers), names
+            )
         self._install(wanted)
         return {
             layer.buffers[name]: value for layer, values in adapter.items() for name, value in values.items()

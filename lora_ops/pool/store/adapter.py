@@ -64,7 +64,11 @@ class Pack(NamedTuple):
 
 
 def _values_of(sources: list[Source]) -> list[Tensor]:
-    return [source.value() for source in sources]
+    """Each `use` asks for hundreds, so the usual kind takes no call."""
+    return [
+        source.parameter if source.derived is None and not source.is_transposed else source.value()
+        for source in sources
+    ]
 
 
 @dataclass(eq=False)

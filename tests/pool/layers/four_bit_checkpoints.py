@@ -12,6 +12,8 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from transformers.integrations import mxfp4
+from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 from tests.pool.models import tiny
 
@@ -140,6 +142,9 @@ def mxfp4_kernels():
         storage = SimpleNamespace(data=kind().swizzle_data(tensor.storage.data), layout=kind())
         return dataclasses.replace(tensor, storage=storage)
 
+    def prepare(self, model, **_):
+        mxfp4.replace_with_mxfp4_linear(model, self.quantization_config, [])
+
     layouts = SimpleNamespace(
         StridedLayout=Strided, make_default_matmul_mxfp4_w_layout=lambda **_: (Shuffled, {})
     )
@@ -152,6 +157,8 @@ def mxfp4_kernels():
     )
     with (
         mock.patch("transformers.integrations.hub_kernels.get_kernel", return_value=kernels),
-        mock.patch("transformers.quantizers.quantizer_mxfp4.Mxfp4HfQuantizer.validate_environment"),
+        mock.patch.object(Mxfp4HfQuantizer, "validate_environment"),
+        # Older releases would widen the experts on a CPU.
+        mock.patch.object(Mxfp4HfQuantizer, "_process_model_before_weight_loading", prepare),
     ):
         yield

@@ -34,6 +34,7 @@ WRITERS = {
     "nvfp4": lambda to: checkpoints.write_compressed(to, "NVFP4A16", torch.bfloat16),
     "mxfp4": lambda to: checkpoints.write_compressed(to, "MXFP4A16", torch.bfloat16),
     "int4 experts": lambda to: checkpoints.write_compressed_experts(to, "W4A16"),
+    "mxfp4 experts": lambda to: checkpoints.write_compressed_experts(to, "MXFP4A16"),
     "gpt-oss": checkpoints.write_mxfp4,
 }
 
@@ -41,7 +42,7 @@ WRITERS = {
 class Checkpoint:
     def __init__(self, kind, folder):
         self.kind, self.folder = kind, WRITERS[kind](folder / "model")
-        self.has_experts = kind in ("int4 experts", "gpt-oss")
+        self.has_experts = kind.endswith("experts") or kind == "gpt-oss"
         self.wide = self._widened()
         fields = EXPERTS if self.has_experts else {"target_modules": "all-linear"}
         self.adapter = save_adapter(self.wide, folder / "adapter", **fields)
@@ -86,7 +87,7 @@ def test_a_mixed_batch_and_its_gradients_match_peft_on_the_wide_weights(written,
     checkpoint, ids = written(kind), tokens(2)
     model = checkpoint.load().requires_grad_(False)
     pool = lora_ops.attach(model, 2, 4)
-    assert len(packed_paths(pool)) == {"int4 experts": 5, "gpt-oss": 1}.get(kind, 7)
+    assert len(packed_paths(pool)) == {"int4 experts": 5, "mxfp4 experts": 5, "gpt-oss": 1}.get(kind, 7)
     assert_near(logits(model, ids), bare := logits(checkpoint.wide, ids), model.dtype)
     pool.load("a", checkpoint.adapter)
     theirs = peft.PeftModel.from_pretrained(

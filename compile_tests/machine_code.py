@@ -1,4 +1,4 @@
-"""Reads Hopper's machine code for two mistakes that ptxas 12.8 makes around the asynchronous MMA."""
+"""Reads Hopper's machine code for what ptxas 12.8 is known to get wrong."""
 
 import re
 import subprocess
@@ -30,6 +30,12 @@ def early_reads(listing):
         elif in_flight.intersection(registers[1:] if re.match(r"R\d", operands) else registers):
             found.append(f"{name} {operands}")
     return found
+
+
+def predicated_reductions(listing):
+    """The reductions over a warp that have a predicate. Short of registers, ptxas can take the wrong one."""
+    found = INSTRUCTION.findall(listing)
+    return [f"{predicate}{name}" for predicate, name, _ in found if predicate and name.startswith("REDUX")]
 
 
 def _after(register, distance):

@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from compile_tests.machine_code import early_reads, listing_of, stray_descriptors
+from compile_tests.machine_code import early_reads, listing_of, predicated_reductions, stray_descriptors
 from compile_tests.test_gpu_targets import (
     FOR_PACKED,
     assert_fit,
@@ -167,6 +167,7 @@ def assert_sound(compiled, tmp_path):
         assert "GMMA" in listing or kernel.name == "quantize_kernel"
         assert not early_reads(listing), kernel.name
         assert not stray_descriptors(listing), kernel.name
+        assert not predicated_reductions(listing), kernel.name
 
 
 def test_the_experts_gemms_are_sound_where_k_is_one_step(tmp_path):
@@ -176,3 +177,13 @@ def test_the_experts_gemms_are_sound_where_k_is_one_step(tmp_path):
     for kernel in compiled:
         listing = listing_of(kernel, tmp_path)
         assert not early_reads(listing) + stray_descriptors(listing), kernel.name
+
+
+def test_no_reduction_in_the_experts_kernels_has_a_predicate(tmp_path):
+    """Under a limit of 128 registers, w2's GEMM lost adapters by one."""
+    assert predicated_reductions("/*0*/ @!P0 REDUX.MIN.S32 UR8, R60 ;")
+    layer = make_experts("meta", [0] * 512, hidden=256, inner=128, experts=4, rank=32)
+    with compiling_for("sm90") as compiled:
+        prepare_on_triton("moe", **op_arguments(layer), expand_block_size_m=32)
+    for kernel in compiled:
+        assert not predicated_reductions(listing_of(kernel, tmp_path)), kernel.name

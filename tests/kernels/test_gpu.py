@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.support import expert_layers
 from tests.support.back_ends import patched
 from tests.support.layers import CALLS, EXPERT_KINDS, JOINT_CALLS, KINDS, cycle, in_fp8, make_layer
 from tests.support.oracle import assert_right, assert_right_in_fp8
@@ -86,6 +87,21 @@ def test_replays_of_a_routing_in_two_launches_see_each_new_batch(kind):
         assert_right(layer, "add_lora", y)
 
 
+def test_the_experts_gemm_keeps_every_adapter_when_it_is_short_of_registers():
+    from lora_ops.core.configs import Config
+    from lora_ops.kernels.experts.strategy import ExpertGemm
+    from lora_ops.kernels.strategy import Plan
+    from lora_ops.tuning import lookup
+
+    def plan(query):
+        given = Plan(ExpertGemm, main=Config(32, 128, 64, 1, 4, 3, 2, registers=128))
+        return ExpertGemm.completed(given, query.call.shape.rounded(), query.target)
+
+    with patched(lookup, "plan", plan):
+        layer = expert_layers.make_experts("cuda", cycle(512, *range(6)), 2048, 768, 32, 2, 32, 6)
+        expert_layers.assert_right(layer)
+
+
 def test_the_switch_turns_dependent_launch_off(monkeypatch):
     from lora_ops.kernels import device
 
@@ -99,6 +115,9 @@ RAGGED = {
     "77 rows": (77, 1032, [136], 8, {"biased": True}),
     "333 rows": (333, 77, [33, 7, 1], 7, {"biased": True}),
     "2501 rows": (2501, 136, [72, 24], 70, {"biased": True}),
+    "160 rows": (160, 1032, [136, 8], 8, {"biased": True}),
+    "1001 rows, sorted": (1001, 200, [72, 24], 104, {}),
+    "1001 rows in FP8, sorted": (1001, 1040, [272, 24], 104, {}),
     "45 rows in FP8": (45, 272, [40, 96], 24, {"biased": True}),
     "2501 rows in FP8": (2501, 272, [72, 200], 20, {"biased": True}),
     **{
@@ -114,6 +133,12 @@ def run_ragged(name):
     if "FP8" in name:
         for scales in ("channel", "block"):
             assert_right_in_fp8(in_fp8(layer, scales))
+        return
+    if "sorted" in name:
+        from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear
+
+        with patched(PersistentLinear, "gives_way", return_value=False):
+            assert_right(layer, "linear")
         return
     for call in JOINT_CALLS if "tokens" in name else CALLS:
         assert_right(layer, call)

@@ -48,8 +48,9 @@ def take(rows: tl.tuple, upcoming: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     taken: tl.tuple = ()
     for _ in tl.static_range(COUNT):
         taken += (upcoming,)
-        if upcoming < NO_CHUNK:
-            upcoming = next_chunk(rows, upcoming)
+        # Also past the last: if it is short of registers, ptxas 12.8 can give a reduction that stands under a
+        # condition another one's predicate.
+        upcoming = next_chunk(rows, upcoming)
     return taken, upcoming
 
 

@@ -4,7 +4,9 @@ Triton is imported only by the functions that need it.
 """
 
 import functools
+import hashlib
 import operator
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -240,6 +242,16 @@ def compiling_in(threads: Executor) -> Iterator[None]:
             yield
     finally:
         _async_compile.active_mode.reset(outer)
+
+
+def lacks_on_disk(future: Any) -> bool:
+    """Tells whether Triton's cache would gain the kernel that it submitted to an executor as `future`."""
+    from triton import knobs
+    from triton.runtime.cache import get_cache_manager
+
+    folder = getattr(get_cache_manager(hashlib.sha256(future._key.encode()).hexdigest()), "cache_dir", None)
+    is_cached = folder is not None and any(name.startswith("__grp__") for name in os.listdir(folder))
+    return not (is_cached or knobs.compilation.always_compile)
 
 
 def is_still_compiling(kernel: Any) -> bool:

@@ -1,10 +1,11 @@
 """Compiles launches, several at a time."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 import triton
 
 from lora_ops import _compat
+from lora_ops.kernels import compile_workers
 
 
 @dataclasses.dataclass
@@ -69,9 +71,52 @@ def is_ahead_of_use() -> bool:
     return _on_new_kernel.get() is not None
 
 
+class _Compiles(Executor):
+    """Collects the compiles that Triton submits, to run them all together."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[Future[Any], Callable[[], Any]] = {}
+
+    def submit(self, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        self.jobs[future := Future[Any]()] = functools.partial(_with_launcher, job, *args, **kwargs)
+        return future
+
+    def run(self, may_fork: bool) -> None:
+        if may_fork:
+            compile_workers.run_in_forks(
+                [job for key, job in self.jobs.items() if _compat.lacks_on_disk(key)]
+            )
+        with ThreadPoolExecutor(os.cpu_count(), "lora-ops-compiler") as threads:
+            for future, job in self.jobs.items():
+                threads.submit(_settle, future, job)
+
+    def abandon(self) -> None:
+        """Ends those that have not run, which Triton would wait for."""
+        for future in self.jobs:
+            if not future.done():
+                future.set_exception(RuntimeError("the compile was abandoned"))
+
+
+def _with_launcher(job: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    kernel = job(*args, **kwargs)
+    with suppress(Exception):  # Loading the kernel will meet the same error.
+        _compat.build_launcher(kernel)
+    return kernel
+
+
+def _settle(future: Future[Any], job: Callable[[], Any]) -> None:
+    try:
+        future.set_result(job())
+    except Exception as error:
+        future.set_exception(error)
+
+
 @contextmanager
-def ahead_of_use(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Inside, `compile_launches` only starts the compiles, in threads. Leaving waits for them all."""
+def ahead_of_use(on_new_kernel: Callable[[], None] = lambda: None, may_fork: bool = False) -> Iterator[None]:
+    """Inside, `compile_launches` only notes the compiles. Leaving runs them side by side, and waits.
+
+    They run in threads. With `may_fork`, which pays for dozens of kernels, they run in processes.
+    """
     started: dict[Any, None] = {}
 
     def note(kernel: Any) -> None:
@@ -79,12 +124,13 @@ def ahead_of_use(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[N
             started[kernel] = None
             on_new_kernel()
 
-    token = _on_new_kernel.set(note)
+    token, compiles = _on_new_kernel.set(note), _Compiles()
     try:
-        with ThreadPoolExecutor(os.cpu_count(), "lora-ops-compiler") as threads:
-            with _compat.compiling_in(threads):
+        with _compat.compiling_in(compiles):
+            try:
                 yield
-            for kernel in started:
-                threads.submit(lambda kernel: _compat.build_launcher(kernel.result()), kernel)
+                compiles.run(may_fork)
+            finally:
+                compiles.abandon()
     finally:
         _on_new_kernel.reset(token)

@@ -10,10 +10,10 @@ from lora_ops.ops import launchers
 
 @contextmanager
 def precompiling(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Inside, an op only starts to compile its new kernels, in threads. It runs none, and returns zeros.
+    """Inside, an op only notes its new kernels. It runs none, and returns zeros.
 
     So make the calls on scratch tensors with the real ones' shapes, strides and dtypes, backward passes
-    included, and drop their results. Leaving waits for the compiles. It needs Triton.
+    included, and drop their results. Leaving compiles them, in forked processes. It needs Triton.
 
     Args:
         on_new_kernel: Called once for each kernel that this process has yet to compile or load.
@@ -23,7 +23,10 @@ def precompiling(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[N
     token = launchers.only_compiles.set(True)
     try:
         # Autograd's own thread would be outside this context.
-        with compiler.ahead_of_use(on_new_kernel), torch.autograd.set_multithreading_enabled(False):
+        with (
+            compiler.ahead_of_use(on_new_kernel, may_fork=True),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
     finally:
         launchers.only_compiles.reset(token)

@@ -160,7 +160,8 @@ class TritonBackEnd(LauncherBuilder, BackEnd):
 
         So a server that warms up on the powers of two compiles nothing later.
         """
-        if query.call.op is Op.LINEAR and query.call.shape == query.call.shape.rounded():
+        is_served = query.call.op is Op.LINEAR and not operands.keeps_hidden
+        if is_served and query.call.shape == query.call.shape.rounded():
             for other in {self._accepted(near, operands)[1] for near in lookup.neighbours(query)} - {plan}:
                 with suppress(*_MISFITS), self.attempt(keep=False):
                     other.strategy.prepare(self, other, operands)

@@ -310,7 +310,7 @@ def test_a_launch_hook_sees_the_kernels():
 
 
 @pytest.mark.gpu
-def test_precompiling_compiles_in_threads_what_the_real_calls_then_need():
+def test_precompiling_compiles_elsewhere_what_the_real_calls_then_need():
     def step():
         layer = make_layer("cuda", cycle(40, 0, -1, 2), 88, [56], rank=24)
         return layer, trained_linear(layer)[0]

@@ -143,6 +143,7 @@ def test_every_kernel_compiles_and_fits(gpu):
         launch_moe("Qwen3-30B-A3B", 4, scales="block", slot=[0, 1])
         launch_moe("GPT-OSS-120B", 8192, activation="swiglu_oai", biased=True)
         launch("_input_gradient", 8192, 4096, [0, 0], 16)
+        launch("_factor_gradient", 16384, 1024, [0], 16)  # in partials
         launch("linear", 32, 4096, [4096], 16, torch.float32, **fp8_weight(4096, 4096, has_blocks=True))
         launch("linear", 8192, 4096, [4096], 16, **packed_weight(4096, 4096, "nf4"))
         launch("expand", 8192, 4096, [4096], 64, torch.float16)

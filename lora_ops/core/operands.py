@@ -99,7 +99,8 @@ class Operands(NamedTuple):
     weight: Any = None  # a `Weight`
     bias: Tensor | None = None  # contiguous
     is_w2: bool = False  # x has a row for each pair
-    keeps_hidden: bool = False  # return hidden for the backward pass: unscaled, and zero with no adapter
+    keeps_hidden: bool = False  # return hidden for the backward pass, unscaled
+    zeroes_hidden: bool = False  # where no adapter writes it
     y_overlaps_x: bool = False  # in memory
     # x as the caller has quantised it: codes in aligned rows, and contiguous scales, [blocks of K, rows] or
     # [1]

@@ -13,6 +13,7 @@ from lora_ops.core.configs import CONFIG_VALUES, Config
 from lora_ops.core.operands import Operands
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.core.target import Target
+from lora_ops.kernels.backward.partials import prepare_sum
 from lora_ops.kernels.gemm.dequantize import prepare_dequantize
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora import heuristics
@@ -128,4 +129,8 @@ def prepare_plan(builder: LauncherBuilder, plan: Plan, operands: Operands) -> Te
         return None
     if hidden is operands.hidden:
         return hidden
-    return hidden[0] if len(hidden) == 1 else builder.sum(hidden, 0, operands.hidden)
+    if len(hidden) == 1:
+        return hidden[0]
+    if operands.keeps_hidden:
+        return prepare_sum(builder, hidden, builder.empty(operands.x, hidden.shape[1:]))
+    return builder.sum(hidden, 0, operands.hidden)

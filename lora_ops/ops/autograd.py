@@ -18,7 +18,7 @@ from lora_ops.torch_backend import blends
 
 _Gradients = list[Tensor | None]
 _linear_with_hidden = dispatch.shortcut_to("_linear_with_hidden")
-_linear_gradients = dispatch.shortcut_to("_linear_gradients")
+linear_gradients = dispatch.shortcut_to("_linear_gradients")
 _as_rows = Steps().as_rows
 
 
@@ -133,7 +133,7 @@ class _Linear(torch.autograd.Function):
         refuse_second_derivative()
         x, weight, hidden, routing, scaling, ranks, weight_scale, dropout, seed, *weights = ctx.saved_tensors
         slices, (needs_x, needs_weight, needs_bias) = len(weights) // 2, ctx.needs_input_grad[:3]
-        found = _linear_gradients(
+        found = linear_gradients(
             d_y, x if ctx.trains_a else None, weight, hidden, weights[:slices], weights[slices:],
             routing, scaling, ranks, dropout, seed, weight_scale, needs_x and not ctx.has_base,
             ctx.weight_format,

@@ -205,12 +205,16 @@ def _linear_with_hidden(
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
     weight_format: str = "",
+    *,
+    zeroes_hidden: bool = True,
 ) -> tuple[Tensor, Tensor]:
+    """Without `zeroes_hidden`, hidden is undefined where no gradient reads it, as no op's result may be."""
     y, operands = linear_operands(
         back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, weight_format
     )
     named, shape = dict(zip(SCALARS, scalars, strict=False)), (len(a), operands.batch.rows, a[0].shape[-2])
-    hidden = back_end.run(operands._replace(keeps_hidden=True), named) if y.numel() else None
+    operands = operands._replace(keeps_hidden=True, zeroes_hidden=zeroes_hidden)
+    hidden = back_end.run(operands, named) if y.numel() else None
     return y, back_end.zeros(x, shape) if hidden is None else back_end.cast(hidden, x.dtype)
 
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from lora_ops.core.operands import Batch
 from lora_ops.kernels.backward import heuristics
+from lora_ops.kernels.backward.partials import prepare_sum
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora.shrink import new_hidden, prepare_shrink
 
@@ -16,4 +17,4 @@ def prepare_hidden_gradient(
     partials = out if config.split == 1 else new_hidden(builder, d_y, a, batch, config)
     prepare_shrink(builder, partials, d_y, a, batch, config)
     if partials is not out:
-        builder.sum(partials, 0, out)
+        prepare_sum(builder, partials, out)

@@ -18,6 +18,7 @@ from lora_ops.core.operands import Batch
 from lora_ops.kernels import bundles
 from lora_ops.kernels.backward import heuristics
 from lora_ops.kernels.backward.groups import HEIGHT, by_slot, places_of
+from lora_ops.kernels.backward.partials import prepare_sum
 from lora_ops.kernels.bundles import KernelConfig, Routing
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora import dropout
@@ -149,4 +150,4 @@ def prepare_weight_gradient(
         dropout.matrix(x, batch), builder.contiguous(hidden), bundles.routing(batch),
         batch.rows, batch.num_slots, bundles.kernel_config(config), rank_blocks, config=config,
     )  # fmt: skip
-    return result if partials is result else builder.sum(partials, 0, result)
+    return result if partials is result else prepare_sum(builder, partials, result)

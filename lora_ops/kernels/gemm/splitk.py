@@ -391,7 +391,7 @@ class SplitKLinear(Strategy):
     def prepare(cls, builder: LauncherBuilder, plan: Plan, operands: Operands) -> Tensor | None:
         _, batch, a, b, x, y, _, weight, bias, *_ = operands
         (rows, out_features), config, pdl = y.shape, plan.main, builder.target.has_dependent_launch
-        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.keeps_hidden)
+        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
         codes, scales = prepare_base_input(builder, operands, pdl)
         shrink_programs, arguments = shrink_arguments(hidden, x, a, batch, plan.shrink)
         has_partials = config.split > 1 or cls.is_unsplit

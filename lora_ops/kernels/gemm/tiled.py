@@ -74,7 +74,7 @@ class TiledLinear(Strategy):
             sums, bundles.matrix(x, rows), bundles.matrix(values, out_features), bias, rows,
             constant(x.shape[1]), constant(out_features), bundles.kernel_config(config), config=config,
         )  # fmt: skip
-        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.keeps_hidden)
+        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
         prepare_shrink(builder, hidden, x, a, batch, plan.shrink, pdl)
         prepare_expand(builder, y, hidden, b, batch, plan.expand, False, pdl, sums)
         return hidden

@@ -155,7 +155,9 @@ class FusedShrinkExpand(Strategy):
         op, batch, a, b, x, y, *_ = operands
         config, rank, per_tile = plan.main, a[0].shape[-2], len(a) * plan.main.split
         hidden = (
-            new_hidden(builder, x, a, batch, Config(split=1), is_kept=True) if operands.keeps_hidden else None
+            new_hidden(builder, x, a, batch, Config(split=1), operands.zeroes_hidden)
+            if operands.keeps_hidden
+            else None
         )
         tile_stride = tile_stride_of(batch, config, per_tile)
         builder.launch(

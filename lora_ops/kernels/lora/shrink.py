@@ -212,11 +212,9 @@ def new_hidden(
     a: Sequence[Tensor],
     batch: Batch,
     config: Config,
-    is_kept: bool = False,
+    is_zeroed: bool = False,
 ) -> Tensor:
     """Allocates the scratch between shrink and expand, [split, S, rows, R].
-
-    If it is kept, it starts as zeros.
 
     A single partial is rounded at once to the dtype that expand multiplies in. Expand then applies the
     scale, so hidden is rounded, and overflows, exactly where PyTorch's would.
@@ -225,7 +223,7 @@ def new_hidden(
         (config.split, len(a), batch.rows, a[0].shape[-2]),
         x.dtype if config.split == 1 else torch.float32,
     )
-    return (builder.zeros if is_kept else builder.empty)(x, shape, dtype)
+    return (builder.zeros if is_zeroed else builder.empty)(x, shape, dtype)
 
 
 def shrink_arguments(

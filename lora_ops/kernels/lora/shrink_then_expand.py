@@ -35,7 +35,7 @@ class ShrinkThenExpand(Strategy):
         elif not a:
             prepare_expand(builder, y, builder.contiguous(hidden)[None], b, batch, plan.expand, op.adds)
         else:
-            hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.keeps_hidden)
+            hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
             cls.prepare_first_half(builder, plan, operands, hidden)
             cls.prepare_second_half(builder, plan, operands, hidden)
         return hidden

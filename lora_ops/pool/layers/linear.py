@@ -79,8 +79,14 @@ class FusedLinear(MatrixLayer):
                 return super().forward(x, **kwargs)
             routing = row_map.routings[x.shape, self.device, gathered] = self.routing(rows)
         (weight, bias), dropout = self.operands(), self.dropout() if module.training else None
-        if not may_train and dropout is None:
-            y = adapters.linear(x, *as_arguments("weight", weight, None), bias, routing)
+        if dropout is None and gathered is None:
+            y, operands = None, (x, *as_arguments("weight", weight, None), bias, routing)
+            if not torch.is_grad_enabled():
+                y = adapters.linear(*operands)
+            elif (links := table.choice.links) is not None:
+                aliases, (a, b) = links.aliases(), self.lora.weight_names
+                if (linked_a := aliases.get(self.buffers[a])) is not None:
+                    y = adapters.trained_linear(*operands, linked_a, aliases[self.buffers[b]])
             if y is not None:
                 return y
         return linear(x, weight, self.adapters(self.lora), routing, bias, None, dropout)

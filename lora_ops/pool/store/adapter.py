@@ -35,6 +35,11 @@ class Source(NamedTuple):
     is_transposed: bool = False
     derived: Derived | None = None  # what the buffer holds, if not the parameter itself
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the buffer holds the parameter just as it is."""
+        return not self.is_transposed and self.derived is None
+
     def oriented(self, tensor: Tensor) -> Tensor:
         """Turns a tensor from the buffer's shape to the parameter's, or back."""
         return tensor.mT if self.is_transposed else tensor
@@ -97,6 +102,7 @@ class PackedAdapter:
         self.packs = _packs(values, {})
         self.sources: Mapping[SlotBuffer, Source] = {}
         self.parameters: dict[str, nn.Parameter] = {}  # by PEFT's keys
+        self.has_plain_sources = True
         self.differentiated_version: int | None = None  # of the parameters, in the latest backward pass
         self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
         # Raises if base weights that its values were computed from have changed.
@@ -140,6 +146,7 @@ class PackedAdapter:
         """From now on these buffers have parameters, which start as copies of `values`."""
         self.sources = sources
         self.parameters = {source.key: source.parameter for source in sources.values()}
+        self.has_plain_sources = all(source.is_plain for source in sources.values())
         watch_steps(self.parameters.values())
         self.assign(values)
 
@@ -208,7 +215,10 @@ def _packs(values: Mapping[SlotBuffer, Tensor], sources: Mapping[SlotBuffer, Sou
         indices = torch.tensor([buffer.index for buffer in buffers], device=buffers[0].stack.device)
         if is_trained:
             trained = [sources[buffer] for buffer in buffers]
-            copy = DeviceCopy(buffers, functools.partial(_values_of, trained))
+            if all(source.is_plain for source in trained):
+                copy = DeviceCopy(buffers, functools.partial(list, [source.parameter for source in trained]))
+            else:
+                copy = DeviceCopy(buffers, functools.partial(_values_of, trained))
             packs.append(Pack(buffers, indices, shape, trained, copy))
         else:
             packs.append(Pack(buffers, indices, shape, _on_host(buffers, values), None))

@@ -31,6 +31,7 @@ class _Progress:
     """Where one thread is in its forward and backward passes."""
 
     restored: history.Moment | None = None  # for which the thread has gone back to an earlier state
+    is_training: bool = False  # the history knows that, and is slower to ask
     has_skipped_gradients: bool = False  # a layer ran without them, as in a reentrant checkpoint
 
 
@@ -76,7 +77,7 @@ class RecordingSelection(Selection):
 
     def note_adapters(self, choice: Choice) -> None:
         if torch.is_grad_enabled():
-            self.memory.differentiated.update(page.slot for page in choice.pages)
+            self.memory.differentiated.update([page.slot for page in choice.pages])
         else:
             self._thread.progress.has_skipped_gradients = True
 
@@ -110,10 +111,10 @@ class RecordingSelection(Selection):
 
     def note_pass(self) -> None:
         """Of the model or a layer. A thread that only serves then never passes for the one that trains."""
-        if not torch_internals.is_tracing() and (
-            torch.is_grad_enabled() or torch_internals.is_in_function_forward()
-        ):
-            self._history.note_training()
+        if torch_internals.is_tracing() or self._thread.progress.is_training:
+            return
+        if torch.is_grad_enabled() or torch_internals.is_in_function_forward():
+            self._thread.progress.is_training = self._history.note_training()
 
     def _idle_choice(self) -> Choice | None:
         """None if tasks take turns in this thread, since we do not see them do so."""

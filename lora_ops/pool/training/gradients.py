@@ -103,6 +103,8 @@ def _gradients_of(
     packed: PackedAdapter, by_buffer: Mapping[SlotBuffer, Tensor], fills: bool
 ) -> list[Tensor | None]:
     """Returns a gradient for each of an adapter's sources. `fills` gives zeros in place of None."""
+    if packed.has_plain_sources and not fills:
+        return list(map(by_buffer.get, packed.sources))
     return [
         source.gradient(by_buffer[buffer])
         if buffer in by_buffer

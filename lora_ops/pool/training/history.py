@@ -95,9 +95,12 @@ class History(Generic[_State]):
                 if span.state is not None and span.state is not stand_in and is_lost(span.state):
                     span.state = stand_in
 
-    def note_training(self) -> None:
-        if not is_in_backward():
-            self._this_thread().is_training = True
+    def note_training(self) -> bool:
+        """Marks this thread as one that trains, unless it only recomputes. Returns whether it did."""
+        if is_in_backward():
+            return False
+        self._this_thread().is_training = True
+        return True
 
     def _candidates(self) -> set[_Thread[_State]]:
         """The threads that can have made a node which asks for a recomputation."""

@@ -182,7 +182,7 @@ class PackedLinear(Strategy):
         shrink = (
             plan.shrink if batch.dropout is None else heuristics.shrink_with_dropout(plan.shrink, x.itemsize)
         )
-        hidden = new_hidden(builder, x, operands.a, batch, shrink, operands.keeps_hidden)
+        hidden = new_hidden(builder, x, operands.a, batch, shrink, operands.zeroes_hidden)
         partials = builder.empty(y, (config.split, *y.shape), torch.float32) if config.split > 1 else None
         # As few programs as take the same number of waves, which leaves the other multiprocessors to shrink.
         tiles, (registers, at_launch) = _tiles(config, rows, out_features), _registers(config)

@@ -222,7 +222,7 @@ class PersistentLinear(Strategy):
     def prepare(cls, builder: LauncherBuilder, plan: Plan, operands: Operands) -> Tensor | None:
         batch, a, x = operands.batch, operands.a, operands.x
         codes, scales = prepare_base_input(builder, operands)
-        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.keeps_hidden)
+        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
         prepare_shrink_beside(builder, plan, operands.call().shape, hidden, x, a, batch)
         prepare_gemm(builder, operands._replace(x=codes), hidden, scales, plan.main)
         return hidden

@@ -74,13 +74,13 @@ def test_it_runs_without_peft(run, capsys):
 @pytest.mark.parametrize("spoilt", ["x", "a", "b"])
 def test_a_wrong_gradient_ends_the_run(run, monkeypatch, tmp_path, spoilt):
     name = "input_gradient" if spoilt == "x" else "weight_gradient"
-    right = getattr(torch_backend, name)
+    right = getattr(torch_backend.backward, name)
 
     def wrong(*arguments):
         is_spoilt = spoilt == "x" or arguments[-1] == (spoilt == "b")  # B's gradient is transposed
         return right(*arguments) * (1.01 if is_spoilt else 1)
 
-    monkeypatch.setattr(torch_backend, name, wrong)
+    monkeypatch.setattr(torch_backend.TorchBackEnd, name, staticmethod(wrong))
     with pytest.raises(SystemExit, match=r"wrong values at .* from lora-ops"):
         run()
     assert not (tmp_path / "training.json").exists()

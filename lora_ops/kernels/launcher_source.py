@@ -51,6 +51,10 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 
+# Newer Tritons unload a kernel that nothing refers to, and their cache drops one of two that threads compile
+# at once. A launcher or a CUDA graph has only the kernel's handle, so each kernel is kept here, by its id.
+_launched_kernels: dict[int, Any] = {}
+
 
 def write_launcher(
     steps: Sequence[Launch | PyTorchCall],
@@ -110,7 +114,7 @@ class _Writer:
         return lines
 
     def results(self, result: Any) -> str:
-        """Each result is allocated in its own shape, since autograd would forbid changing a view in place."""
+        """Writes the value that the launcher returns. It has no views, which autograd guards from writes."""
         for tensor in _compat.tensors_in(result):
             buffer = self._buffer_of(tensor)
             if buffer.argument is not None or tensor.storage_offset() or tensor.nbytes != buffer.size:
@@ -127,6 +131,7 @@ class _Writer:
         return f"{self._name(step.function, 'call')}({', '.join(map(self._with_tensors, step.arguments))})"
 
     def launch(self, step: Launch) -> str:
+        _launched_kernels[id(step.compiled)] = step.compiled
         run, handles = _compat.runner_of(step.compiled)
         arguments = [*map(self._constant, handles), *map(self._with_addresses, step.arguments)]
         return f"{self._name(run, step.compiled.name)}({step.programs}, 1, 1, stream, {', '.join(arguments)})"
@@ -215,7 +220,7 @@ class _Address(int):
 
 
 def _is_descriptor(value: Any) -> bool:
-    """Triton's tensor descriptors and Gluon's share no class."""
+    """Tells whether a value is a tensor descriptor. Triton's and Gluon's share no class."""
     return hasattr(value, "block_shape")
 
 

@@ -87,6 +87,8 @@ def launch(
     overlaps: bool = False,
 ) -> Any:
     """Runs the launcher of a kind of call, which `kind` must tell from all others. See `run`."""
+    if 0 in addresses:
+        _refuse_freed(tensors)
     key = kind, invariance.is_on, _compat.has_launch_hooks()
     if (launcher := _launchers.get(key)) is None:
         check(*arguments, **scalars)
@@ -99,6 +101,16 @@ def launch(
     if only_compiles.get():  # A launch would read what earlier ops have not written, such as a routing.
         return _zeros(check(*arguments, **scalars))
     return launcher(tensors, addresses)
+
+
+def _refuse_freed(tensors: Sequence[Tensor]) -> None:
+    """Raises for a tensor with elements and no memory. A kernel's read of it would end the CUDA context."""
+    for tensor in tensors:
+        if tensor.numel() and not tensor.data_ptr() and not tensor.is_meta:
+            raise ValueError(
+                f"an argument of shape {list(tensor.shape)} has no memory: its storage was freed, as FSDP "
+                "frees a parameter's outside its module's forward pass"
+            )
 
 
 def _zeros(results: Any) -> Any:

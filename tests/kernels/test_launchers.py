@@ -1,8 +1,10 @@
 """The first call of a kind prepares a launcher, and later ones run it on their own tensors."""
 
 import ctypes
+import gc
 import itertools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -234,6 +236,33 @@ def test_later_calls_are_still_checked(device):
         linear(layer.replace(weight=layer.weight.half()))
     with pytest.raises(ValueError, match="x requires grad"):
         lora_ops.add_lora_(layer.y, layer.x.requires_grad_(), layer.adapters, layer.routing)
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, is_prepared):
+    layer = dense(device, 0)
+    if is_prepared:
+        linear(layer)
+    freed = layer.weight.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"shape \[40, 32\] has no memory"):
+        linear(layer.replace(weight=freed))
+
+
+def test_a_kernel_outlives_its_launcher_and_tritons_cache():
+    """Triton would unload it, under a launcher or a CUDA graph that has its handle."""
+    kernels = []
+
+    def compile_launch(launch):
+        kernel = mock.NonCallableMock(run=lambda *_: None)
+        kernel.name = "kernel"
+        kernels.append(weakref.ref(kernel))
+        return kernel
+
+    with interpreting_by_address(), mock.patch.object(compiler.Launch, "compile", compile_launch):
+        lora_ops.route(torch.tensor([0, 1]), 2)
+    gc.collect()
+    assert [kernel() is not None for kernel in kernels] == [True]
 
 
 def test_a_plain_call_passes_the_dispatcher_by_and_one_that_is_watched_does_not(device):

@@ -1,6 +1,7 @@
 """Stand-ins for the `forward` of a denoiser, and of the blocks that diffusers compiles one by one."""
 
 import functools
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def install(adapted: AdaptedModel, denoiser: Any) -> None:
     repeated = getattr(denoiser, "_repeated_blocks", None) or ()
     for module in denoiser.modules():
         if type(module).__name__ in repeated:
-            adapted.wrap(module, "forward", _block_forward, None)
+            adapted.wrap(module, "forward", _block_forward_of(type(module).__name__), None)
 
 
 def _forward(selection: Selection, method: calls.Method, denoiser: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,3 +95,13 @@ def _block_forward(selection: Selection, method: calls.Method, _: None, /, *args
         return method(*args, **kwargs)
     finally:
         state.row_map = outer
+
+
+@functools.cache
+def _block_forward_of(class_name: str) -> calls.Method:
+    """Returns a copy of `_block_forward` for one class of blocks.
+
+    The compiler counts recompilations, and notes which sizes vary, for each code object. With one for all
+    classes, Flux would exceed `recompile_limit` at its third shape of batch.
+    """
+    return types.FunctionType(_block_forward.__code__.replace(co_name=f"{class_name}_forward"), globals())

@@ -8,7 +8,6 @@ from typing import Any
 import diffusers
 from torch import nn
 
-from fake_impls.checks import MAX_BLEND
 from lora_ops.integrations import callers
 from lora_ops.integrations.diffusers import conversion, denoisers, pipelines, saving, sources
 from lora_ops.integrations.diffusers.components import (
@@ -48,7 +47,7 @@ class Diffusers(Family):
         # Stacks and biases are usual here, so a graph is ready for them from its first compilation.
         within = {module for model in models for module in model.modules()}
         adapted.reserve([layer for module, layer in adapted.targets.items() if module in within], [LORA_BIAS])
-        adapted.memory.blend_columns = tuple(range(min(adapted.memory.num_slots, MAX_BLEND)))
+        adapted.memory.has_symbolic_width = True
         callers.mark(adapted)
         pipelines.install()
         if isinstance(adapted.model, Components):

@@ -47,9 +47,11 @@ def table_of(blends: Sequence[Blend], slots: Mapping[str, int]) -> Tensor:
 
 def members(entries: Tensor, table: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The slots and the weights of each entry, as [entries, width]. A plain entry is a blend of one."""
-    found, is_blend = table[(FIRST - entries).clamp(min=0), :, :width], entries[:, None] <= FIRST
+    # With a slice, a symbolic width would recompile when it fills the table.
+    places, is_blend = torch.arange(width, device=entries.device), entries[:, None] <= FIRST
+    found = table[(FIRST - entries).clamp(min=0)].index_select(2, places)
     # With `F.pad`, Inductor 2.11 writes C++ that does not compile for a width of 8.
-    alone = torch.where(torch.arange(width, device=entries.device) == 0, entries[:, None], -1)
+    alone = torch.where(places == 0, entries[:, None], -1)
     return (
         torch.where(is_blend, found[:, 0], alone),
         torch.where(is_blend, found[:, 1].view(torch.float32), 1),

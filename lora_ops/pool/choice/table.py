@@ -17,6 +17,7 @@ from lora_ops.pool.store.memory import SlotBuffer, SlotMemory, static
 
 _HEADER = 2
 _BLENDS = _HEADER + MAX_TOKENS
+_LEAST_SYMBOLIC_WIDTH = 2  # The compiler gives a size of 0 or 1 a graph of its own.
 _UNWRITTEN = Choice()
 _CHECK = "_lora_ops_check"
 
@@ -94,6 +95,8 @@ class SlotTable:
         self._count: int = DynamicInt(len(entries))
         self._repeated: int = DynamicInt(len(entries) * choice.repeats)
         self._is_single: int = DynamicInt(choice.is_single)
+        width = len(self._memory.blend_columns) if self.is_shared else choice.width
+        self._width: int = DynamicInt(max(width, _LEAST_SYMBOLIC_WIDTH))
         self.choice = choice
 
     def _copy(self, start: int, words: Tensor) -> None:
@@ -101,10 +104,16 @@ class SlotTable:
         place.copy_(words.pin_memory() if is_cuda else words, non_blocking=is_cuda)
 
     def width(self) -> int:
-        """Of the blends, or 0 for plain slots. A graph serves all that the pool has had."""
-        if torch_internals.is_tracing() or self.is_shared:
-            return len(self._memory.blend_columns)
-        return self.choice.width
+        """Returns the places that each row has for a blend, or 0 for plain slots.
+
+        A graph has as many as the pool's widest blend so far, unless it takes their number as a symbol.
+        """
+        is_traced = torch_internals.is_tracing()
+        if not (is_traced or self.is_shared):
+            return self.choice.width
+        if self._memory.has_symbolic_width:
+            return self._width if is_traced else int(self._width)
+        return len(self._memory.blend_columns)
 
     def sizes(self, is_traced: bool) -> tuple[int, int, int]:
         """The number of sequences, that number after `generate` has repeated them, and 1 if any will do."""

@@ -125,6 +125,8 @@ class SlotMemory:
         self.dropout: SlotBuffer | None = None  # each slot's probability, once an adapter trains with one
         # As long as the widest blend so far. The compiler would make a symbol of an int that changes.
         self.blend_columns: tuple[int, ...] = ()
+        # Whether a compiled graph takes each call's width as a symbol, and so is the same for all widths.
+        self.has_symbolic_width = False
         self._gpus: list[torch.device] = []
         self._streams: set[torch.cuda.Stream] = set()
 

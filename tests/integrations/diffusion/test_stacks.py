@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lora_ops
+from fake_impls import layout, routing_checks
 from tests.integrations.diffusion.tiny import (
     SCALES,
     by_diffusers,
@@ -182,9 +183,22 @@ def test_a_convolution_has_pefts_results_and_gradients(convolution, device):
         close(ours.grad, reference.grad.flatten(1))
 
 
+@pytest.fixture
+def widths(monkeypatch):
+    """The places for a blend in each routing that is built."""
+
+    def label(routing, *fields):
+        found.append(layout.blend_of(routing))
+        original(routing, *fields)
+
+    found, original = [], routing_checks.label
+    monkeypatch.setattr(routing_checks, "label", label)
+    return found
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "way"), [("flux", "wrapper"), ("flux", "blocks"), ("sd", "in place")])
-def test_new_adapters_targets_and_strengths_recompile_nothing(family, way, tmp_path):
+def test_new_adapters_targets_and_strengths_recompile_nothing(family, way, tmp_path, widths):
     def back_end(graph, _):
         graphs.append(graph)
         return graph
@@ -204,9 +218,51 @@ def test_new_adapters_targets_and_strengths_recompile_nothing(family, way, tmp_p
     assert len(graphs) == count
     pool.load("ink", files["ink"])
     pool.load("fast", files["fast"])
-    for entries, scale in [(STACKS, 1), ([dict.fromkeys(files, 0.5), "ink", None], 0.3), ([None] * 3, 2)]:
+    for entries, scale, width in [
+        (STACKS, 1, 2), ([dict.fromkeys(files, 0.5), "ink", None], 0.3, 3), ([None] * 3, 2, 2),
+    ]:  # fmt: skip
         options = {SCALES[family]: {"scale": scale}}
+        expected = draw(eager, adapter_names=entries, **options)
+        widths.clear()
         with pool.use(entries):
-            close(draw(pipe, **options), draw(eager, adapter_names=entries, **options))
+            close(draw(pipe, **options), expected)
+        assert max(widths) == width
     close(draw(pipe), draw(eager))
     assert len(graphs) == count
+
+
+class Block(torch.nn.Sequential):
+    def forward(self, x):
+        return self[0](x)
+
+
+class OtherBlock(Block):
+    pass
+
+
+class TwoBlocks(diffusers.ModelMixin):
+    _repeated_blocks = ("Block", "OtherBlock")
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Block(torch.nn.Linear(4, 6)), OtherBlock(torch.nn.Linear(6, 4))
+
+    def forward(self, x):
+        return self.second(self.first(x))
+
+
+@pytest.mark.slow
+def test_each_class_of_blocks_has_one_graph_and_its_own_limit_for_stacks_of_every_size():
+    eager, compiled = models = [TwoBlocks().eval() for _ in range(2)]
+    compiled.load_state_dict(eager.state_dict())
+    for model in models:
+        pool = lora_ops.attach(model, 8, 2)
+        torch.manual_seed(0)
+        for name in "abcdefgh":
+            pool.create(name, config=dict(r=2, target_modules=["0"], init_lora_weights=False))
+    compiled.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    x = torch.randn(2, 3, 4)
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1):
+        for size in (3, 8, 1, 0):
+            entries = [dict.fromkeys("abcdefgh"[:size], 0.5), "h"]
+            close(compiled(x, adapter_names=entries), eager(x, adapter_names=entries))

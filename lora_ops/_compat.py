@@ -66,7 +66,7 @@ is_view: Callable[[Tensor], bool] = Tensor._is_view
 
 
 def may_share_memory(one: Tensor, other: Tensor) -> bool:
-    """Says yes under tracing, which costs the callers a copy. Inductor drops a needless one."""
+    """Tells whether two tensors share a storage. Tracing gets a yes, and Inductor drops needless copies."""
     return torch.compiler.is_compiling() or torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
@@ -87,13 +87,9 @@ def scaled_mm(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, 
 
 
 def fill_all(tensors: list[Tensor], value: int) -> None:
-    """In two launches, where `fill_` takes one for each tensor."""
-    if hasattr(torch, "_foreach_zero_") and hasattr(torch, "_foreach_add_"):
-        torch._foreach_zero_(tensors)
-        torch._foreach_add_(tensors, value)
-    else:
-        for tensor in tensors:
-            tensor.fill_(value)
+    """Fills all the tensors in two launches, where `fill_` takes one for each."""
+    torch._foreach_zero_(tensors)
+    torch._foreach_add_(tensors, value)
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -111,7 +107,7 @@ def register_namedtuple(kind: type, serialized_name: str) -> None:
 
 
 def register_container(kind: type, serialized_name: str, tensors: Sequence[str], constant: str) -> None:
-    """Does the same for a class whose constructor takes these tensor attributes, and then one string."""
+    """Lets an exported program take a class whose constructor takes these tensors, and then one string."""
     _pytree.register_pytree_node(
         kind,
         lambda value: ([getattr(value, name) for name in tensors], getattr(value, constant)),
@@ -127,7 +123,7 @@ def register_container(kind: type, serialized_name: str, tensors: Sequence[str],
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Says no, or the first use would import the compiler, which takes seconds."""
+        """Keeps the mode's first use from importing the compiler, which takes seconds."""
         return False
 
 
@@ -151,7 +147,7 @@ functional_collectives = torch.ops._c10d_functional
 
 
 def register_collectives() -> None:
-    """Gives those ops their fakes. The import is too slow for those who never shard."""
+    """Gives `functional_collectives` their fakes. The import is too slow for those who never shard."""
     import torch.distributed._functional_collectives  # noqa: F401
 
 

@@ -76,10 +76,7 @@ def _cast(dtype: torch.dtype, *arguments: Any) -> list[Any]:
 
 
 def _refuse_lost_gradient(**arguments: Any) -> None:
-    """Refuses arguments that need a gradient which the op lacks.
-
-    Under `torch.func` the op cannot see that.
-    """
+    """Refuses arguments that need a gradient which the op lacks. Under `torch.func` the op cannot tell."""
     if _compat.may_be_in_torch_func():
         checks.no_gradient(**arguments)
 

@@ -16,14 +16,17 @@ from lora_ops.packed_weight import PackedWeight
 
 
 class _Group(NamedTuple):
+    """The rows that share a slot and an expert."""
+
     slot: int
     expert: int
     rank: int
     rows: Tensor  # bool, in the shape of a slice of hidden without its ranks
 
-    def matrix(self, weights: Tensor) -> Tensor:
-        own = weights[self.slot]
-        return (own if own.dim() == 2 else own[self.expert if len(own) > 1 else 0]).double()
+    def matrix(self, stacked: Tensor) -> Tensor:
+        """Picks this group's matrix from one slice of A or B."""
+        of_slot = stacked[self.slot]
+        return (of_slot if of_slot.dim() == 2 else of_slot[self.expert if len(of_slot) > 1 else 0]).double()
 
 
 def _groups(
@@ -50,7 +53,7 @@ def _groups(
 
 
 def _scales(adapters: Adapters, group: _Group, weights: Tensor | None) -> Tensor | float:
-    """For each of the group's rows."""
+    """Returns the slot's scaling, times the strength of each of the group's rows if there are any."""
     scale = 1.0 if adapters.scaling is None else float(adapters.scaling[group.slot])
     if weights is None:
         return scale
@@ -61,6 +64,7 @@ def _scales(adapters: Adapters, group: _Group, weights: Tensor | None) -> Tensor
 def shrink(
     x: Tensor, adapters: Adapters, slots: Tensor, experts: Tensor | None = None, weights: Tensor | None = None
 ) -> Tensor:
+    """Computes hidden, scaled, in the shape that `lora_ops.shrink` gives."""
     if experts is None:
         x = x.reshape(len(slots), x.shape[-1])
     elif x.dim() == 2:
@@ -70,22 +74,23 @@ def shrink(
     hidden = x.new_zeros(len(adapters.a), *x.shape[:-1], adapters.a[0].shape[-2], dtype=torch.float64)
     for group in _groups(adapters, slots, experts, weights):
         for index, a in enumerate(adapters.a):
-            own = x[group.rows].double() @ group.matrix(a)[: group.rank].T
-            hidden[index, ..., : group.rank][group.rows] = _scales(adapters, group, weights) * own
+            product = x[group.rows].double() @ group.matrix(a)[: group.rank].T
+            hidden[index, ..., : group.rank][group.rows] = _scales(adapters, group, weights) * product
     return hidden
 
 
 def shrink_embedding(
     token_ids: Tensor, adapters: Adapters, slots: Tensor, weights: Tensor | None = None
 ) -> Tensor:
+    """Computes hidden, scaled, from each token's column of A."""
     _, capacity, vocabulary = adapters.a[0].shape
     token_ids = token_ids.long().reshape(len(slots), *[1] * (slots.dim() - 1)).expand_as(slots)
     slots = slots.masked_fill((token_ids < 0) | (token_ids >= vocabulary), -1)
     hidden = token_ids.new_zeros(len(adapters.a), *slots.shape, capacity, dtype=torch.float64)
     for group in _groups(adapters, slots, None, weights):
         for index, a in enumerate(adapters.a):
-            own = group.matrix(a)[: group.rank, token_ids[group.rows]].T
-            hidden[index, ..., : group.rank][group.rows] = _scales(adapters, group, weights) * own
+            columns = group.matrix(a)[: group.rank, token_ids[group.rows]].T
+            hidden[index, ..., : group.rank][group.rows] = _scales(adapters, group, weights) * columns
     return hidden
 
 
@@ -96,12 +101,12 @@ def expand(
     experts: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """The weights are in hidden already. They only say which adapters are read."""
+    """Multiplies hidden by B. It includes the strengths, so `weights` only says which adapters are read."""
     deltas = [hidden.new_zeros(*hidden.shape[1:-1], b.shape[-2], dtype=torch.float64) for b in adapters.b]
     for group in _groups(adapters, slots, experts, weights):
         for delta, part, b in zip(deltas, hidden, adapters.b, strict=True):
-            own = part[group.rows][:, : group.rank].double()
-            delta[group.rows] = own @ group.matrix(b)[:, : group.rank].T
+            in_rank = part[group.rows][:, : group.rank].double()
+            delta[group.rows] = in_rank @ group.matrix(b)[:, : group.rank].T
     return torch.cat(deltas, -1) if slots.dim() == 1 else torch.cat(deltas, -1).sum(-2)
 
 
@@ -113,7 +118,7 @@ def delta(
     topk_weights: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """What the adapters add: [..., N], or [T, top_k, N]."""
+    """Computes what the adapters add: [..., N], or [T, top_k, N]."""
     rows = expand(shrink(x, adapters, slots, experts, weights), adapters, slots, experts, weights)
     if experts is None:
         return rows.view(*x.shape[:-1], rows.shape[1])
@@ -147,6 +152,7 @@ def linear(
     weight_scale: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> Tensor:
+    """Computes the base layer plus the adapters."""
     y = x.double() @ base_weight(weight, weight_scale).T + delta(x, adapters, slots, weights=weights)
     return y if bias is None else y + bias.double()
 

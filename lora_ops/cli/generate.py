@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _highest_rank(adapters: Iterable[str]) -> int:
+    """Reads the adapters' configs, for the `max_rank` that a pool needs to hold them."""
     highest = 1
     for adapter in adapters:
         saved = reading.read(adapter)
@@ -90,7 +91,7 @@ def _encode(tokenizer: Any, text: str, as_chat: bool) -> list[int]:
 
 
 def _continue(model: Any, prompts: Sequence[list[int]], max_new_tokens: int) -> list[list[int]]:
-    """The greedy tokens that follow each prompt, up to its end token."""
+    """Generates the greedy tokens that follow each prompt, up to its end token."""
     width = max(map(len, prompts))
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is not None and 0 < limit < width + max_new_tokens:
@@ -120,6 +121,7 @@ def _continue(model: Any, prompts: Sequence[list[int]], max_new_tokens: int) -> 
 
 
 def _answers(options: argparse.Namespace) -> list[str]:
+    """Loads the model and the adapters, and generates each prompt's answer in one batch."""
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError as error:

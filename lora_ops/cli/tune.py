@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _shapes(options: argparse.Namespace, itemsize: int) -> list[Shape]:
+    """Lists the distinct rounded shapes that the flags ask for, with each layer's sizes together."""
     chosen = layers.of_config(options.config) if options.config else []
     chosen += [layer for text in options.dense for layer in layers.parse_dense(text)]
     chosen += [layer for text in options.experts for layer in layers.parse_experts(text)]

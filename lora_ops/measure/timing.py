@@ -21,7 +21,7 @@ def _turns(steps: Mapping[Key, object], rounds: int) -> Iterator[Key]:
 
 
 def _evictor(device: torch.device | str) -> Tensor:
-    """Summing it pushes everything else out of the L2 cache."""
+    """Allocates a tensor so large that summing it pushes everything else out of the L2 cache."""
     return torch.ones(_EVICTOR_BYTES // 4, device=device)
 
 
@@ -46,12 +46,12 @@ def capture(step: Step, beside: torch.cuda.CUDAGraph | None = None) -> torch.cud
 
 
 def gpu_times(steps: Mapping[Key, Step], rounds: int = 25) -> dict[Key, float]:
-    """Median microseconds for a replay of each step's CUDA graph, from a cold L2 cache."""
+    """Measures the median microseconds for a replay of each step's CUDA graph, from a cold L2 cache."""
     return replay_times({name: capture(step) for name, step in steps.items()}, rounds)
 
 
 def replay_times(graphs: Mapping[Key, torch.cuda.CUDAGraph], rounds: int = 25) -> dict[Key, float]:
-    """Median microseconds for a replay of each graph, from a cold L2 cache."""
+    """Measures the median microseconds for a replay of each graph, from a cold L2 cache."""
     evictor = _evictor("cuda")
     events: dict[Key, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
     for name in _turns(graphs, rounds):
@@ -83,19 +83,19 @@ def _clock_times(steps: Mapping[Key, Step], rounds: int, before: Step, after: St
 
 
 def host_times(steps: Mapping[Key, Step], rounds: int = 25) -> dict[Key, float]:
-    """Median microseconds until each step returns. On a GPU that is the time to queue its work."""
+    """Measures the median microseconds until each step returns, which on a GPU only queues its work."""
     return _clock_times(steps, rounds, lambda: None, lambda: None)
 
 
 def eager_times(steps: Mapping[Key, Step], device: torch.device, rounds: int = 0) -> dict[Key, float]:
-    """Median microseconds until each step's work is done, the host's part included."""
+    """Measures the median microseconds until each step's work is done, the host's part included."""
     if device.type == "cuda":
         return _clock_times(steps, rounds or 15, _evictor(device).sum, _synchronize)
     return _clock_times(steps, rounds or 5, lambda: None, lambda: None)
 
 
 def copy_speed(device: torch.device) -> float:
-    """Bytes read and written in a microsecond, by a copy too large for any cache."""
+    """Measures the bytes read and written in a microsecond, by a copy too large for any cache."""
     on_gpu = device.type == "cuda"
     source, target = torch.ones(2, 1 << (27 if on_gpu else 25), device=device)
     # A kernel, as the ops are: copy_ could go to a copy engine.

@@ -25,6 +25,7 @@ class Group(NamedTuple):
 
 
 def group_of(group: "dist.ProcessGroup | None") -> Group:
+    """Checks and describes a process group. None means the default group."""
     if not dist.is_available():
         raise RuntimeError("lora_ops.parallel needs torch.distributed, which this build of PyTorch lacks")
     if group is None:
@@ -42,27 +43,30 @@ def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
 
 
 def _all_gather(tensor: Tensor, group: Group) -> Tensor:
-    """[..., n] to [..., P * n]."""
+    """Concatenates the P processes' tensors [..., n] into [..., P * n]."""
     stacked = _ops.all_gather_into_tensor.default(tensor.contiguous(), group.size, group.name)
     return torch.cat(_ops.wait_tensor.default(stacked).chunk(group.size), -1)
 
 
 def _reduce_scatter(hidden: Tensor, group: Group) -> Tensor:
-    """[S, T, R] to [S, T, R / P]."""
+    """Sums the P processes' hidden [S, T, R], and returns this one's share of the ranks, [S, T, R / P]."""
     stacked = torch.cat(hidden.chunk(group.size, -1))
-    own = _ops.reduce_scatter_tensor.default(stacked, "sum", group.size, group.name)
-    return _ops.wait_tensor.default(own)
+    share = _ops.reduce_scatter_tensor.default(stacked, "sum", group.size, group.name)
+    return _ops.wait_tensor.default(share)
 
 
 def _sum_over_copies(tensor: Tensor, copies: int, group: Group) -> Tensor:
-    """The sum within each run of `copies` processes. A place for each run spares us subgroups."""
+    """Sums a tensor within each run of `copies` neighbouring processes.
+
+    One all-reduce over a stack with an entry for each run does that, so no subgroups are needed.
+    """
     if copies == 1:
         return tensor
     if copies == group.size:
         return _all_reduce(tensor, group)
-    runs, own, zeros = group.size // copies, group.process // copies, torch.zeros_like(tensor)
-    places = torch.stack([tensor if run == own else zeros for run in range(runs)])
-    return _all_reduce(places, group)[own].clone()
+    runs, this_run, zeros = group.size // copies, group.process // copies, torch.zeros_like(tensor)
+    by_run = torch.stack([tensor if run == this_run else zeros for run in range(runs)])
+    return _all_reduce(by_run, group)[this_run].clone()
 
 
 class _Copied(torch.autograd.Function):
@@ -123,19 +127,19 @@ class _Joined(torch.autograd.Function):
 
 
 def copied(tensor: Tensor, group: Group, copies: int) -> Tensor:
-    """`tensor`, which each run of `copies` processes holds alike. Its gradient is summed over the run."""
+    """Marks a tensor that each run of `copies` processes holds alike. Backward sums its gradient there."""
     return _Copied.apply(tensor, group, [copies], []) if copies > 1 and is_trained(tensor) else tensor
 
 
 def copied_slices(tensor: Tensor, group: Group, copies: list[int], heights: list[int]) -> Tensor:
-    """`copied` for a fused weight or bias, whose slices of rows each have their own number of copies."""
+    """Does what `copied` does for a fused weight or bias, slice by slice. `heights` are the slices' rows."""
     if all(n == 1 for n in copies) or not is_trained(tensor):
         return tensor
     return _Copied.apply(tensor, group, copies, heights)
 
 
 def summed(tensor: Tensor, group: Group, *sources: Tensor) -> Tensor:
-    """The sum of the processes' parts. Each part's gradient is that of the sum.
+    """Sums the processes' parts. Each part's gradient is that of the sum.
 
     Backward reaches `sources` even where `tensor` does not depend on them, so that a process that had no use
     for a copied tensor still joins in the sum of its gradient.
@@ -146,16 +150,16 @@ def summed(tensor: Tensor, group: Group, *sources: Tensor) -> Tensor:
 
 
 def gathered(hidden: Tensor, group: Group) -> Tensor:
-    """All the ranks of hidden, for a use that differs between the processes: their gradients are summed."""
+    """Gathers hidden along the rank, for a use that differs between processes. Backward reduce-scatters."""
     return _Gathered.apply(hidden, group) if is_trained(hidden) else _all_gather(hidden, group)
 
 
 def joined(tensor: Tensor, group: Group) -> tuple[Tensor, ...]:
-    """Each process's `tensor`, for a use that is the same on all: each takes its own part of the gradient."""
-    every = _Joined.apply(tensor, group) if is_trained(tensor) else _all_gather(tensor, group)
-    return every.chunk(group.size, -1)
+    """Returns every process's tensor, for a use that is the same on all. Backward exchanges nothing."""
+    concatenated = _Joined.apply(tensor, group) if is_trained(tensor) else _all_gather(tensor, group)
+    return concatenated.chunk(group.size, -1)
 
 
 def scattered(hidden: Tensor, group: Group) -> Tensor:
-    """This process's own ranks of the sum of hidden."""
+    """Sums hidden over the processes, and returns this one's share of the ranks. Backward all-gathers."""
     return _Scattered.apply(hidden, group) if is_trained(hidden) else _reduce_scatter(hidden, group)

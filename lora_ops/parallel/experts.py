@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fake_impls import checks
-from lora_ops import functional
+from lora_ops import formats, functional
 from lora_ops.core.arguments import require, require_optional, require_tensors
+from lora_ops.core.weights import WHOLE
 from lora_ops.functional import Adapters
 from lora_ops.packed_weight import PackedWeight, as_arguments
 from lora_ops.parallel.collectives import Group, copied, group_of, summed
@@ -18,8 +19,8 @@ from lora_ops.parallel.shards import (
     Shard,
     check_divides,
     check_shard,
-    own_copy,
-    own_experts,
+    leaf_copy,
+    local_experts,
     part_of,
     part_of_base,
     shard_adapters,
@@ -53,7 +54,11 @@ class MoeShard:
 
 
 def _on_meta(tensor: Any, is_cast: bool = False) -> Any:
-    """Only the real call can tell whether the dtypes that autocast changes agree, so they are made alike."""
+    """Makes a meta tensor like this one, for checks.
+
+    `is_cast` says that autocast could change its dtype. All such get bfloat16, since only the real call can
+    tell whether they agree.
+    """
     if tensor is None:
         return None
     if isinstance(tensor, PackedWeight):
@@ -69,13 +74,13 @@ def _adapters_on_meta(adapters: Adapters) -> Adapters:
 
 
 def _check_layer(tensors: dict[str, Any], adapters: list[Adapters | None], activation: str) -> None:
-    """By a call with no tokens."""
+    """Checks a layer's tensors and adapters, by calling `moe` on meta tensors with no tokens."""
     for name in ("w13", "w2", "bias13", "bias2"):
-        own, is_scaled = tensors[name], tensors.get(f"{name}_scale") is not None
-        if isinstance(own, Tensor) and own.dtype != torch.float8_e4m3fn and not is_scaled:
-            checks.activations(name, own)
-    layer = {name: _on_meta(own, is_cast=not name.endswith("scale")) for name, own in tensors.items()}
-    layer["adapters13"], layer["adapters2"] = (own and _adapters_on_meta(own) for own in adapters)
+        tensor, is_scaled = tensors[name], tensors.get(f"{name}_scale") is not None
+        if isinstance(tensor, Tensor) and tensor.dtype != torch.float8_e4m3fn and not is_scaled:
+            checks.activations(name, tensor)
+    layer = {name: _on_meta(tensor, is_cast=not name.endswith("scale")) for name, tensor in tensors.items()}
+    layer["adapters13"], layer["adapters2"] = (given and _adapters_on_meta(given) for given in adapters)
     x = torch.empty((0, layer["w2"].shape[1]), dtype=torch.bfloat16, device="meta")
     ids = x.new_empty((0, 1), dtype=torch.int32)
     functional.moe(x, slots=ids[:, 0], topk_ids=ids, topk_weights=ids.float(), activation=activation, **layer)
@@ -89,37 +94,39 @@ def _copy_of_part(tensors: dict[str, Any], name: str, dim: int, group: Group, ru
 def _by_experts(
     tensors: dict[str, Any], adapters: list[Adapters | None], group: "ProcessGroup | None"
 ) -> tuple[dict[str, Any], list[Shard | None], Tensor]:
+    """Gives this process a run of the experts. Returns its tensors, its shards and its `expert_map`."""
     members, experts = group_of(group), tensors["w2"].shape[0]
-    expert_map, _ = own_experts(experts, members, tensors["w2"].device)
+    expert_map, _ = local_experts(experts, members, tensors["w2"].device)
     for name, tensor in tensors.items():
         if tensor is not None and tensor.shape[:1] != (experts,):
             raise ValueError(f"{name} must have the {experts} experts of w2, got {list(tensor.shape)}")
     parts = {name: _copy_of_part(tensors, name, 0, members) for name in tensors}
-    return parts, [own and shard_experts(own, experts, group=group) for own in adapters], expert_map
+    return parts, [full and shard_experts(full, experts, group=group) for full in adapters], expert_map
 
 
 def _by_inner_size(
     tensors: dict[str, Any], adapters: list[Adapters | None], activation: str, group: Group
 ) -> tuple[dict[str, Any], list[Shard | None]]:
-    _, hidden, inner = tensors["w2"].shape
+    """Gives this process a run of every expert's inner size. Returns its tensors and its shards."""
+    inner = tensors["w2"].shape[2]
     check_divides("the inner size I of w2", inner, group)
     # Interleaved rows are sharded as one run.
     runs = 1 if activation in ("relu2", "swiglu_oai") else 2
     parts = {"w2": _copy_of_part(tensors, "w2", 2, group)}
     parts |= {name: _copy_of_part(tensors, name, 1, group, runs) for name in ("w13", "bias13")}
-    for name, dim, rows in (("w13_scale", 1, tensors["w13"].shape[1]), ("w2_scale", 2, hidden)):
-        if (scale := tensors[name]) is None or scale.numel() == len(scale):
+    for name, dim, scale_runs in (("w13", 1, runs), ("w2", 2, 1)):
+        if (scale := tensors[f"{name}_scale"]) is None or scale.numel() == len(scale):
             continue
-        is_by_row = scale.shape[1:] == (rows, 1)
-        if not is_by_row and (inner // group.size) % checks.SCALE_BLOCK:
+        if (block := formats.weight_of(tensors[name], scale).format.scale_block[dim - 1]) == WHOLE:
+            continue
+        if inner // group.size % block:
             raise ValueError(
-                f"{name} has blocks of {checks.SCALE_BLOCK}, so the inner size I must be a multiple of that "
+                f"{name}_scale has blocks of {block}, so the inner size I must be a multiple of that "
                 f"for each of the {group.size} processes, got {inner}"
             )
-        if dim == 1 or not is_by_row:
-            parts[name] = _copy_of_part(tensors, name, dim, group, runs if dim == 1 else 1)
+        parts[f"{name}_scale"] = _copy_of_part(tensors, f"{name}_scale", dim, group, scale_runs)
     for name in tensors.keys() - parts.keys():  # replicated
-        parts[name] = None if tensors[name] is None else own_copy(tensors[name], tensors[name])
+        parts[name] = None if tensors[name] is None else leaf_copy(tensors[name], tensors[name])
     shards: list[Shard | None] = []
     for full, (a_copies, b_copies) in zip(adapters, ((group.size, 1), (1, group.size)), strict=True):
         if full is None:
@@ -128,8 +135,8 @@ def _by_inner_size(
         slices = len(full.a)
         a_split, b_split = (-1, [a_copies] * slices), (2, [b_copies] * slices)
         b_runs = runs if slices == b_copies == 1 else 1
-        own, sharding = shard_adapters("inner", full, group, False, a_split, b_split, b_runs)
-        shards.append(Shard(own, _sharding=sharding))
+        local, sharding = shard_adapters("inner", full, group, False, a_split, b_split, b_runs)
+        shards.append(Shard(local, _sharding=sharding))
     return parts, shards
 
 
@@ -169,8 +176,8 @@ def shard_moe(
     as_arguments("w2", w2, w2_scale)
     require_optional("bias13", bias13)
     require_optional("bias2", bias2)
-    for name, own in zip(("adapters13", "adapters2"), adapters, strict=True):
-        require(name, own, (Adapters, type(None)), "a lora_ops.Adapters or None")
+    for name, given in zip(("adapters13", "adapters2"), adapters, strict=True):
+        require(name, given, (Adapters, type(None)), "a lora_ops.Adapters or None")
     if len(w2.shape) != 3:
         raise ValueError(f"w2 must be [E, H, I], got {list(w2.shape)}")
     if parallelism == "tensor":
@@ -179,7 +186,7 @@ def shard_moe(
     elif parallelism == "expert":
         # The limit on experts is for each process.
         parts, shards, expert_map = _by_experts(tensors, adapters, group)
-        _check_layer(parts, [None if own is None else own.adapters for own in shards], activation)
+        _check_layer(parts, [None if shard is None else shard.adapters for shard in shards], activation)
     else:
         raise ValueError(f'parallelism must be "expert" or "tensor", got {parallelism!r}')
     return MoeShard(
@@ -218,10 +225,10 @@ def moe(
     require_tensors(x=x, topk_weights=topk_weights)
     group, bias2 = shard._group, shard.bias2
     adapters: list[Adapters | None] = []
-    for own in (shard.adapters13, shard.adapters2):
-        if own is not None:
-            check_shard(own.adapters, own._sharding, x)
-        adapters.append(None if own is None else with_summed_gradients(own.adapters, own._sharding))
+    for local in (shard.adapters13, shard.adapters2):
+        if local is not None:
+            check_shard(local.adapters, local._sharding, x)
+        adapters.append(None if local is None else with_summed_gradients(local.adapters, local._sharding))
     if bias2 is not None and shard.expert_map is None:
         # One process adds it. The others add zeros, so that they join in the sum of its gradient.
         bias2 = copied(bias2, group, group.size) * (group.process == 0)

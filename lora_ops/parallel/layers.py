@@ -49,14 +49,15 @@ def _check_linear(
 
 
 def with_summed_gradients(adapters: Adapters, sharding: Sharding) -> Adapters:
+    """Returns the adapters, so that backward sums the gradient of each tensor that several processes hold."""
     a, b, scaling, ranks = adapters
     a = [copied(matrix, sharding.group, n) for matrix, n in zip(a, sharding.a_copies, strict=True)]
     b = [copied(matrix, sharding.group, n) for matrix, n in zip(b, sharding.b_copies, strict=True)]
     return Adapters(a, b, scaling, ranks)
 
 
-def _with_own_ranks(adapters: Adapters, capacity: int, group: Group) -> Adapters:
-    """For the A or B that holds `capacity` of the ranks. The ops clamp what is left above that."""
+def _with_local_ranks(adapters: Adapters, capacity: int, group: Group) -> Adapters:
+    """Counts `ranks` from the first of this process's `capacity` ranks. The ops clamp them to that many."""
     a, b, scaling, ranks = adapters
     first = group.process * capacity
     return Adapters(a, b, scaling, None if ranks is None else ranks.clamp(min=first) - first)
@@ -72,7 +73,7 @@ def _plus_expanded(y: Tensor, hidden: Tensor, adapters: Adapters, routing: Tenso
 def _base_alone(
     x: Tensor, weight: Tensor | PackedWeight, routing: Tensor, num_slots: int, bias: Tensor | None = None
 ) -> Tensor:
-    """`F.linear`, which for a 4-bit weight is `linear` with every slot switched off."""
+    """Runs the base layer without adapters. For a 4-bit weight that is `linear` with every slot off."""
     if isinstance(weight, Tensor):
         return F.linear(x, weight, bias)
     out_features, in_features = weight.shape
@@ -89,11 +90,9 @@ def _column_parallel(
     bias: Tensor | None,
     sharding: Sharding,
 ) -> Tensor:
-    group, copies, heights = (
-        sharding.group,
-        list(sharding.b_copies),
-        [shape[0] for shape in sharding.b_shapes],
-    )
+    """Computes this process's columns of each slice. Only fully sharded adapters exchange anything."""
+    group, copies = sharding.group, list(sharding.b_copies)
+    heights = [shape[0] for shape in sharding.b_shapes]
     x = copied(x, group, group.size)
     if isinstance(weight, Tensor):
         weight = copied_slices(weight, group, copies, heights)
@@ -101,7 +100,7 @@ def _column_parallel(
         bias = copied_slices(bias, group, copies, heights)
     if not sharding.fully_sharded:
         return functional.linear(x, weight, adapters, routing, bias)
-    hidden = functional.shrink(x, _with_own_ranks(adapters, adapters.a[0].shape[-2], group), routing)
+    hidden = functional.shrink(x, _with_local_ranks(adapters, adapters.a[0].shape[-2], group), routing)
     hidden = gathered(hidden, group)
     return _plus_expanded(
         _base_alone(x, weight, routing, len(adapters.a[0]), bias), hidden, adapters, routing
@@ -116,11 +115,11 @@ def _row_parallel(
     bias: Tensor | None,
     sharding: Sharding,
 ) -> Tensor:
-    """The adapters are linear too, so each process's part of their delta joins the base layer's sum."""
+    """Computes this process's part of the base layer and of the adapters, and all-reduces their sum."""
     if sharding.fully_sharded:
         hidden = scattered(functional.shrink(x, adapters, routing), sharding.group)
-        own = _with_own_ranks(adapters, adapters.b[0].shape[-1], sharding.group)
-        part = _plus_expanded(_base_alone(x, weight, routing, len(adapters.a[0])), hidden, own, routing)
+        local = _with_local_ranks(adapters, adapters.b[0].shape[-1], sharding.group)
+        part = _plus_expanded(_base_alone(x, weight, routing, len(adapters.a[0])), hidden, local, routing)
     else:
         part = functional.linear(x, weight, adapters, routing)
     y = summed(part, sharding.group)
@@ -151,7 +150,7 @@ def linear(
 
 
 def gather(y: Tensor, shard: Shard) -> Tensor:
-    """The full [..., N] of a column-parallel result y, in one process's order, on every process.
+    """Gather a column-parallel result into the [..., N] that an unsharded layer gives, on every process.
 
     Backward takes this process's columns, and exchanges nothing.
     """
@@ -168,7 +167,7 @@ def gather(y: Tensor, shard: Shard) -> Tensor:
 
 
 def replicated(tensor: Tensor, shard: Shard) -> Tensor:
-    """`tensor`, which all the shard's processes hold alike, for each to use on its own part of the work.
+    """Return a tensor that all the shard's processes hold alike, for each to use on its part of the work.
 
     Backward sums the gradient of that use over the processes. Call it in every forward pass.
     """
@@ -180,7 +179,7 @@ def replicated(tensor: Tensor, shard: Shard) -> Tensor:
 def sum_experts(
     block: Callable[..., Tensor], x: Tensor, topk_weights: Tensor, shards: Sequence[Shard]
 ) -> Tensor:
-    """The sum over the processes of what their experts give.
+    """Run each process's experts, and sum their results over the processes.
 
     The gradients of x, of `topk_weights` and of an A or B that the experts share are summed too.
 
@@ -213,4 +212,5 @@ def sum_experts(
     ]
     part = block(x, topk_weights, *adapters)
     require("the result of block", part, Tensor, "a tensor")
-    return summed(part, group, x, topk_weights, *(matrix for own in adapters for matrix in (*own.a, *own.b)))
+    matrices = [matrix for a, b, *_ in adapters for matrix in (*a, *b)]
+    return summed(part, group, x, topk_weights, *matrices)

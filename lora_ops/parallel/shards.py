@@ -37,7 +37,7 @@ class Sharding(NamedTuple):
     # For each slice, how many neighbouring processes hold the same part of A, or of B.
     a_copies: tuple[int, ...]
     b_copies: tuple[int, ...]
-    # For each slice, the shard's own sizes after L.
+    # For each slice, the shape of this process's A, or B, without L.
     a_shapes: tuple[tuple[int, ...], ...]
     b_shapes: tuple[tuple[int, ...], ...]
     experts: int = 0
@@ -64,8 +64,8 @@ class Shard:
     _sharding: Sharding
 
 
-def own_copy(part: Tensor, full: Tensor) -> Tensor:
-    """A leaf with memory of its own, so that the full tensor can be freed and an optimiser takes the part."""
+def leaf_copy(part: Tensor, full: Tensor) -> Tensor:
+    """Copies a part into a new leaf, so that an optimiser takes it and the full tensor can be freed."""
     part = part.detach().clone(memory_format=torch.contiguous_format)
     if isinstance(full, torch.nn.Parameter):
         return torch.nn.Parameter(part, full.requires_grad)
@@ -73,7 +73,10 @@ def own_copy(part: Tensor, full: Tensor) -> Tensor:
 
 
 def part_of(tensor: Tensor, dim: int, group: Group, copies: int = 1, runs: int = 1) -> Tensor:
-    """This process's part of each of so many runs. Each `copies` neighbours have the same one."""
+    """Returns this process's part of a tensor along `dim`. Each `copies` neighbours get the same part.
+
+    With `runs` above 1, the tensor is that many equal pieces, such as gate and up, and each is shared out.
+    """
     parts = [
         run.tensor_split(group.size // copies, dim)[group.process // copies]
         for run in tensor.tensor_split(runs, dim)
@@ -84,7 +87,7 @@ def part_of(tensor: Tensor, dim: int, group: Group, copies: int = 1, runs: int =
 def part_of_base(base: Base, take: Callable[[Tensor], Tensor], name: str) -> Base:
     """Copies what `take` picks from a base weight or bias. A 4-bit weight is unpacked for that."""
     if isinstance(base, Tensor):
-        return own_copy(take(base.detach()), base)
+        return leaf_copy(take(base.detach()), base)
     codes, scales, zeros = base.unpack()
     codes = take(codes)
     if base.group_size < base.shape[-1] and codes.shape[-1] % base.group_size:
@@ -113,7 +116,7 @@ def check_divides(name: str, size: int, group: Group, advice: str = "") -> None:
 
 
 def _copies_of_rank(adapters: Adapters, fully_sharded: bool, group: Group) -> list[int]:
-    """For whichever of A and B has no dimension that the base layer shards."""
+    """Counts each slice's copies of the factor, A or B, that can only be sharded along the rank."""
     require("fully_sharded", fully_sharded, bool, "a bool")
     if fully_sharded:
         advice = ": pad A and B, and give the true ranks in `ranks`"
@@ -122,6 +125,7 @@ def _copies_of_rank(adapters: Adapters, fully_sharded: bool, group: Group) -> li
 
 
 def _copies_of_heads(b: Sequence[Tensor], heads: Sequence[int] | None, group: Group) -> list[int]:
+    """Counts the processes that share each head of each slice, which is 1 unless heads are too few."""
     if heads is None:
         for index, matrix in enumerate(b):
             check_divides(f"the out_features N_s of b[{index}]", matrix.shape[-2], group)
@@ -142,10 +146,10 @@ def _copies_of_heads(b: Sequence[Tensor], heads: Sequence[int] | None, group: Gr
     return [max(group.size // int(count), 1) for count in heads]
 
 
-def own_experts(num_experts: int, group: Group, device: torch.device) -> tuple[Tensor, int]:
-    """This process's `expert_map`, and how many experts it has.
+def local_experts(num_experts: int, group: Group, device: torch.device) -> tuple[Tensor, int]:
+    """Returns this process's `expert_map`, and how many experts it has.
 
-    The ops' limit is on a process's own experts. Every process refuses if any would have too many.
+    The ops' limit is on the experts of one process. Every process refuses if any would have too many.
     """
     if num_experts < group.size:
         raise ValueError(f"num_experts must be at least the {group.size} processes, got {num_experts}")
@@ -178,15 +182,18 @@ def shard_adapters(
     b_split: tuple[int, list[int]],
     b_runs: int = 1,
 ) -> tuple[Adapters, Sharding]:
-    """`a_split` and `b_split` are a dimension, and the number of copies of each slice."""
+    """Copies this process's part of the full adapters, and records how they were sharded.
+
+    `a_split` and `b_split` are each the dimension to shard, and how many processes share each slice's part.
+    """
     a, b = (
         [
-            own_copy(part_of(matrix, dim, group, n, runs), matrix)
+            leaf_copy(part_of(matrix, dim, group, n, runs), matrix)
             for matrix, n in zip(matrices, copies, strict=True)
         ]
         for matrices, (dim, copies), runs in ((full.a, a_split, 1), (full.b, b_split, b_runs))
     )
-    scaling, ranks = (None if tensor is None else own_copy(tensor, tensor) for tensor in full[2:])
+    scaling, ranks = (None if tensor is None else leaf_copy(tensor, tensor) for tensor in full[2:])
     sharding = Sharding(
         kind,
         group,
@@ -224,8 +231,8 @@ def shard_columns(
     _check_full(adapters, has_experts=False)
     a_split = -2, _copies_of_rank(adapters, fully_sharded, members)
     b_split = -2, _copies_of_heads(adapters.b, heads, members)
-    own, sharding = shard_adapters("columns", adapters, members, fully_sharded, a_split, b_split)
-    return Shard(own, _sharding=sharding)
+    local, sharding = shard_adapters("columns", adapters, members, fully_sharded, a_split, b_split)
+    return Shard(local, _sharding=sharding)
 
 
 def shard_rows(
@@ -243,8 +250,8 @@ def shard_rows(
     check_divides("the in_features K of a", adapters.a[0].shape[-1], members)
     a_split = -1, [1] * len(adapters.a)
     b_split = -1, _copies_of_rank(adapters, fully_sharded, members)
-    own, sharding = shard_adapters("rows", adapters, members, fully_sharded, a_split, b_split)
-    return Shard(own, _sharding=sharding)
+    local, sharding = shard_adapters("rows", adapters, members, fully_sharded, a_split, b_split)
+    return Shard(local, _sharding=sharding)
 
 
 def shard_experts(adapters: Adapters, num_experts: int, *, group: "ProcessGroup | None" = None) -> Shard:
@@ -259,14 +266,14 @@ def shard_experts(adapters: Adapters, num_experts: int, *, group: "ProcessGroup 
     _check_full(adapters, has_experts=True)
     require_int("num_experts", num_experts)
     num_experts = int(num_experts)
-    expert_map, count = own_experts(num_experts, members, adapters.a[0].device)
+    expert_map, count = local_experts(num_experts, members, adapters.a[0].device)
     _check_experts(adapters, num_experts)
     a_split, b_split = (
         (1, [members.size if matrix.shape[1] == 1 else 1 for matrix in matrices]) for matrices in adapters[:2]
     )
-    own, sharding = shard_adapters("experts", adapters, members, False, a_split, b_split)
+    local, sharding = shard_adapters("experts", adapters, members, False, a_split, b_split)
     return Shard(
-        own, num_experts=count, expert_map=expert_map, _sharding=sharding._replace(experts=num_experts)
+        local, num_experts=count, expert_map=expert_map, _sharding=sharding._replace(experts=num_experts)
     )
 
 
@@ -276,6 +283,7 @@ def require_shard(name: str, shard: Shard) -> Sharding:
 
 
 def check_operand(name: str, tensor: Tensor, form: str, shape: tuple[int, ...], like: Tensor) -> None:
+    """Checks a shape, and the dtype and device against `like`. Under autocast, any float dtype will do."""
     dtype = like.dtype
     if tensor.dtype != dtype and tensor.dtype in checks.FLOAT_DTYPES and autocast_dtype(like.device):
         dtype = tensor.dtype
@@ -283,7 +291,10 @@ def check_operand(name: str, tensor: Tensor, form: str, shape: tuple[int, ...], 
 
 
 def check_shard(adapters: Adapters, sharding: Sharding, x: Tensor | None = None) -> None:
-    """The ops would find a fault in B only after the exchange of hidden, and a wrong sharding not at all."""
+    """Checks that a shard's tensors are still as they were sharded, and suit x.
+
+    The ops would find a fault in B only after the exchange of hidden, and a wrong sharding not at all.
+    """
     a, b, scaling, ranks = unpack(adapters)
     checks.dimensions("a", a, "R, K", sharding.kind in ("experts", "inner"))
     num_slots, like = a[0].shape[0], a[0] if x is None else x
@@ -329,7 +340,7 @@ def shard_base(tensor: Base, shard: Shard) -> Base:
 
 
 def _unsharded(part: Tensor, dim: int, copies: int, sharding: Sharding) -> Tensor:
-    """The inverse of `part_of`. Only experts can be sharded unevenly, and are padded for the exchange."""
+    """Gathers what `part_of` shared out. Only experts can be uneven, and are padded for the exchange."""
     part, runs = part.detach(), sharding.group.size // copies
     if runs == 1:
         return part.clone(memory_format=torch.contiguous_format)
@@ -337,11 +348,11 @@ def _unsharded(part: Tensor, dim: int, copies: int, sharding: Sharding) -> Tenso
     sizes = [size // runs + (run < size % runs) for run in range(runs)]
     padded = F.pad(part.movedim(dim, -1), (0, sizes[0] - part.shape[dim]))
     parts = zip(joined(padded, sharding.group)[::copies], sizes, strict=True)
-    return torch.cat([each[..., :n] for each, n in parts], -1).movedim(-1, dim).contiguous()
+    return torch.cat([received[..., :length] for received, length in parts], -1).movedim(-1, dim).contiguous()
 
 
 def unshard(shard: Shard) -> Adapters:
-    """A copy of the full adapters as they are now, with no gradient. Every process must call it."""
+    """Gather a copy of the full adapters as they are now, with no gradient. Every process must call it."""
     sharding = require_shard("shard", shard)
     check_shard(shard.adapters, sharding)
     (a, b, scaling, ranks), dim = shard.adapters, sharding.b_dim

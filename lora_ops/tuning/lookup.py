@@ -125,7 +125,7 @@ def _folders(target: Target) -> list[Folder]:
 
 
 def _choose_from(folders: list[Folder], query: Query) -> Choice:
-    """Each kernel takes the first entry with a config for it, under the scalars and over the heuristics."""
+    """Chooses a plan. A kernel's config comes from the scalars, else the first table, else the heuristics."""
     (op, exact, _), target = query.call, query.target
     if op is Op.MOE:
         return _choose_for_experts(folders, query)

@@ -58,7 +58,7 @@ class VllmTable(NamedTuple):
 
 
 def kind_of(call: Call, kernel: str) -> str:
-    """Which file has the call's shrink or expand."""
+    """Names the kind of vLLM's file that has the config of a call's shrink or expand."""
     if call.shape.top_k:
         return f"FUSED_MOE_LORA_{'W2' if call.shape.is_w2 else 'W13'}_{kernel.upper()}"
     if kernel == "shrink":
@@ -67,7 +67,7 @@ def kind_of(call: Call, kernel: str) -> str:
 
 
 def _sizes(call: Call, kernel: str) -> tuple[int, ...]:
-    """What vLLM would look for at each level. A size that shrink or expand alone cannot see is 0."""
+    """Lists the keys that vLLM would look up, level by level. One that this op cannot know is 0."""
     shape = call.shape
     slices, widest = len(shape.out_features), max(shape.out_features)
     if shape.top_k:

@@ -110,7 +110,10 @@ def moe_gemm_kernel(
     config: KernelConfig,
     PDL: tl.constexpr,
 ) -> None:
-    """y is contiguous, and `depth` is K. `config.split` is how many chunks of B are loaded at a time."""
+    """Computes one projection of an expert layer, with its adapters, into a contiguous y.
+
+    `depth` is K. `config.split` is how many chunks of B are loaded at a time.
+    """
     HEIGHT: tl.constexpr = config.block_size_m
     BLOCKS: tl.constexpr = (weight.out_features + config.block_size_n - 1) // config.block_size_n
     if PDL:

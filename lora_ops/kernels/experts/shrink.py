@@ -39,7 +39,10 @@ def moe_shrink_kernel(
     IS_W2: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The `split` programs of a tile take its steps in turns. A blend has so many for each place along M."""
+    """Computes hidden for the expert GEMM's tiles, a few chunks of ranks at a time.
+
+    A tile has `config.split` programs, which take those chunks in turns. In a blend it has M times as many.
+    """
     SLICES: tl.constexpr = len(a.pointers)
     COUNT: tl.constexpr = (config.block_size_n + SLICES * CHUNK - 1) // (SLICES * CHUNK)
     PADDED_RANK: tl.constexpr = (a.rank + CHUNK - 1) // CHUNK * CHUNK

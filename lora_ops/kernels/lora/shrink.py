@@ -183,7 +183,11 @@ def shrink_kernel(
     ZERO_FILL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A batch of at most `most_tiles` tiles takes `narrow_stride` at once, and the other programs exit."""
+    """Computes hidden = x @ A.T for every tile of the routing.
+
+    In a batch of at most `most_tiles` tiles, only the programs of `narrow_stride` tiles stay, and the others
+    exit. That leaves their multiprocessors to the GEMM behind.
+    """
     if PDL:
         gdc_launch_dependents()
     if most_tiles is not None:

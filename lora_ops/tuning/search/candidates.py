@@ -15,6 +15,7 @@ from lora_ops.tuning.search.trial import Problem
 
 
 def strategies_for(problem: Problem, target: Target) -> list[type[Strategy]]:
+    """Lists the strategies that can serve a problem and are worth timing on it."""
     if problem.op is Op.MOE:
         return [ExpertGemm]
     return [
@@ -34,15 +35,16 @@ def seeds(problem: Problem, target: Target) -> list[Plan]:
 
 
 def _adjacent(values: Sequence[int], value: int) -> list[int]:
+    """Returns the values just before and just after this one."""
     ordered = list(values) if value in values else sorted([*values, value])
     place = ordered.index(value)
     return ordered[max(0, place - 1) : place] + ordered[place + 1 : place + 2]
 
 
 def neighbours(plan: Plan, shape: Shape, target: Target, origin: Plan | None = None) -> Iterator[Plan]:
-    """Yields the plans one step away in one field.
+    """Yields the plans that differ from this one in one field, by one step.
 
-    Given an `origin`, only in the fields that have left it.
+    Given an `origin`, it varies only the fields in which the plan differs from that.
     """
     for kernel, space in plan.strategy.search_space(shape, target).items():
         config = getattr(plan, kernel)
@@ -52,15 +54,15 @@ def neighbours(plan: Plan, shape: Shape, target: Target, origin: Plan | None = N
                 continue
             # A limit on registers changes nothing until it binds, so one step would not show its worth.
             for value in values if field == "registers" else _adjacent(values, now):
-                yield _with(plan, kernel, config._replace(**{field: value}))
+                yield _with_config(plan, kernel, config._replace(**{field: value}))
 
 
-def _with(plan: Plan, kernel: str, config: Config) -> Plan:
+def _with_config(plan: Plan, kernel: str, config: Config) -> Plan:
     return Plan._make(config if name == kernel else old for name, old in plan._asdict().items())
 
 
 def merged(origin: Plan, steps: Sequence[Plan]) -> Iterator[Plan]:
-    """Yields the first two steps from `origin` taken together, then the first three, and so on."""
+    """Combines the changes that `steps` make to `origin`: of the first two, then of three, and so on."""
     plan = steps[0]
     for step in steps[1:]:
         if step.strategy is plan.strategy is origin.strategy:
@@ -68,7 +70,9 @@ def merged(origin: Plan, steps: Sequence[Plan]) -> Iterator[Plan]:
                 fields = zip(
                     getattr(origin, kernel), getattr(plan, kernel), getattr(step, kernel), strict=True
                 )
-                plan = _with(plan, kernel, Config(*(new if now == old else now for old, now, new in fields)))
+                plan = _with_config(
+                    plan, kernel, Config(*(new if now == old else now for old, now, new in fields))
+                )
             yield plan
 
 

@@ -1,4 +1,4 @@
-"""Processes that fill Triton's cache for the one that times."""
+"""Worker processes that compile candidate plans into Triton's cache, while the main process times others."""
 
 import functools
 import multiprocessing
@@ -38,6 +38,7 @@ def _start_worker() -> None:
 
 
 def _fits(problem: Problem, plan: Plan, dtype: torch.dtype, gpu: Any, target: Target) -> bool:
+    """Compiles a plan's kernels, in a worker. Tells whether they fit the GPU's shared memory."""
     trial = _trial(problem, dtype, "meta")
     with compiling(gpu, target) as kernels:
         trial.run(plan)
@@ -49,6 +50,8 @@ def _fits(problem: Problem, plan: Plan, dtype: torch.dtype, gpu: Any, target: Ta
 
 
 class Compilers:
+    """Hands plans to the workers, once for each distinct set of kernels."""
+
     def __init__(self, pool: ProcessPoolExecutor, dtype: torch.dtype, gpu: Any, target: Target) -> None:
         self._pool, self._setting = pool, (dtype, gpu, target)
         self._jobs: dict[object, Future[bool]] = {}
@@ -65,6 +68,7 @@ class Compilers:
 
 @contextmanager
 def compilers(dtype: torch.dtype, gpu: Any, target: Target) -> Iterator[Compilers]:
+    """Starts the workers, and stops them at the exit."""
     # A plain fork would inherit the CUDA context, and a spawn would import PyTorch once for each worker.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, _compat.COMPILER_MODULE])

@@ -1,4 +1,7 @@
-"""Descends from the heuristics' plan, for many problems in turns: while one is timed, the others compile."""
+"""A greedy local search for each problem's fastest plan, which starts from the heuristics' plan.
+
+Many problems are searched in turns: while one is timed, the candidates of the others compile.
+"""
 
 import collections
 import warnings
@@ -24,6 +27,8 @@ _FAULTS = (ArithmeticError, _compat.resource_errors()[0], torch.OutOfMemoryError
 
 
 class Result(NamedTuple):
+    """A problem's best plan, with its time and that of the heuristics' plan."""
+
     problem: Problem
     plan: Plan
     time: float  # in microseconds
@@ -31,6 +36,8 @@ class Result(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """A problem that could not be tuned."""
+
     problem: Problem
     reason: str
 
@@ -45,61 +52,67 @@ def _faster(times: Mapping[Plan, float], than: Plan) -> list[Plan]:
     return sorted((plan for plan in times if times[plan] < limit), key=times.__getitem__)
 
 
-def _descend(problem: Problem, target: Target, leaders: dict[Problem, Plan]) -> _Descent:
+def _descend(problem: Problem, target: Target, best_plans: dict[Problem, Plan]) -> _Descent:
     """Searches one problem.
 
-    `leaders` has each problem's best plan so far, which others try without a compile.
+    `best_plans` has each problem's best so far. Neighbouring row counts try it, as it needs no compile.
     """
     op, shape = problem
     first, *_ = seeds = candidates.seeds(problem, target)
     times = yield seeds
-    best = leaders[problem] = [*_faster(times, first), first][0]
+    best = best_plans[problem] = [*_faster(times, first), first][0]
     nearby = [Problem(op, shape._replace(rows=rows)) for rows in (shape.rows // 2, shape.rows * 2)]
     origin = None
     for _step in range(_STEPS):
-        borrowed = [leaders[other] for other in nearby if other in leaders]
+        borrowed = [best_plans[other] for other in nearby if other in best_plans]
         times = yield [best, first, *borrowed, *candidates.neighbours(best, shape, target, origin)]
         if not (steps := _faster(times, best)[:4]):
             break
         # The best step is timed again, since the least of many noisy times is too low.
         times = yield [best, first, steps[0], *candidates.merged(best, steps)]
         origin, best = best, [*_faster(times, best), best][0]
-        leaders[problem] = best
+        best_plans[problem] = best
         if best == origin:
             break
     return Result(problem, best, times[best], times[first])
 
 
-class _Turn(NamedTuple):
+class _Search(NamedTuple):
+    """A problem in flight, with the compiles of the plans that it will time next."""
+
     problem: Problem
     trial: Trial
     descent: _Descent
     compiled: dict[Plan, futures.Future[bool]]
 
 
-def _usable(turn: _Turn) -> Iterator[Plan]:
+def _usable(state: _Search) -> Iterator[Plan]:
     """Yields the plans that fit and are right. All are compared with the first, so a fault there is fatal."""
-    for index, (plan, fits) in enumerate(turn.compiled.items()):
+    for index, (plan, fits) in enumerate(state.compiled.items()):
         if index and (error := fits.exception()):
             warnings.warn(f"left out, since it does not compile: {plan}: {error!r}", stacklevel=1)
         elif fits.result() or not index:
-            if turn.trial.is_right(plan):
+            if state.trial.is_right(plan):
                 yield plan
             elif index:
-                warnings.warn(f"left out, since it gives wrong rows: {plan} for {turn.problem}", stacklevel=1)
+                warnings.warn(
+                    f"left out, since it gives wrong rows: {plan} for {state.problem}", stacklevel=1
+                )
             else:
                 raise ArithmeticError(f"{plan} gives wrong rows")
 
 
-def _has_room(turns: list[_Turn], problem: Problem) -> bool:
-    layers = {turn.problem.layer() for turn in turns} | {problem.layer()}
+def _has_room(searches: list[_Search], problem: Problem) -> bool:
+    """Tells whether one more problem may be in flight, by their number and their weights' memory."""
+    layers = {state.problem.layer() for state in searches} | {problem.layer()}
     is_small = len(layers) == 1 or sum(layer.weight_bytes() for layer in layers) <= _MOST_WEIGHT_BYTES
-    return len(turns) < _IN_FLIGHT and is_small
+    return len(searches) < _IN_FLIGHT and is_small
 
 
-def _oldest_ready(turns: list[_Turn]) -> int:
+def _oldest_ready(searches: list[_Search]) -> int:
+    """Waits until some search has all its plans compiled. Returns the index of the first such one."""
     while True:
-        pending = [[job for job in turn.compiled.values() if not job.done()] for turn in turns]
+        pending = [[job for job in state.compiled.values() if not job.done()] for state in searches]
         if [] in pending:
             return pending.index([])
         futures.wait({job for jobs in pending for job in jobs}, return_when=futures.FIRST_COMPLETED)
@@ -113,33 +126,33 @@ def search(
 ) -> Iterator[Result | Failure]:
     """Yields each problem's outcome as soon as it is final."""
     waiting = collections.deque(problems)
-    turns: list[_Turn] = []
-    leaders: dict[Problem, Plan] = {}
+    searches: list[_Search] = []
+    best_plans: dict[Problem, Plan] = {}
 
     def compile_all(problem: Problem, plans: list[Plan]) -> dict[Plan, futures.Future[bool]]:
         sound = [plans[0], *(plan for plan in plans[1:] if candidates.is_sound(plan, problem.shape, target))]
         return {plan: fits(problem, plan) for plan in sound}
 
     def admit(problem: Problem) -> None:
-        descent = _descend(problem, target, leaders)
+        descent = _descend(problem, target, best_plans)
         compiled = compile_all(problem, next(descent))
-        turns.append(_Turn(problem, trial_of(problem), descent, compiled))
+        searches.append(_Search(problem, trial_of(problem), descent, compiled))
 
     def advance(index: int) -> None:
-        turn = turns.pop(index)
-        plans = turn.descent.send(turn.trial.times(list(_usable(turn))))
-        turns.insert(index, turn._replace(compiled=compile_all(turn.problem, plans)))
+        state = searches.pop(index)
+        plans = state.descent.send(state.trial.times(list(_usable(state))))
+        searches.insert(index, state._replace(compiled=compile_all(state.problem, plans)))
 
-    while waiting or turns:
+    while waiting or searches:
         try:
-            if waiting and _has_room(turns, waiting[0]):
+            if waiting and _has_room(searches, waiting[0]):
                 admit(problem := waiting.popleft())
             else:
-                index = _oldest_ready(turns)
-                problem = turns[index].problem
+                index = _oldest_ready(searches)
+                problem = searches[index].problem
                 advance(index)
         except StopIteration as end:
             yield end.value
         except _FAULTS as error:
-            leaders.pop(problem, None)
+            best_plans.pop(problem, None)
             yield Failure(problem, str(error).partition("\n")[0])

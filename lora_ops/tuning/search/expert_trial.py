@@ -14,21 +14,19 @@ from lora_ops.kernels.launcher import LauncherBuilder, launch_once
 from lora_ops.kernels.strategy import Plan
 from lora_ops.measure.random_tensors import random_weight
 from lora_ops.torch_backend import experts
-from lora_ops.tuning.search.trial import SLOTS, Problem, Trial, slots_of_calls, weights_of
+from lora_ops.tuning.search.trial import SLOTS, Problem, Trial, slots_of_calls
 
 
 class ExpertTrial(Trial):
-    """The calls share the base weights. They choose other experts, or read more than the L2 cache holds."""
+    """A trial of one of `moe`'s GEMMs.
 
-    def __init__(self, problem: Problem, dtype: torch.dtype, device: str) -> None:
-        shape = self._shape = problem.shape
+    Its calls can share the base weights: they choose other experts, or read more than the L2 cache holds.
+    """
+
+    def _draw_calls(self, dtype: torch.dtype, device: str) -> None:
+        shape, a, b = self._shape, self._a, self._b
         pairs = shape.rows, shape.top_k
-        self._bases, a, b = weights_of(problem.layer(), dtype, device)
-        scaling, ranks = (
-            torch.ones(SLOTS, device=device),
-            torch.full((SLOTS,), shape.rank, device=device).int(),
-        )
-        self._projection = Projection(self._bases[0], None, a, b, scaling, ranks, shape.is_w2)
+        self._projection = Projection(self._bases[0], None, a, b, self._scaling, self._ranks, shape.is_w2)
         self._activation = "" if shape.is_w2 else "silu" if len(a) == 2 else "relu2"
         rows = shape.rows * (shape.top_k if shape.is_w2 else 1)
         self._x = random_weight((rows, shape.in_features), a[0]) * shape.in_features**0.5
@@ -63,4 +61,5 @@ class ExpertTrial(Trial):
 
 
 def trial_of(problem: Problem, dtype: torch.dtype, device: str) -> Trial:
+    """Makes the kind of trial that suits a problem's op."""
     return (ExpertTrial if problem.op is Op.MOE else Trial)(problem, dtype, device)

@@ -54,7 +54,7 @@ def _read(path: Path, gpu: str) -> Table:
 
 
 def _add(path: Path, gpu: str, plans: dict[Problem, Plan]) -> None:
-    """Reads the table anew, since a person or another run may have changed it."""
+    """Adds plans to a table's file. It reads that anew, since a person or another run may have changed it."""
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # network file systems may have no such lock
@@ -67,6 +67,7 @@ def _add(path: Path, gpu: str, plans: dict[Problem, Plan]) -> None:
 
 
 def _save_each(path: Path, gpu: str, outcomes: Iterable[Result | Failure], count: int) -> None:
+    """Saves and prints each outcome as it arrives. Raises at the end if any was a failure."""
     start, failures = time.monotonic(), 0
     try:
         for done, outcome in enumerate(outcomes, 1):
@@ -85,6 +86,7 @@ def _save_each(path: Path, gpu: str, outcomes: Iterable[Result | Failure], count
 
 
 def fill_table(folder: Path, shapes: Sequence[Shape], dtype: torch.dtype) -> None:
+    """Tunes the shapes that the current GPU's table in this folder lacks, and adds them to it."""
     target = device.target_of(torch.device("cuda", torch.cuda.current_device()))
     path = folder / file_name(target.name)
     problems, known = list(problems_of(shapes, target)), _read(path, target.name).plans

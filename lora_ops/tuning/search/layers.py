@@ -14,7 +14,7 @@ _MODEL_TYPES = (
 )  # fmt: skip
 
 
-class Layer(NamedTuple):
+class LayerShape(NamedTuple):
     """The fields of a `Shape` that a model fixes."""
 
     in_features: int
@@ -30,33 +30,38 @@ def _sizes(text: str, separator: str) -> tuple[int, ...]:
     return tuple(map(int, words)) if all(word.isdecimal() and int(word) > 0 for word in words) else ()
 
 
-def parse_dense(text: str) -> list[Layer]:
+def parse_dense(text: str) -> list[LayerShape]:
+    """Parses the value of `--dense`."""
     in_features, _, out_features = text.partition(":")
     if len(_sizes(in_features, ",")) != 1 or not 1 <= len(_sizes(out_features, ",")) <= checks.MAX_SLICES:
         raise ValueError(
             f"--dense takes the inputs and 1 to {checks.MAX_SLICES} slice widths, "
             f"as in 4096:4096,1024,1024, got {text!r}"
         )
-    return [Layer(int(in_features), _sizes(out_features, ","))]
+    return [LayerShape(int(in_features), _sizes(out_features, ","))]
 
 
-def parse_experts(text: str) -> list[Layer]:
+def parse_experts(text: str) -> list[LayerShape]:
+    """Parses the value of `--experts` into w13 and w2."""
     if len(sizes := _sizes(text, ":")) != 4:
         raise ValueError(f"--experts takes HIDDEN:INNER:EXPERTS:TOP_K, as in 2048:768:128:8, got {text!r}")
     return _experts("--experts", *sizes)
 
 
-def _experts(source: str, hidden: int, inner: int, experts: int, top_k: int) -> list[Layer]:
+def _experts(source: str, hidden: int, inner: int, experts: int, top_k: int) -> list[LayerShape]:
     if experts > checks.MAX_EXPERTS:
         raise ValueError(f"{source}: there must be at most {checks.MAX_EXPERTS} experts, got {experts}")
-    return [Layer(hidden, (inner, inner), top_k, experts), Layer(inner, (hidden,), top_k, experts, True)]
+    return [
+        LayerShape(hidden, (inner, inner), top_k, experts),
+        LayerShape(inner, (hidden,), top_k, experts, True),
+    ]
 
 
-def _mlp(hidden: int, inner: int) -> list[Layer]:
-    return [Layer(hidden, (inner, inner)), Layer(inner, (hidden,))] if inner else []
+def _mlp(hidden: int, inner: int) -> list[LayerShape]:
+    return [LayerShape(hidden, (inner, inner)), LayerShape(inner, (hidden,))] if inner else []
 
 
-def of_config(path: Path) -> list[Layer]:
+def of_config(path: Path) -> list[LayerShape]:
     """Lists a Llama-like block's layers as engines run them: q, k and v fused, and gate and up fused."""
     path = path / "config.json" if path.is_dir() else path
     if not os.path.exists(path):
@@ -84,7 +89,7 @@ def of_config(path: Path) -> list[Layer]:
     keys = size("num_key_value_heads", default=heads) * head
     layers = []
     if not config.get("kv_lora_rank"):  # latent attention has projections of its own
-        layers += [Layer(hidden, (heads * head, keys, keys)), Layer(heads * head, (hidden,))]
+        layers += [LayerShape(hidden, (heads * head, keys, keys)), LayerShape(heads * head, (hidden,))]
     experts = size("num_experts", "num_local_experts", "n_routed_experts", default=0)
     if experts:
         inner = size("moe_intermediate_size", "intermediate_size")

@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     shape: Shape
 
     def layer(self) -> "Problem":
+        """Returns the problem without its row count, which is the same for all sizes of one layer."""
         return Problem(self.op, self.shape._replace(rows=0))
 
     def weight_bytes(self) -> int:
@@ -79,15 +80,21 @@ def weights_of(
 
 
 class Trial:
+    """The random operands of one problem, on which plans are checked and timed."""
+
     def __init__(self, problem: Problem, dtype: torch.dtype, device: str) -> None:
-        shape = self._shape = problem.shape
-        self._op = problem.op
+        self._op, self._shape = problem
         self._bases, self._a, self._b = weights_of(problem.layer(), dtype, device)
+        self._scaling = torch.ones(SLOTS, device=device)
+        self._ranks = torch.full((SLOTS,), problem.shape.rank, dtype=torch.int32, device=device)
+        self._draw_calls(dtype, device)
+
+    def _draw_calls(self, dtype: torch.dtype, device: str) -> None:
+        """Makes x, y and the routing of each call."""
+        shape = self._shape
         rows = (shape.rows, shape.top_k) if shape.top_k else (shape.rows,)
         self._x = torch.randn(*rows[: 1 + shape.is_w2], shape.in_features, dtype=dtype, device=device)
         self._y = self._x.new_empty(*rows, sum(shape.out_features))
-        scaling = torch.ones(SLOTS, device=device)
-        ranks = torch.full((SLOTS,), shape.rank, dtype=torch.int32, device=device)
         weights = torch.rand(rows, device=device) if shape.is_w2 else None
         self._batches = [
             batch_of(
@@ -95,8 +102,8 @@ class Trial:
                 self._routing(slots).to(device),
                 shape.rows,
                 self._a,
-                scaling,
-                ranks,
+                self._scaling,
+                self._ranks,
                 topk_weights=weights,
             )
             for slots in slots_of_calls(shape.rows)
@@ -118,6 +125,7 @@ class Trial:
         return Operands(self._op, self._batches[call], self._a, self._b, x, y, weight=weight)
 
     def run(self, plan: Plan, call: int = 0) -> Tensor:
+        """Makes one of the calls under a plan, and returns y."""
         launch_once(prepare_plan, plan, self._operands(self._y, call))
         return self._y
 
@@ -139,7 +147,7 @@ class Trial:
         return bool((error <= limit).all())
 
     def times(self, candidates: Sequence[Plan]) -> dict[Plan, float]:
-        """Measures the microseconds of a call, less what stands for the base GEMM."""
+        """Measures each plan's microseconds for a call. An add-on's exclude the zeroing of y before it."""
 
         def calls(plan: Plan | None) -> None:
             for call in range(len(_ACTIVE)):

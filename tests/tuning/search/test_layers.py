@@ -3,14 +3,14 @@ import json
 import pytest
 import transformers
 
-from lora_ops.tuning.search.layers import Layer, of_config
+from lora_ops.tuning.search.layers import LayerShape, of_config
 
 LLAMA = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14336}
 LLAMA_LAYERS = [
-    Layer(4096, (4096, 1024, 1024)),
-    Layer(4096, (4096,)),
-    Layer(4096, (14336, 14336)),
-    Layer(14336, (4096,)),
+    LayerShape(4096, (4096, 1024, 1024)),
+    LayerShape(4096, (4096,)),
+    LayerShape(4096, (14336, 14336)),
+    LayerShape(14336, (4096,)),
 ]
 
 
@@ -22,30 +22,30 @@ LLAMA_LAYERS = [
         (
             transformers.Qwen3MoeConfig(head_dim=128),
             [
-                Layer(2048, (4096, 512, 512)),
-                Layer(4096, (2048,)),
-                Layer(2048, (768, 768), 8, 128),
-                Layer(768, (2048,), 8, 128, is_w2=True),
+                LayerShape(2048, (4096, 512, 512)),
+                LayerShape(4096, (2048,)),
+                LayerShape(2048, (768, 768), 8, 128),
+                LayerShape(768, (2048,), 8, 128, is_w2=True),
             ],
         ),
         (
             transformers.GptOssConfig(),
             [
-                Layer(2880, (4096, 512, 512)),
-                Layer(4096, (2880,)),
-                Layer(2880, (2880, 2880), 4, 128),
-                Layer(2880, (2880,), 4, 128, is_w2=True),
+                LayerShape(2880, (4096, 512, 512)),
+                LayerShape(4096, (2880,)),
+                LayerShape(2880, (2880, 2880), 4, 128),
+                LayerShape(2880, (2880,), 4, 128, is_w2=True),
             ],
         ),
         (
             transformers.DeepseekV3Config(),
             [
-                Layer(7168, (2048, 2048), 8, 256),
-                Layer(2048, (7168,), 8, 256, is_w2=True),
-                Layer(7168, (2048, 2048)),
-                Layer(2048, (7168,)),
-                Layer(7168, (18432, 18432)),
-                Layer(18432, (7168,)),
+                LayerShape(7168, (2048, 2048), 8, 256),
+                LayerShape(2048, (7168,), 8, 256, is_w2=True),
+                LayerShape(7168, (2048, 2048)),
+                LayerShape(2048, (7168,)),
+                LayerShape(7168, (18432, 18432)),
+                LayerShape(18432, (7168,)),
             ],
         ),
     ],

@@ -106,7 +106,10 @@ def first_chunk(tile: Tile) -> Chunk:
 
 @gluon.jit
 def next_chunk(chunk: Chunk, tile: Tile) -> Chunk:
-    """Goes by slice, index in the blend, slot and rank. So a row's sum has one order among any neighbours."""
+    """Returns the chunk after this one, in the order of slice, index in the blend, slot and rank.
+
+    So a row's sum has the same order among any neighbours.
+    """
     goes_on = chunk.first_rank + CHUNK_RANKS < chunk.key & (1 << _RANK_BITS) - 1
     following = gl.min(gl.where(tile.keys > chunk.key, tile.keys, NO_ADAPTER), 0)
     key = gl.where(goes_on, chunk.key, following)

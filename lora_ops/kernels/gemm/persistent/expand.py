@@ -178,7 +178,10 @@ def _is_finite(ring: Ring, stage: gl.tensor, expand: Expand, BLOCKS: gl.constexp
 
 @gluon.jit
 def _contain(ring: Ring, stage: gl.tensor, chunks: gl.tuple, expand: Expand, BLOCKS: gl.constexpr) -> None:
-    """Keeps what is not finite from the other rows. Past a rank, where a copy may reach, it is nobody's."""
+    """Zeroes the values of a stage's B that are not finite, and makes hidden NaN in the rows that use them.
+
+    A copy may reach past an adapter's rank. What it finds there spoils no row.
+    """
     _s, key, r = by_column(chunks, IN_ROWS)
     column = gl.arange(0, STAGE_RANKS, gl.SliceLayout(0, IN_ROWS))[None, :]
     chunk_bits = gl.where(r < unpacked(key, expand.routing)[2], 1 << column // CHUNK_RANKS, 0)

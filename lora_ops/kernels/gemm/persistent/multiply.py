@@ -172,7 +172,7 @@ def _multiply_tile(
     OFFSET: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tensor:
-    """Returns the next turn."""
+    """Sums and stores this warpgroup's rows of one tile. Returns the next turn."""
     SUMS: gl.constexpr = _sums_layout(WIDTH)
     SCALES_SUMS: gl.constexpr = scales.x is not None and not scales_inputs(scales.block)
     first_place, first_column = tile_origin(tile, schedule, problem.out_features, config)

@@ -1,4 +1,7 @@
-"""What the partitions share: the tiles' order, and the stages in shared memory."""
+"""What the partitions share: the tiles' order, and the stages in shared memory.
+
+A place is a position in the order in which the tiles take the rows. A turn counts the uses of stages.
+"""
 
 from typing import Any, NamedTuple
 
@@ -41,7 +44,7 @@ class Problem(NamedTuple):
 
 
 class Tiled(NamedTuple):
-    """x or y."""
+    """x or y, both for TMA and for gathering or scattering its rows."""
 
     tiles: Any  # TMA's descriptor
     pointer: Any

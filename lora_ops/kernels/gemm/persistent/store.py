@@ -46,7 +46,10 @@ def store(
     schedule: Schedule,
     problem: Problem,
 ) -> None:
-    """`origin` is the tile's first place, first row and first column. The values start OFFSET rows down."""
+    """Writes values to y, from OFFSET rows down a tile: by TMA if its rows are consecutive, else scattered.
+
+    `origin` is the tile's first place, first row and first column.
+    """
     y, buffers = output
     first_place, first_row, first_column = origin
     BUFFERS: gl.constexpr = buffers.shape[0]

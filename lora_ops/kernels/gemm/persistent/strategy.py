@@ -56,7 +56,7 @@ class Schedule(NamedTuple):
         return self.tiles > self.whole_tiles
 
     def spare(self, target: Target) -> int:
-        """The multiprocessors that have no tile in the last wave."""
+        """Counts the multiprocessors that have no tile in the last wave."""
         return -self.tiles % target.multiprocessors
 
 
@@ -155,7 +155,10 @@ class PersistentLinear(Strategy):
 
     @classmethod
     def accepts(cls, operands: Operands) -> bool:
-        """Only a 16-bit MMA can read a transposed weight. An FP8 x is made here, in strides that suit."""
+        """Tells whether TMA can read the tensors.
+
+        Only a 16-bit MMA can read a transposed weight. An FP8 x is made here, in strides that suit.
+        """
         weight = operands.weight.codes
         if operands.weight.format.is_quantized:
             return suits_tma(operands.y) and suits_tma(weight)
@@ -167,7 +170,7 @@ class PersistentLinear(Strategy):
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
-        """Where the last wave is so empty that cuBLAS, which has more tile shapes, pays for passes over y."""
+        """Tells whether the last wave is so empty that cuBLAS and separate passes over y are faster."""
         if shape.quantization:
             return False
         rows, in_features, out_features = shape.rows, shape.in_features, sum(shape.out_features)
@@ -250,7 +253,7 @@ def _tile_us(shape: Shape, width: int) -> float:
 
 
 def _room(shape: Shape, plan: Plan, target: Target) -> Room:
-    """The shrink keeps to the spare multiprocessors while that delays the GEMM less than taking all would."""
+    """Finds how much shrink fits on the spare multiprocessors before taking them all would be faster."""
     config, width = plan.shrink, plan.main.block_size_n
     schedule = schedule_of(shape.rows, sum(shape.out_features), width, target)
     spare_us = _tile_us(shape, width // 2 if schedule.has_halves else width)

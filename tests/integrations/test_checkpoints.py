@@ -99,6 +99,39 @@ def test_an_unfinished_checkpoint_is_passed_over_and_costs_no_earlier_one(tmp_pa
     assert torch.load(tmp_path / "checkpoint-3/training_args.bin", weights_only=False).save_total_limit == 1
 
 
+def unfinished(folder):
+    """A checkpoint whose optimiser was being written."""
+    shutil.copytree(folder.with_name("checkpoint-1"), folder)
+    index = json.loads((folder / "lora_ops_adapters.json").read_text())
+    del index["files"]
+    (folder / "lora_ops_adapters.json").write_text(json.dumps(index))
+    (folder / "lora_ops_unfinished").touch()
+    (folder / "optimizer.pt").write_bytes(b"")
+    return folder
+
+
+def test_an_unfinished_checkpoint_does_not_count_towards_the_limit(tmp_path):
+    saving_trainer(tmp_path, max_steps=1).train()
+    unfinished(tmp_path / "checkpoint-9")
+    saving_trainer(tmp_path, max_steps=2, save_total_limit=2).train(resume_from_checkpoint=True)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_an_unfinished_checkpoint_never_looks_whole_while_it_is_deleted(tmp_path, monkeypatch):
+    def delete_the_marker_and_die(folder):
+        os.remove(os.path.join(folder, "lora_ops_unfinished"))
+        raise KilledError
+
+    saving_trainer(tmp_path, max_steps=1).train()
+    folder = unfinished(tmp_path / "checkpoint-2")
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", delete_the_marker_and_die)
+        with pytest.raises(KilledError):
+            saving_trainer(tmp_path).train(resume_from_checkpoint=True)
+    with pytest.raises(ValueError, match="is not a whole checkpoint"):
+        saving_trainer(tmp_path).train(str(folder))
+
+
 @pytest.mark.parametrize("has_list", [True, False], ids=["current", "0.2"])
 @pytest.mark.parametrize(
     "lost", ["optimizer.pt", "rng_state.pth", "trainer_state.json", "b/adapter_config.json"]

@@ -79,8 +79,8 @@ def begin(folder: str) -> None:
     if _defect(folder) is None:
         shutil.rmtree(folder + _REPLACED, ignore_errors=True)
         os.rename(folder, folder + _REPLACED)
-    elif os.path.exists(folder):
-        shutil.rmtree(folder)
+    else:
+        _delete(folder)
     os.makedirs(folder)
     Path(folder, _UNFINISHED).touch()
 
@@ -99,13 +99,27 @@ def finish(folder: str) -> None:
     shutil.rmtree(folder + _REPLACED, ignore_errors=True)
 
 
+def drop_unfinished(output_dir: str) -> None:
+    """Deletes what earlier kills have left, which `save_total_limit` would keep in place of whole ones."""
+    restore_replaced(output_dir)
+    for marker in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{_UNFINISHED}"):
+        _delete(marker.parent)
+
+
 def restore_replaced(output_dir: str) -> None:
     """Puts back each checkpoint whose replacement was never finished."""
     for kept in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*{_REPLACED}"):
         folder = str(kept).removesuffix(_REPLACED)
         if _defect(folder) is not None:
-            shutil.rmtree(folder, ignore_errors=True)
+            _delete(folder)
             kept.rename(folder)
+
+
+def _delete(folder: str | Path) -> None:
+    """Deletes a checkpoint, if it is there. The index goes first, or a kill could leave it with no marker."""
+    if os.path.exists(folder):
+        Path(folder, _INDEX).unlink(missing_ok=True)
+        shutil.rmtree(folder)
 
 
 def last_whole(output_dir: str) -> str:

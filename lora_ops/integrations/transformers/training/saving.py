@@ -56,7 +56,8 @@ class SavingMixin(NextTrainer):
             checkpoints.finish(folder)
         if args.push_to_hub:
             self._push_from_checkpoint(folder)
-        if args.should_save:
+        if args.should_save and args.save_total_limit:
+            checkpoints.drop_unfinished(os.path.dirname(folder))
             best = self.state.best_model_checkpoint
             rotate_checkpoints(os.path.dirname(folder), args.save_total_limit, best, use_mtime=True)
 

@@ -53,6 +53,24 @@ def test_a_checkpoint_resumes_to_where_the_released_run_ended(kind, tmp_path):
             assert (expected[f"{name}/{key}"] - halfway).abs().max() > 2e-3
 
 
+def test_a_run_on_experts_resumes_with_its_adapters_loaded_in_place_of_created(tmp_path):
+    """The changelog's step for a run whose layers `create` no longer takes."""
+    pytest.importorskip("trl")
+    from tests.released.model import base_model
+    from tests.released.runs import new_trainer, outcome
+
+    folder, created = FIXTURES / "0.2.0" / "trainer", new_trainer("trainer", tmp_path)
+    pool = lora_ops.attach(model := base_model(), num_slots=2, max_rank=2)
+    for name in ("sql", "chat"):
+        pool.load(name, folder / "checkpoint-2" / name)
+        pool.parameters(name)
+    trainer = type(created)(
+        model, created.args, None, created.train_dataset, pool=pool, learning_rates=created.learning_rates
+    )
+    trainer.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+    torch.testing.assert_close(outcome(trainer), load_file(folder / "trained.safetensors"), rtol=0, atol=1e-4)
+
+
 def test_a_table_that_the_tuner_adds_to_keeps_every_entry(release, tmp_path):
     old, new = release / "tables/NVIDIA_H200.json", tmp_path / "NVIDIA_H200.json"
     table_file.write_table(new, table_file.read_table(old))

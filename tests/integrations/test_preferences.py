@@ -7,6 +7,7 @@ import datasets
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 import trl
 
 from lora_ops.integrations.trl import DPOTrainer
@@ -126,6 +127,42 @@ def test_one_that_diverges_harms_no_other(tmp_path, method):
     with pytest.warns(UserWarning, match="adapter 'b' diverged at step 2"):
         trainer.train()
     method.assert_as_alone(trainer, tmp_path, "c", warmup_steps=0)
+
+
+@pytest.mark.parametrize("method", [DPO, GIVEN], ids=["dpo", "grpo"])
+def test_a_callback_may_load_an_adapter_in_the_middle_of_a_step(tmp_path, method):
+    class Loading(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            pool.load(f"snapshot{state.global_step}", pool.state_dict("a"), config=pool.config("a"))
+
+    trainer = method.trainer(tmp_path, options={"callbacks": [Loading]})
+    pool = trainer.pool
+    trainer.train()
+    method.assert_as_alone(trainer, tmp_path, "b")
+    assert "eval_loss/snapshot1" in trainer.evaluate(datasets.Dataset.from_list(examples(["snapshot1"])))
+
+
+@pytest.mark.parametrize("method", [DPO, REWARD], ids=["dpo", "reward"])
+def test_a_collator_that_sorts_the_pairs_is_refused(tmp_path, method):
+    trainer = method.trainer(tmp_path)
+    collate = trainer.data_collator
+    trainer.data_collator = lambda pairs: collate(sorted(pairs, key=lambda pair: len(pair["chosen_ids"])))
+    with pytest.raises(ValueError, match="the collator reordered the examples"):
+        trainer.train()
+
+
+def test_a_reward_model_is_not_trained_against_a_head_that_is_never_saved(tmp_path):
+    def loading(folder):
+        return lambda: transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+
+    base_model().save_pretrained(tmp_path / "causal")
+    REWARD.make_base().save_pretrained(tmp_path / "scorer")
+    headless = REWARD.but(configs={"a": POLICIES["a"]})
+    with pytest.raises(ValueError, match=r"score is random, and 'a' .* modules_to_save=\['score'\]"):
+        headless.but(make_base=loading(tmp_path / "causal")).trainer(tmp_path, examples("a"))
+    for method, folder in ((REWARD, "causal"), (headless, "scorer")):
+        trainer = method.but(make_base=loading(tmp_path / folder)).trainer(tmp_path, examples("a"))
+        assert trainer.train().global_step == 1
 
 
 def test_a_reference_that_follows_the_policy_is_refused(tmp_path):

@@ -85,7 +85,7 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
 
     def _ids_of_prompts(self, examples: list[Inputs], is_training: bool) -> Tensor:
         """Returns each prompt's adapter. The base generates in place of one that has diverged."""
-        index = self._adapter_index()
+        index = self._adapter_index(is_training)
         ids = index.ids_of(examples, is_training)
         if ids is None:
             ids = torch.full((len(examples),), index.default_id())

@@ -118,9 +118,16 @@ class Collator(NamedTuple):
 def _is_reordered(examples: Sequence[Inputs], batch: Inputs) -> bool:
     """Whether the rows have the examples' lengths in another order, as after sorting by length."""
     mask = batch.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.dim() != 2 or "input_ids" not in examples[0]:
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
         return False
-    before, after = [len(example["input_ids"]) for example in examples], mask.sum(1).tolist()
+    keys = {"input_ids"} if len(mask) == len(examples) else {"chosen_ids", "rejected_ids"}
+    if len(mask) != len(keys) * len(examples) or not all(keys <= example.keys() for example in examples):
+        return False
+    # A pair's two rows may change places.
+    before = [
+        sorted(len(example.get("prompt_ids", ())) + len(example[key]) for key in keys) for example in examples
+    ]
+    after = [sorted(lengths) for lengths in mask.sum(1).view(len(keys), -1).T.tolist()]
     return before != after and sorted(before) == sorted(after)
 
 

@@ -119,8 +119,13 @@ class AdapterTrainerMixin(SavingMixin):
         """Returns the adapters that the data may name."""
         return self.pool.names()
 
-    def _adapter_index(self) -> AdapterIndex:
-        self._names += sorted(set(self._nameable()).difference(self._names))
+    def _adapter_index(self, is_training: bool = False) -> AdapterIndex:
+        """Gives ids to the pool's new adapters, except for a run's steps.
+
+        A callback may load one in the middle of a step, or in one process, and the sums must keep their size.
+        """
+        if not (is_training and self.is_in_train):
+            self._names += sorted(set(self._nameable()).difference(self._names))
         return AdapterIndex(tuple(self._names), self._trainable())
 
     def _parameters(self, names: Collection[str] | None = None) -> updates.Parameters:
@@ -164,11 +169,11 @@ class AdapterTrainerMixin(SavingMixin):
             return super()._get_dataloader(*args, is_training=is_training, **kwargs)
 
     def _collator(self, is_training: bool) -> Any:
-        index = self._adapter_index()
+        index = self._adapter_index(is_training)
         return collation.Collator(self.data_collator, index, is_training, self._rows_per_example)
 
     def _batch_of(self, inputs: Inputs, is_training: bool) -> AdapterBatch:
-        batch = AdapterBatch.of(inputs, self._adapter_index(), is_training)
+        batch = AdapterBatch.of(inputs, self._adapter_index(is_training), is_training)
         # Attention would carry a NaN along a row that sequences share.
         if is_training or batch.is_packed:
             return batch.without([self._names.index(name) for name in self.diverged])
@@ -285,14 +290,14 @@ class AdapterTrainerMixin(SavingMixin):
         first = self.args.process_index * (example_ids.max() + 1)
         return batch.keeping(first + example_ids < state.remainder)
 
-    def _start_sums(self) -> None:
-        self._loss_sums = self._item_counts = torch.zeros(len(self._adapter_index().names))
+    def _start_sums(self, is_training: bool) -> None:
+        self._loss_sums = self._item_counts = torch.zeros(len(self._adapter_index(is_training).names))
 
     # Steps
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._step_batches, count = super().get_batch_samples(*args, **kwargs)
-        self._start_sums()
+        self._start_sums(is_training=True)
         self._step_counts = self._counts_in_step(self._step_batches)
         return self._step_batches, count
 
@@ -428,7 +433,7 @@ class AdapterTrainerMixin(SavingMixin):
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         with temporarily(self, _loss_sums=None, _item_counts=None):
-            self._start_sums()
+            self._start_sums(is_training=False)
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
             sums = self._sum_over_processes(self._loss_sums).tolist()
             counts = self._sum_over_processes(self._item_counts).tolist()

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections import deque
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -10,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from lora_ops.integrations import callers
-from lora_ops.pool.calls import Method, request_of
+from lora_ops.pool.calls import Method
 from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.families import Family
 from lora_ops.pool.model import AdaptedModel
 
-# Their other methods, such as `encode_query` and `rank`, call these.
+# The method of each class that sorts. Others, such as `encode_query` and `rank`, call it.
 _METHODS = {
     "SentenceTransformer": "encode",
     "SparseEncoder": "encode",
@@ -25,11 +26,17 @@ _METHODS = {
 }
 _UNKNOWN_ORDER = (
     "the pool cannot follow how this release or subclass of sentence-transformers batches its inputs: "
-    "use a single name, or sentence-transformers 6"
+    "use a single name, or the classes of sentence-transformers 6"
+)
+_TAKEN_EARLY = (
+    "this method was taken from the model before attach, so the pool cannot follow how it sorts its inputs: "
+    "take it from the model again"
 )
 
 
 class SentenceTransformers(Family):
+    """Serves a pool on an embedder, and one on a transformer that an embedder holds or may come to hold."""
+
     def install(self, adapted: AdaptedModel) -> None:
         callers.watch_for(adapted, _install)
 
@@ -38,7 +45,8 @@ def _install(_: Choice) -> None:
     library = sys.modules.get("sentence_transformers")
     for name, method in _METHODS.items() if library else ():
         if (kind := getattr(library, name, None)) is not None:
-            callers.stand_in(kind, method, _encode)
+            callers.stand_in_below(kind, {method: _encode})  # A subclass may sort in its own way.
+            callers.stand_in(kind, "rank", _rank)
             callers.stand_in(kind, "preprocess", _preprocess)
             callers.stand_in(kind, "_multi_process", _refuse_processes)
 
@@ -71,25 +79,30 @@ _RUNNING: ContextVar[_Inputs | None] = ContextVar("lora_ops_inputs", default=Non
 
 
 def _encode(method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    selections = callers.selections_in(model)
+    """Stands in for `encode` and `predict`. All of their batches are one call of the pool."""
     # "sentences" is the name that earlier releases had.
     inputs = args[0] if args else kwargs.get("inputs", kwargs.get("sentences"))
-    if not selections or inputs is None or isinstance(inputs, _Inputs):
+    if isinstance(inputs, _Inputs):  # A subclass has passed them on.
         return method(model, *args, **kwargs)
-    named = request_of(kwargs.pop("adapter_names", None))
-    requests = {selection: named or selection.request() for selection in selections}
+    asked = callers.take_requests(callers.selections_in(model), kwargs)
+    requests = {selection: request.simplified() for selection, request in asked.items()}
     call = functools.partial(method, model, *args, **kwargs)
-    if listed := [selection for selection, request in requests.items() if not request.is_single]:
-        if not hasattr(model, "is_singular_input"):
+    if any(not request.is_single for request in asked.values()):
+        if inputs is None or not hasattr(model, "is_singular_input"):
             raise RuntimeError(_UNKNOWN_ORDER)
-        is_one = model.is_singular_input(inputs)
-        for request in requests.values():
-            request.check_inputs(1 if is_one else len(inputs), method.__name__)
-        if not is_one:
+        for request in asked.values():
+            request.check_inputs(1 if model.is_singular_input(inputs) else len(inputs), method.__name__)
+        if listed := [selection for selection, request in requests.items() if not request.is_single]:
             options = {name: kwargs[name] for name in kwargs.keys() - {"inputs", "sentences"}}
             items = inputs.tolist() if isinstance(inputs, np.ndarray) else inputs
             call = functools.partial(_in_batches, method, model, items, listed, args[1:], options)
     return callers.run(call, requests)
+
+
+def _rank(method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Lets `rank` take `adapter_names`, which it would not pass on to `predict`."""
+    requests = callers.take_requests(callers.selections_in(model), kwargs)
+    return callers.run(functools.partial(method, model, *args, **kwargs), requests)
 
 
 def _in_batches(
@@ -107,9 +120,22 @@ def _in_batches(
 
 
 def _preprocess(method: Method, model: Any, /, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if (running := _RUNNING.get()) is not None and callers.selections_in(model):
+    """The library calls this with each batch of inputs, just before it runs the model on them."""
+    selections = callers.selections_in(model)
+    if selections and (running := _RUNNING.get()) is not None:
         running.begin_batch(inputs)
+    elif selections and _is_sorting() and any(not selection.request().is_single for selection in selections):
+        raise RuntimeError(_TAKEN_EARLY)
     return method(model, inputs, *args, **kwargs)
+
+
+def _is_sorting() -> bool:
+    """Whether one of the library's methods that sort is running, and not a user's own loop over batches."""
+    return any(
+        frame.f_code.co_name in _METHODS.values()
+        and frame.f_globals.get("__name__", "").startswith("sentence_transformers.")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def _refuse_processes(method: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:

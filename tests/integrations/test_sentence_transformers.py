@@ -129,6 +129,49 @@ def test_a_dense_layer_after_the_pooling(folder):
         check(model.encode(TEXTS, batch_size=4), torch.tensor(np.stack(singles)))
 
 
+def test_rank_takes_an_entry_for_each_document(folder):
+    pool_of(model := model_of(folder, "CrossEncoder"), folder, "CrossEncoder")
+    scores = model.predict([["3", text] for text in TEXTS], adapter_names=NAMES)
+    ranked = sorted(
+        model.rank("3", TEXTS, batch_size=2, adapter_names=NAMES), key=lambda hit: hit["corpus_id"]
+    )
+    check([hit["score"] for hit in ranked], torch.tensor(scores))
+
+
+def test_a_subclass_is_served_if_it_passes_its_inputs_on_and_refused_if_it_may_reorder_them(folder, expected):
+    pool = pool_of(model := model_of(folder), folder)
+
+    class Passing(library.SentenceTransformer):
+        def encode(self, inputs, **options):
+            return super().encode(inputs, batch_size=2, **options)
+
+    class Reversing(library.SentenceTransformer):
+        def encode(self, inputs):
+            return super().encode(inputs[::-1])[::-1].copy()
+
+    class Batching(library.SentenceTransformer):
+        def encode(self, texts):
+            return self(self.preprocess(sorted(texts)))
+
+    model.__class__ = Passing
+    check(model.encode(TEXTS, adapter_names=NAMES), expected)
+    for model.__class__ in (Batching, Reversing):
+        with pool.use(NAMES), pytest.raises(RuntimeError, match="cannot follow how"):
+            model.encode(TEXTS)
+    check(model.encode(TEXTS[-2:], adapter_names=NAMES[-2:]), expected[-2:])
+
+
+def test_an_encode_from_before_attach_is_refused_and_a_loop_of_ones_own_is_not(folder, expected):
+    pool = pool_of(model := model_of(folder), folder)
+    early = library.SentenceTransformer.encode.__wrapped__.__get__(model)
+    with pool.use("b"):
+        check(early(TEXTS[-2:]), expected[-2:])
+    with pool.use(NAMES), torch.no_grad():
+        check(model(model.preprocess(TEXTS))["sentence_embedding"], expected)
+        with pytest.raises(RuntimeError, match="before attach"):
+            early(TEXTS)
+
+
 def test_what_cannot_be_followed_is_refused(folder, monkeypatch):
     pool = pool_of(model := model_of(folder), folder)
     with pool.use(["a", "b"]):

@@ -94,11 +94,15 @@ class Selection:
 
     def request(self) -> Request:
         """What the running code has asked for: by its call's `adapter_names`, or else by its block."""
+        return self.explicit_request() or Request.of(None)
+
+    def explicit_request(self) -> Request | None:
+        """As `request`, but None where neither a block nor `adapter_names` has chosen, not even the base."""
         if (choice := self.local.state.choice) is not None:
-            return choice.request or Request.of(None)
+            return choice.request
         with self.scheduler.lock:
             block = self.scheduler.blocks.current()
-        return Request.of(None) if block is None else block.request
+        return None if block is None else block.request
 
     def run(
         self, function: Callable[[], _Result], request: Request | None = None, is_whole: bool = True

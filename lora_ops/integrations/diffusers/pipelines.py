@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import diffusers
-from torch import nn
+from torch import Tensor, nn
 
 from lora_ops.integrations import callers
-from lora_ops.pool.calls import Method, request_of
+from lora_ops.pool.calls import Method
 from lora_ops.pool.choice.selection import Selection
 
 # The most copies of the images that one batch holds: 2 for [negatives; positives] under guidance, and 1 where
@@ -25,6 +25,8 @@ _COPIES = {
     "StableDiffusionXLPipeline": 2,
     "StableDiffusionXLImg2ImgPipeline": 2,
     "StableDiffusionXLInpaintPipeline": 2,
+    "StableDiffusionControlNetPipeline": 2,
+    "StableDiffusionXLControlNetPipeline": 2,
     "FluxPipeline": 1,
     "QwenImagePipeline": 1,
     "WanPipeline": 1,
@@ -36,9 +38,10 @@ class Layout(NamedTuple):
 
     prompts: int
     images: int  # for each prompt
-    most_copies: int
+    most_copies: int  # as in `_COPIES`
 
     def prompt_of_each(self, rows: int) -> list[int]:
+        """Returns the prompt that each row of the denoiser's batch belongs to."""
         prompts = [prompt for prompt in range(self.prompts) for _ in range(self.images)]
         if rows not in (len(prompts), self.most_copies * len(prompts)):
             raise ValueError(
@@ -53,24 +56,8 @@ LAYOUT: ContextVar[Layout | None] = ContextVar("lora_ops_layout", default=None)
 
 
 def install() -> None:
-    """diffusers imports a pipeline's class only when it is named, so later classes get the stand-ins too."""
-    base: Any = diffusers.DiffusionPipeline
-    if "__init_subclass__" not in vars(base):
-        base.__init_subclass__ = classmethod(_init_subclass)
-    _install_below(base)
-
-
-def _init_subclass(kind: Any, /, **options: Any) -> None:
-    super(diffusers.DiffusionPipeline, kind).__init_subclass__(**options)
-    _install_below(kind)
-
-
-def _install_below(kind: Any) -> None:
-    for name, around in (("__call__", _call), ("encode_prompt", _encode_prompt)):
-        if inspect.isfunction(vars(kind).get(name)):
-            callers.stand_in(kind, name, around)
-    for subclass in kind.__subclasses__():
-        _install_below(subclass)
+    """Covers every pipeline's class, also those that diffusers has yet to import."""
+    callers.stand_in_below(diffusers.DiffusionPipeline, {"__call__": _call, "encode_prompt": _encode_prompt})
 
 
 def _selections(pipeline: Any) -> list[Selection]:
@@ -78,26 +65,34 @@ def _selections(pipeline: Any) -> list[Selection]:
     return callers.selections_in(nn.ModuleList(modules))
 
 
-def _arguments(method: Method, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
-    return inspect.signature(method).bind(*args, **kwargs).arguments
-
-
 def _call(method: Method, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
     """All steps are one call of the pool, so a `load` meanwhile changes none of them."""
-    if not (selections := _selections(pipeline)):
+    if not (requests := callers.take_requests(_selections(pipeline), kwargs)):
         return method(pipeline, *args, **kwargs)
-    named = request_of(kwargs.pop("adapter_names", None))
-    requests, layout = {selection: named or selection.request() for selection in selections}, None
-    for selection, request in requests.items():
-        if not request.is_single:
-            layout = _layout(method, pipeline, _arguments(method, pipeline, *args, **kwargs))
+    call, layout = functools.partial(method, pipeline, *args, **kwargs), None
+    if any(not request.is_single for request in requests.values()):
+        bound = inspect.signature(method).bind(pipeline, *args, **kwargs)
+        layout = _layout(method, pipeline, bound.arguments)
+        for request in requests.values():
             request.check_inputs(layout.prompts, type(pipeline).__name__)
-            requests[selection] = request.simplified()
+        bound.arguments.update(_negatives_for_each(layout.prompts, bound.arguments))
+        call = functools.partial(method, *bound.args, **bound.kwargs)
     token = LAYOUT.set(layout)
     try:
-        return callers.run(functools.partial(method, pipeline, *args, **kwargs), requests)
+        return callers.run(call, {selection: request.simplified() for selection, request in requests.items()})
     finally:
         LAYOUT.reset(token)
+
+
+def _negatives_for_each(prompts: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Repeats a negative that all prompts share. Flux and Qwen-Image would run it once, and broadcast it."""
+    repeated: dict[str, Any] = {}
+    for name, value in arguments.items() if prompts > 1 else ():
+        if name.startswith("negative_") and isinstance(value, str):
+            repeated[name] = [value] * prompts
+        elif name.startswith("negative_") and isinstance(value, Tensor) and len(value) == 1:
+            repeated[name] = value.repeat_interleave(prompts, 0)
+    return repeated
 
 
 def _layout(method: Method, pipeline: Any, arguments: Mapping[str, Any]) -> Layout:
@@ -118,12 +113,10 @@ def _layout(method: Method, pipeline: Any, arguments: Mapping[str, Any]) -> Layo
 def _encode_prompt(method: Method, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A pipeline hands its `scale` to the text encoders as this method's `lora_scale`."""
     call = functools.partial(method, pipeline, *args, **kwargs)
-    if (scale := _arguments(method, pipeline, *args, **kwargs).get("lora_scale")) not in (None, 1):
-        for selection in _selections(pipeline):
-            call = functools.partial(selection.run, functools.partial(_scaled, selection, scale, call))
+    for selection in _selections(pipeline):
+        scale = inspect.signature(method).bind(pipeline, *args, **kwargs).arguments.get("lora_scale")
+        if scale not in (None, 1):
+            call = functools.partial(
+                callers.run_following, selection, selection.request().scaled(scale), call
+            )
     return call()
-
-
-def _scaled(selection: Selection, scale: float, function: Method) -> Any:
-    selection.follow(selection.request().scaled(scale))
-    return function()

@@ -72,6 +72,36 @@ def test_a_pipeline_that_shares_the_components_has_their_pool(family, task, tmp_
         close(draw(shared(pipe), **options), by_diffusers(shared(pipeline(family)), files, STACKS, **options))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "guess_mode"), [("sd", True), ("sdxl", False)])
+def test_controlnet(family, guess_mode, tmp_path):
+    def controlled(pipe):
+        torch.manual_seed(0)
+        controlnet = diffusers.ControlNetModel.from_unet(pipe.unet, conditioning_embedding_out_channels=(4,))
+        torch.nn.init.normal_(controlnet.controlnet_mid_block.weight, std=0.1)
+        kind = getattr(diffusers, type(pipe).__name__.replace("Pipeline", "ControlNetPipeline"))
+        other = kind.from_pipe(pipe, controlnet=controlnet.eval())
+        other.set_progress_bar_config(disable=True)
+        return other
+
+    options = dict(image=torch.rand(3, 3, 8, 8), guess_mode=guess_mode, images=2)
+    pipe, pool = served(family, files := files_for(family, tmp_path))
+    expected = by_diffusers(controlled(pipeline(family)), files, STACKS, **options)
+    with pool.use(STACKS):
+        close(draw(controlled(pipe), **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("flux", dict(negative_prompt="3")), ("qwen", dict(negative_prompt_embeds=torch.ones(1, 5, 16)))],
+)
+def test_one_negative_for_all_prompts_gets_each_prompts_stack(family, options, tmp_path):
+    files, entries = {"ink": files_for(family, tmp_path)["ink"]}, ["ink", None, "ink"]
+    pipe, pool = served(family, files)
+    with pool.use(entries):
+        close(draw(pipe, **options), by_diffusers(pipeline(family), files, entries, **options))
+
+
 def test_a_denoiser_with_a_pool_of_its_own_follows_its_pipeline(tmp_path):
     pipe = pipeline("sd")
     files = {"ink": diffusers_file(pipe, tmp_path, dict(unet=_UNET))}

@@ -189,6 +189,21 @@ def test_a_block_can_name_an_adapter_while_requests_hold_every_slot(folders):
         pass
 
 
+def test_cancelled_requests_let_go_of_their_adapters(folders):
+    served = Served(llama(), folders, num_slots=1)
+    with served.manager(num_blocks=512) as manager:
+        manager.start()
+        manager.add_request(PROMPT, "running", max_new_tokens=1500, streaming=True, adapter_names=["a"])
+        manager.get_result(timeout=30)
+        manager.add_request(PROMPT, "waiting", max_new_tokens=1500, adapter_names=["b"])
+        manager.add_request(PROMPT, "c", adapter_names=["c"])
+        manager.cancel_request("waiting")
+        manager.cancel_request("running")
+        served.check(next(result for result in manager if result.request_id == "c"), "c")
+        for name in "abc":
+            served.pool.unload(name)
+
+
 def test_a_block_that_waits_for_its_result_is_not_stuck_behind_a_request_for_its_slot(folders):
     served = Served(llama(), folders, num_slots=1)
     with served.manager() as manager:

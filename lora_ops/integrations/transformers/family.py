@@ -48,7 +48,8 @@ class ModelForward(calls.Forward):
             return
         if type(kwargs.get("cache")).__name__ == "PagedAttentionCache" and choice.request is None:
             raise RuntimeError(
-                "this manager does not know of the pool: make it after attach, with init_continuous_batching"
+                "this manager does not know of the pool: make it after attach, with init_continuous_batching "
+                "of the model that the pool is attached to"
             )
         if choice.repeats > 1 and not choice.is_single:
             # Once the prompts are repeated, a batch of their own number would be one that has shrunk.

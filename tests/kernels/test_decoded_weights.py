@@ -26,7 +26,7 @@ from lora_ops.kernels.launcher import launch_once
 from lora_ops.kernels.strategy import Plan
 from lora_ops.tuning import lookup
 from tests.support.back_ends import patched, running_on
-from tests.support.expert_layers import assert_right, make_experts
+from tests.support.expert_layers import assert_right, make_experts, op_arguments
 from tests.support.four_bit import KINDS, assert_close_rows, random_packed, with_packed_experts
 from tests.support.layers import cycle, in_fp8, make_layer
 
@@ -137,6 +137,15 @@ def test_hopper_takes_amperes_limits_when_asked(major, variable):
     assert target.has_async_copy
     assert target.has_tma == target.has_wgmma == target.has_fp8_mma == (major == 9 and variable == "0")
     assert (target.shared_memory == 99 * 1024) == (target.name != properties.name) == (variable == "1")
+
+
+@pytest.mark.parametrize("kind", ["awq", "mxfp4"])
+def test_experts_in_tall_tiles_sum_in_place(device, kind):
+    given = with_packed_experts(make_experts(device, [0, -1, 2], 160, 32, experts=1, top_k=1), kind, None)
+    arguments = op_arguments(given) | dict(
+        zip(("w13", "w13_scale", "w13_format"), vars(given["w13"]).values(), strict=True)
+    )
+    assert_right(given, torch.ops.lora.moe(**arguments, expand_block_size_m=64))
 
 
 def test_many_rows_are_unpacked_first(device):

@@ -48,7 +48,7 @@ _INSTRUCTIONS = {
 
 def inline_asm(builder, ptx, constraints, arguments, types, is_pure, pack):
     """For arguments that each fill one register, and results of 16 bits."""
-    if ptx == "mov.b32 $0, $1;":
+    if ptx == "mov.b32 $0, $1;":  # of any type
         return SimpleNamespace(get_result=arguments.__getitem__)
     per_result, shape = pack // 2, arguments[0].data.shape
     outputs, count = len(types) * per_result, arguments[0].data.size // pack

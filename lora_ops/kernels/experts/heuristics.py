@@ -51,7 +51,7 @@ def packed_gemm(shape: Shape, target: Target, forced: Config) -> Config:
         sum(shape.out_features),
         unpacks_in_registers(shape.itemsize, target),
     )
-    m = forced.block_size_m or (16 if rows <= 8 or shape.itemsize == 4 else 32 if rows <= 24 else 64)
+    m = forced.block_size_m or (16 if rows <= 8 or shape.itemsize == 4 else 32 if rows <= 48 else 64)
     programs = min(shape.rows * shape.top_k, shape.experts) * cdiv(width, 128)
     widest = (
         32 if shape.itemsize == 4 else 128 if is_swapped and programs >= 4 * target.multiprocessors else 64
@@ -59,11 +59,12 @@ def packed_gemm(shape: Shape, target: Target, forced: Config) -> Config:
     n = forced.block_size_n or power_of_two(width, 32, widest)
     k = max(STEP, forced.block_size_k) if is_swapped else STEP
     k = STEP if cdiv(shape.in_features, STEP) * STEP % k else k
-    stages = max(1, min(4 if m < 64 else 3, target.shared_memory // (2 * (m * shape.itemsize + n) * k)))
+    stages = max(1, min(4 if m == 16 else 3, target.shared_memory // (2 * (m * shape.itemsize + n) * k)))
     split = 1 if shape.itemsize == 4 or rows < 2 else 2
-    return forced.over(Config(m, n, k, 1, 8 if m * n > 64 * 64 else 4, stages, split))._replace(
-        block_size_k=k
-    )
+    # With this limit, three programs share an SM. A table or a scalar may change what it was made for.
+    registers = forced.registers or (168 if (m, n) == (16, 128) and not any(forced) else 0)
+    config = forced.over(Config(m, n, k, 1, 8 if m * n > 64 * 128 else 4, stages, split))
+    return config._replace(block_size_k=k, registers=registers)
 
 
 def gemm(shape: Shape, target: Target, forced: Config) -> Config:
@@ -112,8 +113,11 @@ def shrink(shape: Shape, target: Target, forced: Config) -> Config:
     m = forced.block_size_m or (64 if rows > 48 and shape.itemsize == 2 else 16)
     n = forced.block_size_n or power_of_two(slices * CHUNK * _chunks(shape), 16, 32 if m == 16 else 64)
     depth = 32 if shape.itemsize == 4 else 64 if rows > 48 else 128 if rows >= 2 else 256
+    most_stages = 4
+    if formats.named(shape.quantization).is_packed and shape.itemsize == 2 and 2 <= rows <= 8:
+        depth, most_stages = 256, 3  # so brief a GEMM hides little of the shrink
     k = forced.block_size_k or power_of_two(shape.in_features, 16, depth)
-    stages = max(1, min(4, target.shared_memory // ((m + n) * k * shape.itemsize)))
+    stages = max(1, min(most_stages, target.shared_memory // ((m + n) * k * shape.itemsize)))
     adapters = 1 if shape.rows == 1 else 4 if 2 <= rows <= 48 else 2
     steps = cdiv(slices * CHUNK * _chunks(shape), n) * adapters
     return forced.over(Config(m, n, k, 1, 4, stages, min(steps, 8)))

@@ -99,7 +99,9 @@ def _packed_sums(
                 words = load_words(weight.pointer, word_pointers, step)
                 loaded = load_scale_words(weight.pointer, scale_pointers, step)
             if variant.is_swapped:
-                total = add_packed_step(total, weight.pointer, words, loaded, step, x_tile)
+                total = add_packed_step(
+                    total, weight.pointer, words, loaded, step, x_tile, config.block_size_m >= 64
+                )
             else:
                 values = whole_step(
                     exact_quarters(weight.pointer, words, loaded, block if weight.is_transposed else step)

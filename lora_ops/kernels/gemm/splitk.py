@@ -56,7 +56,8 @@ from lora_ops.kernels.lora.shrink import new_hidden, shrink_arguments, shrink_pr
 from lora_ops.kernels.routing.tiles import UNSPECIALIZED
 from lora_ops.kernels.strategy import Plan, Strategy, Values
 
-LEAST_TMA = 32
+# Beside a 4-bit weight, a shorter tile of x comes faster by pointers.
+_LEAST_ROWS_BY_TMA = 32
 
 
 class Gemm(NamedTuple):
@@ -166,7 +167,7 @@ def _base_tile(
                 # By TMA, words that the threads read would cost a fence in every step.
                 words = load_words(packed, word_pointers, place)
                 scale_words = load_scale_words(packed, scale_pointers, place)
-                total = add_packed_step(total, packed, words, scale_words, place, x_tile)
+                total = add_packed_step(total, packed, words, scale_words, place, x_tile, gemm.tile[0] > 64)
         sums = ((sums[0][0], finished(total, packed)),)
     else:
         for step in range(first, last):
@@ -273,7 +274,7 @@ def _inputs(x: Tensor, weight: Weight, row_blocks: int, config: Config, target: 
     """Returns the kernel's arguments from `x_tiles` to `packed`."""
     by_tma, x_matrix = target.has_tma and suits_tma(x), bundles.matrix(x, len(x))
     if weight.format.is_packed:
-        by_tma = by_tma and config.block_size_m >= LEAST_TMA
+        by_tma = by_tma and config.block_size_m >= _LEAST_ROWS_BY_TMA
         x_tiles = _tiles_of(x, row_blocks, config, STEP.value) if by_tma else (None, None)
         return *x_tiles, None, x_matrix, None, packed_of(weight, x.dtype)
     codes = weight.codes if weight.codes.dtype == x.dtype else weight.codes.view(torch.uint8)  # to be decoded

@@ -158,15 +158,28 @@ def stage_bytes(config: Config, shape: Shape, target: Target) -> int:
 
 
 def streaming_config(shape: Shape, target: Target) -> Config:
-    """Configures a GEMM that has no TMA, or that decodes its weight. It needs several programs to an SM."""
-    m, bits = min(shape.rows, 128), _weight_bits(shape)
-    n, k = 64 if m < 64 else 128, 64 if bits == 16 else 128
-    blocks = cdiv(shape.rows, m) * cdiv(sum(shape.out_features), n)
-    split = max(1, min((4 if m < 64 else 2) * target.multiprocessors // blocks, 8, shape.in_features // 512))
-    config = Config(m, n, k, 1, 4, 1, split)
-    return config._replace(
-        num_stages=max(2, min(4, target.shared_memory // 2 // stage_bytes(config, shape, target)))
-    )
+    """Configures a GEMM that has no TMA, or that decodes its weight."""
+    m, out_features, multiprocessors = min(shape.rows, 128), sum(shape.out_features), target.multiprocessors
+    is_wide = out_features > 128 * multiprocessors
+    if not shape.quantization:
+        if is_wide:
+            n, k, stages = 128, 128, 3
+        elif m == 32 or (m > 32 and shape.in_features <= 8192):
+            n, k, stages = 64, 64, 5
+        else:
+            n, k, stages = 64, 128, 4
+    else:
+        # Ampere's MMA would split a square tile's rows between its warps, which then decode the same values.
+        is_square_slow = m >= 64 and not target.has_wgmma
+        n, k = 128 if is_wide or is_square_slow or (m == 16 and out_features >= 2048) else 64, 128
+        stages = 3 if (m, n) in ((32, 128), (64, 64)) else 4
+    blocks = cdiv(shape.rows, m) * cdiv(out_features, n)
+    resident = 1 if m * n >= 64 * 128 else 2  # programs on a multiprocessor
+    split = max(1, min(resident * multiprocessors // blocks, 8, shape.in_features // 512))
+    config = Config(m, n, k, 1, 8 if m == 128 or (is_wide and not shape.quantization) else 4, stages, split)
+    # Ampere's MMA has one stage in registers.
+    fitting = target.shared_memory // stage_bytes(config, shape, target) + (not target.has_wgmma)
+    return config._replace(num_stages=min(stages, fitting))
 
 
 def shrink_beside(base: Config, shape: Shape, target: Target) -> Config:

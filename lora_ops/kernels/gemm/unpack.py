@@ -21,7 +21,6 @@ from lora_ops.formats.fp8 import decode as decode_e4m3
 from lora_ops.kernels.bundles import constant
 
 STEP, QUARTER = tl.constexpr(weights.STEP), tl.constexpr(weights.STEP_WORDS)
-CHAINS = False
 _WHOLE = tl.constexpr(WHOLE)
 
 
@@ -43,7 +42,6 @@ class Packed(NamedTuple):
     offset: tl.constexpr  # of its results
     lower_ptx: tl.constexpr
     factor: tl.constexpr  # by so much the scale is multiplied, and then the sums again: see `finished`
-    chains: tl.constexpr
 
 
 def packed_of(weight: Weight, dtype: torch.dtype) -> Packed:
@@ -64,7 +62,7 @@ def packed_of(weight: Weight, dtype: torch.dtype) -> Packed:
         WHOLE if packing.group_size == packing.in_features else packing.group_size,
         packing.scale_dtype_name, 8 * packing.scale_dtype.itemsize, packing.scale_words * packing.has_zeros,
         weight_format.default_zero or 0, weight_format.values, unpacker.ptx, unpacker.offset, lower_ptx,
-        2.0 ** (unpacker.exponent / 2), CHAINS,
+        2.0 ** (unpacker.exponent / 2),
     )  # fmt: skip
     return Packed(weight.codes, weight.scale, *map(constant, constants))
 
@@ -100,35 +98,17 @@ def _first_group(packed: Packed, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_words_at(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
-    first = _first_group(packed, step)
-    place = (first // (32 // packed.scale_bits)).to(tl.int32)
-    found: tl.tuple = ()
-    for i in tl.static_range((packed.scale_bits * _groups_in_step(packed.group_size) + 31) // 32):
-        found += (pointers + (place + i) * packed.scale_strides[1],)
-    if packed.zeros_start > 0:
-        found += (pointers + ((first // 8).to(tl.int32) + packed.zeros_start) * packed.scale_strides[1],)
-    return found
-
-
-@triton.jit
 def load_scale_words(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
     """Loads the words, each [outputs], that hold a step's scales. One more follows if it has zero points."""
-    places = _scale_words_at(packed, pointers, step)
+    first = _first_group(packed, step)
+    place = (first // (32 // packed.scale_bits)).to(tl.int32)
     loaded: tl.tuple = ()
-    for i in tl.static_range(len(places)):
-        loaded += (tl.load(places[i]),)
+    for i in tl.static_range((packed.scale_bits * _groups_in_step(packed.group_size) + 31) // 32):
+        loaded += (tl.load(pointers + (place + i) * packed.scale_strides[1]),)
+    if packed.zeros_start > 0:
+        place = (first // 8).to(tl.int32) + packed.zeros_start
+        loaded += (tl.load(pointers + place * packed.scale_strides[1]),)
     return loaded
-
-
-@triton.jit
-def prefetch_scales(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> None:
-    """Asks for those words to be brought into the L2 cache."""
-    places = _scale_words_at(packed, pointers, step)
-    for i in tl.static_range(len(places)):
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [places[i]], tl.int32, False, 1
-        )
 
 
 @triton.jit
@@ -305,18 +285,21 @@ def add_packed_step(
     loaded: tl.tuple,
     step: tl.tensor,
     x_tile: tl.tensor,
+    IN_PLACE: tl.constexpr,
 ) -> tl.tensor:
     """Adds a step's products to `total`, [outputs, rows]. x_tile is [rows, 128].
 
-    A step has sums of its own, so a scale for all of it costs nothing. Hopper's MMAs could not go on from
-    `total` either: with an operand in registers, ptxas 12.8 makes each wait for the one before.
+    A step has sums of its own, so a scale for all of it costs nothing. `IN_PLACE` saves their registers
+    instead. No MMA stays in flight past its step: ptxas 12.8 would either run them one by one, or unpack the
+    next step into registers that they still read.
     """
-    SCALES_SUMS: tl.constexpr = packed.group_size >= STEP and packed.factor == 1 and not packed.chains
+    SCALES_SUMS: tl.constexpr = packed.group_size >= STEP and packed.factor == 1 and not IN_PLACE
     inputs = tl.arange(0, QUARTER)
     quarters = fast_quarters(packed, words, loaded, step, inputs, x_tile.dtype, not SCALES_SUMS)
     scale = _scales(packed, loaded, step, False)[0] if SCALES_SUMS else 1.0
-    if packed.chains:
+    if IN_PLACE:
         total = tl.dot(whole_step(quarters), x_tile.T, total)
+        # This copy, which ptxas drops, makes Triton wait for the MMAs.
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     else:
         return tl.fma(tl.dot(whole_step(quarters), x_tile.T), scale, total)

@@ -22,7 +22,6 @@ from lora_ops.kernels.gemm.unpack import (
     finished,
     load_scale_words,
     open_scales,
-    prefetch_scales,
     side_by_side,
 )
 
@@ -121,8 +120,6 @@ def _multiply(
         for step in range(first, last):
             loaded = following
             following = load_scale_words(packed, scale_pointers, gl.minimum(step + 1, last - 1))
-            if problem.variant >= 1:
-                prefetch_scales(packed, scale_pointers, gl.minimum(step + 6, last - 1))
             stage = await_stage(ring.ready, turn, 0)
             words = ring.words.index(stage * GROUPS + GROUP).load(LEFT)
             quarters = fast_quarters(packed, words, loaded, step, inputs, ring.x.dtype, True)

@@ -36,14 +36,13 @@ from lora_ops.kernels.routing.tiles import UNSPECIALIZED
 from lora_ops.kernels.strategy import Plan, Strategy, Values
 
 # Beyond so many rows, unpacking into scratch costs less than this GEMM loses to the persistent one.
-MOST_ROWS = 1024
-VARIANT = 0
+MOST_ROWS = 2048
 _THREAD_REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 # An H200's times and rates. Only their ratios matter.
 _STEP_US = 0.13  # of one warpgroup's step, besides its rows
 _ROW_US = 0.002  # of one row in that step
 _TILE_US = 1.0
-_PARTIAL_BYTES_PER_US = 1.5e6
+_PARTIAL_BYTES_PER_US = 1e6
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -186,7 +185,7 @@ class PackedLinear(Strategy):
         partials = builder.empty(y, (config.split, *y.shape), torch.float32) if config.split > 1 else None
         # As few programs as take the same number of waves, which leaves the other multiprocessors to shrink.
         tiles, (registers, at_launch) = _tiles(config, rows, out_features), _registers(config)
-        sizes = weight.packing.steps, out_features, *config[:2], config.num_stages, config.split, VARIANT
+        sizes = weight.packing.steps, out_features, *config[:2], config.num_stages, config.split
         builder.launch(
             packed_gemm_kernel, cdiv(tiles, cdiv(tiles, builder.target.multiprocessors)),
             Output(y if partials is None else partials, operands.bias),

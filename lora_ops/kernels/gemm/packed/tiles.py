@@ -15,7 +15,6 @@ class Problem(NamedTuple):
     block_size_n: tl.constexpr
     num_stages: tl.constexpr
     split: tl.constexpr  # at most `steps`
-    variant: tl.constexpr = tl.constexpr(0)
 
 
 @triton.jit

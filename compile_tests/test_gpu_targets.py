@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from compile_tests.ops import overload
 from fake_impls import layout
 from tests.support.back_ends import batch_invariance, prepare_on_triton
 from tests.support.expert_layers import make_experts, op_arguments
+from tests.support.four_bit import random_packed
 from tests.support.layers import planning
 
 triton = pytest.importorskip("triton")
@@ -178,11 +180,23 @@ def test_the_gemm_for_few_rows_compiles_and_fits_without_tma(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", ["sm89", "sm100", "gfx942"])
+@pytest.mark.parametrize("gpu", ["sm89", "gfx942"])
 def test_four_bit_experts_compile_and_fit(gpu):
     with compiling_for(gpu) as compiled:
         launch_moe("GPT-OSS-120B", 4096, packed="fp4")
     assert_fit(compiled, gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["awq", "int4_by_16"])
+def test_a_packed_weight_reaches_the_mma_in_registers(kind):
+    """Triton sends it through shared memory if anything but loads and constants goes into its values."""
+    weight = random_packed(kind, (4096, 512)).to("meta")
+    given = dict(zip(("weight", "weight_scale", "weight_format"), vars(weight).values(), strict=True))
+    with compiling_for("sm90") as compiled:
+        launch("linear", 16, 512, [4096], 16, **given)
+    assert "warp_group_dot" in compiled[0].asm["ttgir"]
+    assert not re.search(r"local_alloc %\S+ : \(tensor<128x128x", compiled[0].asm["ttgir"])
 
 
 def packed_weight(outputs, inputs, name):

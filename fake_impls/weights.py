@@ -55,17 +55,18 @@ class Packing(NamedTuple):
         return (self.in_features + STEP - 1) // STEP
 
     @property
-    def scale_words(self) -> int:
-        """The 32-bit words of scales for each output."""
-        return (self._groups * self.scale_dtype.itemsize + 3) // 4
+    def records(self) -> int:
+        """Each output has a record of scales and zero points for each step, or one if they cover all of K."""
+        return 1 if self.group_size == self.in_features else self.steps
 
     @property
-    def zero_words(self) -> int:
-        return (self._groups + 7) // 8 if self.has_zeros else 0
+    def record_groups(self) -> int:
+        return 1 if self.group_size == self.in_features else STEP // self.group_size
 
     @property
-    def _groups(self) -> int:
-        return 1 if self.group_size == self.in_features else self.steps * STEP // self.group_size
+    def record_words(self) -> int:
+        """A record's size in words of 32 bits."""
+        return (self.record_groups * (8 * self.scale_dtype.itemsize + 4 * self.has_zeros) + 31) // 32
 
 
 def shape_of(weight: Tensor, weight_format: str) -> torch.Size:
@@ -86,7 +87,7 @@ def _check_packed(
     checks.shaped(name, words, "the words of a PackedWeight", sizes, torch.int16, x.device)
     if scales is None:
         raise TypeError(f"{name} is packed, so it needs the scales of its PackedWeight as {name}_scale")
-    sizes = *experts, packing.scale_words + packing.zero_words, out_features
+    sizes = *experts, packing.records * packing.record_words, out_features
     checks.shaped(f"{name}_scale", scales, "the scales of a PackedWeight", sizes, torch.int32, x.device)
 
 

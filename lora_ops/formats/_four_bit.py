@@ -4,8 +4,9 @@ K is padded to whole steps of 128 inputs. The words are int16 [K / 128, N, 32], 
 inputs c, c + 32, c + 64 and c + 96, from its low bits up. Two neighbouring words then unpack into pairs of
 neighbouring inputs, as an MMA holds its left operand, so no value has to move between threads.
 
-The scales are int32 [words, N]: an output's scales side by side in their own dtype, and then its zero points,
-eight to a word. Triton loads nothing narrower than 32 bits ahead of its use.
+The scales are int32 [words, N]. An output has a record for each step: its groups' scales in their own dtype,
+then their zero points in four bits each, padded to whole words. Triton loads nothing narrower ahead of its
+use, and it sends the weight through shared memory if a field's place in its word depends on the step.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fake_impls.weights import STEP, STEP_WORDS, Packing
+from lora_ops.core.arithmetic import cdiv
 from lora_ops.core.weights import Format, Weight
 
 # Values that PyTorch works on at a time, which bounds its scratch.
@@ -81,11 +83,12 @@ class FourBit(Format):
             nibbles = _padded(codes[band], packing.steps * STEP).unflatten(-1, (-1, 2, 2, STEP_WORDS))
             pairs = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).mT
             words.transpose(-3, -2)[band] = _viewed(pairs, torch.int16)[..., 0]
-        fields = [_padded(_bytes_of(scales), 4 * packing.scale_words)]
+        fields = [_by_record(_bytes_of(scales), packing, scales.itemsize)]
         if zeros is not None:
-            zeros = _padded(zeros, 8 * packing.zero_words)
+            zeros = _padded(_by_record(zeros, packing), 2 * cdiv(packing.record_groups, 2))
             fields.append(zeros[..., 0::2] | zeros[..., 1::2] << 4)
-        scale_words = _viewed(torch.cat(fields, -1), torch.int32).mT
+        records = _padded(torch.cat(fields, -1), 4 * packing.record_words)
+        scale_words = _viewed(records, torch.int32).flatten(-2).mT
         return Weight(self, words, scale_words.clone(memory_format=torch.contiguous_format), packing)
 
     def unpacked(self, weight: Weight) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -130,6 +133,12 @@ def _padded(tensor: Tensor, width: int) -> Tensor:
     return F.pad(tensor, (0, width - tensor.shape[-1]))
 
 
+def _by_record(field: Tensor, packing: Packing, itemsize: int = 1) -> Tensor:
+    """Splits the bytes of each output's groups into [records, bytes]."""
+    size = packing.record_groups * itemsize
+    return _padded(field, packing.records * size).unflatten(-1, (packing.records, size))
+
+
 def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Reads a copy as another dtype. `contiguous` would keep a stray stride at a size of 1."""
     return tensor.clone(memory_format=torch.contiguous_format).view(dtype)
@@ -145,13 +154,19 @@ def _codes_of(weight: Weight, band: tuple[slice, ...]) -> Tensor:
 
 
 def _scales_of(weight: Weight, band: tuple[object, ...]) -> tuple[Tensor, Tensor | None]:
-    packing, words = weight.packing, weight.scale.mT[band]
-    groups = packing.in_features // packing.group_size
-    scales = _viewed(words[..., : packing.scale_words], packing.scale_dtype)[..., :groups].contiguous()
+    packing = weight.packing
+    records = _bytes_of(weight.scale.mT[band]).unflatten(-1, (packing.records, 4 * packing.record_words))
+    groups, size = (
+        packing.in_features // packing.group_size,
+        packing.record_groups * packing.scale_dtype.itemsize,
+    )
+    scales = _viewed(
+        records[..., :size].flatten(-2)[..., : groups * packing.scale_dtype.itemsize], packing.scale_dtype
+    )
     if not packing.has_zeros:
         return scales, None
-    pairs = _bytes_of(words[..., packing.scale_words :])
-    return scales, torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)[..., :groups].contiguous()
+    zeros = torch.stack([records[..., size:] & 15, records[..., size:] >> 4], -1).flatten(-2)
+    return scales, zeros[..., : packing.record_groups].flatten(-2)[..., :groups].contiguous()
 
 
 def lookup_ptx(table: Sequence[int]) -> str:

@@ -20,7 +20,7 @@ from lora_ops.kernels.gemm.unpack import (
     add_packed_step,
     exact_quarters,
     finished,
-    load_scale_words,
+    load_record,
     load_words,
     open_scales,
     open_words,
@@ -94,18 +94,16 @@ def _packed_sums(
             x_tile = tl.load(starts[:, None] + k[None, :].to(tl.int64) * stride, mask=mask, other=0.0)
             if weight.is_transposed:
                 words = load_words(weight.pointer, open_words(weight.pointer, expert, k), block)
-                loaded = load_scale_words(weight.pointer, open_scales(weight.pointer, expert, k), block)
+                record = load_record(weight.pointer, open_scales(weight.pointer, expert, k), block)
             else:
                 words = load_words(weight.pointer, word_pointers, step)
-                loaded = load_scale_words(weight.pointer, scale_pointers, step)
+                record = load_record(weight.pointer, scale_pointers, step)
             if variant.is_swapped:
                 total = add_packed_step(
-                    total, weight.pointer, words, loaded, step, x_tile, config.block_size_m >= 64
+                    total, weight.pointer, words, record, x_tile, config.block_size_m >= 64
                 )
             else:
-                values = whole_step(
-                    exact_quarters(weight.pointer, words, loaded, block if weight.is_transposed else step)
-                )
+                values = whole_step(exact_quarters(weight.pointer, words, record))
                 values = (values if weight.is_transposed else values.T).to(x_tile.dtype)
                 total = tl.fma(tl.dot(x_tile, values, input_precision="ieee"), 1.0, total)
     return finished(total, weight.pointer).T if variant.is_swapped else total

@@ -19,7 +19,7 @@ from lora_ops.kernels.gemm.unpack import (
     STEP,
     Packed,
     exact_quarters,
-    load_scale_words,
+    load_record,
     load_words,
     open_scales,
     open_words,
@@ -54,9 +54,7 @@ def unpack_kernel(values: tl.tensor, packed: Packed, IN_FEATURES: tl.constexpr) 
     step, block = tl.program_id(0) % STEPS, tl.program_id(0) // STEPS
     expert, column = block // BLOCKS, block % BLOCKS * _TILE_COLUMNS + tl.arange(0, _TILE_COLUMNS)
     words = load_words(packed, open_words(packed, expert, column), step)
-    quarters = exact_quarters(
-        packed, words, load_scale_words(packed, open_scales(packed, expert, column), step), step
-    )
+    quarters = exact_quarters(packed, words, load_record(packed, open_scales(packed, expert, column), step))
     starts = values + (expert.to(tl.int64) * packed.out_features + column[:, None]) * IN_FEATURES
     for i in tl.static_range(4):
         k = step * STEP + i * QUARTER + tl.arange(0, QUARTER)[None, :]

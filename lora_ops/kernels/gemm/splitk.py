@@ -43,7 +43,7 @@ from lora_ops.kernels.gemm.unpack import (
     Packed,
     add_packed_step,
     finished,
-    load_scale_words,
+    load_record,
     load_words,
     open_scales,
     open_words,
@@ -166,8 +166,8 @@ def _base_tile(
                     x_tile = x_tiles.load([0, parts[0][0], place * STEP]).reshape(gemm.tile[0], STEP)
                 # By TMA, words that the threads read would cost a fence in every step.
                 words = load_words(packed, word_pointers, place)
-                scale_words = load_scale_words(packed, scale_pointers, place)
-                total = add_packed_step(total, packed, words, scale_words, place, x_tile, gemm.tile[0] > 64)
+                record = load_record(packed, scale_pointers, place)
+                total = add_packed_step(total, packed, words, record, x_tile, gemm.tile[0] > 64)
         sums = ((sums[0][0], finished(total, packed)),)
     else:
         for step in range(first, last):

@@ -15,13 +15,12 @@ from triton.language.target_info import is_hip
 
 from fake_impls import weights
 from lora_ops import formats
-from lora_ops.core.weights import WHOLE, Weight
+from lora_ops.core.weights import Weight
 from lora_ops.formats._four_bit import Unpacker, lookup_ptx
 from lora_ops.formats.fp8 import decode as decode_e4m3
 from lora_ops.kernels.bundles import constant
 
 STEP, QUARTER = tl.constexpr(weights.STEP), tl.constexpr(weights.STEP_WORDS)
-_WHOLE = tl.constexpr(WHOLE)
 
 
 class Packed(NamedTuple):
@@ -32,10 +31,12 @@ class Packed(NamedTuple):
     word_strides: tl.constexpr  # by expert, step, output and word
     scale_strides: tl.constexpr  # by expert, word and output
     out_features: tl.constexpr
-    group_size: tl.constexpr  # WHOLE if it is all of K
+    groups: tl.constexpr  # in a step
+    record_words: tl.constexpr
+    has_one_record: tl.constexpr  # for all steps
     scale_dtype: tl.constexpr  # PyTorch's name for it
     scale_bits: tl.constexpr
-    zeros_start: tl.constexpr  # the first word of zero points, or 0 if all are `default_zero`
+    has_zeros: tl.constexpr  # or else all are `default_zero`
     default_zero: tl.constexpr
     table: tl.constexpr  # the values of the 16 codes
     ptx: tl.constexpr  # see `packed_of`
@@ -59,8 +60,8 @@ def packed_of(weight: Weight, dtype: torch.dtype) -> Packed:
         lower_ptx = lookup_ptx(halves[0::2].tolist()) if halves[0::2].any() else ""
     constants = (
         (0, *weight.codes.stride())[-4:], (0, *weight.scale.stride())[-3:], weight.shape[-2],
-        WHOLE if packing.group_size == packing.in_features else packing.group_size,
-        packing.scale_dtype_name, 8 * packing.scale_dtype.itemsize, packing.scale_words * packing.has_zeros,
+        packing.record_groups, packing.record_words, packing.records == 1,
+        packing.scale_dtype_name, 8 * packing.scale_dtype.itemsize, packing.has_zeros,
         weight_format.default_zero or 0, weight_format.values, unpacker.ptx, unpacker.offset, lower_ptx,
         2.0 ** (unpacker.exponent / 2),
     )  # fmt: skip
@@ -87,43 +88,20 @@ def load_words(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tenso
     return tl.load(pointers + tl.cast(step, tl.int64) * packed.word_strides[1])
 
 
-@triton.constexpr_function
-def _groups_in_step(group_size: int) -> int:
-    return -(-weights.STEP // group_size)
+@triton.jit
+def load_record(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
+    """Loads the words, each [outputs], that hold a step's scales and zero points."""
+    first = 0 if packed.has_one_record else step * packed.record_words
+    record: tl.tuple = ()
+    for i in tl.static_range(packed.record_words):
+        record += (tl.load(pointers + (first + i) * packed.scale_strides[1]),)
+    return record
 
 
 @triton.jit
-def _first_group(packed: Packed, step: tl.tensor) -> tl.tensor:
-    return tl.cast(0 if packed.group_size == _WHOLE else step * _groups_in_step(packed.group_size), tl.uint32)
-
-
-@triton.jit
-def load_scale_words(packed: Packed, pointers: tl.tensor, step: tl.tensor) -> tl.tuple:
-    """Loads the words, each [outputs], that hold a step's scales. One more follows if it has zero points."""
-    first = _first_group(packed, step)
-    place = (first // (32 // packed.scale_bits)).to(tl.int32)
-    loaded: tl.tuple = ()
-    for i in tl.static_range((packed.scale_bits * _groups_in_step(packed.group_size) + 31) // 32):
-        loaded += (tl.load(pointers + (place + i) * packed.scale_strides[1]),)
-    if packed.zeros_start > 0:
-        place = (first // 8).to(tl.int32) + packed.zeros_start
-        loaded += (tl.load(pointers + place * packed.scale_strides[1]),)
-    return loaded
-
-
-@triton.jit
-def _fields(packed: Packed, loaded: tl.tuple, step: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """Shifts the field of each group of a step into the low bits. Other fields may lie above it."""
-    GROUPS: tl.constexpr = _groups_in_step(packed.group_size)
-    PER_WORD: tl.constexpr = 32 // BITS
-    fields: tl.tuple = ()
-    for i in tl.static_range((BITS * GROUPS + 31) // 32):
-        word = loaded[i].to(tl.uint32, bitcast=True)[:, None]
-        if GROUPS < PER_WORD:
-            word = word >> _first_group(packed, step) % PER_WORD * BITS
-        for j in tl.static_range(GROUPS if GROUPS < PER_WORD else PER_WORD):
-            fields += (word >> BITS * j,)
-    return fields
+def _field(record: tl.tuple, BIT: tl.constexpr) -> tl.tensor:
+    """Shifts the field at that bit of a record into the low bits, as [outputs, 1]. Others may lie above."""
+    return record[BIT // 32].to(tl.uint32, bitcast=True)[:, None] >> BIT % 32
 
 
 @triton.jit
@@ -147,39 +125,51 @@ def _scale_from(bits: tl.tensor, DTYPE: tl.constexpr, IS_EXACT: tl.constexpr) ->
 
 
 @triton.jit
-def _scales(packed: Packed, loaded: tl.tuple, step: tl.tensor, IS_EXACT: tl.constexpr) -> tl.tuple:
+def _scales(packed: Packed, record: tl.tuple, IS_EXACT: tl.constexpr) -> tl.tuple:
     """Computes the float32 scale of each group of a step, [outputs, 1], times `packed.factor`.
 
     Unless it is exact, E8M0's least scale counts as zero, and its NaN as infinity.
     """
-    fields = _fields(packed, loaded, step, packed.scale_bits)
     scales: tl.tuple = ()
-    for group in tl.static_range(len(fields)):
-        scales += (_scale_from(fields[group], packed.scale_dtype, IS_EXACT) * packed.factor,)
+    for group in tl.static_range(packed.groups):
+        scales += (
+            _scale_from(_field(record, packed.scale_bits * group), packed.scale_dtype, IS_EXACT)
+            * packed.factor,
+        )
     return scales
 
 
 @triton.jit
-def _addends(packed: Packed, loaded: tl.tuple, step: tl.tensor, OFFSET: tl.constexpr) -> tl.tuple:
+def _addends(packed: Packed, record: tl.tuple, OFFSET: tl.constexpr) -> tl.tuple:
     """Computes, for each group of a step, the float32 that takes away its zero point and `OFFSET`."""
-    if packed.zeros_start == 0:
+    if not packed.has_zeros:
         return (tl.cast(-(OFFSET + packed.default_zero), tl.float32),)
     else:
-        fields = _fields(packed, (loaded[len(loaded) - 1],), step, 4)
         addends: tl.tuple = ()
-        for group in tl.static_range(len(fields)):
+        for group in tl.static_range(packed.groups):
+            field = _field(record, packed.scale_bits * packed.groups + 4 * group)
             # These bits are 2 ** 23 plus the zero point, which saves a slow conversion.
-            shifted = (fields[group] & 15 | 0x4B000000).to(tl.float32, bitcast=True)
+            shifted = (field & 15 | 0x4B000000).to(tl.float32, bitcast=True)
             addends += (-shifted + (2.0**23 - OFFSET),)
         return addends
 
 
 @triton.jit
 def _of_quarter(groups: tl.tuple, INDEX: tl.constexpr, inputs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Picks what applies to a quarter, from a tensor for each group of the step. `inputs` counts to 32."""
+    """Picks what applies to a quarter, from a tensor for each group of the step.
+
+    `inputs` counts to 32. It is None for an operand of Triton's MMA, which any use of it would take out of
+    registers.
+    """
     if len(groups) == 8:
-        is_first = inputs[None, :] < QUARTER // 2
-        return tl.where(is_first, groups[2 * INDEX].to(DTYPE), groups[2 * INDEX + 1].to(DTYPE))
+        left, right = groups[2 * INDEX].to(DTYPE), groups[2 * INDEX + 1].to(DTYPE)
+        if inputs is None:
+            HALF: tl.constexpr = QUARTER // 2
+            return side_by_side(
+                left.broadcast_to(left.shape[0], HALF), right.broadcast_to(left.shape[0], HALF)
+            )
+        else:
+            return tl.where(inputs[None, :] < QUARTER // 2, left, right)
     else:
         return groups[INDEX * len(groups) // 4].to(DTYPE)
 
@@ -199,13 +189,13 @@ def _chosen(codes: tl.tensor, packed: Packed) -> tl.tensor:
 
 
 @triton.jit
-def exact_quarters(packed: Packed, words: tl.tensor, loaded: tl.tuple, step: tl.tensor) -> tl.tuple:
+def exact_quarters(packed: Packed, words: tl.tensor, record: tl.tuple) -> tl.tuple:
     """Computes the values of a step's four quarters, each [outputs, 32], in float32.
 
-    `packed` is bundled for that dtype, and `loaded` is from `load_scale_words`.
+    `packed` is bundled for that dtype, and `record` is from `load_record`.
     """
-    scales, inputs = _scales(packed, loaded, step, True), tl.arange(0, QUARTER)
-    addends = _addends(packed, loaded, step, 0.0 if is_hip() else packed.offset)
+    scales, inputs = _scales(packed, record, True), tl.arange(0, QUARTER)
+    addends = _addends(packed, record, 0.0 if is_hip() else packed.offset)
     if not is_hip():
         upper = _run(words, packed.ptx)
         if packed.lower_ptx != "":
@@ -243,18 +233,17 @@ def _in_pairs(values: tl.tensor, other: tl.tensor, IS_PRODUCT: tl.constexpr) -> 
 def fast_quarters(
     packed: Packed,
     words: tl.tensor,
-    loaded: tl.tuple,
-    step: tl.tensor,
+    record: tl.tuple,
     inputs: tl.tensor,
     DTYPE: tl.constexpr,
     IS_SCALED: tl.constexpr,
 ) -> tl.tuple:
-    """Computes a step's quarters in the 16-bit dtype that `packed` is bundled for. `inputs` counts to 32.
+    """Computes a step's quarters in the 16-bit dtype that `packed` is bundled for.
 
-    A scale is rounded to that dtype before it multiplies.
+    A scale is rounded to that dtype before it multiplies. `inputs` is as in `_of_quarter`.
     """
-    unpacked, addends = _run(words, packed.ptx), _addends(packed, loaded, step, packed.offset)
-    scales = _scales(packed, loaded, step, False)
+    unpacked, addends = _run(words, packed.ptx), _addends(packed, record, packed.offset)
+    scales = _scales(packed, record, False)
     quarters: tl.tuple = ()
     for i in tl.static_range(4):
         values = unpacked[i].to(DTYPE, bitcast=True)
@@ -282,8 +271,7 @@ def add_packed_step(
     total: tl.tensor,
     packed: Packed,
     words: tl.tensor,
-    loaded: tl.tuple,
-    step: tl.tensor,
+    record: tl.tuple,
     x_tile: tl.tensor,
     IN_PLACE: tl.constexpr,
 ) -> tl.tensor:
@@ -293,10 +281,9 @@ def add_packed_step(
     instead. No MMA stays in flight past its step: ptxas 12.8 would either run them one by one, or unpack the
     next step into registers that they still read.
     """
-    SCALES_SUMS: tl.constexpr = packed.group_size >= STEP and packed.factor == 1 and not IN_PLACE
-    inputs = tl.arange(0, QUARTER)
-    quarters = fast_quarters(packed, words, loaded, step, inputs, x_tile.dtype, not SCALES_SUMS)
-    scale = _scales(packed, loaded, step, False)[0] if SCALES_SUMS else 1.0
+    SCALES_SUMS: tl.constexpr = packed.groups == 1 and packed.factor == 1 and not IN_PLACE
+    quarters = fast_quarters(packed, words, record, None, x_tile.dtype, not SCALES_SUMS)
+    scale = _scales(packed, record, False)[0] if SCALES_SUMS else 1.0
     if IN_PLACE:
         total = tl.dot(whole_step(quarters), x_tile.T, total)
         # This copy, which ptxas drops, makes Triton wait for the MMAs.

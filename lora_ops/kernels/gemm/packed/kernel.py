@@ -20,7 +20,7 @@ from lora_ops.kernels.gemm.unpack import (
     Packed,
     fast_quarters,
     finished,
-    load_scale_words,
+    load_record,
     open_scales,
     side_by_side,
 )
@@ -115,14 +115,14 @@ def _multiply(
         scale_pointers = open_scales(
             packed, 0, first_column + gl.arange(0, GROUP_OUTPUTS, gl.SliceLayout(1, LEFT))
         )
-        following = load_scale_words(packed, scale_pointers, first)
+        following = load_record(packed, scale_pointers, first)
         total = gl.zeros((GROUP_OUTPUTS, HEIGHT), gl.float32, SUMS)
         for step in range(first, last):
-            loaded = following
-            following = load_scale_words(packed, scale_pointers, gl.minimum(step + 1, last - 1))
+            record = following
+            following = load_record(packed, scale_pointers, gl.minimum(step + 1, last - 1))
             stage = await_stage(ring.ready, turn, 0)
             words = ring.words.index(stage * GROUPS + GROUP).load(LEFT)
-            quarters = fast_quarters(packed, words, loaded, step, inputs, ring.x.dtype, True)
+            quarters = fast_quarters(packed, words, record, inputs, ring.x.dtype, True)
             early = gl.convert_layout(side_by_side(quarters[0], quarters[1]), LEFT, assert_trivial=True)
             late = gl.convert_layout(side_by_side(quarters[2], quarters[3]), LEFT, assert_trivial=True)
             pending = hopper.warpgroup_mma(early, x.index(2 * stage).permute((1, 0)), total, is_async=True)

@@ -33,7 +33,10 @@ from tests.support.layers import cycle, in_fp8, make_layer
 
 def like_ampere(where):
     target = devices.like_ampere(devices.target_of(torch.empty(0, device=where).device))
-    return patched(devices, "target_of", return_value=target)
+    stack = ExitStack()
+    stack.enter_context(mock.patch.dict(os.environ, DISABLE_MMA_V3="1"))
+    stack.enter_context(patched(devices, "target_of", return_value=target))
+    return stack
 
 
 def like_amd(where):
@@ -193,7 +196,7 @@ def test_the_warp_specialised_gemms_tiles_cover_every_row_output_and_step(device
         ("gptq", 300, Config(256, 128, split=1)),
         ("awq", 65, Config(128, 192, split=2)),
         ("nvfp4", 1000, Config(64, 256, split=3)),
-        ("nf4", 3, Config(16, 128, split=8)),
+        ("nf4", 70, Config(16, 128, split=8)),
     ],
 )
 def test_the_warp_specialised_gemm(kind, rows, config):

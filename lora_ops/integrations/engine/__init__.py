@@ -10,4 +10,5 @@ adds the adapters onto the engine's base layer: the add-on path. Or it leaves th
     samples.py     the random inputs and adapters of that check
     decision.py    tries a layer's ways in order, and reports where the layers went
     fp8.py         finds an FP8 weight and its scale in an engine's layer
+    hardware.py    the GPUs on which quantised layers are taken over
 """

@@ -79,6 +79,9 @@ class Candidate(ABC):
     def check_other_calls(self, choice: Tensor) -> None:  # noqa: B027
         """Checks any further entry points of the layer. `run` has just assigned the slots of `choice`."""
 
+    def commit(self) -> None:  # noqa: B027
+        """Frees what only the engine's way needed. The check has passed, and `uninstall` will not follow."""
+
     def require_close(self, actual: Tensor, expected: Tensor) -> None:
         """Raises `Disagreement` unless every row is within the tolerance. NaN is not."""
         if actual.shape != expected.shape:
@@ -110,6 +113,7 @@ def install_checked(candidate: Candidate, warms_up: bool) -> None:
     except BaseException:
         candidate.uninstall()
         raise
+    candidate.commit()
 
 
 def _check_batch(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lora_ops.integrations.engine.check import Unsupported
+from lora_ops.integrations.engine.hardware import require_hopper
 
 # Rounding x and the experts' activations to FP8 under other scales than the engine's changes this much.
 EXPERTS_TOLERANCE = 0.25
@@ -33,14 +34,8 @@ def is_fp8(layer: Any, name: str = "weight") -> bool:
 def layout_of(layer: Any, name: str = "weight") -> Fp8Layout:
     """Guesses the layout of an FP8 weight from its strides. Only the check at start-up can confirm it."""
     weight = getattr(layer, name)
-    require_fast_fp8(weight.device)
+    require_hopper(weight.device, "FP8")
     for scale_name in (f"{name}_scale_inv", f"{name}_scale"):
         if getattr(layer, scale_name, None) is not None:
             return Fp8Layout(name, scale_name, is_transposed=weight.stride(-1) != 1)
     raise Unsupported("an FP8 weight with no scale beside it")
-
-
-def require_fast_fp8(device: torch.device) -> None:
-    """Refuses GPUs on which `linear` and `moe` dequantise the whole weight, slower than any engine."""
-    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9):
-        raise Unsupported("FP8 on a GPU other than Hopper")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_ops import Adapters, reference
+from lora_ops import Adapters, PackedWeight, reference
 from lora_ops.integrations.engine.check import Candidate
 
 # The reference loops over the experts that a sample uses, and dequantises each.
@@ -23,9 +23,9 @@ def gain(x: Tensor, y: Tensor) -> float:
     return root_mean_square(y) / root_mean_square(x) or 1.0
 
 
-def weight_gain(weight: Tensor, scale: Tensor | None) -> float:
-    """Returns the `gain` of a product with the first expert of a weight [E, N, K], which may be in FP8."""
-    matrix = reference.base_weight(weight[0], None if scale is None else scale[0])
+def weight_gain(weight: Tensor | PackedWeight, scale: Tensor | None) -> float:
+    """Returns the `gain` of a product with the first expert of a weight [E, N, K] in any format."""
+    matrix = reference.base_weight(reference.expert_of(weight, 0), None if scale is None else scale[0])
     return root_mean_square(matrix) * math.sqrt(matrix.shape[1]) or 1.0
 
 
@@ -110,7 +110,7 @@ def linear_term(
 
 def experts_term(
     sample: tuple[Tensor, ...],
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | PackedWeight],
     adapters: Sequence[Adapters],
     choice: Tensor,
     keywords: Mapping[str, Any],

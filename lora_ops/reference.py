@@ -130,13 +130,17 @@ def delta(
     return rows
 
 
-def _unpacked(weight: Tensor | PackedWeight) -> Tensor:
-    return weight.dequantize(torch.float64) if isinstance(weight, PackedWeight) else weight
+def expert_of(weight: Tensor | PackedWeight, expert: int) -> Tensor | PackedWeight:
+    """One matrix of a weight [E, N, K]. A whole layer of experts may not fit in memory in float64."""
+    if isinstance(weight, PackedWeight):
+        return PackedWeight(weight.words[expert], weight.scales[expert], weight.packing)
+    return weight[expert]
 
 
 def base_weight(weight: Tensor | PackedWeight, weight_scale: Tensor | None) -> Tensor:
     """What a quantised weight stands for."""
-    weight = _unpacked(weight)
+    if isinstance(weight, PackedWeight):
+        return weight.dequantize(torch.float64)
     if weight_scale is None or weight_scale.numel() == 1 or weight_scale.shape == (len(weight), 1):
         return weight.double() * (1 if weight_scale is None else weight_scale.reshape(-1, 1))
     n, k = (torch.arange(size, device=weight.device) // 128 for size in weight.shape)
@@ -189,12 +193,15 @@ def moe(
     slot_weights: Tensor | None = None,
 ) -> Tensor:
     """It takes the public call's arguments, and autograd can follow it."""
-    w13, w2 = _unpacked(w13), _unpacked(w2)
 
     def project(
-        rows: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, adapters: Adapters | None
+        rows: Tensor,
+        weight: Tensor | PackedWeight,
+        scale: Tensor | None,
+        bias: Tensor | None,
+        adapters: Adapters | None,
     ) -> Tensor:
-        z = rows @ base_weight(weight[expert], None if scale is None else scale[expert]).T
+        z = rows @ base_weight(expert_of(weight, expert), None if scale is None else scale[expert]).T
         if adapters is not None:
             weights = None if slot_weights is None else slot_weights[token]
             experts = torch.full_like(token, expert)[:, None]
@@ -206,10 +213,10 @@ def moe(
 
     y, local = (
         torch.zeros_like(x, dtype=torch.float64),
-        range(len(w13)) if expert_map is None else expert_map.tolist(),
+        range(w13.shape[0]) if expert_map is None else expert_map.tolist(),
     )
     for named in topk_ids.unique().tolist():
-        if 0 <= named < len(local) and 0 <= (expert := local[named]) < len(w13):
+        if 0 <= named < len(local) and 0 <= (expert := local[named]) < w13.shape[0]:
             token, j = (topk_ids == named).nonzero().T
             inner = _activated(project(x[token].double(), w13, w13_scale, bias13, adapters13), activation)
             outputs = project(inner, w2, w2_scale, bias2, adapters2)

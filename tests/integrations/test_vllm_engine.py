@@ -4,12 +4,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 if (os.environ.get("VLLM_TARGET_DEVICE"), os.environ.get("TRITON_INTERPRET")) != ("cpu", "1"):
     pytest.skip("needs vLLM on a CPU: run .ci/vllm", allow_module_level=True)
 
 from tests.integrations.vllm_engines import Request, offline, served
-from tests.integrations.vllm_models import Model, prompt
+from tests.integrations.vllm_models import IMAGE_SIZE, IMAGE_TOKEN, Model, prompt
 
 # vLLM runs Llama through its Transformers back end, where x is [1, T, K], and Qwen3-MoE through its own code.
 FAMILIES = ["llama", "qwen3_moe"]
@@ -76,10 +77,12 @@ def test_the_whole_layers_run_on_our_ops_and_a_batch_with_no_adapter_runs_none(e
     assert ops(None) == {}
 
 
-def test_reloaded_base_weights_are_served_and_stay_on_our_ops(engine, family, tmp_path):
+def test_weights_reloaded_after_sleep_are_served_and_stay_on_our_ops(engine, family, tmp_path):
     first, second = engine.model, Model(tmp_path, family, seed=2)
     before = engine.ops_of(SHORT)
     try:
+        engine.call("sleep", level=2)
+        engine.call("wake_up")
         engine.reload(second)
         engine.check(SHORT)
         assert engine.ops_of(SHORT) == before
@@ -133,6 +136,62 @@ def test_fp8_weights(models, tmp_path):
         assert TAKEN_OVER["llama"] in engine.log.read_text()
 
 
+def test_a_4_bit_checkpoint_compiled_and_then_reloaded_after_sleep(tmp_path_factory, tmp_path):
+    first, second = (Model(tmp_path_factory.mktemp("int4"), "qwen3_moe", seed).in_int4() for seed in (0, 2))
+    with offline(first, tmp_path, additional_config=dict(compiles=True)) as engine:
+        assert TAKEN_OVER["qwen3_moe"] in engine.log.read_text()
+        engine.check(SHORT, scores_prompts=True)
+        assert engine.ops_of(BARE)["lora_vllm::_packed_linear"] == 4 * BARE[0].new_tokens
+        engine.call("sleep", level=2)
+        engine.call("wake_up")
+        engine.reload(second)
+        for batch in (SHORT, BARE):
+            engine.check(batch)
+
+
+def test_speculative_decoding(models, tmp_path):
+    """A step then has several rows for each request, and logits for each."""
+    drafts = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_min=1, prompt_lookup_max=2)
+    batch = [Request(name, prompt(60, seed), 10) for seed, name in enumerate(["tokens", None, "wide"])]
+    settings = dict(speculative_config=drafts, enable_lora_embedding_modules=True, disable_log_stats=False)
+    with offline(models["llama"], tmp_path, **settings) as engine:
+        engine.check(batch)
+        counters = {metric.name: getattr(metric, "value", None) for metric in engine.call("get_metrics")}
+        assert counters["vllm:spec_decode_num_draft_tokens"] > 0
+        assert TAKEN_OVER["llama"] in engine.log.read_text()
+
+
+def test_a_multimodal_model_with_adapters_on_its_tower_and_connector(tmp_path):
+    from PIL import Image
+
+    adapters = {"all": (8, ("q_proj", "v_proj", "fc1", "linear_1")), "images": (16, ("fc2", "linear_2"))}
+    pixels = torch.randint(256, (3, IMAGE_SIZE, IMAGE_SIZE, 3), generator=torch.manual_seed(0))
+    batch = [
+        Request(name, [5, IMAGE_TOKEN, 7 + index], image=Image.fromarray(pixels[index].byte().numpy()))
+        for index, name in enumerate(["images", None, "all"])
+    ]
+    settings = dict(enable_tower_connector_lora=True, mm_processor_cache_gb=0)
+    with offline(Model(tmp_path, "llava", adapters=adapters), tmp_path, **settings) as engine:
+        engine.check([*batch, Request("all", [3, 4, 5])])
+        assert "14 layers run linear, 0 run moe, 0 stay" in engine.log.read_text()
+
+
+def test_latent_attention_with_adapters_on_the_projection_that_a_decode_absorbs(tmp_path):
+    """Against vLLM's own kernels, whose logprobs are not PEFT's with such adapters."""
+    if not hasattr(pytest.importorskip("vllm.lora.layers"), "MLAKVBProjWithLoRA"):
+        pytest.skip("this vLLM does not adapt it in a decode")
+    adapters = {"wide": (16, ("kv_b_proj", "q_b_proj", "o_proj", "up_proj")), "narrow": (4, ("kv_b_proj",))}
+    model, logprobs = Model(tmp_path, "deepseek_v3", adapters=adapters), []
+    batch = [Request(name, prompt(6, 0)) for name in (None, *adapters)]
+    for setting in ("0", "1"):
+        settings = dict(max_num_batched_tokens=96, attention_backend="CPU_MLA")
+        with offline(model, tmp_path, dict(LORA_OPS_VLLM=setting), **settings) as engine:
+            logprobs.append(torch.tensor([answer.logprobs for answer in engine.generate(batch)]))
+            assert ("lora::fused_moe_lora" in engine.ops_of(batch)) == (setting == "1")
+    torch.testing.assert_close(logprobs[1], logprobs[0], rtol=0, atol=0.02)
+    assert ((logprobs[1][1:] - logprobs[1][0]).abs().amax(1) > 0.06).all()
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "logged"),
     [
@@ -167,7 +226,7 @@ def test_a_server_loads_and_unloads_adapters_while_it_serves(models, family, tmp
         body = dict(lora_name=served_name, lora_path=model.adapter(adapter), **options)
         assert server.request("/v1/load_lora_adapter", body).ok
 
-    for name, tokens, _ in MIXED:  # Transformers cannot load in several threads at once
+    for name, tokens, *_ in MIXED:  # Transformers cannot load in several threads at once
         model.logprobs(name, tokens)
     with (
         served(model, tmp_path, "--lora-modules", f"wide={model.adapter('wide')}") as server,
@@ -177,7 +236,7 @@ def test_a_server_loads_and_unloads_adapters_while_it_serves(models, family, tmp
         running = clients.submit(check, "wide", "wide", prompt(4, 12), 40)
         for name in ("narrow", "attention", "mlp"):
             load(name, name)
-        for request in [clients.submit(check, name or "base", name, tokens) for name, tokens, _ in MIXED]:
+        for request in [clients.submit(check, name or "base", name, tokens) for name, tokens, *_ in MIXED]:
             request.result()
 
         assert server.request("/v1/unload_lora_adapter", dict(lora_name="narrow")).ok

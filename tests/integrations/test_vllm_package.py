@@ -253,9 +253,11 @@ START_UP = """
 from vllm import envs
 from vllm.plugins import load_general_plugins
 load_general_plugins()
-from vllm.config.lora import LoRAConfig
-from vllm.lora.punica_wrapper import get_punica_wrapper
-get_punica_wrapper(16, max_batches=8, device="cpu", lora_config=LoRAConfig())
+from vllm.config import LoRAConfig, VllmConfig
+from vllm.v1.worker.worker_base import WorkerBase
+config = VllmConfig()
+config.lora_config = LoRAConfig()
+WorkerBase(config, 0, 0, "")
 from vllm.lora.model_manager import LoRAModelManager
 is_hooked = hasattr(LoRAModelManager._create_lora_modules, "__wrapped__")
 print(is_hooked, "LORA_OPS_VLLM" in envs.compile_factors())

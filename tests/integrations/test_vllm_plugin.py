@@ -12,18 +12,15 @@ from lora_ops.integrations.vllm import layers, plugin
 
 @pytest.fixture
 def vllm(monkeypatch):
-    class Platform:
-        @classmethod
-        def get_punica_wrapper(cls):
-            return "its own"
+    class WorkerBase:
+        def __init__(self, lora_config="adapters"):
+            self.vllm_config = SimpleNamespace(lora_config=lora_config)
 
-    envs, platforms = SimpleNamespace(environment_variables={}), SimpleNamespace(current_platform=Platform())
-    vllm = SimpleNamespace(envs=envs, platforms=platforms)
-    monkeypatch.setitem(sys.modules, "vllm", vllm)
-    monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
+    vllm = SimpleNamespace(envs=SimpleNamespace(environment_variables={}), WorkerBase=WorkerBase)
+    for name in ("vllm", "vllm.v1.worker.worker_base"):
+        monkeypatch.setitem(sys.modules, name, vllm)
     monkeypatch.setenv("LORA_OPS_VLLM", "1")
-    plugin._hook_platform.cache_clear()
-    plugin._hook_manager.cache_clear()
+    plugin._hook_workers.cache_clear()
     return vllm
 
 
@@ -39,8 +36,9 @@ def test_it_hooks_a_worker_once_however_often_it_is_called(vllm, takeover, monke
     monkeypatch.setenv("LORA_OPS_VLLM", setting)
     plugin.register()
     plugin.register()
+    vllm.WorkerBase(lora_config=None)
     takeover.install.assert_not_called()
-    assert [vllm.platforms.current_platform.get_punica_wrapper() for _ in range(2)] == ["its own"] * 2
+    vllm.WorkerBase()
     takeover.install.assert_called_once()
     assert vllm.envs.environment_variables["LORA_OPS_VLLM"]() == setting
 
@@ -48,15 +46,15 @@ def test_it_hooks_a_worker_once_however_often_it_is_called(vllm, takeover, monke
 def test_a_vllm_whose_layers_cannot_be_imported_starts_with_one_line(vllm, takeover, caplog):
     takeover.install.side_effect = ImportError("it has moved")
     plugin.register()
-    assert vllm.platforms.current_platform.get_punica_wrapper() == "its own"
+    assert vllm.WorkerBase().vllm_config.lora_config == "adapters"
     assert caplog.messages == ["lora-ops: every layer is left to vLLM (ImportError: it has moved)"]
 
 
 def test_a_vllm_without_the_hook_starts_with_one_line(vllm, caplog):
-    vllm.platforms.current_platform = object()
+    del vllm.WorkerBase
     plugin.register()
     (line,) = caplog.messages
-    assert line.startswith("lora-ops: every layer is left to vLLM (AttributeError")
+    assert line.startswith("lora-ops: every layer is left to vLLM (ImportError")
 
 
 @pytest.mark.parametrize("setting", [None, "", "0"])

@@ -14,8 +14,6 @@ from typing import NamedTuple
 
 import requests
 
-from tests.integrations.vllm_models import ADAPTERS
-
 ROOT = Path(__file__).parents[2]
 # Two slots for more adapters than that, and steps that are shorter than the long prompts.
 SETTINGS = dict(
@@ -39,6 +37,7 @@ class Request(NamedTuple):
     adapter: str | None
     prompt: list[int]
     new_tokens: int = 3
+    image: object = None
 
 
 class Answer(NamedTuple):
@@ -64,7 +63,11 @@ def _generate(batch, adapters, scores_prompts):
 
     asked = dict(temperature=0, logprobs=0, prompt_logprobs=0 if scores_prompts else None)
     outputs = _llm.generate(
-        [dict(prompt_token_ids=request.prompt) for request in batch],
+        [
+            dict(prompt_token_ids=one.prompt)
+            | (dict(multi_modal_data=dict(image=one.image)) if one.image else {})
+            for one in batch
+        ],
         [SamplingParams(max_tokens=request.new_tokens, **asked) for request in batch],
         lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
         use_tqdm=False,
@@ -90,7 +93,9 @@ def _stop():
 class Offline:
     def __init__(self, process, model, log):
         self._process, self.model, self.log = process, model, log
-        self._adapters = {name: (name, index, model.adapter(name)) for index, name in enumerate(ADAPTERS, 1)}
+        self._adapters = {
+            name: (name, index, model.adapter(name)) for index, name in enumerate(model.adapters, 1)
+        }
 
     def call(self, method, *args, **kwargs):
         """A method of `LLM`."""
@@ -104,7 +109,8 @@ class Offline:
         """Compares the answers with PEFT's, and returns them."""
         answers = self.generate(batch, scores_prompts)
         for request, answer in zip(batch, answers, strict=True):
-            self.model.assert_served(request.adapter, answer.tokens, answer.logprobs, **tolerance)
+            inputs = self.model.image_inputs(request.image) if request.image else {}
+            self.model.assert_served(request.adapter, answer.tokens, answer.logprobs, **tolerance, **inputs)
         return answers
 
     def reload(self, model):

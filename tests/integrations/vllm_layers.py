@@ -91,6 +91,12 @@ def _filled(base):
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.dtype == torch.float8_e4m3fn:
                 parameter.data.copy_(64 * torch.randn(parameter.shape) * parameter.shape[-1] ** -0.5)
+            elif "scale" in name and parameter.dtype == torch.uint8:  # exponents
+                parameter.data.random_(121, 124)
+            elif name.endswith("qzeros") and "GPTQ" in type(module.quant_method).__name__:
+                parameter.data.view(torch.uint8).fill_(0x88)  # what Marlin assumes
+            elif not parameter.is_floating_point():  # 4-bit codes or zero points
+                parameter.data.view(torch.uint8).random_(256)
             elif "scale" in name:
                 parameter.data.uniform_(0.5 / 64, 1.5 / 64)
             else:

@@ -1,4 +1,4 @@
-"""PyTorch in place of the compiled CUDA ops that vLLM's experts and FP8 layers call, for a CPU."""
+"""PyTorch in place of the compiled CUDA ops that vLLM's experts and quantised layers call, for a CPU."""
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,12 +8,18 @@ import torch
 import torch.nn.functional as F
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear.mixed_precision.triton_w4a16 import TritonW4A16LinearKernel
 from vllm.model_executor.layers.fused_moe import utils as expert_utils
+from vllm.model_executor.layers.fused_moe.experts import int4_emulation_moe, ocp_mx_emulation_moe
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.fused_moe.oracle import int_wna16, mxfp4
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerTensorOnlineLinearMethod
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.platforms import PlatformEnum, current_platform
+
+from lora_ops.integrations.vllm.four_bit import loading
 
 
 def _tile(experts, height, pairs, tile_experts, length, expert_map):
@@ -145,3 +151,48 @@ def fp8_on_the_cpu(kernel=None, block_kernel=None):
         ),
     ):
         yield
+
+
+def _from_mxfp4(pairs, exponents, dtype):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(pairs.unflatten(-1, (-1, 16)), exponents, dtype=dtype).mT.contiguous()
+
+
+@contextmanager
+def four_bit_on_the_cpu():
+    """vLLM's Triton GEMM, and its experts that dequantise, stand in for Machete and Marlin."""
+    from_gptq, from_awq = int_wna16._unpack_and_dequant_int4_gptq, int_wna16._unpack_and_dequant_int4_awq
+    with (
+        mock.patch.dict(linear._POSSIBLE_KERNELS, {PlatformEnum.CPU: [TritonW4A16LinearKernel]}),
+        _patched(
+            (loading, "require_hopper", lambda *_, **__: None),
+            (TritonW4A16LinearKernel, "can_implement", classmethod(lambda *_: (True, None))),
+            (compressed_tensors.CompressedTensorsConfig, "_check_scheme_supported", lambda *_, **__: True),
+            (auto_gptq, "verify_marlin_supported", lambda *_, **__: None),
+            (auto_gptq, "check_moe_marlin_supports_layer", lambda *_, **__: True),
+            (auto_awq, "check_moe_marlin_supports_layer", lambda *_, **__: True),
+            (int_wna16, "_get_priority_backends", lambda: [int_wna16.WNA16MoEBackend.EMULATION]),
+            (int4_emulation_moe.Int4EmulationTritonExperts, "_supports_current_device", lambda *_: True),
+            (mxfp4, "_get_priority_backends_for_gpt_oss", lambda: [mxfp4.Mxfp4MoeBackend.EMULATION]),
+            (ocp_mx_emulation_moe, "has_quark", lambda: True),
+            (ocp_mx_emulation_moe, "activation_quant_dtype", lambda _: None),
+            (int_wna16, "_unpack_and_dequant_int4_gptq", partial(from_gptq, output_dtype=torch.float16)),
+            (int_wna16, "_unpack_and_dequant_int4_awq", partial(from_awq, output_dtype=torch.float16)),
+            (ocp_mx_emulation_moe, "dequant_mxfp4", _from_mxfp4),
+        ),
+    ):
+        yield
+
+
+def _mla_decode(output, query, cache, scale, block_tables, lengths):
+    for index, length in enumerate(lengths.tolist()):
+        latents = cache[block_tables[index].long()].reshape(-1, query.shape[-1])[:length].float()
+        weights = (query[index].float() @ latents.T * scale).softmax(-1)
+        output[index] = weights @ latents[:, : output.shape[-1]]
+
+
+def mla_on_the_cpu():
+    from vllm.v1.attention.backends.mla import cpu_mla
+
+    return _patched((cpu_mla.ops, "mla_decode_kvcache_cpu", _mla_decode))

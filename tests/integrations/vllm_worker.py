@@ -23,7 +23,8 @@ def _is_inside_moe(event):
 class Worker(CPUWorker):
     def __init__(self, vllm_config, *args, **kwargs):
         platform = type(current_platform)
-        platform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path()
+        attention = AttentionBackendEnum["CPU_MLA" if vllm_config.model_config.use_mla else "TRITON_ATTN"]
+        platform.get_attn_backend_cls = lambda *_, **__: attention.get_path()
         # The CPU's wrapper has no experts, and a GPU's runs in Triton's interpreter.
         punica_cpu.PunicaWrapperCPU = punica_gpu.PunicaWrapperGPU
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
@@ -31,6 +32,10 @@ class Worker(CPUWorker):
         self.patches = ExitStack()
         self.patches.enter_context(vllm_stand_ins.experts_on_the_cpu())
         self.patches.enter_context(vllm_stand_ins.fp8_on_the_cpu())
+        if vllm_config.model_config.use_mla:
+            self.patches.enter_context(vllm_stand_ins.mla_on_the_cpu())
+        if vllm_config.model_config.quantization == "compressed-tensors":
+            self.patches.enter_context(vllm_stand_ins.four_bit_on_the_cpu())
         if vllm_config.additional_config.get("compiles"):
             # On a CPU, vLLM would leave a model with adapters uncompiled.
             config = vllm_config.compilation_config
@@ -41,6 +46,11 @@ class Worker(CPUWorker):
             # On a GPU the experts are one op, which the compiler does not look into.
             MoERunner._select_forward = lambda _: torch.ops.vllm.moe_forward
         super().__init__(vllm_config, *args, **kwargs)
+
+    def sleep(self, level=1):
+        """The CPU's worker does not sleep. A GPU's loses the parameters at level 2, and keeps the rest."""
+        for parameter in self.model_runner.model.parameters() if level == 2 else ():
+            parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)
 
     def watch_ops(self):
         self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fake_impls import checks, dense
+from fake_impls import checks, dense, weights
 from lora_ops import formats
 from lora_ops.core.arithmetic import cdiv
 from lora_ops.core.back_end import BackEnd
@@ -85,6 +85,23 @@ def _fp8_linear(
     return back_ends.run(_run_quantized, _check_quantized, (*quantized, *arguments))
 
 
+def _packed_linear(
+    x: Tensor,
+    words: Tensor,
+    bias: Tensor | None,
+    a: list[Tensor],
+    b: list[Tensor],
+    ranks: Tensor,
+    routing: Tensor,
+    scales: Tensor,
+    packing: str,
+) -> Tensor:
+    """It takes the parts of a `PackedWeight`. vLLM has no copy of that, so this serves every batch."""
+    return torch.ops.lora.linear.default(
+        x, words, a, b, routing, bias, None, ranks, scales, None, None, packing
+    )
+
+
 def _check_quantized(codes: Tensor, scales: Tensor, x: Tensor, weight: Tensor, *others: Any) -> None:
     dense.linear(x, weight, *others)
     (rows, in_features), has_blocks = x.shape, formats.weight_of(weight, others[-1]).format.scales_inputs
@@ -107,5 +124,10 @@ def _fake(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
+def _packed_fake(x: Tensor, words: Tensor, *others: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weights.shape_of(words, others[-1])[0]))
+
+
+register(_packed_linear, _packed_linear, _packed_fake)
 for _op in (_linear, _fp8_linear):
     register(_op, _op, _fake)

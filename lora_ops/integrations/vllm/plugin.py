@@ -18,34 +18,31 @@ logger = logging.getLogger("vllm.lora_ops")
 def register() -> None:
     if SWITCH.is_on():
         try:
-            _hook_platform()
+            _hook_workers()
         except Exception as error:
             report_failure(error, "vLLM", logger)
 
 
 @functools.cache
-def _hook_platform() -> None:
-    """A worker asks the platform for its wrapper just before it builds LoRA layers. No other process does."""
+def _hook_workers() -> None:
+    """Only workers go on to import vLLM's layers, which may start CUDA."""
     from vllm import envs
-    from vllm.platforms import current_platform
+    from vllm.v1.worker.worker_base import WorkerBase
 
     # vLLM keys its cache of compiled models by the variables listed there. Without this entry it would
     # load a graph that was traced through its own kernels, or load ours once the plugin is off.
     envs.environment_variables[SWITCH.variable] = SWITCH.value
-    name_wrapper = current_platform.get_punica_wrapper
+    construct = WorkerBase.__init__
 
-    def hook_manager_and_name_wrapper(*args: Any, **kwargs: Any) -> Any:
-        _hook_manager()
-        return name_wrapper(*args, **kwargs)
+    @functools.wraps(construct)
+    def construct_and_install(worker: Any, *args: Any, **kwargs: Any) -> None:
+        construct(worker, *args, **kwargs)
+        try:
+            if worker.vllm_config.lora_config is not None:
+                from lora_ops.integrations.vllm.layers import takeover
 
-    type(current_platform).get_punica_wrapper = staticmethod(hook_manager_and_name_wrapper)
+                takeover.install()
+        except Exception as error:
+            report_failure(error, "vLLM", logger)
 
-
-@functools.cache
-def _hook_manager() -> None:
-    try:
-        from lora_ops.integrations.vllm.layers import takeover
-
-        takeover.install()
-    except Exception as error:
-        report_failure(error, "vLLM", logger)
+    WorkerBase.__init__ = construct_and_install

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import lora_ops
 from fake_impls import checks
-from lora_ops import Adapters
+from lora_ops import Adapters, PackedWeight
 from lora_ops.integrations.engine import samples
 from lora_ops.integrations.engine.check import Unsupported, refusal_as_reason
 from lora_ops.integrations.engine.fp8 import Fp8Layout, is_fp8, layout_of
@@ -128,10 +128,6 @@ class _Linear(WithRanks):
 
 def _fp8_layout_of(base: Any) -> Fp8Layout | None:
     """Returns None for a 16-bit weight, and raises `Unsupported` for a layer that `linear` should not run."""
-    if class_name(base) not in _BASE_LAYERS:
-        raise Unsupported(f"base layer {class_name(base)}")
-    if getattr(base, "out_dtype", None) not in (None, base.params_dtype):
-        raise Unsupported(f"output in {base.out_dtype}")
     if fp8.kernel_of(base) is not None and is_fp8(base):
         return layout_of(base)
     if class_name(base.quant_method) != "UnquantizedLinearMethod":
@@ -143,31 +139,53 @@ def _fp8_layout_of(base: Any) -> Fp8Layout | None:
     return None
 
 
-class LinearTakeover(LinearAddOn):
-    """With `shares_quantizer`, vLLM quantises an FP8 layer's x, and otherwise `linear` does."""
+class WholeLinear(LinearAddOn):
+    """What the ways that run a layer on `linear` share."""
 
     way = "linear"
+
+    def __init__(self, layer: Any, metadata: Metadata) -> None:
+        if class_name(layer) in SHARDED_CLASSES:
+            raise Unsupported("fully sharded")
+        super().__init__(layer, metadata)
+        if class_name(self.base) not in _BASE_LAYERS:
+            raise Unsupported(f"base layer {class_name(self.base)}")
+        if getattr(self.base, "out_dtype", None) not in (None, self.base.params_dtype):
+            raise Unsupported(f"output in {self.base.out_dtype}")
+        with refusal_as_reason():
+            self.views = Adapters(
+                weights_of("a", layer.lora_a_stacked), weights_of("b", layer.lora_b_stacked)
+            )
+
+    def require_accepted(
+        self, weight: Tensor | PackedWeight, bias: Tensor | None, scale: Tensor | None = None
+    ) -> None:
+        """Raises `Unsupported` if `linear` refuses these with the layer's adapters."""
+        x = self.ranks.new_empty((0, self.views.a[0].shape[-1]), dtype=self.base.params_dtype)
+        with refusal_as_reason():
+            lora_ops.linear(x, weight, self.views, self.metadata.tokens.routing, bias, scale)
+
+    def install(self) -> None:
+        self.layer.lora_a_views, self.layer.lora_b_views = self.views.a, self.views.b
+        super().install()
+
+
+class LinearTakeover(WholeLinear):
+    """For 16-bit and FP8 weights. With `shares_quantizer`, vLLM quantises x, and otherwise `linear` does."""
+
     mixin = _Linear
 
     def __init__(self, layer: Any, metadata: Metadata, shares_quantizer: bool) -> None:
-        if class_name(layer) in SHARDED_CLASSES:
-            raise Unsupported("fully sharded")
         super().__init__(layer, metadata)
         base, self.layout = self.base, _fp8_layout_of(self.base)
         if shares_quantizer and (self.layout is None or not fp8.may_share_quantizer(base)):
             raise Unsupported("no quantiser to share")
         self.shares_quantizer, self.variant = shares_quantizer, (self.layout, shares_quantizer)
         weight, scale = (base.weight, None) if self.layout is None else self.layout.weight_and_scale(base)
-        with refusal_as_reason():
-            self.views = Adapters(
-                weights_of("a", layer.lora_a_stacked), weights_of("b", layer.lora_b_stacked)
-            )
-            x = self.ranks.new_empty((0, self.views.a[0].shape[-1]), dtype=base.params_dtype)
-            lora_ops.linear(x, weight, self.views, metadata.tokens.routing, base.bias, scale)
+        self.require_accepted(weight, base.bias, scale)
 
     def install(self) -> None:
         self.layer.fp8_layout, self.layer.shares_quantizer = self.layout, self.shares_quantizer
-        self.layer.lora_a_views, self.layer.lora_b_views = self.views.a, self.views.b
         super().install()
         linear_ops.add_layer(self.layer)
 

@@ -15,6 +15,9 @@ from lora_ops.integrations.engine import decision
 from lora_ops.integrations.engine.check import Candidate, without_peers
 from lora_ops.integrations.engine.decision import ENGINE, Decision, refusal
 from lora_ops.integrations.engine.switch import ADD_ON
+from lora_ops.integrations.vllm.four_bit import loading
+from lora_ops.integrations.vllm.four_bit.experts import PackedExpertsTakeover
+from lora_ops.integrations.vllm.four_bit.linear import PackedLinearTakeover
 from lora_ops.integrations.vllm.interface import class_name
 from lora_ops.integrations.vllm.layers import experts, linear
 from lora_ops.integrations.vllm.layers.embedding import EmbeddingAddOn, LogitsAddOn
@@ -25,6 +28,17 @@ from lora_ops.integrations.vllm.wrapper import has_unknown_methods
 
 
 def install() -> None:
+    """Called in a worker, before it loads a model that will get adapters."""
+    _hook_manager()
+    if SWITCH.value() != ADD_ON:
+        try:
+            loading.begin()
+        except Exception:  # 4-bit layers then stay on the add-on path
+            logger.debug("lora-ops cannot follow the loading of 4-bit weights", exc_info=True)
+
+
+@functools.cache
+def _hook_manager() -> None:
     create = LoRAModelManager._create_lora_modules
 
     @functools.wraps(create)
@@ -47,6 +61,8 @@ def serve(manager: Any) -> dict[str, Decision]:
         decision.uninstall(decisions)
         decision.report_failure(error, "vLLM", logger)
         return {}
+    finally:
+        loading.end()
     decision.report(decisions, "vLLM", logger)
     return decisions
 
@@ -101,12 +117,13 @@ def _ways(manager: Any, name: str, metadata: Metadata) -> list[Callable[[], Cand
         return [refusal("logits"), lambda: LogitsAddOn(layer, metadata, manager.model.get_submodule(name))]
     if kind in linear.CLASSES + linear.SHARDED_CLASSES:
         takeovers = [partial(linear.LinearTakeover, layer, metadata, shares) for shares in (True, False)]
+        if loading.is_waiting(layer.base_layer):
+            takeovers = [partial(PackedLinearTakeover, layer, metadata)]
         add_on = partial(linear.LinearAddOn, layer, metadata)
     elif kind in experts.CLASSES:
-        takeovers, add_on = (
-            [partial(ExpertsTakeover, layer, metadata)],
-            partial(experts.ExpertsAddOn, layer, metadata),
-        )
+        is_packed = loading.is_waiting(getattr(layer.base_layer, "routed_experts", layer))
+        takeovers = [partial(PackedExpertsTakeover if is_packed else ExpertsTakeover, layer, metadata)]
+        add_on = partial(experts.ExpertsAddOn, layer, metadata)
     else:
         return [refusal(f"class {kind}")]
     if SWITCH.value() == ADD_ON:

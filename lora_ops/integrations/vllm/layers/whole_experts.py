@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import lora_ops
-from lora_ops import Adapters
+from lora_ops import Adapters, PackedWeight
 from lora_ops.integrations.engine import fp8, samples
 from lora_ops.integrations.engine.check import Candidate, Unsupported, refusal_as_reason
+from lora_ops.integrations.engine.hardware import require_hopper
 from lora_ops.integrations.engine.slots import TokenSlots
 from lora_ops.integrations.vllm.interface import class_name, with_mixin
 from lora_ops.integrations.vllm.layers.experts import ExpertsAddOn, exchanges_tokens, is_fully_sharded
@@ -28,18 +29,19 @@ _ACTIVATIONS = {
 }
 
 
-def _keywords(experts: Any, activation: Any, expert_map: Tensor | None) -> dict[str, Any]:
-    """Returns the keyword arguments of `moe`."""
-    config = experts.quant_config
-    return dict(
-        activation=_ACTIVATIONS[activation.value], bias13=config.w1_bias, bias2=config.w2_bias,
-        w13_scale=config.w1_scale, w2_scale=config.w2_scale, expert_map=expert_map,
-    )  # fmt: skip
+Weights = tuple[Tensor | PackedWeight, Tensor | PackedWeight]
+
+
+def _operands(config: Any, w13: Tensor, w2: Tensor) -> tuple[Weights, dict[str, Any]]:
+    """Returns the base's arguments of `moe`, from vLLM's weights and its experts' `quant_config`."""
+    biases = dict(bias13=config.w1_bias, bias2=config.w2_bias)
+    return (w13, w2), biases | dict(w13_scale=config.w1_scale, w2_scale=config.w2_scale)
 
 
 class _Kernel:
     adapters: tuple[Adapters, Adapters]
     tokens: TokenSlots
+    packed: tuple[Weights, dict[str, Any]] | None  # the arguments of `moe`, if vLLM has no copy of them
     fused_experts: Any
     impl: Any
     most_tokens = 0
@@ -60,26 +62,34 @@ class _Kernel:
     ) -> Tensor:
         """Runs the routed experts. With no exchange of tokens to overlap, the caller runs the shared ones."""
         experts, rows = self.fused_experts, hidden_states.shape[0]
-        if self.tokens.is_idle.item() or getattr(experts, "post_gemm2_hook", None) is not None:
+        if self.packed is None and (self.tokens.is_idle.item() or has_hook(experts)):
             return super().apply(  # type: ignore[misc]
                 hidden_states=hidden_states, w1=w1, w2=w2, topk_weights=topk_weights, topk_ids=topk_ids,
                 activation=activation, global_num_experts=global_num_experts, expert_map=expert_map,
                 apply_router_weight_on_input=apply_router_weight_on_input, shared_experts=shared_experts,
                 shared_experts_input=shared_experts_input,
             )  # fmt: skip
-        if rows > self.most_tokens:
+        if self.packed is None and rows > self.most_tokens:
             # Batches with no adapter need vLLM's workspace, which it sizes with adapters and then locks.
             self.impl._allocate_buffers(
                 hidden_states.dtype, hidden_states.device, rows, rows, *w1.shape[1:], topk_ids.shape[1],
                 global_num_experts, w1.shape[0], None, activation,
             )  # fmt: skip
             self.most_tokens = rows
-        slots, keywords = self.tokens.slots[:rows], _keywords(experts, activation, expert_map)
-        return lora_ops.moe(hidden_states, w1, w2, *self.adapters, slots, topk_ids, topk_weights, **keywords)
+        weights, keywords = self.packed or _operands(experts.quant_config, w1, w2)
+        return lora_ops.moe(
+            hidden_states, *weights, *self.adapters, self.tokens.slots[:rows], topk_ids, topk_weights,
+            activation=_ACTIVATIONS[activation.value], expert_map=expert_map, **keywords,
+        )  # fmt: skip
+
+
+def has_hook(experts: Any) -> bool:
+    """Whether the model combines the experts' results itself."""
+    return getattr(experts, "post_gemm2_hook", None) is not None
 
 
 def _require_plain(layer: Any) -> None:
-    """Refuses what the check would not notice: an exchange, a faster kernel, or a clamp far out."""
+    """Refuses what the check would not notice: an exchange, or a clamp far out."""
     kernel, routed = layer._moe_kernel, layer.base_layer.routed_experts
     experts, activation = kernel.fused_experts, routed.activation.value
     if is_fully_sharded(layer):
@@ -89,7 +99,6 @@ def _require_plain(layer: Any) -> None:
     for part, name in (
         (kernel, "FusedMoEKernel"),
         (kernel.prepare_finalize, "MoEPrepareAndFinalizeNoDPEPModular"),
-        (experts, "TritonExperts"),
     ):
         if class_name(part) != name:
             raise Unsupported(f"experts run by {class_name(part)}")
@@ -100,25 +109,22 @@ def _require_plain(layer: Any) -> None:
     # vLLM's swigluoai has GPT-OSS's constants, whatever the config says.
     if activation != "swigluoai" and experts.activation_config != type(experts.activation_config)():
         raise Unsupported(f"activation {activation} with constants of its own")
-    config = experts.quant_config
-    if config.use_fp8_w8a8:
-        fp8.require_fast_fp8(routed.w13_weight.device)
-        if config.a1_scale is not None or config.a2_scale is not None:
-            raise Unsupported("FP8 experts with static input scales")
-    elif config.is_quantized or config.weight_quant_dtype is not None:
-        raise Unsupported(f"experts quantised to {config.weight_quant_dtype}")
 
 
 class ExpertsTakeover(ExpertsAddOn):
+    """For 16-bit and FP8 weights."""
+
     way = "moe"
+    is_packed = False
 
     def __init__(self, layer: Any, metadata: Metadata) -> None:
         _require_plain(layer)
         super().__init__(layer, metadata)
         routed, self._kernel_class = self.routed, type(self.kernel)
         self._our_kernel_class = with_mixin(_Kernel, self._kernel_class)
-        self.weights = routed.w13_weight, routed.w2_weight
-        self.keywords = _keywords(self.kernel.fused_experts, routed.activation, routed.expert_map)
+        self.weights, keywords = self.operands = self.find_operands()
+        activation = _ACTIVATIONS[routed.activation.value]
+        self.keywords = keywords | dict(activation=activation, expert_map=routed.expert_map)
         self.views = (
             Adapters(layer.w13_lora_a_stacked, layer.w13_lora_b_stacked, ranks=self.ranks),
             Adapters(layer.w2_lora_a_stacked, layer.w2_lora_b_stacked, ranks=self.ranks),
@@ -127,18 +133,33 @@ class ExpertsTakeover(ExpertsAddOn):
         with refusal_as_reason():
             slots = metadata.tokens.slots[:0]
             lora_ops.moe(x, *self.weights, *self.views, slots, topk_ids, topk_weights, **self.keywords)
-        scales = self.keywords["w13_scale"], self.keywords["w2_scale"]
+        scales = keywords.get("w13_scale"), keywords.get("w2_scale")
         self.gains = [samples.weight_gain(*pair) for pair in zip(self.weights, scales, strict=True)]
         self.input_size = 1 / self.gains[0]
         self.tolerance = Candidate.tolerance if scales[0] is None else fp8.EXPERTS_TOLERANCE
 
+    def find_operands(self) -> tuple[Weights, dict[str, Any]]:
+        """Returns the base's arguments of `moe`, or raises `Unsupported`."""
+        experts, routed = self.kernel.fused_experts, self.routed
+        if class_name(experts) != "TritonExperts":  # the others are faster, or hold other formats
+            raise Unsupported(f"experts run by {class_name(experts)}")
+        config = experts.quant_config
+        if config.use_fp8_w8a8:
+            require_hopper(routed.w13_weight.device, "FP8")
+            if config.a1_scale is not None or config.a2_scale is not None:
+                raise Unsupported("FP8 experts with static input scales")
+        elif config.is_quantized or config.weight_quant_dtype is not None:
+            raise Unsupported(f"experts quantised to {config.weight_quant_dtype}")
+        return _operands(config, routed.w13_weight, routed.w2_weight)
+
     def install(self) -> None:
         super().install()
         self.kernel.adapters, self.kernel.tokens = self.views, self.metadata.tokens
+        self.kernel.packed = self.operands if self.is_packed else None
         self.kernel.__class__ = self._our_kernel_class
 
     def uninstall(self) -> None:
-        self.kernel.__class__ = self._kernel_class
+        self.kernel.__class__, self.kernel.packed = self._kernel_class, None
         super().uninstall()
 
     def term(self, sample: tuple[Tensor, ...], choice: Tensor) -> Tensor:

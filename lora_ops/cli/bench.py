@@ -2,7 +2,9 @@
 
 import argparse
 import itertools
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,6 +12,8 @@ import torch
 from lora_ops.bench import cases, driver, results
 from lora_ops.bench.batching import Batching
 from lora_ops.bench.dense import Dense
+from lora_ops.bench.engine.engines import ENGINES
+from lora_ops.bench.engine.suite import WEIGHTS, Engines
 from lora_ops.bench.experts import Experts
 from lora_ops.bench.flux import Flux
 from lora_ops.bench.four_bit import Int4, Nf4
@@ -25,6 +29,7 @@ from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL
 _SUITES: dict[str, type[driver.Suite]] = {
     "batching": Batching,
     "dense": Dense,
+    "engine": Engines,
     "experts": Experts,
     "flux": Flux,
     "fp8": Fp8,
@@ -46,6 +51,7 @@ _SWEPT = (
 )  # these share a results file, and each other suite has `<suite>.json`
 _RESULTS = "results.json"
 _SWEEP_FLAGS = ("sweep", "rows", "mode")
+_ENGINE_FLAGS = ("engine", "weights", "layers", "engine_args")
 _MODES = ("graph", "eager")
 _MOST_ROWS = 65536
 
@@ -54,6 +60,19 @@ def _row_count(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= _MOST_ROWS):
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {_MOST_ROWS}, got {text!r}")
     return int(text)
+
+
+def _layer_count(text: str) -> int:
+    if not (text.isdecimal() and int(text) >= 1):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _json_object(text: str) -> results.Json:
+    with suppress(ValueError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,14 +89,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output = "for the results and the plots (default: %(default)s)"
     add("--output", type=Path, default=Path("bench-results"), metavar="FOLDER", help=output)
     add("--plot", type=Path, metavar="JSON", help="draw saved results, and time nothing")
-    model = "for --suite model (default: llama qwen on a GPU, else smollm)"
+    model = "for --suite model and engine (default on a GPU: llama, and for model qwen too; else smollm)"
     add("--model", nargs="+", choices=list(SETUPS), help=model)
+    add = parser.add_argument_group("for --suite engine").add_argument
+    add("--engine", nargs="+", choices=list(ENGINES), help="default: those that are installed")
+    add("--weights", nargs="+", choices=WEIGHTS, help=f"of the base model (default: {WEIGHTS[0]})")
+    add("--layers", type=_layer_count, metavar="N", help="in place of the model's own number")
+    add("--engine-args", type=_json_object, metavar="JSON", help="further keyword arguments of the engine")
 
 
 def _refuse(options: argparse.Namespace, flags: Iterable[str], reason: str) -> None:
     for flag in flags:
         if getattr(options, flag) is not None:
-            raise ValueError(f"{reason}, so it cannot be used with --{flag}")
+            raise ValueError(f"{reason}, so it cannot be used with --{flag.replace('_', '-')}")
 
 
 def _draw(found: results.Json, folder: Path) -> None:
@@ -90,7 +114,7 @@ def _draw(found: results.Json, folder: Path) -> None:
 
 
 def _redraw(options: argparse.Namespace) -> None:
-    _refuse(options, ["suite", *_SWEEP_FLAGS, "block", "model"], "--plot times nothing")
+    _refuse(options, ["suite", *_SWEEP_FLAGS, *_ENGINE_FLAGS, "block", "model"], "--plot times nothing")
     found = results.read(options.plot)
     if not found["records"]:
         raise ValueError(f"{options.plot} holds no cases")
@@ -119,8 +143,10 @@ def run(options: argparse.Namespace) -> None:
     names = list(dict.fromkeys(options.suite or _DEFAULT))
     if not (swept := [name for name in names if name in _SWEPT]):
         _refuse(options, _SWEEP_FLAGS, f"--suite {' '.join(names)} has no sweeps")
-    if "model" not in names:
-        _refuse(options, ["model"], "this run leaves out --suite model")
+    if "engine" not in names:
+        _refuse(options, _ENGINE_FLAGS, "this run leaves out --suite engine")
+        if "model" not in names:
+            _refuse(options, ["model"], "this run leaves out --suite model")
     if not any(issubclass(_SUITES[name], Dense) for name in names):
         _refuse(options, ["block"], "this run has no dense layers")
     on_gpu = torch.cuda.is_available()

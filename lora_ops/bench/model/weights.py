@@ -22,7 +22,7 @@ _PARAMETERS = {
 }
 
 
-def _normal(shape: tuple[int, ...], deviation: float, like: Tensor) -> Tensor:
+def normal(shape: tuple[int, ...], deviation: float, like: Tensor) -> Tensor:
     return like.new_empty(shape).normal_(std=deviation)
 
 
@@ -44,7 +44,7 @@ def random_weights(setup: Setup, like: Tensor) -> Weights:
             weights[name] = like.new_ones(parameter.shape)
         else:
             deviation = 1.0 if "embed_tokens" in name else parameter.shape[-1] ** -0.5
-            weights[name] = _normal(parameter.shape, deviation, like)
+            weights[name] = normal(parameter.shape, deviation, like)
     if is_tied:
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
     return weights
@@ -84,8 +84,8 @@ def random_adapter(weights: Weights) -> Weights:
         out_features, in_features = weight.shape[-2:]
         ranks = RANK * (len(weight) if weight.dim() == 3 else 1)
         key = f"base_model.model.{path}"
-        adapter[f"{key}.lora_A.weight"] = _normal((ranks, in_features), in_features**-0.5, weight)
-        adapter[f"{key}.lora_B.weight"] = _normal((out_features, ranks), ADAPTER_GAIN * RANK**-0.5, weight)
+        adapter[f"{key}.lora_A.weight"] = normal((ranks, in_features), in_features**-0.5, weight)
+        adapter[f"{key}.lora_B.weight"] = normal((out_features, ranks), ADAPTER_GAIN * RANK**-0.5, weight)
     return adapter
 
 

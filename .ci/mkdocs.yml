@@ -24,7 +24,9 @@ nav:
       - moe.md
       - four-bit.md
       - parallel.md
+  - Serving engines:
       - vllm.md
+      - sglang.md
   - API reference: api.md
   - Speed:
       - performance.md

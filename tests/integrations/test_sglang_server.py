@@ -8,7 +8,8 @@ import pytest
 if importlib.util.find_spec("sglang") is None:
     pytest.skip("needs SGLang on a CPU: run .ci/sglang", allow_module_level=True)
 
-from tests.integrations.sglang_servers import TARGETS, served
+from tests.integrations.engine_benchmark import check_benchmark
+from tests.integrations.sglang_servers import SETTINGS, TARGETS, environment, served
 from tests.integrations.vllm_models import Model, prompt
 
 TAKEN_OVER = {
@@ -136,3 +137,12 @@ def test_two_workers(name, settings, tmp_path):
     with served(model, tmp_path, ["wide", "narrow"], variables, tp_size=2, **settings) as server:
         server.check(SHORT)
         assert server.plugins_lines() == [TAKEN_OVER[name]] * 2
+
+
+def test_the_benchmark(tmp_path, monkeypatch):
+    for name, value in environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.delenv("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE")  # three engines cannot share one store
+    names = ("device", "attention_backend", "sampling_backend", "grammar_backend", "lora_backend")
+    check_benchmark("sglang", "16-bit", {name: SETTINGS[name] for name in names}, tmp_path, monkeypatch)

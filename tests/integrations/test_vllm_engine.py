@@ -9,7 +9,8 @@ import torch
 if (os.environ.get("VLLM_TARGET_DEVICE"), os.environ.get("TRITON_INTERPRET")) != ("cpu", "1"):
     pytest.skip("needs vLLM on a CPU: run .ci/vllm", allow_module_level=True)
 
-from tests.integrations.vllm_engines import Request, offline, served
+from tests.integrations.engine_benchmark import check_benchmark
+from tests.integrations.vllm_engines import SETTINGS, Request, offline, served
 from tests.integrations.vllm_models import IMAGE_SIZE, IMAGE_TOKEN, Model, prompt
 
 # vLLM runs Llama through its Transformers back end, where x is [1, T, K], and Qwen3-MoE through its own code.
@@ -248,3 +249,11 @@ def test_a_server_loads_and_unloads_adapters_while_it_serves(models, family, tmp
         load("narrow", "wide", load_inplace=True)
         check("narrow", "wide", prompt(4, 14))
         running.result()
+
+
+def test_the_benchmark(tmp_path, monkeypatch):
+    arguments = {
+        name: SETTINGS[name] for name in ("worker_cls", "compilation_config", "kv_cache_memory_bytes")
+    }
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    check_benchmark("vllm", "int4", arguments | dict(block_size=16), tmp_path, monkeypatch)

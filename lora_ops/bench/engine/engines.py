@@ -90,7 +90,8 @@ class Vllm(Engine):
         self._events: list[tuple[Any, Any]] = []
         if torch.cuda.is_available() and self._llm.llm_engine.vllm_config.parallel_config.world_size == 1:
             (runner,) = self._llm.collective_rpc(lambda worker: worker.model_runner)
-            if hasattr(graphs := getattr(runner, "cudagraph_manager", None), "run_fullgraph"):
+            graphs: Any = getattr(runner, "cudagraph_manager", None)
+            if hasattr(graphs, "run_fullgraph"):
                 runner.model.forward = self._between_events(runner.model.forward)
                 graphs.run_fullgraph = self._between_events(graphs.run_fullgraph)
 

@@ -29,6 +29,8 @@ class LinearAddOn(LayerCandidate):
     """The adapters that it loads have the size of the whole layer, and SGLang cuts out the shard."""
 
     way = ADD_ON
+    worker: int
+    workers: int
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)

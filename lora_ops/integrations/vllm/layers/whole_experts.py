@@ -120,19 +120,20 @@ class ExpertsTakeover(ExpertsAddOn):
     def __init__(self, layer: Any, metadata: Metadata) -> None:
         _require_plain(layer)
         super().__init__(layer, metadata)
-        routed, self._kernel_class = self.routed, type(self.kernel)
+        routed = self.routed
+        self._kernel_class: type = type(self.kernel)
         self._our_kernel_class = with_mixin(_Kernel, self._kernel_class)
         self.weights, keywords = self.operands = self.find_operands()
         activation = _ACTIVATIONS[routed.activation.value]
-        self.keywords = keywords | dict(activation=activation, expert_map=routed.expert_map)
+        self.keywords: dict[str, Any] = keywords | dict(activation=activation, expert_map=routed.expert_map)
         self.views = (
             Adapters(layer.w13_lora_a_stacked, layer.w13_lora_b_stacked, ranks=self.ranks),
             Adapters(layer.w2_lora_a_stacked, layer.w2_lora_b_stacked, ranks=self.ranks),
         )
         x, topk_ids, topk_weights = self.sample(0)
         with refusal_as_reason():
-            slots = metadata.tokens.slots[:0]
-            lora_ops.moe(x, *self.weights, *self.views, slots, topk_ids, topk_weights, **self.keywords)
+            (w13, w2), slots = self.weights, metadata.tokens.slots[:0]
+            lora_ops.moe(x, w13, w2, *self.views, slots, topk_ids, topk_weights, **self.keywords)
         scales = keywords.get("w13_scale"), keywords.get("w2_scale")
         self.gains = [samples.weight_gain(*pair) for pair in zip(self.weights, scales, strict=True)]
         self.input_size = 1 / self.gains[0]

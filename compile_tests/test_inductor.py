@@ -112,7 +112,7 @@ def test_a_bad_argument_has_the_same_message_while_tracing(device, dynamic):
         compiled(layer.x[:2], layer.weight, layer.adapters, layer.routing)
     layer = make_layer(device, projection="w13")
     compiled = torch.compile(lora_ops.shrink, fullgraph=True, dynamic=dynamic)
-    with pytest.raises(RuntimeError, match="for 2 tokens and 3 slots, got one with top_k = 2 for 5 tokens"):
+    with pytest.raises(RuntimeError, match=r"for 2 tokens and 3 slots, with .* got one for 5 tokens"):
         compiled(layer.x[:2], layer.adapters, layer.routing)
 
 

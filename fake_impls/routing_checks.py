@@ -80,9 +80,8 @@ def _sizes(built: BuiltFor, unit: str) -> str:
         *[f"{built.num_experts} experts"] * (built.num_experts > 1),
         *[f"blends of M = {built.blend}"] * (built.blend > 0),
     ]
-    return f"{built.tokens} {unit} and {built.num_slots} slots" + f", with {' and '.join(details)}" * bool(
-        details
-    )
+    sizes = f"{built.tokens} {unit} and {built.num_slots} slots"
+    return f"{sizes}, with {' and '.join(details)}" if details else sizes
 
 
 def _origin(routing: Tensor, num_slots: int) -> str:
@@ -94,4 +93,9 @@ def _origin(routing: Tensor, num_slots: int) -> str:
         rows, rest = divmod(int(routing.shape[0]) - layout.length(0, int(num_slots)), layout.ROW_WORDS)
         if rows >= 0 and not rest:
             return f"one for {rows} rows, or for other slots, from route()"
+    if routing.dim() == 2:
+        top_k, words = map(int, routing.shape)
+        tokens, rest = divmod(words - layout.moe_shape(0, top_k, int(num_slots))[1], layout.PAIR_WORDS)
+        if tokens >= 0 and not rest:
+            return f"one for {tokens} tokens with top_k = {top_k}, or for other slots, from route_moe()"
     return f"a tensor of shape {checks.shape_of(routing)}"

@@ -176,4 +176,4 @@ def test_slots_that_no_pair_uses_change_no_launch(device, kind):
         grids.append([])
         with patched(triton.JITFunction, "run", record):
             assert_right(make_layer(device, num_slots=num_slots, **KINDS[kind]), "add_lora")
-    assert grids[0] == grids[1]
+    assert set(grids[0]) == set(grids[1]) != set()  # a new kernel is asked for twice

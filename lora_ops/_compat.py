@@ -53,6 +53,18 @@ def any_is_lazy(tensors: Sequence[Tensor]) -> bool:
     return any(map(Tensor.is_neg, tensors)) or tensors[0]._is_zerotensor()
 
 
+def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Returns a quick test of whether other tensors are like these in all that PyTorch's compiler guards.
+
+    That is their class, dispatch keys, dtype, device, sizes, strides and need for a gradient.
+    """
+    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    )
+    return guards.check
+
+
 def is_in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
@@ -224,7 +236,13 @@ def can_launch_by_address(device: torch.device) -> bool:
 
 def runner_of(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """Returns a loaded kernel's launch function, and the fixed arguments that follow its stream."""
-    return kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
+    import triton
+
+    run, fixed = kernel.run, (kernel.packed_metadata, None, None, None)
+    # In version 3.6, all that the Python wrapper adds to a launch without scratch is four constants.
+    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
+        return run.launch, (kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed)
+    return run, (kernel.function, *fixed)
 
 
 @contextmanager

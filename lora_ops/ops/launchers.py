@@ -20,6 +20,10 @@ _MOST_LAUNCHERS = 1 << 13
 
 _launchers: dict[tuple[Any, ...], Callable[[Sequence[Tensor], Sequence[int]], Any]] = {}
 
+# For calls that agree in their first two shapes: the latest layouts, each with its guard.
+_MOST_GUARDS = 32
+_guards: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], str], ...]] = {}
+
 only_compiles = ContextVar("only_compiles", default=False)  # inside `precompiling`
 
 
@@ -63,17 +67,26 @@ def run(
     `writes_first` says that the first tensor is written while the second may be read.
     """
     tensors, others = flat
-    addresses = [tensor.data_ptr() for tensor in tensors]
+    addresses = list(map(Tensor.data_ptr, tensors))
     overlaps = writes_first and overlap(*tensors[:2])
     kind = (
-        implementation, overlaps, *others, *scalars.items(),
-        *[address % 16 for address in addresses],
-        *[
-            (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), getattr(tensor, LABEL, None))
-            for tensor in tensors
-        ],
+        implementation, overlaps, _layouts_of(tensors), *others, *scalars.items(),
+        *[address % 16 for address in addresses], *[getattr(tensor, LABEL, None) for tensor in tensors],
     )  # fmt: skip
     return launch(kind, implementation, check, arguments, scalars, tensors, addresses, overlaps)
+
+
+def _layouts_of(tensors: Sequence[Tensor]) -> str:
+    """Describes the tensors' shapes, strides, dtypes and devices. A guard knows them again, in less time."""
+    outline = len(tensors), tensors[0].shape, tensors[1].shape if len(tensors) > 1 else None
+    for is_like, layouts in _guards.get(outline, ()):
+        if is_like(*tensors):
+            return layouts
+    layouts = repr([(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors])
+    if len(_guards) >= _MOST_LAUNCHERS:
+        _guards.clear()
+    _guards[outline] = (*_guards.get(outline, ())[-_MOST_GUARDS:], (_compat.guard_for(tensors), layouts))
+    return layouts
 
 
 def launch(

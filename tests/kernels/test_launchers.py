@@ -29,6 +29,7 @@ from lora_ops.tuning import lookup
 from tests.support.ahead_of_time import GPUS
 from tests.support.back_ends import GPU, batch_invariance, fresh_launchers, running_on
 from tests.support.expert_layers import make_experts
+from tests.support.four_bit import random_packed
 from tests.support.layers import KINDS, cycle, in_fp8, make_layer, planning, relaid, with_layouts
 from tests.support.oracle import assert_right, assert_same_bits
 
@@ -127,12 +128,17 @@ def blend(device, seed):
     return make_layer(device, [[seed, 2], [-1, 0]], 32, [16], strengths=[[0.5, 2], [1, -seed]], seed=seed)
 
 
+def in_4_bits(layer):
+    return layer.replace(weight=random_packed("channel", layer.weight.shape, layer.x.device))
+
+
 CALLS = {
     "linear": lambda *key: linear(dense(*key)),
     "linear on copies": lambda *key: linear(in_every_layout(dense(*key))),
     "linear on a copy of x": lambda *key: linear(with_3d_input(dense(*key))),
     "FP8": lambda *key: linear(in_fp8(dense(*key), "block")),
     "FP8, dequantised": lambda *key: linear(in_fp8(dense(*key, dtype=torch.float32), "channel")),
+    "4 bits": lambda *key: linear(in_4_bits(dense(*key))),
     "a blend": lambda *key: linear(blend(*key)),
     "add_lora": lambda *key: dense(*key).run("add_lora"),
     "shrink with scalars": lambda *key: dense(*key).run("shrink", shrink_num_warps=2),
@@ -178,7 +184,7 @@ def test_the_second_call_of_every_strategy_prepares_nothing(device, strategy, mo
         return chosen.completed(lookup.Plan(chosen), query.call.shape.rounded(), query.target)
 
     with mock.patch.object(lookup, "plan", plan), mode():
-        assert_second_call_prepares_nothing(CALLS["linear"], device)
+        assert_second_call_prepares_nothing(CALLS["4 bits" if chosen.key == "packed" else "linear"], device)
 
 
 @pytest.mark.parametrize("layout", ["packed", "unaligned"])

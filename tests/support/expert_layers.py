@@ -104,5 +104,6 @@ def assert_right(given, actual=None):
     size = sum(
         reference.moe(**given | {"topk_weights": given["topk_weights"] * part}).norm(dim=1) for part in parts
     )
-    wrong = ~((actual - expected).norm(dim=1) <= eps * size)
-    assert not wrong.any(), f"rows {wrong.nonzero().flatten().tolist()[:20]} are wrong"
+    error = (actual - expected).norm(dim=1)
+    wrong = (~(error <= eps * size)).nonzero().flatten()[:20]
+    assert not len(wrong), f"rows {wrong.tolist()} are off by {(error / eps / size)[wrong].tolist()} limits"

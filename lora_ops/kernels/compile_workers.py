@@ -10,8 +10,8 @@ import os
 import signal
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 VARIABLE = "LORA_OPS_COMPILE_PROCESSES"
@@ -22,12 +22,20 @@ _PATIENCE_SECONDS = 60
 
 
 def most_processes() -> int:
-    """One for each core that this process may use, unless the environment gives a number."""
+    """This rank's share of the cores that it may use, unless the environment gives a number."""
     if given := os.environ.get(VARIABLE, ""):
         if not given.isdecimal():
             raise ValueError(f"{VARIABLE} must be a number, or 0 to compile in threads, got {given!r}")
         return int(given)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    if not hasattr(os, "sched_getaffinity"):
+        return 0
+    return min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // _local_ranks()[1])
+
+
+def _local_ranks() -> tuple[int, int]:
+    """This process's rank on its machine, and the number of ranks there, as `torchrun` sets them."""
+    rank, count = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    return (int(rank), max(int(count), 1)) if rank.isdecimal() and count.isdecimal() else (0, 1)
 
 
 def run_in_forks(jobs: Sequence[Callable[[], object]]) -> None:
@@ -35,18 +43,23 @@ def run_in_forks(jobs: Sequence[Callable[[], object]]) -> None:
     jobs = jobs[:_MOST_JOBS]
     if (count := min(most_processes(), len(jobs))) < 2:
         return
+    # Ranks have the same jobs. Each starts at another, and finds the rest in the cache.
+    rank, ranks = _local_ranks()
+    first = len(jobs) * rank // ranks
+    jobs = [*jobs[first:], *jobs[:first]]
+    seconds = _PATIENCE_SECONDS * (1 + len(jobs) // count)
     queue, writer = os.pipe()
     os.write(writer, b"".join(index.to_bytes(_INDEX_BYTES, "little") for index in range(len(jobs))))
     os.close(writer)
     workers: list[int] = []
     try:
-        with suppress(OSError), warnings.catch_warnings():
+        with suppress(OSError), _holding_signals(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of the locks, for which there is a timeout
             for _ in range(count):
                 if not (pid := os.fork()):
-                    _work(jobs, queue)
+                    _work(jobs, queue, seconds)
                 workers.append(pid)
-        deadline = time.monotonic() + _PATIENCE_SECONDS * (1 + len(jobs) // count)
+        deadline = time.monotonic() + seconds
         while workers and time.monotonic() < deadline:
             time.sleep(0.02)
             workers = [pid for pid in workers if _is_running(pid)]
@@ -58,14 +71,47 @@ def run_in_forks(jobs: Sequence[Callable[[], object]]) -> None:
                 os.waitpid(pid, 0)
 
 
-def _work(jobs: Sequence[Callable[[], object]], queue: int) -> NoReturn:
+@contextmanager
+def _holding_signals() -> Iterator[None]:
+    """A Ctrl-C that reached a worker before `_work` would unwind it into a second copy of the program."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _work(jobs: Sequence[Callable[[], object]], queue: int, seconds: float) -> NoReturn:
     try:
         gc.disable()  # A collection would copy every page, and could free a tensor on the GPU.
+        _drop_signal_handlers()
+        signal.setitimer(signal.ITIMER_REAL, seconds)  # in case the parent is killed
+        _drop_descriptors(kept=queue)
         while index := os.read(queue, _INDEX_BYTES):
             with suppress(Exception):
                 jobs[int.from_bytes(index, "little")]()
     finally:
         os._exit(0)
+
+
+def _drop_signal_handlers() -> None:
+    """A scheduler signals the whole process group, and a trainer's handler would save from each worker."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if number == signal.SIGALRM or callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _drop_descriptors(kept: int) -> None:
+    """Lets go of the program's sockets, file locks, output and GPU.
+
+    They are not closed, since the objects that own them would then use the numbers of newer files.
+    """
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {int(name) for name in os.listdir("/proc/self/fd")} - {kept, null}:
+        os.dup2(null, descriptor)
 
 
 def _is_running(pid: int) -> bool:

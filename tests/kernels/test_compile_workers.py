@@ -1,6 +1,8 @@
 """Forked processes fill Triton's cache, and nothing depends on them."""
 
 import os
+import signal
+import socket
 import time
 from contextlib import suppress
 from unittest import mock
@@ -77,3 +79,47 @@ def test_a_bad_number_of_processes_is_refused(monkeypatch):
     monkeypatch.setenv(compile_workers.VARIABLE, "many")
     with pytest.raises(ValueError, match="LORA_OPS_COMPILE_PROCESSES must be a number"):
         compile_workers.most_processes()
+
+
+@pytest.fixture
+def two_workers(monkeypatch):
+    monkeypatch.setenv(compile_workers.VARIABLE, "2")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("is_at_the_fork", [False, True])
+def test_a_worker_runs_no_signal_handler_of_the_program(two_workers, tmp_path, number, is_at_the_fork):
+    def fork(fork=os.fork):
+        if not (pid := fork()) and is_at_the_fork:
+            signal.raise_signal(number)
+        return pid
+
+    before = signal.signal(number, lambda *_: (tmp_path / "checkpoint").touch())
+    try:
+        with mock.patch.object(os, "fork", fork):
+            compile_workers.run_in_forks([lambda: signal.raise_signal(number)] * 2)
+        assert not (tmp_path / "checkpoint").exists()
+        signal.raise_signal(number)
+        assert (tmp_path / "checkpoint").exists()
+    finally:
+        signal.signal(number, before)
+
+
+def test_a_worker_holds_no_socket_of_the_program_and_ends_by_itself(two_workers, tmp_path):
+    def report():
+        seconds_left, _ = signal.getitimer(signal.ITIMER_REAL)
+        (tmp_path / "held").write_text(f"{os.readlink(f'/proc/self/fd/{ours.fileno()}')} {seconds_left > 0}")
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        compile_workers.run_in_forks([report, lambda: None])
+    assert (tmp_path / "held").read_text() == f"{os.devnull} True"
+
+
+def test_the_ranks_of_one_machine_share_its_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    assert compile_workers.most_processes() == 64
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert compile_workers.most_processes() == 8

@@ -52,7 +52,7 @@ class WarmUp:
         shapes = [shape for kind, shape in kinds.items() if kind not in self._seen]
         self._seen.update(kinds)
         row_map = RowMap(table, batch, selection.memory.num_slots)
-        with _progress_line() as progress, _without_trace(selection), precompiling(progress.count_kernel):
+        with _progress_line() as progress, precompiling(progress.count_kernel), _without_trace(selection):
             for layer in self._distinct_layers():
                 for shape in shapes:
                     _rehearse(layer, row_map, shape)
@@ -109,7 +109,8 @@ def _without_trace(selection: Selection) -> Iterator[None]:
     """Keeps a rehearsal from drawing the user's random numbers, and out of an enclosing checkpoint."""
     gpus = [device for device in selection.memory.devices if device.type == "cuda"]
     with (
-        torch.random.fork_rng(gpus),
+        # Only dropout draws any. Putting the state back also makes other threads repeat what they have drawn.
+        torch.random.fork_rng(gpus, enabled=selection.memory.dropout is not None),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         yield

@@ -115,6 +115,16 @@ def test_a_rehearsal_changes_no_gradient_and_no_random_number_inside_a_checkpoin
 
 
 @torch.no_grad()
+def test_a_rehearsal_makes_no_other_thread_repeat_its_random_numbers():
+    with_adapters(model := llama(layers=1))
+    drawn = []
+    draw = mock.Mock(side_effect=lambda *_: drawn.append(torch.rand(())))
+    with noting_kernels(), mock.patch.object(warm_up, "_rehearse", draw):
+        model(tokens(2), adapter_names=["a", "b"])
+    assert torch.rand(()) != drawn[0]
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_short_way_to_a_launcher_gives_the_results_of_pytorch(family):
     model = tiny(family, num_hidden_layers=1)

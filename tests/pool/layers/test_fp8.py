@@ -56,7 +56,9 @@ def test_fp8_layers_match_peft_and_train(tmp_path, layout, device, monkeypatch):
     )
     (model, pool), ids = pooled(narrow, folders), tokens(3)
     parameters = pool.named_parameters(str(folders[0]))
-    came = model(ids.to(device), adapter_names=names_of([*folders, None])).logits
+    for _ in range(2):  # On a GPU the first pass is rehearsed, which calls `linear` too.
+        calls.clear()
+        came = model(ids.to(device), adapter_names=names_of([*folders, None])).logits
     assert len(calls) == 7
     came[0].float().square().sum().backward()
 

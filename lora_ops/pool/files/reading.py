@@ -13,11 +13,12 @@ from lora_ops.pool.files.folder import CONFIG, WEIGHTS, is_draft_link
 
 _ANY_WEIGHTS = (WEIGHTS, "adapter_model.bin")
 _ATTEMPTS, _PAUSE_SECONDS = 8, 0.01
+_PEFT_SECONDS = 2  # PEFT writes its config milliseconds after its weights
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
 class Saved(NamedTuple):
-    """The names are the files' paths, for errors. The tensors may map their file: copy what is kept."""
+    """An adapter's config and tensors. The names are their files' paths, for errors."""
 
     fields: Mapping[str, Any]
     config_name: str
@@ -49,6 +50,7 @@ def _read_folder(folder: Path) -> Saved:
         time.sleep(attempt * _PAUSE_SECONDS)
         with ExitStack() as stack:
             before = _versions(folder, stack)
+            _wait_for_peft(folder)
             try:
                 saved = _read_files(_first_present(folder, [CONFIG]), _first_present(folder, _ANY_WEIGHTS))
             except (OSError, ValueError):
@@ -58,6 +60,28 @@ def _read_folder(folder: Path) -> Saved:
             if _versions(folder, stack) == before:
                 return saved
     raise ValueError(f"{folder} changed each of the {_ATTEMPTS} times that it was read: it is being saved to")
+
+
+def _wait_for_peft(folder: Path) -> None:
+    """PEFT writes a model card, the weights, and then the config. Waits while only that seems to be missing.
+
+    A copy can leave the files in the same order, so weights that are not fresh are taken as they are.
+    """
+    deadline = time.monotonic() + _PEFT_SECONDS
+    while time.monotonic() < deadline:
+        config, weights = _written(folder / CONFIG), max(_written(folder / name) for name in _ANY_WEIGHTS)
+        # A named adapter's card is in the folder above.
+        cards = _written(folder / "README.md"), _written(folder.parent / "README.md")
+        if abs(time.time() - weights) > _PEFT_SECONDS or not any(config < card <= weights for card in cards):
+            return
+        time.sleep(_PAUSE_SECONDS)
+
+
+def _written(file: Path) -> float:
+    """The time of a file's last write, or 0 if there is no such file."""
+    with suppress(OSError):
+        return file.stat().st_mtime
+    return 0
 
 
 def _versions(folder: Path, stack: ExitStack) -> list[object]:

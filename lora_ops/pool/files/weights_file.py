@@ -58,7 +58,8 @@ def _read_safetensors(file: Path) -> Mapping[str, Any]:
         raise ValueError(f"{file} is cut off or damaged: it declares a header of {header:,} bytes")
     _check_index(file, header)
     with _decoding(file):  # safetensors checks each shape against the file's length.
-        return safetensors.torch.load_file(file)
+        # It maps the file, which another program may write in place before the load has ended.
+        return {key: tensor.clone() for key, tensor in safetensors.torch.load_file(file).items()}
 
 
 def _read_pickled(file: Path) -> Mapping[str, Any]:

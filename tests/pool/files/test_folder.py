@@ -6,14 +6,18 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from collections import Counter
 
+import peft
 import pytest
 import safetensors.torch
 import torch
 
 from lora_ops.pool.files import folder, reading
 from lora_ops.pool.files.folder import CONFIG, WEIGHTS
+from tests.pool.models import random_peft_model, save_adapter
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs links and file modes")
 
@@ -164,6 +168,32 @@ def test_a_save_between_the_reads_of_the_two_files(tmp_path, monkeypatch):
     monkeypatch.setattr(reading.weights_file, "read", after_a_save)
     saved = reading.read(tmp_path)
     assert (saved.fields["r"], saved.tensors["r"]) == (2, 2)
+
+
+def test_a_load_between_pefts_two_writes_waits_for_the_config(base, tmp_path, monkeypatch):
+    save_adapter(base, tmp_path, lora_alpha=8)
+    newer, save = random_peft_model(base, lora_alpha=32), peft.LoraConfig.save_pretrained
+    is_between = threading.Event()
+
+    def slowly(*args, **kwargs):
+        is_between.set()
+        time.sleep(0.2)
+        save(*args, **kwargs)
+
+    monkeypatch.setattr(peft.LoraConfig, "save_pretrained", slowly)
+    time.sleep(0.02)  # a tick of the file system's clock
+    (writer := threading.Thread(target=newer.save_pretrained, args=[tmp_path])).start()
+    assert is_between.wait(30)
+    saved = reading.read(tmp_path)
+    writer.join()
+    assert saved.fields["lora_alpha"] == 32
+
+
+def test_tensors_that_were_read_outlast_a_write_in_place(tmp_path):
+    folder.write(tmp_path, *OLD)
+    saved = reading.read(tmp_path)
+    (tmp_path / WEIGHTS).write_bytes(NEW[1])
+    assert saved.tensors["r"] == 1
 
 
 def test_modes_and_the_targets_of_links_are_kept(tmp_path):

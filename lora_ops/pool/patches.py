@@ -1,12 +1,13 @@
 """Puts our methods in the place of an object's own, and takes them away again."""
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-# Set on every object with attributes that a pool stands in for: their earlier values, or None.
+# Set on every object with attributes that a pool stands in for: each one's earlier value or None, and ours.
 _PATCHED = "_lora_ops_patched"
 
 
@@ -16,8 +17,27 @@ def has_pool(model: nn.Module) -> bool:
 
 def patch(owner: object, name: str, value: object) -> None:
     """Sets an attribute on one instance, until `restore`."""
-    vars(owner).setdefault(_PATCHED, {}).setdefault(name, vars(owner).get(name))
+    patched = vars(owner).setdefault(_PATCHED, {})
+    patched[name] = patched[name][0] if name in patched else vars(owner).get(name), value
     vars(owner)[name] = value
+
+
+def has_lost_forward(module: object) -> bool:
+    """Whether a method of the module has taken the place of our `forward`, and cannot be calling it.
+
+    accelerate does that as it removes or replaces a hook that is older than ours. So does `kernelize`.
+    """
+    attributes = vars(module)
+    if "forward" not in attributes.get(_PATCHED, ()):
+        return False
+    forward = attributes.get("forward")
+    if "_hf_hook" in attributes and isinstance(forward, functools.partial) and forward.args == (module,):
+        forward = attributes.get("_old_forward")
+    if forward is not None and getattr(forward, "__self__", None) is not module:
+        return False
+    # A wrapper keeps what it wraps, on the module or in its closure.
+    kept = [*attributes.values(), *gc.get_referents(*(getattr(forward, "__closure__", None) or ()))]
+    return not any(value is attributes[_PATCHED]["forward"][1] for value in kept)
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any], selection: object, context: object) -> None:
@@ -35,7 +55,9 @@ def surround(owner: object, name: str, around: Callable[..., Any]) -> None:
 
 def restore(owner: object) -> None:
     """Undoes every `patch` and `wrap` of one instance."""
-    for name, earlier in vars(owner).pop(_PATCHED, {}).items():
+    if has_lost_forward(owner):  # The earlier one would call a hook that is gone.
+        del vars(owner)[_PATCHED]["forward"]
+    for name, (earlier, _) in vars(owner).pop(_PATCHED, {}).items():
         vars(owner).pop(name, None)
         if earlier is not None:
             vars(owner)[name] = earlier

@@ -1,6 +1,7 @@
 """Models that would silently drop or mix adapters, and changes to a model after `attach`."""
 
 import contextlib
+from types import MethodType
 from unittest import mock
 
 import accelerate
@@ -205,6 +206,35 @@ def test_a_replaced_layer_is_refused_only_to_adapters_that_use_it(model, base, p
         with pytest.raises(ValueError, match="lm_head was replaced after attach"):
             model(tokens(1))
     close(model(tokens(1), adapter_names=["sql"]).logits[..., :96], with_peft(base, sql)(tokens(1)).logits)
+
+
+@pytest.mark.parametrize("change", ["remove", "replace", "append"])
+def test_a_layer_that_accelerate_takes_back_is_refused_until_it_is_attached_again(model, base, sql, change):
+    hooks, layer = pytest.importorskip("accelerate.hooks"), model.model.layers[1].self_attn.v_proj
+    hooks.add_hook_to_module(layer, hooks.ModelHook())
+    (pool := lora_ops.attach(model, 1, 4)).load("sql", sql)
+    if change == "remove":
+        hooks.remove_hook_from_module(layer)
+    else:
+        hooks.add_hook_to_module(layer, hooks.ModelHook(), append=change == "append")
+    with pytest.raises(ValueError, match=r"the forward of .*1.self_attn.v_proj was replaced"):
+        model(tokens(1), adapter_names=["sql"])
+    pool.detach()
+    (pool := lora_ops.attach(model, 1, 4)).load("sql", sql)
+    with pool.use("sql"):
+        assert_matches_peft(model, base, [sql])
+
+
+def test_a_forward_that_wraps_ours_is_served_and_one_that_skips_it_is_refused(model, base, pool, sql):
+    layer = model.model.layers[1].self_attn.v_proj
+    ours = layer.forward
+    with pool.use("sql"):
+        for wrapper in (lambda x: ours(x), MethodType(lambda _, x: ours(x), layer)):
+            layer.forward = wrapper
+            assert_matches_peft(model, base, [sql])
+        layer.forward = MethodType(nn.Linear.forward, layer)
+        with pytest.raises(ValueError, match=r"the forward of .*v_proj was replaced"):
+            model(tokens(1))
 
 
 @pytest.mark.parametrize("part", [np.s_[:], np.s_[5], np.s_[:, 7]])

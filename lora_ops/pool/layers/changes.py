@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lora_ops.pool import torch_internals
+from lora_ops.pool import patches, torch_internals
 from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.layers import parents
 from lora_ops.pool.layers.base import AdaptedLayer, Values
 
 _EDGE_LENGTH = 1 << 18
+_FORWARD = operator.attrgetter("forward")
 
 
 class _Members:
@@ -34,7 +35,7 @@ class _Members:
 
 
 class ReplacedLayers:
-    """`resize_token_embeddings`, for one, puts a new head in the place of ours."""
+    """Refuses adapters whose layers no longer run our forward, as after `resize_token_embeddings`."""
 
     def __init__(self, model: nn.Module, layers: Mapping[nn.Module, AdaptedLayer]) -> None:
         self._model, self._layers = model, layers
@@ -50,15 +51,29 @@ class ReplacedLayers:
 
     def _look(self) -> None:
         modules = set(self._model.modules())
-        self._gone = [layer.path for module, layer in list(self._layers.items()) if module not in modules]
+        layers = dict(self._layers)
+        self._gone = {
+            layer.path: layer.path if module not in modules else f"the forward of {layer.path}"
+            for module, layer in layers.items()
+            if module not in modules or patches.has_lost_forward(module)
+        }
         self._children = _Members(map(torch_internals.children_of, modules))
+        self._forwards = list(layers), list(map(_FORWARD, layers))
+
+    def _has_changed(self) -> bool:
+        modules, forwards = self._forwards
+        return (
+            len(modules) != len(self._layers)
+            or any(map(operator.is_not, map(_FORWARD, modules), forwards))
+            or self._children.have_changed()
+        )
 
     def check(self, paths: Mapping[str, None]) -> None:
-        if paths and self._children.have_changed():
+        if paths and self._has_changed():
             self._look()
-        for path in self._gone:
+        for path, what in self._gone.items():
             if path in paths:
-                raise ValueError(f"{path} was replaced after attach: detach, and attach again")
+                raise ValueError(f"{what} was replaced after attach: detach, and attach again")
         for path, parent in self._parents.items():
             if path in paths and parents.has_another_forward(parent):
                 raise ValueError(f"{path}: its parent's forward was replaced, and may not call its experts")

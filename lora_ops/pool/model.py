@@ -95,7 +95,7 @@ class AdaptedModel:
         """The adapter of this name, unless base weights that it was computed from have changed."""
         packed = self.selection.pager.packed(name)
         if packed.check_base is not None:
-            packed.check_base()
+            packed.check_base({})
         return packed
 
     def replaceable(self, path: str) -> AdaptedLayer:

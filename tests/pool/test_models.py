@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lora_ops
+from lora_ops.pool.layers import changes
 from lora_ops.pool.store.memory import SlotMemory
 from tests.pool.choice.test_tokens import close
 from tests.pool.models import assert_matches_peft, llama, pooled, save_adapter, tokens, with_peft
@@ -237,12 +238,25 @@ def test_a_forward_that_wraps_ours_is_served_and_one_that_skips_it_is_refused(mo
             model(tokens(1))
 
 
-@pytest.mark.parametrize("part", [np.s_[:], np.s_[5], np.s_[:, 7]])
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[5], np.s_[:, 7], np.s_[5, 7]])
 def test_dora_notices_a_write_through_data(base, tmp_path, part):
     model, _ = pooled(base, [save_adapter(base, tmp_path, use_dora=True)])
     model.model.layers[1].self_attn.v_proj.weight.data[part] += 0.5
     with pytest.raises(ValueError, match=r"v_proj have changed since .* load it again"):
         model(tokens(1), adapter_names=[str(tmp_path)])
+
+
+def test_a_call_reads_the_base_once_for_all_dora_adapters_and_a_lone_layer_does_not(base, tmp_path):
+    folders = [save_adapter(base, tmp_path / name, use_dora=True) for name in "ab"]
+    model, pool = pooled(base, folders)
+    with (
+        pool.use(list(map(str, folders))),
+        mock.patch.object(changes, "_digest", wraps=changes._digest) as read,
+    ):
+        model.model.layers[0].self_attn.q_proj(torch.ones(2, 1, 32))
+        assert read.call_count == 0
+        model.generate(tokens(2), max_new_tokens=3)
+        assert read.call_count == 4
 
 
 @torch.no_grad()

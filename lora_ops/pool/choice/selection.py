@@ -17,7 +17,7 @@ from lora_ops.pool.choice.request import Request
 from lora_ops.pool.choice.rows import RowMap
 from lora_ops.pool.choice.scheduler import Call, Scheduler, check_blended
 from lora_ops.pool.choice.table import SlotTable
-from lora_ops.pool.store.adapter import PackedAdapter
+from lora_ops.pool.store.adapter import Digests, PackedAdapter
 from lora_ops.pool.store.paging import Pager
 
 _Result = TypeVar("_Result")
@@ -164,7 +164,7 @@ class Selection:
         self.before_call(request)
         if request is not None or block is not None or call.state.choice is None:
             self.scheduler.begin(call, request, block, is_whole)
-            self._check(call.choice)
+            self._check(call.choice, is_whole)
         self.switch(call.choice)
 
     @torch_internals.never_traced
@@ -259,9 +259,14 @@ class Selection:
         for check in self.result_checks:
             check(self.local.state.table.choice, result)
 
-    def _check(self, choice: Choice) -> None:
+    def _check(self, choice: Choice, is_whole: bool = True) -> None:
         for check in self.checks:
             check(choice)
+        # A layer that is called alone cannot afford to read the weights of all the others.
+        digests: Digests | None = {} if is_whole else None
+        for page in choice.pages:
+            if (packed := page.packed) is not None and packed.check_base is not None:
+                packed.check_base(digests)
 
     # Serving needs none of these. Gradient checkpointing overrides them.
 

@@ -1,6 +1,6 @@
 """Notices changes to the model that would make an adapter silently wrong."""
 
-import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,8 +13,10 @@ from lora_ops.pool import patches, torch_internals
 from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.layers import parents
 from lora_ops.pool.layers.base import AdaptedLayer, Values
+from lora_ops.pool.store.adapter import Digests
 
-_EDGE_LENGTH = 1 << 18
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_ROWS = 4096
 _FORWARD = operator.attrgetter("forward")
 
 
@@ -86,16 +88,13 @@ class ReplacedLayers:
 
     def __call__(self, choice: Choice) -> None:
         self.check(choice.paths)
-        for page in choice.pages:
-            if (packed := page.packed) is not None and packed.check_base is not None:
-                packed.check_base()
 
 
 class _Seen(NamedTuple):
     parameters: _Members
     tensors: list[Tensor]
     versions: list[int]
-    edges: list[Tensor]
+    digests: list[Tensor]
     checksums: list[list[int]]  # by layer
 
 
@@ -121,16 +120,17 @@ class BaseWeights:
             _Members(torch_internals.parameters_of(layer.module) for layer in self._layers),
             tensors,
             list(map(torch_internals.version_of, tensors)),
-            _edges(tensors),
+            _joined_digests(tensors, {}),
             [[_checksum(parameter) for parameter in found] for found in by_layer],
         )
 
-    def check(self) -> None:
+    def check(self, digests: Digests | None) -> None:
+        """Raises if they have other values now. Without `digests` it trusts their versions."""
         seen = self._seen
         if (
             seen.parameters.have_changed()
             or seen.versions != list(map(torch_internals.version_of, seen.tensors))
-            or _have_other_edges(seen)
+            or (digests is not None and _have_other_digests(seen, digests))
         ):
             # The same values may have been loaded again.
             latest = self._look()
@@ -143,33 +143,44 @@ class BaseWeights:
             self._seen = latest
 
 
-def _have_other_edges(seen: _Seen) -> bool:
+def _have_other_digests(seen: _Seen, digests: Digests) -> bool:
     """A write through `.data`, as by PEFT's merge, changes no version. Asking waits for the device."""
-    if any(edges.is_cuda for edges in seen.edges) and torch.cuda.is_current_stream_capturing():
+    if any(joined.is_cuda for joined in seen.digests) and torch.cuda.is_current_stream_capturing():
         return False
-    pairs = itertools.zip_longest(seen.edges, _edges(seen.tensors))
-    return not all(old is not None and new is not None and _are_same(old, new) for old, new in pairs)
+    now = _joined_digests(seen.tensors, digests)
+    return len(now) != len(seen.digests) or not all(
+        old.device == new.device and torch.equal(old, new) for old, new in zip(seen.digests, now, strict=True)
+    )
 
 
-def _are_same(one: Tensor, other: Tensor) -> bool:
-    return one.device == other.device and torch.equal(one, other)
+def _joined_digests(parameters: Iterable[Tensor], digests: Digests) -> list[Tensor]:
+    """One tensor for each device and width of element. It adds to `digests` those that it has to compute."""
+    groups: dict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        if id(parameter) not in digests:
+            digests[id(parameter)] = _digest(parameter)
+        groups[parameter.device, parameter.itemsize] += digests[id(parameter)]
+    return [torch.cat(parts) for parts in groups.values() if parts]
 
 
-def _edges(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """The bytes of each tensor's first row and first column, joined by device and dtype."""
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for data in (parameter.data for parameter in parameters):
-        if type(data) is Tensor and data.numel():
-            # A packed weight may be one long column.
-            edges = [data[0], data[:_EDGE_LENGTH, 0]] if data.dim() == 2 else [data.flatten()[:_EDGE_LENGTH]]
-            groups[data.device, data.dtype] += edges
-    return [torch.cat(edges).view(torch.uint8) for edges in groups.values()]
+def _digest(parameter: Tensor) -> list[Tensor]:
+    """The first row, the first column and each row's wrapping sum, which take one read and no cast."""
+    if (words := _words(parameter)) is None:
+        return []
+    return [words[0], words[:, 0], words.sum(1, dtype=words.dtype)]
 
 
 def _checksum(parameter: Tensor) -> int:
-    """Of the bits of each row and each column. A tensor subclass may not show them."""
+    """Of the bits of each row and each column."""
+    words = _words(parameter)
+    return 0 if words is None else hash(tuple(torch.cat([words.sum(0), words.sum(1)]).tolist()))
+
+
+def _words(parameter: Tensor) -> Tensor | None:
+    """A parameter's bits as a matrix of integers. A tensor subclass may not show them."""
     data = parameter.data
-    if type(data) is not Tensor:
-        return 0
-    words = torch.atleast_2d(data).view({2: torch.int16, 4: torch.int32}.get(data.itemsize, torch.int8))
-    return hash(tuple(torch.cat([words.sum(0).flatten(), words.sum(1).flatten()]).tolist()))
+    if type(data) is not Tensor or not data.numel():
+        return None
+    words = torch.atleast_2d(data).flatten(1).view(_INTEGERS[data.itemsize])
+    # A packed weight may be one long column.
+    return words.reshape(math.gcd(len(words), _MOST_ROWS), -1) if words.shape[1] == 1 else words

@@ -19,6 +19,9 @@ from lora_ops.pool.store.memory import DeviceCopy, SlotBuffer, Upload
 _WATCHED = "_lora_ops_watched"
 _AFTER_STEPS: list[weakref.WeakMethod[Callable[[], None]]] = []
 
+# Short forms of the base's parameters by their ids, so that several adapters' checks read each one once.
+Digests = dict[int, list[Tensor]]
+
 
 class Derived(NamedTuple):
     """A value that is computed from a parameter, element by element, and its derivative by that."""
@@ -106,7 +109,7 @@ class PackedAdapter:
         self.differentiated_version: int | None = None  # of the parameters, in the latest backward pass
         self.paths = dict.fromkeys(buffer.path for buffer in values)  # of its layers
         # Raises if base weights that its values were computed from have changed.
-        self.check_base: Callable[[], None] | None = None
+        self.check_base: Callable[[Digests | None], None] | None = None
         self.derive: Callable[[], None] | None = None  # brings its sources' derived values up to date
         self.page: Page | None = None  # its latest
         # A layer in which it has something that no strength can scale.

@@ -71,7 +71,9 @@ class AdaptedModel:
             for name, value in parents.without_fused_paths(module).items():
                 patches.patch(module, name, value)
         read: dict[nn.Module, list[AdaptedLayer]] = defaultdict(list)
+        around_time_first = parents.around_time_first(self.model)
         for layer in self.targets.values():
+            layer.may_be_time_first = parents.nearest_model(self.model, layer.path) in around_time_first
             layer.is_time_first = parents.is_time_first(
                 self.model.get_submodule(layer.path.rpartition(".")[0])
             )

@@ -44,6 +44,28 @@ def test_pytorchs_encoder_keeps_its_adapters_in_eval_mode():
     assert model.layers[0].activation_relu_or_gelu
 
 
+class Recurrent(nn.Module):
+    def __init__(self, batch_first):
+        super().__init__()
+        self.rnn, self.mlp = nn.GRU(16, 16, batch_first=batch_first), nn.Sequential(nn.Linear(16, 16))
+
+    def forward(self, x):
+        return self.mlp(self.rnn(x if self.rnn.batch_first else x.transpose(0, 1))[0])
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_as_many_tokens_as_names_are_refused_only_where_time_may_come_first(batch_first):
+    pool, x = with_random_adapter(model := Recurrent(batch_first), ["mlp.0"]), torch.randn(2, 2, 16)
+    with pool.use("a"):
+        expected = model(x)
+    close(model(x, adapter_names=["a", "a"]), expected)
+    if batch_first:
+        close(model(x, adapter_names=["a", None])[0], expected[0])
+    else:
+        with pytest.raises(ValueError, match="got as many tokens as sequences"):
+            model(x, adapter_names=["a", None])
+
+
 def test_tokens_first_are_not_taken_for_sequences():
     layer, x = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0), torch.randn(2, 2, 16)
     pool = with_random_adapter(layer, ["linear1"])

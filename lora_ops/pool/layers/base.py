@@ -68,6 +68,7 @@ class AdaptedLayer:
     takes_token_rows = False  # it can replace a few rows of its weight, without a copy of the whole
     may_be_only_read = False  # its parent could use its weight and never call it
     is_time_first = False  # its input is [tokens, batch, features]
+    may_be_time_first = False  # other modules of its model take such inputs
     is_head = False  # its input may be only the tokens that `logits_to_keep` picks
     is_watched = False  # its parent checks that it was called
     takes_weights = False  # `install` takes its module's weights, so it serves with or without adapters
@@ -220,7 +221,11 @@ class AdaptedLayer:
         inputs = self.inputs_of(args, kwargs)
         shape, row_map = self.shape_of_rows(inputs[0]), self.selection.row_map()
         rows_of = row_map.head_rows if self.is_head else row_map.rows
-        rows = (row_map.uniform_rows if self.is_time_first else rows_of)(shape, self.device)
+        # Only with as many tokens as sequences would the wrong dimension fit the names.
+        is_unknown = self.is_time_first or (
+            self.may_be_time_first and len(shape) > 1 and shape[0] == shape[1]
+        )
+        rows = (row_map.uniform_rows if is_unknown else rows_of)(shape, self.device)
         if rows is None and invariance.is_on and not self.is_used():
             rows = row_map.bare_rows(shape, self.device)
         if rows is not None:
@@ -233,6 +238,12 @@ class AdaptedLayer:
             run = self.with_dora_dropout if self.has_dora_dropout else self.adapted
             return run(rows, functools.partial(self.original, *args, **kwargs), *inputs)
         if self.is_used():
+            if is_unknown and not self.is_time_first:
+                raise ValueError(
+                    f"{self.path} got as many tokens as sequences, in a model with modules that lack "
+                    "batch_first, so it cannot tell which come first. Pad the sequences by a token, or use "
+                    "one name for the whole batch"
+                )
             raise row_map.refusal(() if self.is_time_first else shape, self.path)
         return self.original(*args, **kwargs)
 

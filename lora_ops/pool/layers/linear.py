@@ -93,8 +93,8 @@ class FusedLinear(MatrixLayer):
 
     def _plain_lora(self, used: Set[SlotBuffer]) -> FixedAdapters | None:
         names = {name for name, buffer in self.buffers.items() if buffer in used}
-        is_special = self._is_hooked or self.is_time_first or self.is_head or self.is_parameter
-        if is_special or names != set(self.lora.buffer_names):
+        is_special = self._is_hooked or self.is_head or self.is_parameter
+        if is_special or self.is_time_first or self.may_be_time_first or names != set(self.lora.buffer_names):
             return None
         a, b, scaling, ranks = (self.buffers[name].tensor for name in self.lora.buffer_names)
         return FixedAdapters([a], [b], scaling, ranks)

@@ -140,6 +140,22 @@ def is_time_first(parent: nn.Module) -> bool:
     return type(parent).__name__ in _TIME_FIRST
 
 
+def around_time_first(model: nn.Module) -> set[nn.Module]:
+    """The modules that contain an attention or a recurrent layer without `batch_first`."""
+    return {
+        ancestor
+        for path, module in model.named_modules()
+        if path and getattr(module, "batch_first", True) is False
+        for ancestor, _ in ancestors(model, path)
+    }
+
+
+def nearest_model(model: nn.Module, path: str) -> nn.Module:
+    """The innermost Hugging Face model around a module, or else the whole model."""
+    above = (module for module, _ in ancestors(model, path))
+    return next((module for module in above if hasattr(module, "save_pretrained")), model)
+
+
 def without_fused_paths(module: nn.Module) -> dict[str, object]:
     """The attributes that make PyTorch's encoder call its layers in eval mode too."""
     if isinstance(module, nn.TransformerEncoderLayer):

@@ -14,7 +14,6 @@ from torch import nn
 
 from lora_ops.pool import patches
 from lora_ops.pool.calls import Method, request_of
-from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.choice.request import Request
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.model import AdaptedModel
@@ -30,14 +29,14 @@ def mark(adapted: AdaptedModel) -> None:
             patches.patch(module, _SELECTION, adapted.selection)
 
 
-def watch_for(adapted: AdaptedModel, install: Callable[[Choice], None]) -> None:
-    """Marks the pool's model, and calls `install` as each of its blocks and calls begins.
+def watch_for(adapted: AdaptedModel, install: Callable[[], None]) -> None:
+    """Marks the pool's model, and calls `install` now and as each of its blocks and calls begins.
 
     By then the user has imported the caller's library, which may be slow to import, or absent.
     """
     mark(adapted)
-    adapted.selection.checks.append(install)
-    install(Choice())
+    adapted.selection.checks.append(lambda _: install())
+    install()
 
 
 def selections_in(model: object) -> list[Selection]:

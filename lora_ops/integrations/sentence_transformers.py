@@ -12,7 +12,6 @@ import numpy as np
 
 from lora_ops.integrations import callers
 from lora_ops.pool.calls import Method
-from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.families import Family
 from lora_ops.pool.model import AdaptedModel
@@ -41,14 +40,19 @@ class SentenceTransformers(Family):
         callers.watch_for(adapted, _install)
 
 
-def _install(_: Choice) -> None:
+def _install() -> None:
     library = sys.modules.get("sentence_transformers")
     for name, method in _METHODS.items() if library else ():
         if (kind := getattr(library, name, None)) is not None:
-            callers.stand_in_below(kind, {method: _encode})  # A subclass may sort in its own way.
-            callers.stand_in(kind, "rank", _rank)
-            callers.stand_in(kind, "preprocess", _preprocess)
-            callers.stand_in(kind, "_multi_process", _refuse_processes)
+            _install_in(kind, method)
+
+
+@functools.cache
+def _install_in(kind: type, method: str) -> None:
+    callers.stand_in_below(kind, {method: _encode})  # A subclass may sort in its own way.
+    callers.stand_in(kind, "rank", _rank)
+    callers.stand_in(kind, "preprocess", _preprocess)
+    callers.stand_in(kind, "_multi_process", _refuse_processes)
 
 
 class _Inputs(list[Any]):

@@ -25,6 +25,9 @@ FAMILIES = (
     ("transformers", "lora_ops.integrations.sentence_transformers:SentenceTransformers"),
     ("sentence_transformers", "lora_ops.integrations.sentence_transformers:SentenceTransformers"),
     ("diffusers", "lora_ops.integrations.diffusers.family:Diffusers"),
+    # The pool may be attached to just a text encoder.
+    ("transformers", "lora_ops.integrations.diffusers.pipelines:Pipelines"),
+    ("diffusers", "lora_ops.integrations.diffusers.pipelines:Pipelines"),
 )
 
 

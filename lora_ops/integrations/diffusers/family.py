@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import diffusers
+from diffusers import DiffusionPipeline  # This loads the class, which `pipelines` then finds at `attach`.
 from torch import nn
 
-from lora_ops.integrations import callers
-from lora_ops.integrations.diffusers import conversion, denoisers, pipelines, saving, sources
+from lora_ops.integrations.diffusers import conversion, denoisers, saving, sources
 from lora_ops.integrations.diffusers.components import (
     SECOND_DENOISER,
     Components,
@@ -30,7 +30,7 @@ _INTO_SECOND = "load_into_transformer_2"
 
 class Diffusers(Family):
     def model_of(self, owner: Any) -> nn.Module | None:
-        if not isinstance(owner, diffusers.DiffusionPipeline):
+        if not isinstance(owner, DiffusionPipeline):
             return None
         if getattr(owner, "_all_hooks", None):
             raise ValueError(
@@ -48,8 +48,6 @@ class Diffusers(Family):
         within = {module for model in models for module in model.modules()}
         adapted.reserve([layer for module, layer in adapted.targets.items() if module in within], [LORA_BIAS])
         adapted.memory.has_symbolic_width = True
-        callers.mark(adapted)
-        pipelines.install()
         if isinstance(adapted.model, Components):
             adapted.selection.checks.append(Unchanged(adapted.owner, adapted.model))
 

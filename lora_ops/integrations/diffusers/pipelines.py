@@ -5,17 +5,20 @@ They are on the classes, so they also serve a pipeline that shares an adapted de
 
 import functools
 import inspect
+import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import diffusers
 from torch import Tensor, nn
 
 from lora_ops.integrations import callers
 from lora_ops.pool.calls import Method
 from lora_ops.pool.choice.selection import Selection
+from lora_ops.pool.families import Family
+from lora_ops.pool.model import AdaptedModel
 
+_MODULE = "diffusers.pipelines.pipeline_utils"
 # The most copies of the images that one batch holds: 2 for [negatives; positives] under guidance, and 1 where
 # guidance makes two calls. In all of these, a prompt's images are adjacent.
 _COPIES = {
@@ -55,9 +58,16 @@ class Layout(NamedTuple):
 LAYOUT: ContextVar[Layout | None] = ContextVar("lora_ops_layout", default=None)
 
 
-def install() -> None:
-    """Covers every pipeline's class, also those that diffusers has yet to import."""
-    callers.stand_in_below(diffusers.DiffusionPipeline, {"__call__": _call, "encode_prompt": _encode_prompt})
+class Pipelines(Family):
+    """Serves a pool on a pipeline, and one on a denoiser or text encoder that a pipeline may come to hold."""
+
+    def install(self, adapted: AdaptedModel) -> None:
+        callers.watch_for(adapted, _install)
+
+
+def _install() -> None:
+    if base := getattr(sys.modules.get(_MODULE), "DiffusionPipeline", None):
+        callers.stand_in_below(base, {"__call__": _call, "encode_prompt": _encode_prompt})
 
 
 def _selections(pipeline: Any) -> list[Selection]:

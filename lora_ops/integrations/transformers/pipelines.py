@@ -1,6 +1,7 @@
 """Gives each input of a transformers `pipeline` its own adapter, however it is batched or cut into chunks."""
 
 import functools
+import importlib
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -10,7 +11,6 @@ from torch import nn
 
 from lora_ops.integrations import callers
 from lora_ops.pool.calls import Method, request_of
-from lora_ops.pool.choice.choice import Choice
 from lora_ops.pool.choice.request import Request
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.families import Family
@@ -36,12 +36,12 @@ class Pipelines(Family):
         return getattr(owner.model, "_orig_mod", owner.model) if is_pipeline else None
 
     def install(self, adapted: AdaptedModel) -> None:
-        callers.watch_for(adapted, _install)
-
-
-def _install(_: Choice) -> None:
-    base: Any = sys.modules.get(_MODULE)
-    if hasattr(base, "ChunkPipeline"):
+        """It imports the pipelines, since the first call of one from later may have `adapter_names`."""
+        callers.mark(adapted)
+        try:
+            base = importlib.import_module(_MODULE)
+        except (ImportError, OSError, RuntimeError):  # from a broken library for images or sounds
+            return
         callers.stand_in(base.Pipeline, "__call__", _call)
         callers.stand_in(base.Pipeline, "get_iterator", _get_iterator)
         callers.stand_in(base.ChunkPipeline, "get_iterator", _get_iterator)

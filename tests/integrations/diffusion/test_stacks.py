@@ -282,17 +282,22 @@ class TwoBlocks(diffusers.ModelMixin):
 
 
 @pytest.mark.slow
-def test_each_class_of_blocks_has_one_graph_and_its_own_limit_for_stacks_of_every_size():
-    eager, compiled = models = [TwoBlocks().eval() for _ in range(2)]
-    compiled.load_state_dict(eager.state_dict())
-    for model in models:
-        pool = lora_ops.attach(model, 8, 2)
+@pytest.mark.parametrize("way", ["blocks", "function"])
+def test_one_graph_serves_stacks_of_every_size_and_each_class_of_blocks_has_its_own_limit(way):
+    eager, model = TwoBlocks().eval(), TwoBlocks().eval()
+    model.load_state_dict(eager.state_dict())
+    for adapted in (eager, model):
+        pool = lora_ops.attach(adapted, 8, 2)
         torch.manual_seed(0)
         for name in "abcdefgh":
             pool.create(name, config=dict(r=2, target_modules=["0"], init_lora_weights=False))
-    compiled.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
-    x = torch.randn(2, 3, 4)
+    torch.compiler.reset()
+    x, call, options = torch.randn(2, 3, 4), model, dict(fullgraph=True, backend="aot_eager")
+    if way == "blocks":
+        model.compile_repeated_blocks(**options)
+    else:
+        call = torch.compile(lambda x: 1 * model(x), **options)
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1):
-        for size in (3, 8, 1, 0):
-            entries = [dict.fromkeys("abcdefgh"[:size], 0.5), "h"]
-            close(compiled(x, adapter_names=entries), eager(x, adapter_names=entries))
+        for size in (0, 3, 8, 1):
+            with pool.use(entries := [dict.fromkeys("abcdefgh"[:size], 0.5), "h"]):
+                close(call(x), eager(x, adapter_names=entries))

@@ -56,7 +56,8 @@ def any_is_lazy(tensors: Sequence[Tensor]) -> bool:
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Returns a quick test of whether other tensors are like these in all that PyTorch's compiler guards.
 
-    That is their class, dispatch keys, dtype, device, sizes, strides and need for a gradient.
+    That is their class, dispatch keys, dtype, device, sizes, strides and need for a gradient. It fails if one
+    tensor is given twice.
     """
     sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
     guards = torch._C._dynamo.guards.TensorGuards(

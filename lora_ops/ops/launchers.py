@@ -5,7 +5,7 @@ else is equal. The first call of a kind is checked and prepared. Later ones only
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -76,13 +76,16 @@ def run(
     return launch(kind, implementation, check, arguments, scalars, tensors, addresses, overlaps)
 
 
-def _layouts_of(tensors: Sequence[Tensor]) -> str:
+def _layouts_of(tensors: Sequence[Tensor]) -> Hashable:
     """Describes the tensors' shapes, strides, dtypes and devices. A guard knows them again, in less time."""
     outline = len(tensors), tensors[0].shape, tensors[1].shape if len(tensors) > 1 else None
     for is_like, layouts in _guards.get(outline, ()):
         if is_like(*tensors):
             return layouts
-    layouts = repr([(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors])
+    found = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()) for tensor in tensors]
+    if len(set(map(id, tensors))) < len(tensors):  # No guard passes one tensor in two places.
+        return tuple(found)
+    layouts = repr(found)  # A string keeps its hash.
     if len(_guards) >= _MOST_LAUNCHERS:
         _guards.clear()
     _guards[outline] = (*_guards.get(outline, ())[-_MOST_GUARDS:], (_compat.guard_for(tensors), layouts))

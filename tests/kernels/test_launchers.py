@@ -217,6 +217,16 @@ def test_a_first_call_with_one_tensor_in_two_places_misleads_no_later_one(device
         assert_right(layer.replace(adapters=adapters), "linear")
 
 
+@pytest.mark.parametrize("shares_a", [False, True])
+def test_a_second_call_builds_no_guard(device, shares_a):
+    layer = make_layer(device, widths=[16, 16])
+    if shares_a:
+        layer = layer.replace(adapters=layer.adapters._replace(a=layer.adapters.a[:1] * 2))
+    expected = linear(layer)
+    with preparing_nothing(), mock.patch.object(_compat, "guard_for", side_effect=AssertionError("built")):
+        assert_same_bits(linear(layer), expected)
+
+
 def test_an_unaligned_tensor_gets_a_launcher_of_its_own(device):
     layer = dense(device, 0)
     shifted = layer.x.new_empty(layer.x.numel() + 1)[1:].view_as(layer.x).copy_(layer.x)

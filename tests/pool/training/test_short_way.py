@@ -132,3 +132,26 @@ def test_partials_are_summed_in_float32_and_rounded_once(back_end, dtype):
         launch_once(lambda *arguments: [prepare_sum(*arguments)][:0], partials, memory[:3])
     assert torch.equal(memory[:3], partials.sum(0).to(dtype))
     assert not memory[3].any()
+
+
+def test_it_trains_on_a_4_bit_base():
+    pytest.importorskip("bitsandbytes")
+    from lora_ops.bench.qlora import _in_nf4
+    from tests.pool.models import llama, tokens
+
+    model = _in_nf4(llama(layers=1, hidden=64).bfloat16())
+    pool = lora_ops.attach(model, 2, 4, ["v_proj", "down_proj"])
+    for name in "ab":
+        pool.create(name, rank=4, alpha=4)
+
+    def logits(ids):
+        return model(ids).logits
+
+    short = mock.patch.object(fixed_adapters._FixedLinear, "apply", wraps=fixed_adapters._FixedLinear.apply)
+    with running_on("interpreter"):
+        with mock.patch.object(fixed_adapters.FixedAdapters, "trained_linear", return_value=None):
+            expected = gradients(model, pool, tokens(4, 1), logits)
+        with short as apply:
+            torch.testing.assert_close(gradients(model, pool, tokens(4, 1), logits), expected, atol=0, rtol=0)
+    assert apply.call_count == 2
+    assert expected[1][1].any()

@@ -131,14 +131,14 @@ def delta(
 
 
 def expert_of(weight: Tensor | PackedWeight, expert: int) -> Tensor | PackedWeight:
-    """One matrix of a weight [E, N, K]. A whole layer of experts may not fit in memory in float64."""
+    """Picks one matrix of a weight [E, N, K]. A whole layer of experts may not fit in memory in float64."""
     if isinstance(weight, PackedWeight):
         return PackedWeight(weight.words[expert], weight.scales[expert], weight.packing)
     return weight[expert]
 
 
 def base_weight(weight: Tensor | PackedWeight, weight_scale: Tensor | None) -> Tensor:
-    """What a quantised weight stands for."""
+    """Computes the float64 values that a weight in any format stands for."""
     if isinstance(weight, PackedWeight):
         return weight.dequantize(torch.float64)
     if weight_scale is None or weight_scale.numel() == 1 or weight_scale.shape == (len(weight), 1):
@@ -192,7 +192,7 @@ def moe(
     expert_map: Tensor | None = None,
     slot_weights: Tensor | None = None,
 ) -> Tensor:
-    """It takes the public call's arguments, and autograd can follow it."""
+    """Computes an expert layer from the arguments of `lora_ops.moe`. Autograd can follow it."""
 
     def project(
         rows: Tensor,

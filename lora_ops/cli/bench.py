@@ -25,6 +25,7 @@ from lora_ops.bench.qlora import Qlora
 from lora_ops.bench.training import Training
 from lora_ops.bench.vllm_calls import VllmCalls
 from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL
+from lora_ops.cli.flags import count
 
 _SUITES: dict[str, type[driver.Suite]] = {
     "batching": Batching,
@@ -43,29 +44,13 @@ _SUITES: dict[str, type[driver.Suite]] = {
     "vllm": VllmCalls,
 }
 _DEFAULT = ("dense", "experts")
-_SWEPT = (
-    *_DEFAULT,
-    "fp8",
-    "int4",
-    "nf4",
-)  # these share a results file, and each other suite has `<suite>.json`
+# These share a results file, and each other suite has `<suite>.json`.
+_SWEPT = (*_DEFAULT, "fp8", "int4", "nf4")
 _RESULTS = "results.json"
 _SWEEP_FLAGS = ("sweep", "rows", "mode")
 _ENGINE_FLAGS = ("engine", "weights", "layers", "engine_args")
 _MODES = ("graph", "eager")
 _MOST_ROWS = 65536
-
-
-def _row_count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= _MOST_ROWS):
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {_MOST_ROWS}, got {text!r}")
-    return int(text)
-
-
-def _layer_count(text: str) -> int:
-    if not (text.isdecimal() and int(text) >= 1):
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
 
 
 def _json_object(text: str) -> results.Json:
@@ -79,7 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--suite", nargs="+", choices=list(_SUITES), help=f"default: {' '.join(_DEFAULT)}")
     add("--sweep", nargs="+", choices=list(cases.SWEEPS), help="default: all")
-    add("--rows", nargs="+", type=_row_count, metavar="N", help="row counts, in place of each sweep's own")
+    rows = "row counts, in place of each sweep's own"
+    add("--rows", nargs="+", type=count(_MOST_ROWS), metavar="N", help=rows)
     add(
         "--block",
         choices=list(BLOCK_SHAPES),
@@ -94,11 +80,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("for --suite engine").add_argument
     add("--engine", nargs="+", choices=list(ENGINES), help="default: those that are installed")
     add("--weights", nargs="+", choices=WEIGHTS, help=f"of the base model (default: {WEIGHTS[0]})")
-    add("--layers", type=_layer_count, metavar="N", help="in place of the model's own number")
+    add("--layers", type=count(), metavar="N", help="in place of the model's own number")
     add("--engine-args", type=_json_object, metavar="JSON", help="further keyword arguments of the engine")
 
 
 def _refuse(options: argparse.Namespace, flags: Iterable[str], reason: str) -> None:
+    """Raises if any of these flags was given."""
     for flag in flags:
         if getattr(options, flag) is not None:
             raise ValueError(f"{reason}, so it cannot be used with --{flag.replace('_', '-')}")
@@ -114,6 +101,7 @@ def _draw(found: results.Json, folder: Path) -> None:
 
 
 def _redraw(options: argparse.Namespace) -> None:
+    """Draws the plots of a saved results file."""
     _refuse(options, ["suite", *_SWEEP_FLAGS, *_ENGINE_FLAGS, "block", "model"], "--plot times nothing")
     found = results.read(options.plot)
     if not found["records"]:
@@ -123,6 +111,7 @@ def _redraw(options: argparse.Namespace) -> None:
 
 
 def _run_file(names: list[str], options: argparse.Namespace, path: Path) -> None:
+    """Runs the suites that share one results file, and draws them if they have sweeps."""
     if path.name == _RESULTS:
         print(f"Saving each case to {path}")
         # An earlier run's plots would pass for this one's. Files of other names are not ours.

@@ -10,6 +10,7 @@ import torch
 
 import lora_ops
 from fake_impls import checks
+from lora_ops.cli.flags import count
 from lora_ops.pool.files import reading
 from lora_ops.pool.peft import config
 
@@ -28,12 +29,6 @@ class _AddPrompt(argparse.Action):
         options.prompt = [*(options.prompt or ()), _Prompt(*values)]
 
 
-def _token_count(text: str) -> int:
-    if not (text.isdecimal() and int(text) >= 1):
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s --model MODEL --prompt TEXT [ADAPTER] [--prompt ...] [--max-new-tokens N] "
@@ -49,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a prompt, then its adapter's folder or hub id if it has one; repeat it for each prompt",
     )
     parser.add_argument(
-        "--max-new-tokens", type=_token_count, default=128, metavar="N", help="default: %(default)s"
+        "--max-new-tokens", type=count(), default=128, metavar="N", help="default: %(default)s"
     )
     parser.add_argument(
         "--no-chat-template", action="store_true", help="continue the text as it is, even with a chat model"

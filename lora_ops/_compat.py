@@ -60,10 +60,8 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     tensor is given twice.
     """
     sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    )
-    return guards.check
+    guard_class: Any = torch._C._dynamo.guards.TensorGuards  # whose stub has the wrong types
+    return guard_class(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def is_in_forward_ad() -> bool:

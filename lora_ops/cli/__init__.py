@@ -5,6 +5,7 @@ exit status 2. What `run` raises from `_USER_ERRORS` becomes one line and exit s
 """
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -13,16 +14,12 @@ import torch
 
 from lora_ops import __version__
 from lora_ops._files import printable
-from lora_ops.cli import bench, demo, generate, tune
 
 _COMMANDS = {
-    "demo": (demo, "run a compiled batch of mixed adapters, check it against float64, and time it"),
-    "generate": (generate, "run prompts on a Hugging Face model in one batch, each with its own adapter"),
-    "bench": (bench, "time the adapters beside the base layer, their floors, vLLM and SGLang"),
-    "tune": (
-        tune,
-        "search for the fastest configs of a model's layers on this GPU, and write them to a table",
-    ),
+    "demo": "run a compiled batch of mixed adapters, check it against float64, and time it",
+    "generate": "run prompts on a Hugging Face model in one batch, each with its own adapter",
+    "bench": "time the adapters beside the base layer, their floors, vLLM and SGLang",
+    "tune": "search for the fastest configs of a model's layers on this GPU, and write them to a table",
 }
 # A bad value, a file that cannot be read or written, a missing extra, a failed check of values, a full GPU.
 _USER_ERRORS = (ValueError, OSError, ImportError, ArithmeticError, torch.OutOfMemoryError)
@@ -37,11 +34,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{_error_line(self.prog, message)} (see {self.prog} --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    """Builds the parser. If the arguments start with a command, it imports no other."""
     parser = _Parser(prog="lora-ops", description="Multi-LoRA kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, (module, summary) in _COMMANDS.items():
+    for name in arguments[:1] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
+        module, summary = importlib.import_module(f"{__name__}.{name}"), _COMMANDS[name]
         # An abbreviation would stop working when a later flag shares its prefix.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
@@ -50,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser(arguments).parse_args(arguments)
     try:
         options.run(options)
     except _USER_ERRORS as error:

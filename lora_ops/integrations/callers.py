@@ -64,7 +64,8 @@ def stand_in_below(base: Any, stand_ins: Mapping[str, Method]) -> None:
     def install(kind: type) -> None:
         for name, around in stand_ins.items():
             stand_in(kind, name, around)
-        for subclass in kind.__subclasses__():
+        subclasses: list[type] = kind.__subclasses__()
+        for subclass in subclasses:
             install(subclass)
 
     def init_subclass(kind: Any, /, **options: Any) -> None:

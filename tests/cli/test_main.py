@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,3 +65,11 @@ def test_a_command_that_stops_shows_no_traceback(monkeypatch, error, code):
     with pytest.raises(SystemExit) as stopped:
         cli.main(["demo"])
     assert stopped.value.code == code
+
+
+@pytest.mark.parametrize("command", ["demo", "tune"])
+def test_a_command_does_not_import_the_benchmark(monkeypatch, capsys, command):
+    monkeypatch.setitem(sys.modules, "lora_ops.cli.bench", None)
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    assert f"usage: lora-ops {command}" in capsys.readouterr().out

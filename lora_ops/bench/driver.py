@@ -156,6 +156,8 @@ def run(suites: Sequence[type[Suite]], options: Any, path: Path | None) -> Json:
             # Capture needs a stream other than the default one, and SGLang must be warmed on the same.
             context.enter_context(torch.cuda.stream(torch.cuda.Stream() if like.is_cuda else None))
         for suite in suites:
+            # Not the cases' seed. An input that equals a row of an FP8 weight defeats the base's fast sums.
+            torch.manual_seed(1)
             is_complete &= _run_suite(suite(like, options, saved), save)
     if "complete" in saved:
         saved["complete"] = is_complete

@@ -110,7 +110,7 @@ def test_a_shrink_gives_the_same_hidden_in_any_room(device, room, slots):
     batch, config = batch_of(Steps(), layer.routing, 40, layer.adapters.a), Config(16, 16, 32, 1, 4, 2, 1, 16)
 
     def prepare(builder, x, a, batch, given_room):
-        hidden = new_hidden(builder, x, a, batch, config, is_kept=True)
+        hidden = new_hidden(builder, x, a, batch, config, is_zeroed=True)
         prepare_shrink(builder, hidden, x, a, batch, config, room=given_room)
         return hidden
 

@@ -97,6 +97,8 @@ def assert_right(given, actual=None):
     actual, expected = lora_ops.moe(**given) if actual is None else actual, reference.moe(**given)
     assert (actual.shape, actual.dtype) == (expected.shape, given["x"].dtype)
     eps = torch.finfo(actual.dtype).eps * (8 if actual.dtype == torch.float32 else 2)
+    if actual.dtype == torch.float32 and isinstance(given["w13"], lora_ops.PackedWeight):
+        eps *= 1.5  # its values are rounded too
     if given["w13_scale"] is not None or given["w2_scale"] is not None:
         eps = 0.1
     # A token's experts can cancel each other.

@@ -47,7 +47,7 @@ def promote_if_due(sums: tl.tuple, inputs: tl.tensor, INTERVAL: tl.constexpr) ->
     Each of `sums` is a pair: what has been promoted, and the MMA's accumulator.
     """
     if INTERVAL > 0:
-        if inputs % INTERVAL == 0:
+        if tl.cast(inputs, tl.int32) % INTERVAL == 0:
             after: tl.tuple = ()
             for i in tl.static_range(len(sums)):
                 after += ((sums[i][0] + sums[i][1], tl.zeros_like(sums[i][1])),)

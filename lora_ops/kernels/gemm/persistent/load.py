@@ -35,23 +35,9 @@ from lora_ops.kernels.gemm.persistent.steps import Steps, rows_of_tile, send_ste
 
 
 @gluon.jit
-def _rows_of(
-    number: gl.tensor,
-    ring: Ring,
-    routing: Routing,
-    schedule: Schedule,
-    problem: Problem,
-    config: KernelConfig,
-) -> gl.tuple:
-    """Returns `rows_of_tile` for the tile with this number, or for the last one."""
-    origin = tile_origin(gl.minimum(number, schedule.tiles - 1), schedule, problem.out_features, config)
-    return rows_of_tile(origin[0], ring.x.shape[2], routing, schedule, problem)
-
-
-@gluon.jit
 def _send_base(
     steps: Steps,
-    number: gl.tensor,
+    first_place: gl.tensor,
     hidden: Hidden,
     b: LoraB,
     routing: Routing,
@@ -61,26 +47,20 @@ def _send_base(
     config: KernelConfig,
     GATHERS: gl.constexpr,
 ) -> gl.tuple:
-    """Sends the steps of K of the tile with this number, and prepares its expand.
-
-    Returns the next turn, the tile, its slots, and the rows of the program's next tile.
-    """
+    """Sends a tile's steps of K, and prepares its expand. Returns the next turn, the tile and its slots."""
     WIDTH: gl.constexpr = config.block_size_n
     STEPS: gl.constexpr = count_steps(problem.in_features, ring.x.shape[2])
     GAP: gl.constexpr = 256 // WIDTH  # so many steps take as long as a trip to L2
     turn = send_steps(ring, steps, steps.first_turn, config.num_stages + 2, problem, GATHERS)
-    first_place = tile_origin(number, schedule, problem.out_features, config)[0]
-    following = _rows_of(number + gl.num_programs(0), ring, routing, schedule, problem, config)
     scales = load_scales(first_place, b, routing, schedule, problem)
     slots = slots_of(steps.rows, 0, routing, schedule)
     origin = first_place, steps.first_column, gl.where(steps.is_whole, WIDTH, WIDTH // 2)
     tile = open_tile(origin, b, routing, schedule, problem)
 
-    # B is fetched late, or the weight would push it out of L2 again. Hidden is read last of all. Its pieces
-    # are close together in the first tile, where the shrink may still be running.
+    # B is fetched late, or the weight would push it out of L2 again. Hidden is read last of all, because the
+    # shrink may still be running.
     pieces = count_pieces(tile, hidden, b)
-    spacing = gl.where(steps.first_turn == 0, 2, 4) * GAP * routing.blend
-    stop = STEPS - spacing * pieces
+    stop = STEPS - 2 * GAP * routing.blend * pieces
     if not is_column_major(b.strides):
         chunk = first_chunk(tile)
         early = gl.maximum(stop - GAP * gl.cdiv(tile.chunks, 2), config.num_stages + 2)
@@ -91,13 +71,13 @@ def _send_base(
                 chunk = next_chunk(chunk, tile)
             early += GAP
     for piece in range(pieces + 1):
-        turn = send_steps(ring, steps, turn, stop + spacing * piece, problem, GATHERS)
+        turn = send_steps(ring, steps, turn, stop + 2 * GAP * routing.blend * piece, problem, GATHERS)
         # Without dependent launch this does nothing.
         gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
         if piece < pieces:
             scale_piece(piece, tile, scales, hidden, b, routing, schedule.rows)
     barrier()  # other threads copy what this one has scaled
-    return turn, tile, slots, following
+    return turn, tile, slots
 
 
 @gluon.jit
@@ -117,19 +97,19 @@ def load(
     problem: Problem,
     config: KernelConfig,
 ) -> None:
-    turn, following = gl.to_tensor(0), _rows_of(gl.program_id(0), ring, routing, schedule, problem, config)
+    turn = gl.to_tensor(0)
     for number in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
-        first_row, rows = following
-        first_column = tile_origin(number, schedule, problem.out_features, config)[1]
+        first_place, first_column = tile_origin(number, schedule, problem.out_features, config)
+        first_row, rows = rows_of_tile(first_place, ring.x.shape[2], routing, schedule, problem)
         steps = Steps(x, weight, first_row, rows, first_column, number < schedule.whole_tiles, turn)
         # The two ways are kept apart, or Triton would put a fence against the gather before every TMA load.
         if problem.can_gather and first_row == SCATTERED:
-            turn, tile, slots, following = _send_base(
-                steps, number, hidden, b, routing, ring, schedule, problem, config, True
+            turn, tile, slots = _send_base(
+                steps, first_place, hidden, b, routing, ring, schedule, problem, config, True
             )
         else:
-            turn, tile, slots, following = _send_base(
-                steps, number, hidden, b, routing, ring, schedule, problem, config, False
+            turn, tile, slots = _send_base(
+                steps, first_place, hidden, b, routing, ring, schedule, problem, config, False
             )
         turn = send_expand(
             ring, turn,

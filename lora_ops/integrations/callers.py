@@ -61,7 +61,7 @@ def stand_in(owner: type, name: str, around: Method) -> None:
 def stand_in_below(base: Any, stand_ins: Mapping[str, Method]) -> None:
     """Calls `stand_in` for a class and for all of its subclasses, also those that are defined later."""
 
-    def install(kind: type) -> None:
+    def install(kind: Any) -> None:
         for name, around in stand_ins.items():
             stand_in(kind, name, around)
         subclasses: list[type] = kind.__subclasses__()

@@ -14,6 +14,9 @@ RELEASED = {
     release: json.loads((FIXTURES / release / "explained.json").read_text())["steps"] for release in RELEASES
 }
 
+# 0.2.0 ignored a table's split for the shrink beside the persistent GEMM.
+NOW_READ = {f"layers[{index}].rows.512.linear.shrink": {"split": 2} for index in (0, 2)}
+
 
 @functools.cache
 def current(release):
@@ -33,7 +36,7 @@ def test_a_call_is_explained_in_the_released_words(release, call):
             assert {"block_size_m", "block_size_n", "block_size_k", "num_warps"} <= new["tiles"].keys()
             assert (new["file"] is None, new["key"] is None) == (old["file"] is None, old["key"] is None)
         else:
-            assert old["tiles"].items() <= new["tiles"].items()
+            assert (old["tiles"] | NOW_READ.get(old["key"], {})).items() <= new["tiles"].items()
             assert (new["file"], new["key"]) == (old["file"], old["key"])
 
 

@@ -72,15 +72,16 @@ def test_a_module_still_runs_as_a_program(module, word):
     assert word in subprocess.check_output([sys.executable, "-m", module, "--help"], cwd=ROOT, text=True)
 
 
-def test_the_plugin_is_switched_by_its_variable(monkeypatch):
+def test_the_plugin_is_switched_by_its_variable(monkeypatch, caplog):
     from lora_ops.integrations.vllm.plugin import register
 
     monkeypatch.setitem(sys.modules, "vllm", None)
     monkeypatch.setenv("LORA_OPS_VLLM", "0")
     register()
+    assert not caplog.text
     monkeypatch.setenv("LORA_OPS_VLLM", "1")
-    with pytest.raises(ImportError, match="vllm"):
-        register()
+    register()
+    assert "every layer is left to vLLM" in caplog.text
 
 
 @pytest.mark.parametrize(

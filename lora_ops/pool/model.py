@@ -52,6 +52,9 @@ class AdaptedModel:
         """Makes a method a call of its own: it takes `adapter_names`, and its layers share their routings."""
         self.pass_starts[module, name] = kind
         self.wrap(module, name, calls.forward, kind)
+        if name == "forward" and (hook := patches.accelerate_hook(module)) is not None:
+            guard = functools.partial(_refuse_without_hook, hook)
+            self.on_restore.append(module.register_forward_pre_hook(guard).remove)
 
     def wrap(self, owner: object, name: str, around: calls.Method, context: object) -> None:
         """Has `around(selection, method, context, *args, **kwargs)` stand in for a method."""
@@ -172,6 +175,18 @@ class AdaptedModel:
         layer.selection, layer.is_head = self.selection, layer.module is head
         patches.patch(layer.module, "forward", layer.forward)
         self.layers[layer.module] = layer
+
+
+def _refuse_without_hook(hook: object, module: nn.Module, _: object) -> None:
+    """Raises once accelerate has taken this hook away, and our forward with it.
+
+    The module's own forward would accept `adapter_names` among its keywords, and give the base's result.
+    """
+    if patches.accelerate_hook(module) is not hook:
+        raise ValueError(
+            f"the forward of {type(module).__name__} was replaced after attach, when accelerate's hook was"
+            " removed or changed: detach the pool, and attach again"
+        )
 
 
 def _having(layers: Iterable[AdaptedLayer], names: Collection[str]) -> list[tuple[AdaptedLayer, str]]:

@@ -22,6 +22,10 @@ def patch(owner: object, name: str, value: object) -> None:
     vars(owner)[name] = value
 
 
+def accelerate_hook(module: nn.Module) -> object | None:
+    return getattr(module, "_hf_hook", None)
+
+
 def has_lost_forward(module: object) -> bool:
     """Whether a method of the module has taken the place of our `forward`, and cannot be calling it.
 

@@ -1,6 +1,7 @@
 """Models that would silently drop or mix adapters, and changes to a model after `attach`."""
 
 import contextlib
+import copy
 from types import MethodType
 from unittest import mock
 
@@ -246,6 +247,20 @@ def test_a_layer_that_accelerate_takes_back_is_refused_until_it_is_attached_agai
     (pool := lora_ops.attach(model, 1, 4)).load("sql", sql)
     with pool.use("sql"):
         assert_matches_peft(model, base, [sql])
+
+
+def test_a_model_whose_hooks_are_all_removed_is_refused(model, base, sql):
+    hooks = pytest.importorskip("accelerate.hooks")
+    for module in model.modules():
+        hooks.add_hook_to_module(module, hooks.ModelHook())
+    (pool := lora_ops.attach(model, 1, 4)).load("sql", sql)
+    for served in (model, copy.deepcopy(model)):
+        close(served(tokens(1), adapter_names=["sql"]).logits, with_peft(base, sql)(tokens(1)).logits)
+    hooks.remove_hook_from_module(model, recurse=True)
+    with pytest.raises(ValueError, match="was replaced after attach"):
+        model(tokens(1), adapter_names=["sql"])
+    pool.detach()
+    close(model(tokens(1)).logits, base(tokens(1)).logits)
 
 
 def test_a_forward_that_wraps_ours_is_served_and_one_that_skips_it_is_refused(model, base, pool, sql):

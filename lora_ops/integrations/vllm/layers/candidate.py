@@ -42,8 +42,8 @@ class LayerCandidate(Candidate):
         require_same_parameters(type(layer), WithRanks, "set_lora")
         self.layer, self.metadata, self.wrapper = layer, metadata, LoraOpsPunicaWrapper(metadata)
         self.ranks = torch.zeros(tokens.num_slots, dtype=torch.int32, device=self.device)
-        self._vllm_class: type = type(layer)
-        self._class = self._vllm_class if self.mixin is None else with_mixin(self.mixin, self._vllm_class)
+        self._vllm_class = type(layer)
+        self._class = type(layer) if self.mixin is None else with_mixin(self.mixin, layer.__class__)
 
     @abstractmethod
     def call(self, sample: tuple[Tensor, ...]) -> Tensor:

@@ -120,8 +120,7 @@ class ExpertsTakeover(ExpertsAddOn):
     def __init__(self, layer: Any, metadata: Metadata) -> None:
         _require_plain(layer)
         super().__init__(layer, metadata)
-        routed = self.routed
-        self._kernel_class: type = type(self.kernel)
+        routed, self._kernel_class = self.routed, self.kernel.__class__
         self._our_kernel_class = with_mixin(_Kernel, self._kernel_class)
         self.weights, keywords = self.operands = self.find_operands()
         activation = _ACTIVATIONS[routed.activation.value]

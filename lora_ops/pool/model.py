@@ -173,7 +173,7 @@ class AdaptedModel:
     def _stand_in(self, layer: AdaptedLayer) -> None:
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         layer.selection, layer.is_head = self.selection, layer.module is head
-        patches.patch(layer.module, "forward", layer.forward)
+        layer.stand_in()
         self.layers[layer.module] = layer
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from lora_ops.integrations.transformers import generation, media, whisper
-from lora_ops.pool import calls, torch_internals
+from lora_ops.pool import calls, patches, torch_internals
 from lora_ops.pool.choice.inputs import PassInputs, inputs_of, prompts_of
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.families import Family
@@ -18,10 +18,20 @@ from lora_ops.pool.layers.four_bit.compressed_tensors import is_compressed
 from lora_ops.pool.model import AdaptedModel
 
 _DECOMPRESS_HOOK = "ct_decompress_hook"
+
+
+def _kernelize(_: Selection, method: calls.Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """For the methods that rebind the forwards of norms and routers. `train` and `eval` call one."""
+    with patches.keeping_forwards(model):
+        return method(*args, **kwargs)
+
+
 _STAND_INS: dict[str, calls.Method] = {
     "generate": generation.generate,
     "generate_with_fallback": whisper.generate_with_fallback,
     "_need_fallback": whisper.need_fallback,
+    "set_use_kernels": _kernelize,
+    "reset_kernels": _kernelize,
 }
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lora_ops.core import invariance
 from lora_ops.core.grad_mode import is_trained
 from lora_ops.functional import Adapters, expand
-from lora_ops.pool import torch_internals
+from lora_ops.pool import patches, torch_internals
 from lora_ops.pool.choice.choice import Gathered
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.choice.selection import Selection
@@ -76,15 +76,26 @@ class AdaptedLayer:
     lacks_gradient = False  # its own forward has none for the input, which the layers before it need
 
     def __init__(self, path: str, module: nn.Module) -> None:
-        self.path, self.original = path, module.forward
+        self.path = path
         self.module: Any = module
         self.buffers: dict[str, SlotBuffer] = {}
         self.selection: Selection
-        self._parameter_names = list(inspect.signature(self.original).parameters)
-        self._is_hooked = "forward" in vars(module)  # as by accelerate
-        # accelerate's only moves tensors, but another may compute anything.
-        self.has_foreign_forward = self._is_hooked and not hasattr(module, "_hf_hook")
+        self._note_forward()
         self.device = next(iter((*module.parameters(), *module.buffers()))).device
+
+    def _note_forward(self) -> None:
+        self.original = self.module.forward
+        self._parameter_names = list(inspect.signature(self.original).parameters)
+        self._is_hooked = "forward" in vars(self.module)  # as by accelerate
+        self.has_foreign_forward = patches.has_foreign_forward(self.module)
+
+    def stand_in(self) -> None:
+        """Makes the layer its module's forward."""
+        patches.patch(self.module, "forward", self.forward, again=self._stand_in_again)
+
+    def _stand_in_again(self) -> None:
+        self._note_forward()
+        self.stand_in()
 
     @classmethod
     def of(cls, model: nn.Module, path: str, max_rank: int) -> "AdaptedLayer | None":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_ops.pool import torch_internals
+from lora_ops.pool import patches, torch_internals
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers.base import REPLACED, AdaptedLayer, Base, Update, Values
 from lora_ops.pool.layers.obstacles import Obstacle, check_present
@@ -30,7 +30,7 @@ class Replaced(AdaptedLayer):
         super().__init__(path, module)
         # It runs with the slots' tensors in place of its own, and the model's module stays untouched.
         self._twin = _shallow_copy(module).eval()
-        vars(self._twin).pop("forward", None)  # accelerate's, which would call the original
+        vars(self._twin).pop("forward", None)  # a hook's or a kernel's, bound to the original
         self._names = list(torch_internals.state_of(module))
 
     def specs(self) -> dict[str, Spec]:
@@ -45,8 +45,7 @@ class Replaced(AdaptedLayer):
         is_matrix = isinstance(module, (nn.Linear, nn.Embedding)) or "experts" in path.split(".")
         if is_matrix or any(module.children()):
             return None
-        has_another_forward = "forward" in vars(module) and not hasattr(module, "_hf_hook")
-        if has_another_forward or len(inspect.signature(module.forward).parameters) != 1:
+        if patches.has_foreign_forward(module) or len(inspect.signature(module.forward).parameters) != 1:
             raise Obstacle(f"{type(module).__name__} is not a plain function of one tensor")
         check_present(*module.parameters(), *module.buffers())
         return cls(path, module)

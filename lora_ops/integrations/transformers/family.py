@@ -14,7 +14,7 @@ from lora_ops.pool.choice.inputs import PassInputs, inputs_of, prompts_of
 from lora_ops.pool.choice.selection import Selection
 from lora_ops.pool.families import Family
 from lora_ops.pool.layers import kinds
-from lora_ops.pool.layers.four_bit.compressed_tensors import is_compressed
+from lora_ops.pool.layers.four_bit.compressed_tensors import awaits_widening, is_compressed
 from lora_ops.pool.model import AdaptedModel
 
 _DECOMPRESS_HOOK = "ct_decompress_hook"
@@ -103,6 +103,13 @@ class Transformers(Family):
             raise ValueError(
                 f"the model was loaded with tp_size = {size}, and the pool cannot adapt layers that are "
                 "split among processes. Load it whole or with fsdp_size, or use lora_ops.parallel"
+            )
+        if any(map(awaits_widening, model.modules())) and not any(
+            _DECOMPRESS_HOOK in vars(module) for module in model.modules()
+        ):
+            raise ValueError(
+                "this is a part of a compressed-tensors model, whose first call would widen it under the "
+                "pool. Attach the whole model, and choose the part by targets"
             )
         # compressed-tensors would decompress in the first call, and rebind every `forward`, ours included.
         for module in list(model.modules()):

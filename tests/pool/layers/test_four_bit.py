@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 
 import lora_ops
+from lora_ops.pool import patches
 from lora_ops.pool.layers.four_bit import compressed_tensors, packed_module
 from lora_ops.pool.pool import adapted_model
 from tests.pool.layers import four_bit_checkpoints as checkpoints
@@ -254,6 +255,75 @@ def test_changes_to_a_packed_weight_are_refused(written):
     layer.weight_packed = torch.nn.Parameter(state["model.layers.0.mlp.up_proj.weight_packed"], False)
     with pytest.raises(ValueError, match="up_proj was replaced after attach"):
         logits(model, tokens(1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        ("int4", "up_proj.weight"),
+        ("int4", "up_proj.weight_scale"),
+        ("int4 experts", "experts.down_proj"),
+        ("gpt-oss", "experts.down_proj"),
+    ],
+)
+def test_no_write_to_a_packed_weight_is_ignored(written, kind, path):
+    pool = lora_ops.attach(model := written(kind).load(), 1, 4)
+    owner, name = path.split(".")
+    weight = getattr(module := model.model.layers[0].mlp.get_submodule(owner), name)
+    zeros = torch.zeros(weight.shape, dtype=model.dtype)
+    with pytest.raises(AttributeError, match="packed for lora-ops"):
+        weight.data = zeros
+    setattr(module, name, other := torch.nn.Parameter(zeros))
+    with pytest.raises(ValueError, match="after attach: detach"):
+        logits(model, tokens(1))
+    pool.detach()
+    assert getattr(module, name) is other
+
+
+def test_a_refused_state_dict_loads_nothing_and_missing_keys_are_named(written):
+    pool = lora_ops.attach(model := written("int4").load(), 1, 4)
+    before = copy.deepcopy(model.state_dict())
+    other = {key: tensor + ("embed" in key or "mlp" in key) for key, tensor in before.items()}
+    for owner, prefix in ((model, ""), (torch.nn.Sequential(model), "0.")):
+        with pytest.raises(ValueError, match="packed for lora-ops"):
+            owner.load_state_dict({prefix + key: tensor for key, tensor in other.items()})
+        assert_same_state(model.state_dict(), before)
+    assert sorted(model.load_state_dict({}, strict=False).missing_keys) == sorted(before)
+    pool.detach()
+    model.load_state_dict(other)
+    assert_same_state(model.state_dict(), other)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int4 experts"])
+def test_a_model_that_was_cast_meanwhile_runs_after_detach(written, kind):
+    model, expected = written(kind).load(), written(kind).load().to(torch.float16).state_dict()
+    pool = lora_ops.attach(model, 1, 4)
+    model.to(torch.float16).to("cpu")
+    assert_same_state(model.state_dict(), expected)
+    pool.detach()
+    assert_same_state(model.state_dict(), expected)
+    assert_near(logits(model, tokens(1)), logits(written(kind).wide, tokens(1)), torch.float16)
+
+
+def test_a_part_of_a_model_that_is_still_compressed_is_refused(written):
+    model, ids = written("int4").load(), tokens(1)
+    with pytest.raises(ValueError, match="Attach the whole model"):
+        lora_ops.attach(model.model, 1, 4)
+    expected = logits(model, ids)
+    lora_ops.attach(model.model, 1, 4)
+    assert_near(logits(model, ids), expected, torch.float32)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int4 experts", "gpt-oss"])
+def test_packed_layers_still_run_after_transformers_rebinds_forwards(written, kind):
+    lora_ops.attach(model := written(kind).load(), 1, 4)
+    expected, block = logits(model, tokens(1)), model.model.layers[0].mlp
+    with patches.keeping_forwards(model):
+        for module in block.modules():
+            module.forward = type(module).forward.__get__(module)
+        if kind == "gpt-oss":
+            block.forward = mock.Mock(side_effect=AssertionError("a kernel that reads the weights"))
+    assert torch.equal(logits(model, tokens(1)), expected)
 
 
 def test_an_attach_that_fails_halfway_leaves_the_model_whole(written):

@@ -36,16 +36,17 @@ def _has_plain_parameters(module: nn.Module) -> bool:
     return isinstance(torch_internals.parameters_of(module), dict)
 
 
+def awaits_widening(module: nn.Module) -> bool:
+    """Whether the library will widen it, and rebind every `forward`, in the first call of its model."""
+    return layout.is_class(module, _LINEAR) and is_compressed(module) and _has_plain_parameters(module)
+
+
 class CompressedLinear(Layout):
     """Codes from the low bits up along the inputs. Zero points are packed alike, but along the outputs."""
 
     @staticmethod
     def takes(module: Any) -> bool:
-        if (
-            not layout.is_class(module, _LINEAR)
-            or not is_compressed(module)
-            or not _has_plain_parameters(module)
-        ):
+        if not awaits_widening(module):
             return False
         scheme, tensors = module.quantization_scheme, module.state_dict()
         if (

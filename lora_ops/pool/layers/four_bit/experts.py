@@ -23,6 +23,13 @@ class PackedExperts(Experts):
 
     def install(self) -> None:
         self.packed.take()
+        self._serve_all_calls()
+
+    def _stand_in_again(self) -> None:
+        super()._stand_in_again()
+        self._serve_all_calls()
+
+    def _serve_all_calls(self) -> None:
         if self.packed.weights:
             self.original, self.is_quantised = self._without_adapters, True
 
@@ -56,7 +63,7 @@ class CompressedExperts(PackedExperts):
         if not isinstance(layer, cls) or layer.is_quantised:
             return None
         widened = compressed_tensors.WidenedExperts((first_weight(module), DOWN), schemes)
-        layer.packed = PackedModule(path, module, widened)
+        layer.packed = PackedModule(model, path, widened)
         return layer
 
 
@@ -65,7 +72,7 @@ class Mxfp4Experts(PackedExperts):
 
     def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype, parent: Any) -> None:
         super().__init__(path, module, max_rank, dtype)
-        self.packed, self._parent = PackedModule(path, module, Mxfp4()), parent
+        self._parent = parent
         self.has_bias, self.is_concatenated, self.top_k = True, False, parent.router.top_k
 
     @classmethod
@@ -78,11 +85,17 @@ class Mxfp4Experts(PackedExperts):
         if not Mxfp4.takes(module):
             raise Obstacle("its MXFP4 weights have an unknown layout: load with Mxfp4Config(dequantize=True)")
         parent = model.get_submodule(path.rpartition(".")[0])
-        return cls(path, module, max_rank, activations_dtype(parent.get_submodule("router"), model), parent)
+        layer = cls(path, module, max_rank, activations_dtype(parent.get_submodule("router"), model), parent)
+        layer.packed = PackedModule(model, path, Mxfp4())
+        return layer
 
     def install(self) -> None:
         super().install()
-        patches.patch(self._parent, "forward", functools.partial(_route_and_run, self._parent))
+        self._stand_in_for_parent()
+
+    def _stand_in_for_parent(self) -> None:
+        forward = functools.partial(_route_and_run, self._parent)
+        patches.patch(self._parent, "forward", forward, again=self._stand_in_for_parent)
 
     def _activated(self, z: Tensor) -> Tensor:
         limit = self.module.limit

@@ -11,15 +11,14 @@ from lora_ops.core.autocast import autocast_dtype
 from lora_ops.functional import Adapters, linear, route
 from lora_ops.ops.fixed_adapters import FixedAdapters
 from lora_ops.packed_weight import PackedWeight
-from lora_ops.pool import patches, torch_internals
+from lora_ops.pool import torch_internals
 from lora_ops.pool.choice.request import NO_ADAPTER
 from lora_ops.pool.choice.rows import Rows
 from lora_ops.pool.layers import parents
 from lora_ops.pool.layers.base import AdaptedLayer, Base, Update, Values
 from lora_ops.pool.layers.four_bit.bitsandbytes import Bitsandbytes
 from lora_ops.pool.layers.four_bit.compressed_tensors import CompressedLinear
-from lora_ops.pool.layers.four_bit.layout import Layout
-from lora_ops.pool.layers.four_bit.packed_module import HiddenWeight, PackedModule
+from lora_ops.pool.layers.four_bit.packed_module import PackedModule
 from lora_ops.pool.layers.linear import FusedLinear
 from lora_ops.pool.layers.lora_weights import LoraSlots, LoraWeights
 from lora_ops.pool.layers.obstacles import Obstacle, activations_dtype, check_present
@@ -34,10 +33,15 @@ class PackedLinear(FusedLinear):
 
     takes_weights = True
 
-    def __init__(self, path: str, module: Any, max_rank: int, dtype: torch.dtype, layout: Layout) -> None:
+    def __init__(
+        self, path: str, module: Any, max_rank: int, dtype: torch.dtype, packed: PackedModule
+    ) -> None:
         super().__init__(path, module, LoraSlots(module.out_features, module.in_features, max_rank, dtype))
-        self.packed, self.original = PackedModule(path, module, layout), self._without_adapters
-        self._is_hooked = hasattr(module, "_hf_hook")
+        self.packed = packed
+
+    def _note_forward(self) -> None:
+        super()._note_forward()
+        self.original, self._is_hooked = self._without_adapters, hasattr(self.module, "_hf_hook")
 
     @classmethod
     def of(cls, model: nn.Module, path: str, max_rank: int) -> "PackedLinear | None":
@@ -49,15 +53,14 @@ class PackedLinear(FusedLinear):
         # QLoRA often widens the rest of a model, and still has bitsandbytes multiply in 16 bits.
         if (dtype := activations_dtype(module, model)) == torch.float32:
             dtype = getattr(module, "compute_dtype", None) or dtype
-        return cls(path, module, max_rank, dtype, layout)
+        return cls(path, module, max_rank, dtype, PackedModule(model, path, layout))
 
     @torch.inference_mode(False)
     def install(self) -> None:
         self.packed.take()
         out_features, in_features, _, dtype, *_ = self.lora
         if not hasattr(self.module, "weight"):  # Models ask a weight for its dtype or device.
-            shape = torch.Size([out_features, in_features])
-            patches.patch(self.module, "weight", HiddenWeight(self.packed, "weight", shape, dtype))
+            self.packed.hide("weight", torch.Size([out_features, in_features]), dtype)
         # The op always takes adapters. These have one slot, which is switched off.
         size = _IDLE_RANK * max(out_features, in_features)
         self._zeros = _ZEROS.setdefault(

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lora_ops.pool import patches, torch_internals
 from lora_ops.pool.layers.four_bit.layout import Layout, Weights
@@ -15,7 +16,7 @@ _ADVICE = "is packed for lora-ops while the pool is attached: take it from state
 
 
 class HiddenWeight:
-    """Stands where a weight was. It tells its shape, dtype and device, and refuses to give any value."""
+    """Stands where a weight was. It tells its shape, dtype and device, and refuses to give or take values."""
 
     requires_grad = False
 
@@ -37,6 +38,11 @@ class HiddenWeight:
             return self._owner.originals(_HOST)[self._name].storage
         raise AttributeError(f"{self._owner.path}.{self._name} {_ADVICE}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise AttributeError(f"{self._owner.path}.{self._name} {_ADVICE}")
+        super().__setattr__(name, value)
+
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(f"this 4-bit weight {_ADVICE}")
@@ -45,10 +51,14 @@ class HiddenWeight:
 class PackedModule:
     """The packed weights of one module, which saves and moves as if it still had its own."""
 
-    def __init__(self, path: str, module: Any, layout: Layout) -> None:
-        self.path, self._module, self._layout = path, module, layout
+    def __init__(self, model: nn.Module, path: str, layout: Layout) -> None:
+        self._model, self.path, self._layout = model, path, layout
+        self._module: Any = model.get_submodule(path)
         self.weights: Weights = {}  # empty while the module has its own
-        self._parameter_names = list(torch_internals.parameters_of(module))
+        self._parameter_names = list(torch_internals.parameters_of(self._module))
+        self._stand_ins: dict[str, HiddenWeight] = {}
+        self._cast_to: torch.dtype | None = None  # of the model's last cast, which the originals have missed
+        self._load_hook: RemovableHandle | None = None
 
     @property
     def device(self) -> torch.device:
@@ -68,28 +78,44 @@ class PackedModule:
             return
         for name in layout.hidden:
             weight = getattr(module, name)
-            vars(module)[name] = HiddenWeight(self, name, weight.shape, weight.dtype)
+            vars(module)[name] = self._stand_ins[name] = HiddenWeight(self, name, weight.shape, weight.dtype)
             torch_internals.parameters_of(module).pop(name, None)
         vars(module).update(layout.on_host)
         patches.patch(module, "_save_to_state_dict", self._save)
         patches.patch(module, "_load_from_state_dict", self._load)
         patches.patch(module, "_apply", self._apply)
+        self._load_hook = self._model.register_load_state_dict_pre_hook(self._before_model_loads)
+
+    def hide(self, name: str, shape: torch.Size, dtype: torch.dtype) -> None:
+        """Gives the module a `HiddenWeight` under a name that it lacks."""
+        self._stand_ins[name] = HiddenWeight(self, name, shape, dtype)
+        patches.patch(self._module, name, self._stand_ins[name])
 
     def give_back(self) -> None:
         """It is safe to repeat."""
+        if self._load_hook is not None:
+            self._load_hook.remove()
         if self.weights:
             self._put_into(self._module, self.device)
             self.weights = {}
 
     def check_unreplaced(self) -> None:
-        """Assigning a parameter takes away the `HiddenWeight` of that name."""
-        if self._layout.hidden[0] in torch_internals.parameters_of(self._module):
-            raise ValueError(f"the weight of {self.path} was replaced after attach: detach, and attach again")
+        """Raises if a tensor was assigned to the module that the packed weights would ignore."""
+        for name in self._stand_ins:
+            if not isinstance(getattr(self._module, name, None), HiddenWeight):
+                raise ValueError(
+                    f"the {name} of {self.path} was replaced after attach: detach, and attach again"
+                )
 
     @torch.no_grad()
     @torch.inference_mode(False)
     def originals(self, device: torch.device) -> dict[str, Any]:
-        return self._layout.originals(self.weights, device)
+        """The module's hidden attributes, as they would be without the pool."""
+        originals = self._layout.originals(self.weights, device)
+        for value in originals.values():
+            if self._cast_to is not None and isinstance(value, nn.Parameter) and value.is_floating_point():
+                value.data = value.data.to(self._cast_to)
+        return originals
 
     def _put_into(self, module: Any, device: torch.device) -> None:
         parameters = torch_internals.parameters_of(module)
@@ -97,7 +123,7 @@ class PackedModule:
             if name in self._parameter_names:
                 parameters.setdefault(name, value)
                 vars(module).pop(name, None)
-            else:
+            elif name not in self._stand_ins or vars(module).get(name) is self._stand_ins[name]:
                 vars(module)[name] = value
         for name in filter(parameters.__contains__, self._parameter_names):  # in their first order
             parameters[name] = parameters.pop(name)
@@ -109,18 +135,40 @@ class PackedModule:
         self._put_into(twin, _HOST)
         type(twin)._save_to_state_dict(twin, *args, **kwargs)
 
-    def _load(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _before_model_loads(self, _: nn.Module, state_dict: dict[str, Any], prefix: str, *__: Any) -> None:
+        """Refuses before the first module has loaded anything."""
+        self._check_unchanged(state_dict, f"{prefix}{self.path}.")
+
+    def _load(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         """Loads the module's other tensors, if the packed ones are to stay as they are."""
+        self._check_unchanged(state_dict, prefix)
+        keys = [prefix + name for name in self._layout.hidden if name in self._parameter_names]
+        missing_keys.extend(key for key in keys if key not in state_dict)
+        rest = {key: value for key, value in state_dict.items() if key not in keys}
+        load = type(self._module)._load_from_state_dict
+        load(self._module, rest, prefix, local_metadata, strict, missing_keys, *args, **kwargs)
+
+    def _check_unchanged(self, state_dict: dict[str, Any], prefix: str) -> None:
         given = {prefix + name: name for name in self._layout.hidden if prefix + name in state_dict}
         originals = self.originals(_HOST) if given else {}
         for key, name in given.items():
             if not torch.equal(_bytes(state_dict[key]), _bytes(originals[name])):
                 raise ValueError(f"{key} is packed for lora-ops: detach the pool before loading other values")
-        rest = {key: value for key, value in state_dict.items() if key not in given}
-        type(self._module)._load_from_state_dict(self._module, rest, prefix, *args, **kwargs)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        """The packed weights follow `model.to(device)`."""
+        """The packed weights follow `model.to(device)`, and the originals `model.to(dtype)`."""
+        floats = (torch.empty(0, dtype=dtype, device=self.device) for dtype in (torch.float16, torch.float32))
+        if len(dtypes := {convert(probe).dtype for probe in floats}) == 1:
+            self._cast_to = dtypes.pop()
         device = convert(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         self.weights = {name: weight.to(device) for name, weight in self.weights.items()}
         return type(self._module)._apply(self._module, convert, *args, **kwargs)

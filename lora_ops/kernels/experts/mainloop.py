@@ -166,7 +166,7 @@ def _sums(
         if IS_FLOAT32:
             total += tl.dot(first, second, input_precision="ieee").to(tl.float64)
         elif SCALES_STEPS:
-            at_step = x_scales + (start // scales.block[1]).to(tl.int64) * (pairs // x.fan_out)
+            at_step = x_scales + tl.cast(start // scales.block[1], tl.int64) * (pairs // x.fan_out)
             of_x = tl.load(at_step, mask=tile.is_row, other=0.0)
             both = _step_scales(of_x, scales, weight, (expert, block, start), variant, BLOCK_N)
             total = add_step(total, tl.dot(first, second), both.T if variant.is_swapped else both)

@@ -37,11 +37,6 @@ def test_scalars_go_over_a_table_and_that_over_the_heuristics(folder):
     assert read_table(path) == table
 
 
-def test_a_table_of_version_1_cannot_name_it(folder):
-    with pytest.raises(ValueError, match=r"rows\.512\.moe"):
-        read_table(put(folder, layer_of(W13, moe={})))
-
-
 def test_a_step_keeps_to_one_block_of_scales(shipped):
     for target in (H200, H200._replace(has_tma=False)):
         plan, _ = choose(

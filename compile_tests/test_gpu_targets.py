@@ -124,7 +124,7 @@ def all_kernels():
 
 
 @pytest.mark.parametrize(
-    "gpu", [gpu if gpu in ("sm90", "gfx942") else pytest.param(gpu, marks=pytest.mark.slow) for gpu in GPUS]
+    "gpu", [gpu if gpu == "sm90" else pytest.param(gpu, marks=pytest.mark.slow) for gpu in GPUS]
 )
 def test_every_kernel_compiles_and_fits(gpu):
     with compiling_for(gpu) as compiled:
@@ -212,6 +212,7 @@ def fp8_weight(outputs, inputs, has_blocks):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_blocks", [False, True])
 def test_fp8_compiles_and_fits_hopper(has_blocks):
     bias = torch.empty(6144, dtype=torch.bfloat16, device="meta")
@@ -268,6 +269,7 @@ def test_aligned_layers_are_read_in_vectors(rows, rank):
         assert "ld.global.b16" not in kernel.asm["ptx"], kernel.name
 
 
+@pytest.mark.slow
 def test_the_backward_pass_reads_and_writes_in_vectors():
     with compiling_for("sm90") as compiled:
         launch("_linear_gradients", 8192, 4096, [4096, 4096], 16)
@@ -296,6 +298,7 @@ def test_dropout_compiles_and_fits(gpu):
     assert not any("wgmma" in kernel.asm.get("ptx", "") for kernel in compiled[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "rows"), [("sm90", 32), ("sm90", 8192), ("gfx942", 32)])
 def test_blends_compile_and_fit(gpu, rows):
     with compiling_for(gpu) as compiled:

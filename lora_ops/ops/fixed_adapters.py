@@ -22,7 +22,7 @@ from lora_ops.ops import autograd, back_ends, backward, forward, launchers
 from lora_ops.ops.dispatch import PLAIN_TENSORS
 from lora_ops.ops.refusals import refuse_second_derivative
 
-_linear_with_hidden = functools.partial(forward._linear_with_hidden, zeroes_hidden=False)
+_linear_with_hidden = functools.partial(forward.linear_keeping_hidden, zeroes_hidden=False)
 
 
 class FixedAdapters:

@@ -5,6 +5,7 @@ equal their defaults, so the defaults stand here too. The tensors may be placeho
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -205,13 +206,20 @@ def _linear_with_hidden(
     dropout: Tensor | None = None,
     seed: Tensor | None = None,
     weight_format: str = "",
-    *,
-    zeroes_hidden: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Without `zeroes_hidden`, hidden is undefined where no gradient reads it, as no op's result may be."""
-    y, operands = linear_operands(
-        back_end, x, weight, a, b, routing, bias, scaling, ranks, weight_scale, dropout, seed, weight_format
-    )
+    return linear_keeping_hidden(
+        back_end, x, weight, a, b, routing, bias, scaling, ranks, scalars, weight_scale, dropout, seed,
+        weight_format, zeroes_hidden=True,
+    )  # fmt: skip
+
+
+def linear_keeping_hidden(back_end: BackEnd, *arguments: Any, zeroes_hidden: bool) -> tuple[Tensor, Tensor]:
+    """Takes all the arguments of `_linear_with_hidden`, in order.
+
+    Without `zeroes_hidden`, hidden is undefined where no gradient reads it, as no op's result may be.
+    """
+    x, weight, a, b, routing, bias, scaling, ranks, scalars, *options = arguments
+    y, operands = linear_operands(back_end, x, weight, a, b, routing, bias, scaling, ranks, *options)
     named, shape = dict(zip(SCALARS, scalars, strict=False)), (len(a), operands.batch.rows, a[0].shape[-2])
     operands = operands._replace(keeps_hidden=True, zeroes_hidden=zeroes_hidden)
     hidden = back_end.run(operands, named) if y.numel() else None

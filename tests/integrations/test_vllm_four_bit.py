@@ -22,6 +22,7 @@ from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from lora_ops.integrations.engine import hardware
 from lora_ops.integrations.engine.decision import DIFFERED
 from lora_ops.integrations.vllm.four_bit import checkpoints, loading
+from lora_ops.integrations.vllm.layers import takeover
 from tests.integrations import vllm_layers as layers
 from tests.integrations.vllm_layers import lora_config, make
 from tests.integrations.vllm_stand_ins import four_bit_on_the_cpu
@@ -113,6 +114,25 @@ def test_fully_sharded_layers_or_an_error_keep_vllms_copy(build, monkeypatch):
         _serve(build(_compressed()), "add-on", "fully sharded", fully_sharded_loras=True)
     monkeypatch.setattr(checkpoints, "pack_weight", mock.Mock(side_effect=MemoryError("none left")))
     _serve(build(_compressed()), "add-on", "MemoryError: none left")
+
+
+@pytest.mark.parametrize("build", [_linear, _experts])
+def test_a_later_layer_that_stops_the_plugin_costs_no_weights(build, monkeypatch):
+    serve, build = takeover.serve, build(_compressed())
+    twin, _ = make(build, lora_config(), is_served=False)
+
+    def serve_with_another_layer(manager):
+        """It has a class that we know, from a release that has renamed `base_layer`."""
+        kind = type("RowParallelLinearWithLoRA", (), {"__module__": "vllm.lora"})
+        kind.punica_wrapper = manager.modules["layer"].punica_wrapper
+        manager.modules["another"] = kind()
+        return serve(manager)
+
+    monkeypatch.setattr(takeover, "serve", serve_with_another_layer)
+    loading.begin()
+    built, decision = make(build, lora_config())
+    assert decision is None
+    assert layers.worst_row(layers.outputs(built), layers.outputs(twin)) < 5e-3
 
 
 def test_a_host_with_little_memory_holds_no_weights(monkeypatch):

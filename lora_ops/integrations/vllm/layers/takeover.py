@@ -81,10 +81,11 @@ def _metadata_by_wrapper(manager: Any) -> dict[Any, Metadata]:
 def _decide(manager: Any, metadata: dict[Any, Metadata], decisions: dict[str, Decision]) -> None:
     kernel_config = getattr(get_current_vllm_config(), "kernel_config", None)
     warms_up, group = getattr(kernel_config, "enable_jit_warmup", True), get_tp_group()
+    # All before the first check: a 4-bit layer that has passed could not be given back after an error here.
+    ways = {name: _ways(manager, name, metadata[one.punica_wrapper]) for name, one in manager.modules.items()}
     with without_peers(group):
-        for name, layer in manager.modules.items():
-            ways = _ways(manager, name, metadata[layer.punica_wrapper])
-            decisions[name] = decision.decide(ways, warms_up, logger)
+        for name in ways:
+            decisions[name] = decision.decide(ways[name], warms_up, logger)
     if group.world_size > 1 and manager.lora_config.fully_sharded_loras:
         names = [name for name, layer in manager.modules.items() if type(layer).__name__ in experts.CLASSES]
         decision.agree_with_peers(decisions, names, group.cpu_group)

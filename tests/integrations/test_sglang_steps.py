@@ -10,10 +10,15 @@ import torch
 if importlib.util.find_spec("sglang") is None:
     pytest.skip("needs SGLang on a CPU: run .ci/sglang", allow_module_level=True)
 
+from sglang.srt.lora.backend.chunked_backend import ChunkedSgmvLoRABackend
+from sglang.srt.lora.backend.torch_backend import TorchNativeLoRABackend
+from sglang.srt.lora.backend.triton_backend import TritonLoRABackend
+from sglang.srt.lora.backend.triton_v2_backend import TritonV2LoRABackend
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 import lora_ops
 from lora_ops import reference
+from lora_ops.integrations.engine.check import Unsupported
 from lora_ops.integrations.sglang import plugin
 from lora_ops.integrations.sglang.steps import Steps
 
@@ -53,6 +58,20 @@ def test_a_call_captured_with_no_adapter_follows_later_batches(lengths):
         adapters = lora_ops.Adapters(a, b, torch.tensor(SCALINGS), torch.tensor(RANKS))
         expected = reference.linear(x, weight, adapters, by_row).float()
         torch.testing.assert_close(lora_ops.linear(x, weight, *captured), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kind", [ChunkedSgmvLoRABackend, TorchNativeLoRABackend, TritonLoRABackend, TritonV2LoRABackend]
+)
+@pytest.mark.parametrize(
+    "method", ["prepare_lora_batch", "init_decode_cuda_graph_batch_info", "forward_with_base"]
+)
+def test_a_new_parameter_of_the_back_end_is_noticed_before_a_step_passes_it(kind, method, monkeypatch):
+    steps = Steps(kind.__new__(kind), 3, torch.device("cpu"))
+    steps.require_known_methods()
+    monkeypatch.setattr(kind, method, lambda self, strengths=None: None)
+    with pytest.raises(Unsupported, match=f"{method} has a new parameter, strengths"):
+        steps.require_known_methods()
 
 
 def test_a_release_without_the_hook_gets_a_warning(monkeypatch, caplog):

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import weakref
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -32,6 +33,7 @@ from vllm.v1.worker import workspace
 
 import lora_ops
 from lora_ops.core import invariance
+from lora_ops.integrations.engine import samples
 from lora_ops.integrations.engine.decision import DIFFERED
 from lora_ops.integrations.vllm import interface, metadata, plugin
 from lora_ops.ops.back_ends import PYTORCH
@@ -93,6 +95,21 @@ def test_the_check_leaves_the_slots_empty_and_the_random_numbers_alone(kind, way
         return KINDS[kind](config, serve_and_look)
 
     assert make(build, lora_config())[1].way == way
+
+
+@pytest.mark.parametrize("kind", ["merged", "embedding", "logits", "experts"])
+def test_the_checks_adapters_are_freed_while_its_candidate_lives(kind, monkeypatch):
+    made, random_adapters = [], samples.random_adapters
+
+    def watched(*args, **kwargs):
+        adapters = random_adapters(*args, **kwargs)
+        made.extend(map(weakref.ref, (*adapters.a, *adapters.b)))
+        return adapters
+
+    monkeypatch.setattr(samples, "random_adapters", watched)
+    _, decision = make(KINDS[kind], lora_config())
+    assert decision.candidate is not None
+    assert {factor() is None for factor in made} == {True}
 
 
 class _AsOnAGpu:

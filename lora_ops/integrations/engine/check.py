@@ -6,8 +6,9 @@ plus the adapters' term in float64, from the very tensors that the engine's load
 LoRA kernels would be a poor reference: vLLM's are wrong on padded experts.
 """
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,6 +39,7 @@ class Candidate(ABC):
     way: str  # "linear", "moe" or "add-on"
     # In the worst row, as a share of a typical row. A row that lost its adapter is off by over half.
     tolerance = 0.05
+    adapters: Any = None  # what `load_adapters` leaves for `term`. It is dropped when the check ends.
 
     def __init__(self, num_slots: int, max_rows: int, device: torch.device) -> None:
         self.max_rows, self.device = max_rows, device
@@ -109,6 +111,7 @@ def install_checked(candidate: Candidate, warms_up: bool) -> None:
             if warms_up:
                 _warm_up(candidate)
         finally:
+            candidate.adapters = None  # they are as large as their slots, and the candidate lives on
             candidate.unload_adapters()
     except BaseException:
         candidate.uninstall()
@@ -131,6 +134,16 @@ def _warm_up(candidate: Candidate) -> None:
     """Runs every power of two, so that no request waits for Triton. Engines warm up only a few sizes."""
     for power in range(candidate.max_rows.bit_length()):
         candidate.run(candidate.sample(1 << power), [candidate.slots[0]] * (1 << power))
+
+
+def require_known_parameters(kind: type, method: str, known: Container[str]) -> None:
+    """Raises `Unsupported` if a method of an engine's class has any other parameter.
+
+    The check at start-up cannot see what such a parameter does, since it leaves it at its default.
+    """
+    for name, parameter in inspect.signature(getattr(kind, method)).parameters.items():
+        if name not in known and parameter.kind is not parameter.VAR_KEYWORD:
+            raise Unsupported(f"{kind.__name__}.{method} has a new parameter, {name}")
 
 
 @contextmanager

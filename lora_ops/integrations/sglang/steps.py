@@ -1,5 +1,6 @@
 """Follows the batches that SGLang's LoRA back end prepares, and routes its dense layers to our calls."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ from sglang.srt.lora.utils import generate_sequence_lengths
 from torch import Tensor
 
 from lora_ops.core import invariance
+from lora_ops.integrations.engine.check import require_known_parameters
 from lora_ops.integrations.engine.slots import TokenSlots, to_device
+
+# The parameters of the back ends' methods that ours take by position under another name, or pass on.
+_UNNAMED_PARAMETERS = {
+    "self", "use_cuda_graph", "lora_a", "lora_b", "output_offset", "offsets", "all_reduce", "kind",
+    "pruned_batch_info",
+}  # fmt: skip
 
 
 class Batch:
@@ -53,6 +61,12 @@ class Steps:
             "prepare_lora_batch": self._prepare,
             "forward_with_base": self._forward_with_base,
         }
+
+    def require_known_methods(self) -> None:
+        """Raises `Unsupported` if SGLang may pass more than our methods understand."""
+        for name, ours in self._methods().items():
+            known = {*inspect.signature(ours).parameters, *_UNNAMED_PARAMETERS}
+            require_known_parameters(type(self.backend), name, known)
 
     def attach(self) -> None:
         vars(self.backend).update(self._methods())

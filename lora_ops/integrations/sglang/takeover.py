@@ -34,6 +34,7 @@ def serve(manager: Any) -> dict[str, Decision]:
             if is_invariant:
                 lora_ops.set_batch_invariant(True)
             steps = Steps(manager.lora_backend, num_slots, device)
+            steps.require_known_methods()
             steps.attach()
             undo.callback(steps.detach)
             undo.callback(decision.uninstall, decisions)

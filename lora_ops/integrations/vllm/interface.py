@@ -4,7 +4,7 @@ import functools
 import inspect
 from typing import Any
 
-from lora_ops.integrations.engine.check import Unsupported
+from lora_ops.integrations.engine.check import require_known_parameters
 
 
 def class_name(value: object) -> str:
@@ -14,15 +14,9 @@ def class_name(value: object) -> str:
 
 
 def require_same_parameters(theirs: type, ours: type, *methods: str) -> None:
-    """Raises `Unsupported` if one of vLLM's methods has a parameter that ours would not understand.
-
-    The check at start-up cannot see what such a parameter does, since it leaves it at its default.
-    """
+    """Raises `Unsupported` if one of vLLM's methods has a parameter that ours would not understand."""
     for method in methods:
-        known = inspect.signature(getattr(ours, method)).parameters
-        for name, parameter in inspect.signature(getattr(theirs, method)).parameters.items():
-            if name not in known and parameter.kind is not parameter.VAR_KEYWORD:
-                raise Unsupported(f"{theirs.__name__}.{method} has a new parameter, {name}")
+        require_known_parameters(theirs, method, inspect.signature(getattr(ours, method)).parameters)
 
 
 @functools.cache

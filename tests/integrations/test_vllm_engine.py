@@ -146,6 +146,10 @@ def test_a_4_bit_checkpoint_compiled_and_then_reloaded_after_sleep(tmp_path_fact
         engine.call("sleep", level=2)
         engine.call("wake_up")
         engine.reload(second)
+        (saved := tmp_path / "saved").mkdir()
+        with pytest.raises(Exception, match="would miss the 4-bit weights"):
+            engine.call("collective_rpc", "save_sharded_state", args=(str(saved),))
+        assert not list(saved.iterdir())
         for batch in (SHORT, BARE):
             engine.check(batch)
 

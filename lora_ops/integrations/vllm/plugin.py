@@ -39,8 +39,10 @@ def _hook_workers() -> None:
         construct(worker, *args, **kwargs)
         try:
             if worker.vllm_config.lora_config is not None:
+                from lora_ops.integrations.vllm.four_bit import refusals
                 from lora_ops.integrations.vllm.layers import takeover
 
+                refusals.guard(worker)
                 takeover.install()
         except Exception as error:
             report_failure(error, "vLLM", logger)

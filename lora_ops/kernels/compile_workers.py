@@ -2,7 +2,8 @@
 
 A fifth of a compile holds Python's lock, so a model's kernels take ten seconds or more in any number of
 threads. A fork needs no imports and no pickled kernel. It never touches the GPU, and gives nothing back:
-this process then finds each kernel in the cache, or else compiles it itself.
+this process then finds each kernel in the cache, or else compiles it itself. The user has to ask for it,
+since a fork of a program with threads can hang until its timeout.
 """
 
 import gc
@@ -22,14 +23,11 @@ _PATIENCE_SECONDS = 60
 
 
 def most_processes() -> int:
-    """This rank's share of the cores that it may use, unless the environment gives a number."""
-    if given := os.environ.get(VARIABLE, ""):
-        if not given.isdecimal():
-            raise ValueError(f"{VARIABLE} must be a number, or 0 to compile in threads, got {given!r}")
-        return int(given)
-    if not hasattr(os, "sched_getaffinity"):
-        return 0
-    return min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // _local_ranks()[1])
+    """The number of processes that the environment allows, which is 0 by default."""
+    given = os.environ.get(VARIABLE) or "0"
+    if not given.isdecimal():
+        raise ValueError(f"{VARIABLE} must be a number, or 0 to compile in threads, got {given!r}")
+    return int(given)
 
 
 def _local_ranks() -> tuple[int, int]:

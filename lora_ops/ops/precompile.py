@@ -13,7 +13,7 @@ def precompiling(on_new_kernel: Callable[[], None] = lambda: None) -> Iterator[N
     """Inside, an op only notes its new kernels. It runs none, and returns zeros.
 
     So make the calls on scratch tensors with the real ones' shapes, strides and dtypes, backward passes
-    included, and drop their results. Leaving compiles them, in forked processes. It needs Triton.
+    included, and drop their results. Leaving compiles them. It needs Triton.
 
     Args:
         on_new_kernel: Called once for each kernel that this process has yet to compile or load.

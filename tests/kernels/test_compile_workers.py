@@ -70,6 +70,12 @@ def test_this_process_compiles_what_the_workers_have_not(compile_three, monkeypa
     assert time.monotonic() - began < 25
 
 
+def test_nothing_forks_by_default(compile_three, monkeypatch):
+    monkeypatch.delenv(compile_workers.VARIABLE)
+    with mock.patch.object(os, "fork", side_effect=AssertionError("forked")):
+        assert compile_three() == 3
+
+
 def test_an_interrupt_waits_for_no_compile_and_spoils_no_later_one(compile_three):
     with mock.patch.object(os, "fork", side_effect=AssertionError("forked")):
         assert compile_three(interrupt=True) == 3
@@ -114,12 +120,3 @@ def test_a_worker_holds_no_socket_of_the_program_and_ends_by_itself(two_workers,
     with ours, theirs:
         compile_workers.run_in_forks([report, lambda: None])
     assert (tmp_path / "held").read_text() == f"{os.devnull} True"
-
-
-def test_the_ranks_of_one_machine_share_its_cores(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    assert compile_workers.most_processes() == 64
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    assert compile_workers.most_processes() == 8

@@ -29,6 +29,7 @@ TARGET = Target(
 
 Builder = interpreter.InterpreterBuilder
 _interpreted = functools.cache(interpreter.InterpretedFunction)
+_interpret = interpreter.InterpretedFunction.run
 
 
 def _spans(arguments):
@@ -128,7 +129,7 @@ def interpreting():
         spans[:] = _spans([*args, *kwargs.values()])
         patched.clear()
         with _language_restored(), np.errstate(all="ignore"):
-            _interpreted(kernel.fn).run(*args, **kwargs)
+            _interpret(_interpreted(kernel.fn), *args, **kwargs)
 
     def call(function, *args, **kwargs):
         # Triton patches the language anew for every call, which takes most of the time.
@@ -144,6 +145,7 @@ def interpreting():
 
     patches = [
         (JITFunction, "run", launch),
+        (interpreter.InterpretedFunction, "run", launch),  # what a kernel is under TRITON_INTERPRET=1
         (JITFunction, "__call__", call),
         (interpreter, "_patch_lang_tensor", patch_index),
         (Builder, "create_masked_load", _bounds_checked(Builder.create_masked_load, 1, spans)),

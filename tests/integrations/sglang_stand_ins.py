@@ -78,7 +78,20 @@ def _fp8_as_on_hopper():
     fp8.apply_fp8_linear, fp8.Fp8MoEMethod.apply = _fp8_linear, _fp8_experts
 
 
+def _fail_on_the_second_worker():
+    from lora_ops.integrations.sglang import steps
+
+    def attach(self, attach=steps.Steps.attach):
+        if torch.distributed.get_rank():
+            raise MemoryError("none left")
+        attach(self)
+
+    steps.Steps.attach = attach
+
+
 def register():
+    if os.environ.get("FAIL_ON_THE_SECOND_WORKER"):
+        _fail_on_the_second_worker()
     if os.environ.get("STAND_IN_FOR_EXPERTS"):
         from sglang.srt.layers.moe import fused_moe_native as native
 

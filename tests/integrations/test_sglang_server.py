@@ -126,17 +126,29 @@ def test_a_failure_is_logged_and_sglang_serves_alone(models, tmp_path):
         assert server.ops_of(SHORT) == {}
 
 
+def _served_by_two_workers(name, folder, variables=(), **settings):
+    # On a CPU, SGLang would pad smaller sizes, and then fail to load an adapter.
+    model = Model(folder, name, intermediate_size=64, num_key_value_heads=2)
+    variables = dict(variables, SGLANG_CPU_OMP_THREADS_BIND="0|0", STAND_IN_FOR_EXPERTS="1")
+    variables["SGLANG_NCCL_SO_PATH"] = str(folder / "no NCCL")
+    return served(model, folder, ["wide", "narrow"], variables, tp_size=2, **settings)
+
+
 @pytest.mark.parametrize(
     ("name", "settings"), [("llama", {}), ("qwen3_moe", {}), ("qwen3_moe", dict(ep_size=2))], ids=str
 )
 def test_two_workers(name, settings, tmp_path):
-    # On a CPU, SGLang would pad smaller sizes, and then fail to load an adapter.
-    model = Model(tmp_path, name, intermediate_size=64, num_key_value_heads=2)
-    variables = dict(SGLANG_CPU_OMP_THREADS_BIND="0|0", SGLANG_NCCL_SO_PATH=str(tmp_path / "no NCCL"))
-    variables["STAND_IN_FOR_EXPERTS"] = "1"
-    with served(model, tmp_path, ["wide", "narrow"], variables, tp_size=2, **settings) as server:
+    with _served_by_two_workers(name, tmp_path, **settings) as server:
         server.check(SHORT)
         assert server.plugins_lines() == [TAKEN_OVER[name]] * 2
+
+
+def test_when_one_worker_fails_before_its_first_check_both_serve_without_the_plugin(tmp_path):
+    with _served_by_two_workers("llama", tmp_path, dict(FAIL_ON_THE_SECOND_WORKER="1")) as server:
+        assert server.ops_of(SHORT) == {}
+        first, second = sorted(server.plugins_lines())
+        assert first.endswith("8 are left to SGLang (8: another worker cannot serve it)")
+        assert second == "every layer is left to SGLang (MemoryError: none left)"
 
 
 def test_the_benchmark(tmp_path, monkeypatch):

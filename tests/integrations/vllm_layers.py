@@ -301,6 +301,11 @@ def compare_shards(rank, store):
         # Sharded experts have other collectives on our kernels than on vLLM's, so the workers must agree.
         with mock.patch.object(lora_ops, "expand_", side_effect=MemoryError) if rank else nullcontext():
             compare(build_experts, "engine", fully_sharded_loras=True)
+        # Also with a worker that fails before its first check.
+        with mock.patch.object(takeover, "Metadata", side_effect=MemoryError) if rank else nullcontext():
+            built, decision = make(build_experts, config := lora_config(fully_sharded_loras=True))
+        assert decision is None if rank else decision.reason == "another worker cannot serve it"
+        assert torch.equal(outputs(built), outputs(make(build_experts, config, is_served=False)[0]))
         get_current_vllm_config().parallel_config.enable_expert_parallel = True
         for setting, way in (("1", "moe"), ("add-on", "add-on")):
             with mock.patch.dict(os.environ, LORA_OPS_VLLM=setting):

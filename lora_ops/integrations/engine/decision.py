@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -84,18 +85,25 @@ def uninstall(decisions: Mapping[str, Decision]) -> None:
             decision.candidate.uninstall()
 
 
-def agree_with_peers(decisions: dict[str, Decision], names: Collection[str], cpu_group: Any) -> None:
-    """Gives the engine back each of the named layers that any worker of the group has left to it.
+@contextmanager
+def agreeing_with_peers(
+    decisions: dict[str, Decision], names: Collection[str], cpu_group: Any
+) -> Iterator[None]:
+    """On leaving, gives the engine back each of the named layers that any worker of the group does not serve.
 
-    These are the layers whose collectives differ between the engine's way and ours. All workers must call it.
+    `names`, which is read then, has the layers whose collectives differ between the engine's way and ours.
+    All workers must enter. One that raises inside still answers the others: it serves no layer.
     """
-    left = [name for name in names if decisions[name].way == ENGINE]
-    left_by_worker: list[Any] = [None] * torch.distributed.get_world_size(cpu_group)
-    torch.distributed.all_gather_object(left_by_worker, left, group=cpu_group)
-    for name in set().union(*left_by_worker):
-        if name in decisions and (candidate := decisions[name].candidate) is not None:
-            candidate.uninstall()
-            decisions[name] = Decision(None, "another worker cannot serve it", True)
+    served: set[str] = set()
+    try:
+        yield
+        served = {name for name in names if decisions[name].way != ENGINE}
+    finally:
+        served_by_worker: list[Any] = [None] * torch.distributed.get_world_size(cpu_group)
+        torch.distributed.all_gather_object(served_by_worker, served, group=cpu_group)
+    for name in served - set.intersection(*served_by_worker):
+        uninstall({name: decisions[name]})
+        decisions[name] = Decision(None, "another worker cannot serve it", True)
 
 
 def report(decisions: Mapping[str, Decision], engine: str, logger: logging.Logger) -> None:

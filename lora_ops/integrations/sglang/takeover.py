@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from sglang.srt.environ import envs
@@ -28,19 +28,13 @@ def serve(manager: Any) -> dict[str, Decision]:
     try:
         with ExitStack() as undo:
             _require_known_batches(manager)
-            num_slots, device, pool = manager.max_device_loras, manager.device, manager.memory_pool
-            is_invariant = get_exec().deterministic.enable_deterministic_inference
-            decision.require_within_limits(num_slots, manager.max_lora_rank, device, is_invariant)
-            if is_invariant:
-                lora_ops.set_batch_invariant(True)
-            steps = Steps(manager.lora_backend, num_slots, device)
-            steps.require_known_methods()
-            steps.attach()
-            undo.callback(steps.detach)
-            undo.callback(decision.uninstall, decisions)
-            undo.callback(setattr, pool, "max_rank_spaced_layout", pool.max_rank_spaced_layout)
-            pool.max_rank_spaced_layout = True
-            _decide(manager, steps, decisions)
+            with _agreeing_on_every_layer(decisions):
+                steps, pool = _attached_steps(manager), manager.memory_pool
+                undo.callback(steps.detach)
+                undo.callback(decision.uninstall, decisions)
+                undo.callback(setattr, pool, "max_rank_spaced_layout", pool.max_rank_spaced_layout)
+                pool.max_rank_spaced_layout = True
+                _decide(manager, steps, decisions)
             # Only a fused layer that has passed shows that the loader really spaces the slices out.
             pool.max_rank_spaced_layout = any(_has_slices(one.candidate) for one in decisions.values())
             steps.full_rank = manager.max_lora_rank if pool.max_rank_spaced_layout else None
@@ -66,6 +60,27 @@ def _require_known_batches(manager: Any) -> None:
             raise Unsupported(f"{mode} is on")
 
 
+def _agreeing_on_every_layer(decisions: dict[str, Decision]) -> AbstractContextManager[None]:
+    """SGLang's row-parallel layers have one more collective than ours."""
+    group = get_parallel().tp_group
+    if group.world_size == 1:
+        return nullcontext()
+    return decision.agreeing_with_peers(decisions, decisions.keys(), group.cpu_group)
+
+
+def _attached_steps(manager: Any) -> Steps:
+    """Starts to follow SGLang's batches, or raises `Unsupported` if the ops cannot serve its settings."""
+    num_slots, device = manager.max_device_loras, manager.device
+    is_invariant = get_exec().deterministic.enable_deterministic_inference
+    decision.require_within_limits(num_slots, manager.max_lora_rank, device, is_invariant)
+    if is_invariant:
+        lora_ops.set_batch_invariant(True)
+    steps = Steps(manager.lora_backend, num_slots, device)
+    steps.require_known_methods()
+    steps.attach()
+    return steps
+
+
 def _has_slices(candidate: Candidate | None) -> bool:
     return isinstance(candidate, linear.LinearAddOn) and len(candidate.widths) > 1
 
@@ -83,8 +98,6 @@ def _decide(manager: Any, steps: Steps, decisions: dict[str, Decision]) -> None:
     for reason, layer in (("embedding", manager.embed_tokens_module), ("logits", manager.lm_head_module)):
         if layer is not None:
             decisions[reason] = Decision(None, reason)
-    if parallel.tp_group.world_size > 1:  # SGLang's row-parallel layers have one more collective than ours
-        decision.agree_with_peers(decisions, list(decisions), parallel.tp_group.cpu_group)
 
 
 def _ways(site: Site) -> list[Callable[[], Candidate]]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -54,8 +55,9 @@ def serve(manager: Any) -> dict[str, Decision]:
     """Decides for each layer of a `LoRAModelManager` that holds no adapter yet. It raises nothing."""
     decisions: dict[str, Decision] = {}
     try:
-        metadata = _metadata_by_wrapper(manager)
-        _decide(manager, metadata, decisions)
+        with _agreeing_on_sharded_experts(manager, decisions):
+            metadata = _metadata_by_wrapper(manager)
+            _decide(manager, metadata, decisions)
         _follow_steps(manager, metadata, decisions)
     except Exception as error:
         decision.uninstall(decisions)
@@ -65,6 +67,17 @@ def serve(manager: Any) -> dict[str, Decision]:
         loading.end()
     decision.report(decisions, "vLLM", logger)
     return decisions
+
+
+def _agreeing_on_sharded_experts(
+    manager: Any, decisions: dict[str, Decision]
+) -> AbstractContextManager[None]:
+    """Fully sharded experts have other collectives on our kernels than on vLLM's."""
+    group = get_tp_group()
+    if group.world_size == 1 or not manager.lora_config.fully_sharded_loras:
+        return nullcontext()
+    names = [name for name, layer in manager.modules.items() if type(layer).__name__ in experts.CLASSES]
+    return decision.agreeing_with_peers(decisions, names, group.cpu_group)
 
 
 def _metadata_by_wrapper(manager: Any) -> dict[Any, Metadata]:
@@ -86,16 +99,14 @@ def _decide(manager: Any, metadata: dict[Any, Metadata], decisions: dict[str, De
     with without_peers(group):
         for name in ways:
             decisions[name] = decision.decide(ways[name], warms_up, logger)
-    if group.world_size > 1 and manager.lora_config.fully_sharded_loras:
-        names = [name for name, layer in manager.modules.items() if type(layer).__name__ in experts.CLASSES]
-        decision.agree_with_peers(decisions, names, group.cpu_group)
+    for ours in metadata.values():  # so that no slot of the check stays selected
+        ours.select([-1], [-1], for_vllm_too=True)
 
 
 def _follow_steps(manager: Any, metadata: dict[Any, Metadata], decisions: dict[str, Decision]) -> None:
     """Has vLLM's updates reach our metadata, and its compile cache tell our decisions apart."""
     left = {manager.modules[name].punica_wrapper for name in decisions if decisions[name].way == ENGINE}
     for wrapper, ours in metadata.items():
-        ours.select([-1], [-1], for_vllm_too=True)
         if wrapper in left or has_unknown_methods(wrapper):
             ours.keep_vllm_current()
     # vLLM loads a compiled model without its guards, so the key must hold all that the trace depended on.

@@ -146,7 +146,7 @@ def test_hidden_may_be_a_tuple_of_slices():
     _assert_same(y, expected)
 
 
-@pytest.mark.parametrize("kind", ["merged", "mla", "embedding", "logits", "experts"])
+@pytest.mark.parametrize("kind", ["merged", *layers.MLA, "embedding", "logits", "experts"])
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_nothing_is_launched_for_a_batch_with_no_adapter(kind, is_sharded, monkeypatch):
     (ours, theirs), bare = _twins(kind, fully_sharded_loras=is_sharded), [[(0, 2), (0, 1)]]
@@ -194,7 +194,8 @@ def test_the_three_names_have_vllms_parameters():
     def parameters(function):
         return [(own.name, own.kind, own.default) for own in inspect.signature(function).parameters.values()]
 
-    assert parameters(ours.lora_shrink) == parameters(triton_ops.lora_shrink_op._lora_shrink)
+    shrink = parameters(ours.lora_shrink)[: -1 if layers.IS_BEFORE_0_35 else None]
+    assert shrink == parameters(triton_ops.lora_shrink_op._lora_shrink)
     assert parameters(ours.lora_expand) == parameters(triton_ops.lora_expand_op._lora_expand)
     for name in ("make", "prepare_tensors", "meta_args"):
         assert parameters(getattr(ours.LoRAKernelMeta, name)) == parameters(

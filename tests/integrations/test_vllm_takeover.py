@@ -233,7 +233,7 @@ FP8 = {
 @pytest.mark.parametrize("name", FP8)
 def test_fp8_linear_layers(name, fp8):
     built = compare(_fp8_layer(FP8[name]()), "linear", tolerance=0.06, on_kernels=name in ("static", "block"))
-    assert built.layer.shares_quantizer
+    assert built.layer.shares_quantizer == (name == "static" or not layers.IS_BEFORE_0_35)
 
 
 def test_with_batch_invariance_x_is_quantised_as_in_training(fp8, monkeypatch):
@@ -502,6 +502,7 @@ def test_the_compile_cache_tells_the_ways_apart():
     assert factors[0] != factors[1]
 
 
+@pytest.mark.skipif(layers.IS_BEFORE_0_35, reason="`linear` quantises x either way")
 def test_the_compile_cache_tells_apart_who_quantises_x(fp8):
     def factors():
         assert make(_fp8_layer(FP8["block"]()), lora_config())[1].way == "linear"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from vllm import distributed
+from vllm import __version_tuple__, distributed
 from vllm.config import ParallelConfig, VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.config.lora import LoRAConfig
 from vllm.forward_context import set_forward_context
@@ -31,6 +31,10 @@ from tests.integrations.vllm_stand_ins import experts_on_the_cpu
 from tests.support.back_ends import patched
 from tests.support.interpreter import TARGET, gpu_arithmetic
 
+# The plugin has no code for these releases. They do not adapt MLA in a decode, take no `split_k_reduction`,
+# and accept an x that is already in FP8 only with a static scale.
+IS_BEFORE_0_35 = __version_tuple__[:2] < (0, 35)
+MLA = [] if IS_BEFORE_0_35 else ["mla"]
 # The interpreter's bfloat16 products are wrong.
 DTYPE = torch.float16
 HIDDEN, INNER, VOCABULARY, EXPERTS, CAPACITY = 32, 64, 100, 4, 16
@@ -217,7 +221,7 @@ LINEARS = {
     "q/k/v": linear_builder(linear.QKVParallelLinear, [8, 4, 1], [32, 8, 8]),
     "q/k/v as one": linear_builder(linear.QKVParallelLinear, [8, 4, 2], [64]),
     "gathered": linear_builder(linear.ColumnParallelLinear, [48], [48], gather_output=True),
-    "mla": build_mla,
+    **dict.fromkeys(MLA, build_mla),
 }
 KINDS = {
     **LINEARS,

@@ -11,6 +11,7 @@ if (os.environ.get("VLLM_TARGET_DEVICE"), os.environ.get("TRITON_INTERPRET")) !=
 
 from tests.integrations.engine_benchmark import check_benchmark
 from tests.integrations.vllm_engines import SETTINGS, Request, offline, served
+from tests.integrations.vllm_layers import IS_BEFORE_0_35
 from tests.integrations.vllm_models import IMAGE_SIZE, IMAGE_TOKEN, Model, prompt
 
 # vLLM runs Llama through its Transformers back end, where x is [1, T, K], and Qwen3-MoE through its own code.
@@ -19,6 +20,9 @@ TAKEN_OVER = {
     "llama": "8 layers run linear, 0 run moe",
     "qwen3_moe": "6 layers run linear, 2 run moe",
 }
+# Before 0.35 the embedding and the head always have LoRA layers, and there is no setting for them.
+WITH_EMBEDDINGS = {} if IS_BEFORE_0_35 else dict(enable_lora_embedding_modules=True)
+EMBEDDINGS_ADD_ON = "2 stay on the add-on path (1: embedding; 1: logits)"
 # Four adapters for two slots. The first prompt takes two steps, and shares the second with its neighbours.
 MIXED = [
     Request("wide", prompt(40, 0)),
@@ -50,9 +54,8 @@ def engine(models, family, tmp_path_factory):
 
 def test_one_line_says_which_way_the_layers_went(engine, family):
     lines = [line for line in engine.log.read_text().splitlines() if "lora-ops:" in line]
-    assert [line.partition("lora-ops: ")[2] for line in lines] == [
-        f"{TAKEN_OVER[family]}, 0 stay on the add-on path"
-    ]
+    add_on = EMBEDDINGS_ADD_ON if IS_BEFORE_0_35 else "0 stay on the add-on path"
+    assert [line.partition("lora-ops: ")[2] for line in lines] == [f"{TAKEN_OVER[family]}, {add_on}"]
 
 
 def test_a_mixed_batch_with_chunked_prefill_and_more_adapters_than_slots(engine):
@@ -74,8 +77,11 @@ def test_the_whole_layers_run_on_our_ops_and_a_batch_with_no_adapter_runs_none(e
             name: count for name, count in seen.items() if name not in ("lora::route", "lora_vllm::_linear")
         }
 
-    assert ops("wide") == ({"lora::linear": 8} if family == "llama" else {"lora::linear": 4, "lora::moe": 2})
-    assert ops(None) == {}
+    layers = {"lora::linear": 8} if family == "llama" else {"lora::linear": 4, "lora::moe": 2}
+    # These two are called for every batch, and return at once if it has no adapter.
+    embeddings = {"lora_vllm::_expand": 1, "lora_vllm::_add_lora": 1} if IS_BEFORE_0_35 else {}
+    assert ops("wide") == layers | embeddings
+    assert ops(None) == embeddings
 
 
 def test_weights_reloaded_after_sleep_are_served_and_stay_on_our_ops(engine, family, tmp_path):
@@ -93,12 +99,13 @@ def test_weights_reloaded_after_sleep_are_served_and_stay_on_our_ops(engine, fam
 
 def test_a_mixed_batch_gets_its_own_embeddings_and_heads(models, family, tmp_path):
     batch = [Request(name, prompt(5, seed)) for seed, name in enumerate([None, "more tokens", "tokens"])]
-    with offline(models[family], tmp_path, enable_lora_embedding_modules=True) as engine:
+    with offline(models[family], tmp_path, **WITH_EMBEDDINGS) as engine:
         engine.check(batch)
         engine.check(BARE)
-        assert "2 stay on the add-on path (1: embedding; 1: logits)" in engine.log.read_text()
-        with pytest.raises(Exception, match="unsupported when lm_head LoRA is enabled"):
-            engine.generate(batch, scores_prompts=True)
+        assert EMBEDDINGS_ADD_ON in engine.log.read_text()
+        if not IS_BEFORE_0_35:
+            with pytest.raises(Exception, match="unsupported when lm_head LoRA is enabled"):
+                engine.generate(batch, scores_prompts=True)
 
 
 def test_one_compiled_model_serves_batches_with_and_without_adapters(models, family, tmp_path):
@@ -127,7 +134,7 @@ def test_a_restart_serves_from_the_compile_cache(models, tmp_path):
 def test_the_add_on_path_alone(models, family, tmp_path):
     with offline(models[family], tmp_path, dict(LORA_OPS_VLLM="add-on")) as engine:
         engine.check(SHORT)
-        assert "(8: LORA_OPS_VLLM=add-on)" in engine.log.read_text()
+        assert "8: LORA_OPS_VLLM=add-on" in engine.log.read_text()
         assert not {"lora::linear", "lora::moe"} & set(engine.ops_of(SHORT))
 
 
@@ -158,7 +165,7 @@ def test_speculative_decoding(models, tmp_path):
     """A step then has several rows for each request, and logits for each."""
     drafts = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_min=1, prompt_lookup_max=2)
     batch = [Request(name, prompt(60, seed), 10) for seed, name in enumerate(["tokens", None, "wide"])]
-    settings = dict(speculative_config=drafts, enable_lora_embedding_modules=True, disable_log_stats=False)
+    settings = dict(speculative_config=drafts, disable_log_stats=False, **WITH_EMBEDDINGS)
     with offline(models["llama"], tmp_path, **settings) as engine:
         engine.check(batch)
         counters = {metric.name: getattr(metric, "value", None) for metric in engine.call("get_metrics")}
@@ -166,6 +173,9 @@ def test_speculative_decoding(models, tmp_path):
         assert TAKEN_OVER["llama"] in engine.log.read_text()
 
 
+@pytest.mark.skipif(
+    IS_BEFORE_0_35, reason="its LLaVA is not Transformers', even with no adapter and no plugin"
+)
 def test_a_multimodal_model_with_adapters_on_its_tower_and_connector(tmp_path):
     from PIL import Image
 
@@ -203,7 +213,7 @@ def test_latent_attention_with_adapters_on_the_projection_that_a_decode_absorbs(
         ("llama", {}, TAKEN_OVER["llama"]),
         ("qwen3_moe", {}, TAKEN_OVER["qwen3_moe"]),
         ("qwen3_moe", dict(enable_expert_parallel=True), TAKEN_OVER["qwen3_moe"]),
-        ("qwen3_moe", dict(fully_sharded_loras=True), "6 stay on the add-on path (6: fully sharded)"),
+        ("qwen3_moe", dict(fully_sharded_loras=True), "6: fully sharded"),
     ],
     ids=["tensor", "tensor with experts", "expert", "fully sharded"],
 )

@@ -52,6 +52,13 @@ def engine(models, family, tmp_path_factory):
         yield started
 
 
+def _add_on_path(count, reason):
+    """What the log line says when so many of the decoder's layers stay on the add-on path."""
+    if IS_BEFORE_0_35:
+        return f"{count + 2} stay on the add-on path (1: embedding; {count}: {reason}; 1: logits)"
+    return f"{count} stay on the add-on path ({count}: {reason})"
+
+
 def test_one_line_says_which_way_the_layers_went(engine, family):
     lines = [line for line in engine.log.read_text().splitlines() if "lora-ops:" in line]
     add_on = EMBEDDINGS_ADD_ON if IS_BEFORE_0_35 else "0 stay on the add-on path"
@@ -134,7 +141,7 @@ def test_a_restart_serves_from_the_compile_cache(models, tmp_path):
 def test_the_add_on_path_alone(models, family, tmp_path):
     with offline(models[family], tmp_path, dict(LORA_OPS_VLLM="add-on")) as engine:
         engine.check(SHORT)
-        assert "8: LORA_OPS_VLLM=add-on" in engine.log.read_text()
+        assert _add_on_path(8, "LORA_OPS_VLLM=add-on") in engine.log.read_text()
         assert not {"lora::linear", "lora::moe"} & set(engine.ops_of(SHORT))
 
 
@@ -213,7 +220,7 @@ def test_latent_attention_with_adapters_on_the_projection_that_a_decode_absorbs(
         ("llama", {}, TAKEN_OVER["llama"]),
         ("qwen3_moe", {}, TAKEN_OVER["qwen3_moe"]),
         ("qwen3_moe", dict(enable_expert_parallel=True), TAKEN_OVER["qwen3_moe"]),
-        ("qwen3_moe", dict(fully_sharded_loras=True), "6: fully sharded"),
+        ("qwen3_moe", dict(fully_sharded_loras=True), _add_on_path(6, "fully sharded")),
     ],
     ids=["tensor", "tensor with experts", "expert", "fully sharded"],
 )

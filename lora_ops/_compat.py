@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -242,6 +242,32 @@ def runner_of(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
         return run.launch, (kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed)
     return run, (kernel.function, *fixed)
+
+
+def settle_cache_keys(*values: object) -> None:
+    """Hashes the Triton functions among nested values, each after the functions that it calls.
+
+    In Triton 3.6, a function's key depends on which of its callees were hashed before it. A process that met
+    the kernels in another order would find none of them in the cache.
+    """
+    from triton.runtime.jit import JITCallable
+
+    seen = set()
+
+    def settle(function: object) -> None:
+        if isinstance(function, JITCallable) and function.hash is None and id(function) not in seen:
+            seen.add(id(function))
+            names = function.fn.__code__.co_names
+            used = [function.fn.__globals__.get(name) for name in names]
+            used += [
+                vars(module).get(name) for module in used if type(module) is ModuleType for name in names
+            ]
+            for callee in used:
+                settle(callee)
+            function.cache_key  # noqa: B018
+
+    for leaf in _pytree.tree_leaves(values):
+        settle(leaf)
 
 
 @contextmanager

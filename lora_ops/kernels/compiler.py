@@ -28,6 +28,7 @@ class Launch:
     compiled: Any = None  # stays None in Triton's interpreter
 
     def compile(self) -> Any:
+        _compat.settle_cache_keys(self.kernel, self.arguments)
         return self.kernel.run(*self.arguments, grid=(self.programs,), warmup=True, **self.options)
 
 

@@ -5,6 +5,7 @@ Triton is imported only by the functions that need it.
 
 import functools
 import hashlib
+import inspect
 import operator
 import os
 from collections import defaultdict
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -233,15 +234,55 @@ def can_launch_by_address(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None and not has_launch_hooks()
 
 
-def runner_of(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """Returns a loaded kernel's launch function, and the fixed arguments that follow its stream."""
+class Runner(NamedTuple):
+    """How to launch a loaded kernel."""
+
+    launch: Callable[..., None]
+    fixed: tuple[Any, ...]  # the arguments that follow the stream
+    # For each tensor descriptor: a function from its address to the arguments that stand for it.
+    descriptors: list[Callable[[int], tuple[Any, ...]]]
+
+
+def runner_of(kernel: Any, descriptors: Sequence[Any]) -> Runner:
     import triton
 
     run, fixed = kernel.run, (kernel.packed_metadata, None, None, None)
-    # In version 3.6, all that the Python wrapper adds to a launch without scratch is four constants.
-    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
-        return run.launch, (kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed)
-    return run, (kernel.function, *fixed)
+    if not triton.__version__.startswith("3.6.") or run.global_scratch_size or run.profile_scratch_size:
+        return Runner(run, (kernel.function, *fixed), list(map(_on_address, descriptors)))
+    # In version 3.6, two Python wrappers add four constants to a launch, and encode its descriptors.
+    fixed = kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed
+    if not descriptors:
+        return Runner(run.launch, fixed, [])
+    wrapped = inspect.getclosurevars(run.launch).nonlocals
+    return Runner(wrapped["launcher"], fixed, list(map(_encoder_of, descriptors, wrapped["tensordesc_meta"])))
+
+
+class _Address(int):
+    data_ptr = int.__int__  # all that a launch reads of a descriptor's base
+
+
+def _on_address(descriptor: Any) -> Callable[[int], tuple[Any, ...]]:
+    return lambda address: (descriptor_on(descriptor, _Address(address)),)
+
+
+def _encoder_of(descriptor: Any, layout: dict[str, Any]) -> Callable[[int], tuple[Any, ...]]:
+    import triton
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    encode = triton.runtime.driver.active.utils.fill_tma_descriptor
+    shape, strides = tuple(descriptor.shape), tuple(descriptor.strides)
+    settings = (
+        layout["swizzle"], layout["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]],
+        layout["block_size"], shape, strides, descriptor.padding == "nan",
+    )  # fmt: skip
+    return lambda address: (encode(address, *settings), *shape, *strides)
+
+
+def descriptor_on(descriptor: Any, base: Any) -> Any:
+    """Copies a tensor descriptor onto another base, without repeating its checks."""
+    copied = object.__new__(type(descriptor))
+    copied.__dict__ = vars(descriptor) | {"base": base}
+    return copied
 
 
 def settle_cache_keys(*values: object) -> None:

@@ -18,7 +18,7 @@ def require_tensors(**tensors: object) -> None:
 
 
 def require_optional(name: str, value: object) -> None:
-    if value is not None:
+    if not (value is None or isinstance(value, Tensor)):
         require(name, value, Tensor, "a tensor or None")
 
 

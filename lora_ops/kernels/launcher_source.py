@@ -132,15 +132,21 @@ class _Writer:
 
     def launch(self, step: Launch) -> str:
         _launched_kernels[id(step.compiled)] = step.compiled
-        run, handles = _compat.runner_of(step.compiled)
-        arguments = [*map(self._constant, handles), *map(self._with_addresses, step.arguments)]
+        run, fixed, encoders = _compat.runner_of(step.compiled, list(filter(_is_descriptor, step.arguments)))
+        arguments = list(map(self._constant, fixed))
+        for value in step.arguments:
+            if _is_descriptor(value):
+                arguments.append(f"*{self._name(encoders.pop(0), 'descriptor')}({self._address(value.base)})")
+            else:
+                arguments.append(self._with_addresses(value))
         return f"{self._name(run, step.compiled.name)}({step.programs}, 1, 1, stream, {', '.join(arguments)})"
 
     def _with_tensors(self, value: Any) -> str:
         if isinstance(value, Tensor):
             return self._tensor(value)
         if _is_descriptor(value):
-            return f"{self._name(_descriptor_maker(value), 'descriptor')}({self._tensor(value.base)})"
+            on_base = functools.partial(_compat.descriptor_on, value)
+            return f"{self._name(on_base, 'descriptor')}({self._tensor(value.base)})"
         if isinstance(value, (list, tuple)):
             members = "".join(f"{self._with_tensors(member)}, " for member in value)
             return f"{self._name(getattr(value, '_make', type(value)))}(({members}))"
@@ -149,10 +155,6 @@ class _Writer:
     def _with_addresses(self, value: Any) -> str:
         if isinstance(value, Tensor):
             return self._address(value)
-        if _is_descriptor(value):
-            # Triton reads only `data_ptr()` of a descriptor's base.
-            base = f"{self._name(_Address)}({self._address(value.base)})"
-            return f"{self._name(_descriptor_maker(value), 'descriptor')}({base})"
         if isinstance(value, tuple):
             return f"({''.join(f'{self._with_addresses(member)}, ' for member in value)})"
         # A compiled kernel ignores its constants.
@@ -215,25 +217,9 @@ def _view_at(
     return (tensor if tensor.dtype == dtype else tensor.view(dtype)).as_strided(shape, strides, start)
 
 
-class _Address(int):
-    data_ptr = int.__int__
-
-
 def _is_descriptor(value: Any) -> bool:
     """Tells whether a value is a tensor descriptor. Triton's and Gluon's share no class."""
     return hasattr(value, "block_shape")
-
-
-def _descriptor_maker(model: Any) -> Callable[[Any], Any]:
-    """Returns a function that copies a tensor descriptor onto another base, without repeating its checks."""
-    kind, fields = type(model), vars(model) | {"base": None}
-
-    def on_base(base: Any) -> Any:
-        descriptor = object.__new__(kind)
-        descriptor.__dict__ = fields | {"base": base}
-        return descriptor
-
-    return on_base
 
 
 def _on_device(index: int, launcher: Launcher, tensors: Sequence[Tensor], addresses: Sequence[int]) -> Any:

@@ -67,12 +67,12 @@ def shortcut_to(name: str, trained: Callable[..., Any] | None = None) -> Callabl
             if (
                 PLAIN_TENSORS.issuperset(map(type, tensors))
                 and _PLAIN_OTHERS.issuperset(map(type, others))
-                and not _compat.any_is_lazy(tensors)
+                and ((layouts := launchers.known_layouts(tensors)) or not _compat.any_is_lazy(tensors))
             ):
                 # Asked of the flat list, since PyTorch would not look into a tuple of slices.
                 if not needs_gradient(tensors):
                     result = launchers.run(
-                        implementation, fake, arguments, back_ends.NO_SCALARS, flat, is_in_place
+                        implementation, fake, arguments, back_ends.NO_SCALARS, flat, is_in_place, layouts
                     )
                     if is_in_place:
                         torch.autograd.graph.increment_version(arguments[0])

@@ -5,6 +5,7 @@ else is equal. The first call of a kind is checked and prepared. Later ones only
 """
 
 import importlib
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -39,15 +40,15 @@ def flatten(arguments: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
     for argument in arguments:
         if argument is None:
             others.append(None)
+        elif isinstance(argument, Tensor):
+            tensors.append(argument)
+            others.append(Tensor)
         elif isinstance(argument, (list, tuple)):
             if argument and type(argument[0]) is int:
                 others.append(tuple(argument))
             else:
                 tensors += argument
                 others.append(("tensors", len(argument)))
-        elif isinstance(argument, Tensor):
-            tensors.append(argument)
-            others.append(Tensor)
         else:
             others.append(argument)
     return tensors, others
@@ -60,32 +61,43 @@ def run(
     scalars: Mapping[str, int],
     flat: tuple[list[Tensor], list[Any]],
     writes_first: bool = False,
+    layouts: Hashable = None,
 ) -> Any:
     """Does what `implementation(back_end, *arguments, **scalars)` does, on the Triton back end.
 
     `check` takes the same arguments, and runs before a call is prepared. `flat` is from `flatten`.
     `writes_first` says that the first tensor is written while the second may be read.
+    `layouts` is from `known_layouts`, if the caller has asked it.
     """
     tensors, others = flat
     addresses = list(map(Tensor.data_ptr, tensors))
     overlaps = writes_first and overlap(*tensors[:2])
+    misalignments = math.gcd(16, *addresses) < 16 and tuple(address % 16 for address in addresses)
     kind = (
-        implementation, overlaps, _layouts_of(tensors), *others, *scalars.items(),
-        *[address % 16 for address in addresses], *[getattr(tensor, LABEL, None) for tensor in tensors],
+        implementation, overlaps, layouts or known_layouts(tensors) or _new_layouts(tensors), misalignments,
+        *others, *scalars.items(), *[getattr(tensor, LABEL, None) for tensor in tensors],
     )  # fmt: skip
     return launch(kind, implementation, check, arguments, scalars, tensors, addresses, overlaps)
 
 
-def _layouts_of(tensors: Sequence[Tensor]) -> Hashable:
-    """Describes the tensors' shapes, strides, dtypes and devices. A guard knows them again, in less time."""
-    outline = len(tensors), tensors[0].shape, tensors[1].shape if len(tensors) > 1 else None
-    for is_like, layouts in _guards.get(outline, ()):
+def known_layouts(tensors: Sequence[Tensor]) -> str | None:
+    """Describes tensors that are like those of an earlier launch, and so have their values in memory."""
+    for is_like, layouts in _guards.get(_outline(tensors), ()):
         if is_like(*tensors):
             return layouts
+    return None
+
+
+def _outline(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return len(tensors), tensors[0].shape, tensors[1].shape if len(tensors) > 1 else None
+
+
+def _new_layouts(tensors: Sequence[Tensor]) -> Hashable:
+    """Describes the tensors' shapes, strides, dtypes and devices, and keeps a guard that knows them again."""
     found = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()) for tensor in tensors]
     if len(set(map(id, tensors))) < len(tensors):  # No guard passes one tensor in two places.
         return tuple(found)
-    layouts = repr(found)  # A string keeps its hash.
+    outline, layouts = _outline(tensors), repr(found)  # A string keeps its hash.
     if len(_guards) >= _MOST_LAUNCHERS:
         _guards.clear()
     _guards[outline] = (*_guards.get(outline, ())[-_MOST_GUARDS:], (_compat.guard_for(tensors), layouts))

@@ -160,10 +160,7 @@ def refuse_invariance(device: torch.device) -> None:
 
 def base_gemm(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     """Writes the base layer's output to y. Writing to a given tensor also keeps autocast out."""
-    if bias is None:
-        torch.mm(x, weight.T, out=y)
-    else:
-        torch.addmm(bias, x, weight.T, out=y)
+    torch.nn.functional.linear(x, weight, bias, out=y)  # type: ignore[call-arg]
 
 
 def run(operands: Operands) -> Tensor | None:

@@ -11,8 +11,9 @@ from lora_ops import _compat
 
 kernels = {}
 for module in pkgutil.walk_packages(lora_ops.kernels.__path__, "lora_ops.kernels."):
-    names = vars(importlib.import_module(module.name))
-    kernels |= {name: names[name] for name in names if name.endswith("_kernel") and hasattr(names[name], "fn")}
+    for name, value in vars(importlib.import_module(module.name)).items():
+        if name.endswith("_kernel") and hasattr(value, "fn"):
+            kernels[name] = value
 keys = {}
 for name in sorted(kernels)[:: int(sys.argv[1])]:
     _compat.settle_cache_keys(kernels[name])

@@ -62,11 +62,14 @@ def interpreting_by_address():
 
         return SimpleNamespace(name=launch.kernel.__name__, run=run)
 
+    def runner_of(kernel, descriptors):
+        return _compat.Runner(kernel.run, (), list(map(_compat._on_address, descriptors)))
+
     with (
         running_on("interpreter") as where,
         mock.patch.object(compiler.Launch, "compile", compile_launch),
         mock.patch.object(_compat, "can_launch_by_address", return_value=True),
-        mock.patch.object(_compat, "runner_of", lambda kernel: (kernel.run, ())),
+        mock.patch.object(_compat, "runner_of", runner_of),
     ):
         yield where
 

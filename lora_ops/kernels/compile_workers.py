@@ -2,13 +2,13 @@
 
 A fifth of a compile holds Python's lock, so a model's kernels take ten seconds or more in any number of
 threads. A fork needs no imports and no pickled kernel. It never touches the GPU, and gives nothing back:
-this process then finds each kernel in the cache, or else compiles it itself. The user has to ask for it,
-since a fork of a program with threads can hang until its timeout.
+this process then finds each kernel in the cache, or else compiles it itself.
 """
 
 import gc
 import os
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 VARIABLE = "LORA_OPS_COMPILE_PROCESSES"
+_MOST_BY_DEFAULT = 16
 _INDEX_BYTES = 2
 _MOST_JOBS = 2048  # whose indices fit in any pipe
 # For each round of jobs. A worker could wait for ever on a lock that another thread held at the fork.
@@ -23,8 +24,11 @@ _PATIENCE_SECONDS = 60
 
 
 def most_processes() -> int:
-    """The number of processes that the environment allows, which is 0 by default."""
-    given = os.environ.get(VARIABLE) or "0"
+    """Returns the number that the environment gives, or else this rank's share of the cores."""
+    if sys.platform != "linux":
+        return 0
+    if not (given := os.environ.get(VARIABLE)):
+        return min(len(os.sched_getaffinity(0)) // _local_ranks()[1], _MOST_BY_DEFAULT)
     if not given.isdecimal():
         raise ValueError(f"{VARIABLE} must be a number, or 0 to compile in threads, got {given!r}")
     return int(given)

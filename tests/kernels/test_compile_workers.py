@@ -70,10 +70,13 @@ def test_this_process_compiles_what_the_workers_have_not(compile_three, monkeypa
     assert time.monotonic() - began < 25
 
 
-def test_nothing_forks_by_default(compile_three, monkeypatch):
-    monkeypatch.delenv(compile_workers.VARIABLE)
-    with mock.patch.object(os, "fork", side_effect=AssertionError("forked")):
-        assert compile_three() == 3
+@pytest.mark.parametrize(("cores", "ranks", "expected"), [(4, 1, 4), (200, 1, 16), (32, 8, 4), (4, 8, 0)])
+def test_by_default_the_ranks_share_the_cores(monkeypatch, cores, ranks, expected):
+    monkeypatch.delenv(compile_workers.VARIABLE, raising=False)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
+    assert compile_workers.most_processes() == expected
 
 
 def test_an_interrupt_waits_for_no_compile_and_spoils_no_later_one(compile_three):

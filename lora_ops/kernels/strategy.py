@@ -73,6 +73,11 @@ class Strategy:
         return False
 
     @classmethod
+    def takes_over(cls, shape: Shape, target: Target) -> bool:
+        """Tells whether it is the default at this exact T, though not at the rounded one."""
+        return False
+
+    @classmethod
     def fitted(cls, plan: Plan, shape: Shape, target: Target) -> Plan:
         """Adapts a completed plan to this exact T."""
         return plan

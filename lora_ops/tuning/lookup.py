@@ -137,7 +137,11 @@ def _choose_from(folders: list[Folder], query: Query) -> Choice:
         if strategy.applies(op, shape, target) and strategy not in query.excluded
     ]
     staying = [strategy for strategy in allowed if not strategy.gives_way(exact, target)]
-    strategy = next(strategy for strategy in staying if strategy.is_default(shape, target))
+    strategy = next(
+        strategy
+        for strategy in staying
+        if strategy.is_default(shape, target) or strategy.takes_over(exact, target)
+    )
     if exact != shape:  # at the rounded T, a table has measured what the heuristics estimate
         allowed = staying
     entries = _usable(

@@ -103,7 +103,7 @@ def test_a_foreign_routing_names_no_row_outside_the_batch():
     assert set(order_of(routing, 5, 3).tolist()) <= set(range(5))
 
 
-@pytest.mark.parametrize("room", [Room(0, 9), Room(2, 1), Room(2, 3), Room(4, 99)])
+@pytest.mark.parametrize("room", [Room(0, 9, True), Room(2, 1, False), Room(2, 3, True), Room(4, 99, False)])
 @pytest.mark.parametrize("slots", [[0], range(7)])
 def test_a_shrink_gives_the_same_hidden_in_any_room(device, room, slots):
     layer = make_layer(device, cycle(40, *slots), num_slots=7)

@@ -31,7 +31,12 @@ shapes = st.builds(
 
 @pytest.mark.parametrize(
     ("rows", "rank", "strategy"),
-    [(32, 16, SplitKLinear), (512, 64, ShrinkThenExpand), (2048, 64, PersistentLinear)],
+    [
+        (32, 16, SplitKLinear),
+        (352, 64, ShrinkThenExpand),
+        (512, 16, PersistentLinear),
+        (2048, 64, PersistentLinear),
+    ],
 )
 def test_the_heuristics(folder, rows, rank, strategy):
     assert choose(Op.LINEAR, QKV._replace(rows=rows, rank=rank), HOPPER).plan.strategy is strategy

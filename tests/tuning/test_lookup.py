@@ -203,6 +203,16 @@ def test_a_batch_just_past_128_rows_gets_one_tile_with_a_tail(folder, rows, heig
     assert choose(Op.LINEAR, QKV._replace(rows=rows)).plan.main.block_size_m == height
 
 
+@pytest.mark.parametrize(
+    ("width", "height", "first", "last"), [(6144, 160, 257, 320), (4096, 192, 321, 384), (28672, 0, 1, 0)]
+)
+def test_two_tiles_with_tails_serve_where_they_fill_the_gpu(folder, width, height, first, last):
+    layer = QKV._replace(out_features=(width,))
+    plans = {rows: choose(Op.LINEAR, layer._replace(rows=rows)).plan for rows in range(257, 513)}
+    heights = {rows: plan.main.block_size_m for rows, plan in plans.items() if plan.strategy is SplitKLinear}
+    assert heights == dict.fromkeys(range(first, last + 1), height)
+
+
 def test_a_misfit_among_the_tiles_that_stand_in_for_our_base_gemm_is_refused(folder):
     wide = QKV._replace(rows=256, out_features=(14336, 14336))
     put(folder, layer_of(wide, shrink=marked(11), linear={"base": {"split": 3}}))

@@ -248,6 +248,16 @@ def _is_modelled(shape: Shape, target: Target) -> bool:
     return target.has_tma and can_read(shape, target)
 
 
+def _with_tails(shape: Shape, target: Target) -> Config | None:
+    """Returns the config for an exact T whose tiles have tails."""
+    # ptxas serialises two MMAs whose sums are promoted, or whose weight is in registers.
+    if shape.quantization or not target.has_tma:
+        return None
+    if splitk_heuristics.has_tail(shape):
+        return splitk_heuristics.tail_config(shape, target)
+    return splitk_heuristics.two_tails_config(shape, target)
+
+
 def _in_halves(x: Tensor, row_blocks: int, height: int, depth: int) -> TensorDescriptor:
     """Describes x as two halves: its first rows and its last, as many of each as half of the tiles hold.
 
@@ -326,11 +336,13 @@ class SplitKLinear(Strategy):
         return is_short and splitk_heuristics.loses_to_blas(shape, target)
 
     @classmethod
+    def takes_over(cls, shape: Shape, target: Target) -> bool:
+        return shape.rows > MOST_ROWS and _with_tails(shape, target) is not None
+
+    @classmethod
     def fitted(cls, plan: Plan, shape: Shape, target: Target) -> Plan:
-        # ptxas serialises two MMAs whose sums are promoted, or whose weight is in registers.
-        if shape.quantization or not target.has_tma or not splitk_heuristics.has_tail(shape):
+        if (main := _with_tails(shape, target)) is None:
             return plan
-        main = splitk_heuristics.tail_config(shape, target)
         return plan._replace(main=main, shrink=splitk_heuristics.shrink_beside(main, shape, target))
 
     @classmethod

@@ -38,7 +38,7 @@ def likely_tiles(shape: Shape, height: int) -> int:
 def _height(shape: Shape) -> int:
     """Chooses a tile's rows. A taller one reads its adapter less often, but many adapters leave it empty."""
     rows = rows_per_expert(shape)
-    if (rows * shape.rank <= 8192 and rows <= 256) or rows <= 128:
+    if (rows * shape.rank <= 8192 and rows <= (256 if shape.top_k else 512)) or rows <= 128:
         return 16
     return 64 if rows >= 512 and rows * shape.rank > 16384 and shape.rank > 16 and shape.itemsize == 2 else 32
 

@@ -182,17 +182,20 @@ def shrink_kernel(
     most_tiles: tl.tensor,
     ZERO_FILL: tl.constexpr,
     PDL: tl.constexpr,
+    HOLDS_BACK: tl.constexpr,
 ) -> None:
     """Computes hidden = x @ A.T for every tile of the routing.
 
     In a batch of at most `most_tiles` tiles, only the programs of `narrow_stride` tiles stay, and the others
-    exit. That leaves their multiprocessors to the GEMM behind.
+    exit. That leaves their multiprocessors to the GEMM behind. With HOLDS_BACK, it starts early only then.
     """
-    if PDL:
+    if PDL and not HOLDS_BACK:
         gdc_launch_dependents()
     if most_tiles is not None:
         table = open_table(routing, rows, num_slots, config.block_size_m)
         if load_tile(routing, table, most_tiles, False)[2] == 0:
+            if HOLDS_BACK:
+                gdc_launch_dependents()
             if tl.program_id(0) >= tl.num_programs(0) // tile_stride * narrow_stride:
                 return
             tile_stride = narrow_stride
@@ -208,6 +211,7 @@ class Room(NamedTuple):
 
     programs: int
     turns: int
+    must_start_together: bool  # its programs, so if the shrink needs more room, they all wait for its end
 
 
 def new_hidden(
@@ -267,6 +271,7 @@ def prepare_shrink(
         config, room = heuristics.shrink_with_dropout(config, x.itemsize), None
     programs, arguments = shrink_arguments(hidden, x, a, batch, config, is_result)
     limits: tuple[int | None, ...] = (None, None)
+    holds_back = pdl and room is not None and room.must_start_together
     if room:
         *operands, tile_stride, kernel_config = arguments
         per_tile = programs // tile_stride
@@ -275,5 +280,12 @@ def prepare_shrink(
         if layout.most_tiles(batch.rows, batch.num_slots, config.block_size_m) <= narrow_stride * room.turns:
             programs, arguments = narrow_stride * per_tile, (*operands, narrow_stride, kernel_config)
     builder.launch(
-        shrink_kernel, programs, *arguments, *limits, is_result, pdl, config=config._replace(registers=0)
+        shrink_kernel,
+        programs,
+        *arguments,
+        *limits,
+        is_result,
+        pdl,
+        holds_back,
+        config=config._replace(registers=0),
     )

@@ -16,7 +16,6 @@ from lora_ops.kernels.gemm.persistent.ring import CHUNK_RANKS, TILE_ROWS, Proble
 from lora_ops.kernels.lora.epilogue import split_scale
 from lora_ops.kernels.routing.tiles import in_runs, load_slot
 
-_BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [32, 1], [4, 1], [1, 0]))
 # The scratch is padded, so unlike hidden and B it needs no mask at R.
 ANY_RANK = gl.constexpr(checks.MAX_RANK)
 
@@ -35,6 +34,17 @@ def _piece_ranks(rank: int, split: int) -> int:
     return 32 if split == 1 and rank > 16 else 16 if split <= 2 else 8
 
 
+@gluon.constexpr_function
+def _piece_layout(rank: int, split: int) -> gl.BlockedLayout:
+    """Gives a row's runs of 16 bytes to neighbouring threads.
+
+    With a thread to a row, each access would touch 32 cache lines, and a piece would outlast the ring.
+    """
+    run = 8 if split == 1 else 4
+    threads = _piece_ranks(rank, split) // run
+    return gl.BlockedLayout([1, run], [32 // threads, threads], [4, 1], [1, 0])
+
+
 @gluon.jit
 def count_pieces(tile: Tile, hidden: Hidden, b: LoraB) -> gl.tensor:
     slices = tile.last_slice - tile.first_slice + 1
@@ -43,10 +53,11 @@ def count_pieces(tile: Tile, hidden: Hidden, b: LoraB) -> gl.tensor:
 
 @gluon.jit
 def load_scales(
-    first_place: gl.tensor, b: LoraB, routing: Routing, schedule: Schedule, problem: Problem
+    first_place: gl.tensor, hidden: Hidden, b: LoraB, routing: Routing, schedule: Schedule, problem: Problem
 ) -> gl.tuple:
-    """Loads a tile's rows, one to a thread, and their scale and rank at each index in the blend."""
-    index = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
+    """Loads a tile's rows, and their scale and rank at each index in the blend."""
+    LAYOUT: gl.constexpr = _piece_layout(b.rank, hidden.split)
+    index = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     row = rows_at(first_place + index, routing, schedule, problem)
     adapters: gl.tuple = ()
     for m in gl.static_range(routing.blend):
@@ -88,10 +99,11 @@ def scale_piece(
     `scales` is from `load_scales`, and `rows` is T.
     """
     RANKS: gl.constexpr = _piece_ranks(b.rank, hidden.split)
+    LAYOUT: gl.constexpr = _piece_layout(b.rank, hidden.split)
     row, adapters = scales
     slices, rows = tile.last_slice - tile.first_slice + 1, rows.to(gl.int64)
-    s, index = tile.first_slice + piece % slices, gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _BY_ROW))[:, None]
-    r = piece // slices * RANKS + gl.arange(0, RANKS, gl.SliceLayout(0, _BY_ROW))[None, :]
+    s, index = tile.first_slice + piece % slices, gl.arange(0, TILE_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    r = piece // slices * RANKS + gl.arange(0, RANKS, gl.SliceLayout(0, LAYOUT))[None, :]
     partial_size = rows * (len(b.pointers) * routing.blend * b.rank)
     for m in gl.static_range(routing.blend):
         scale, rank = adapters[m]

@@ -33,6 +33,9 @@ from lora_ops.kernels.gemm.persistent.ring import (
 )
 from lora_ops.kernels.gemm.persistent.steps import Steps, rows_of_tile, send_steps
 
+# About so many chunks of a tile. More would not stay in L2, and each pair holds up a step.
+_MOST_PREFETCHED = gl.constexpr(32)
+
 
 @gluon.jit
 def _send_base(
@@ -52,7 +55,7 @@ def _send_base(
     STEPS: gl.constexpr = count_steps(problem.in_features, ring.x.shape[2])
     GAP: gl.constexpr = 256 // WIDTH  # so many steps take as long as a trip to L2
     turn = send_steps(ring, steps, steps.first_turn, config.num_stages + 2, problem, GATHERS)
-    scales = load_scales(first_place, b, routing, schedule, problem)
+    scales = load_scales(first_place, hidden, b, routing, schedule, problem)
     slots = slots_of(steps.rows, 0, routing, schedule)
     origin = first_place, steps.first_column, gl.where(steps.is_whole, WIDTH, WIDTH // 2)
     tile = open_tile(origin, b, routing, schedule, problem)
@@ -63,7 +66,8 @@ def _send_base(
     stop = STEPS - 2 * GAP * routing.blend * pieces
     if not is_column_major(b.strides):
         chunk = first_chunk(tile)
-        early = gl.maximum(stop - GAP * gl.cdiv(tile.chunks, 2), config.num_stages + 2)
+        pairs = gl.cdiv(gl.minimum(tile.chunks, _MOST_PREFETCHED), 2)
+        early = gl.maximum(stop - GAP * pairs, config.num_stages + 2)
         while (chunk.key != NO_ADAPTER) & (early < STEPS):
             turn = send_steps(ring, steps, turn, early, problem, GATHERS)
             for _i in gl.static_range(2):

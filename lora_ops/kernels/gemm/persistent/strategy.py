@@ -42,6 +42,7 @@ _TILE_LATENCY_US = 1.5
 _EPILOGUE_US = 2.0
 _STEPS_PER_CHUNK = 5  # gathering x for so many steps costs as much as one more chunk
 _FEW_SPARE = 8
+_BUSY_RANKS = 512  # of all the adapters in such a batch
 _HALF_TILE = 0.62  # of a whole one's time
 _BLAS_SPEED = 0.95  # of that rate, in the mean over its own part-empty waves
 
@@ -180,7 +181,10 @@ class PersistentLinear(Strategy):
         waves_us = (waves + _HALF_TILE * schedule.has_halves) * (_tile_us(shape, width) + _EPILOGUE_US)
         blas_us = 2 * rows * in_features * out_features / (_BLAS_SPEED * _OPERATIONS_PER_US)
         passes_us = rows * (2 * in_features + 4 * out_features) / _MEMORY_BYTES_PER_US
-        return waves_us > (blas_us + passes_us) / target.multiprocessors
+        # Behind cuBLAS, nothing hides the reading of a busy batch's adapters.
+        per_rank = 2 * (len(shape.out_features) * in_features + out_features)
+        adapters_us = min(rows, _BUSY_RANKS) * per_rank / _MEMORY_BYTES_PER_US
+        return waves_us > (blas_us + passes_us + adapters_us) / target.multiprocessors
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
@@ -237,6 +241,10 @@ def _shrink_beside(shape: Shape, width: int, target: Target) -> Config:
     n = power_of_two(columns, 16, 128)
     if columns > n and shape.rows >= 4096:
         return Config(128, n, 64, 1, 8, 6, 1, multiprocessors)
+    if shape.rows >= 16384:  # enough for a tall tile on every multiprocessor, which reads A half as often
+        return Config(
+            128, n, power_of_two(shape.in_features, 16, 128 if n <= 32 else 64), 1, 8, 5, 1, multiprocessors
+        )
     n = min(n, 64) if shape.rows <= 2048 else n
     # With few multiprocessors to spare, the GEMM waits for the shrink, which must then spread over them all.
     split = 1
@@ -258,9 +266,17 @@ def _room(shape: Shape, plan: Plan, target: Target) -> Room:
     schedule = schedule_of(shape.rows, sum(shape.out_features), width, target)
     spare_us = _tile_us(shape, width // 2 if schedule.has_halves else width)
     columns = min(config.block_size_n, heuristics.columns(shape))
-    inputs = shape.in_features / config.split
-    turn_us = 2 * (config.block_size_m + columns) * inputs / _LOADED_BYTES_PER_US + _TILE_LATENCY_US
-    everywhere_us = max(
-        turn_us, 2 * shape.rows * shape.in_features / (_MEMORY_BYTES_PER_US * target.multiprocessors)
-    )
-    return Room(schedule.spare(target), int((spare_us + everywhere_us) / turn_us))
+    row_us = 2 * shape.in_features / config.split / _LOADED_BYTES_PER_US  # of x or of A
+    height, adapter_us = config.block_size_m, columns * row_us + _TILE_LATENCY_US
+    reading_us = 2 * shape.rows * shape.in_features / (_MEMORY_BYTES_PER_US * target.multiprocessors)
+    budget_us = spare_us + max(height * row_us + adapter_us, reading_us)
+    turns = int(budget_us / (height * row_us + adapter_us))
+    # The more tiles a batch has, the fewer rows are in each.
+    if stride := schedule.spare(target) // (
+        cdiv(heuristics.columns(shape), config.block_size_n) * config.split
+    ):
+        own_rows = cdiv(shape.rows, stride * height) * height
+        turns = max(turns, int((budget_us - own_rows * row_us) / adapter_us))
+    # Narrow tiles read more than L2 can deliver, unless the programs that share them ask at the same time.
+    # Over a short K, that costs less than a later start.
+    return Room(schedule.spare(target), turns, must_start_together=width == 128 and shape.in_features > 6144)

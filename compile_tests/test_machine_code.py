@@ -160,6 +160,15 @@ def test_four_bit_gemms_are_sound_and_their_mmas_run_back_to_back(tmp_path):
         assert listing.count("HGMMA") > 2 * listing.count("WARPGROUP.DEPBAR"), kernel.name
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "width"), [(300, 6144), (360, 4096), (20000, 4096)])
+def test_two_tails_and_the_tallest_shrink_are_sound(tmp_path, rows, width):
+    with compiling_for("sm90") as compiled:
+        launch("linear", rows, 4096, [width], 16)
+    assert_fit(compiled, "sm90")
+    assert_sound([kernel for kernel in compiled if kernel.name != "expand_kernel"], tmp_path)
+
+
 def assert_sound(compiled, tmp_path):
     assert compiled
     for kernel in dict.fromkeys(compiled):

@@ -240,21 +240,24 @@ class Runner(NamedTuple):
     launch: Callable[..., None]
     fixed: tuple[Any, ...]  # the arguments that follow the stream
     # For each tensor descriptor: a function from its address to the arguments that stand for it.
-    descriptors: list[Callable[[int], tuple[Any, ...]]]
+    encoders: list[Callable[[int], tuple[Any, ...]]]
 
 
 def runner_of(kernel: Any, descriptors: Sequence[Any]) -> Runner:
+    """Finds the shortest way to launch a loaded kernel whose tensor descriptors are like these."""
     import triton
 
     run, fixed = kernel.run, (kernel.packed_metadata, None, None, None)
     if not triton.__version__.startswith("3.6.") or run.global_scratch_size or run.profile_scratch_size:
         return Runner(run, (kernel.function, *fixed), list(map(_on_address, descriptors)))
     # In version 3.6, two Python wrappers add four constants to a launch, and encode its descriptors.
-    fixed = kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed
+    all_fixed = kernel.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed
     if not descriptors:
-        return Runner(run.launch, fixed, [])
+        return Runner(run.launch, all_fixed, [])
     wrapped = inspect.getclosurevars(run.launch).nonlocals
-    return Runner(wrapped["launcher"], fixed, list(map(_encoder_of, descriptors, wrapped["tensordesc_meta"])))
+    return Runner(
+        wrapped["launcher"], all_fixed, list(map(_encoder_of, descriptors, wrapped["tensordesc_meta"]))
+    )
 
 
 class _Address(int):

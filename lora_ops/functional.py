@@ -225,7 +225,7 @@ def with_lora(
         checks.placed("the result of base", y, y.dtype if may_differ else x.dtype, x.device)
         return y.clone() if _compat.may_share_memory(y, shown_to_base) else y
 
-    if dropout is None and overlap.is_possible(x):
+    if dropout is None and overlap.is_possible(x, *a, *b, scaling):
         return overlap.add_beside(base_output, x, a, b, routing, scaling, ranks)
     y = base_output()
     if dropout is None and not is_trained(y, x, *a, *b):

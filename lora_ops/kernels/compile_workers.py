@@ -19,12 +19,12 @@ VARIABLE = "LORA_OPS_COMPILE_PROCESSES"
 _MOST_BY_DEFAULT = 16
 _INDEX_BYTES = 2
 _MOST_JOBS = 2048  # whose indices fit in any pipe
-# For each round of jobs. A worker could wait for ever on a lock that another thread held at the fork.
-_PATIENCE_SECONDS = 60
+# For one job. A worker could wait for ever on a lock that another thread held at the fork.
+_PATIENCE_SECONDS = 90
 
 
 def most_processes() -> int:
-    """Returns the number that the environment gives, or else this rank's share of the cores."""
+    """Returns the number that the environment gives, or else this rank's share of the cores, up to 16."""
     if sys.platform != "linux":
         return 0
     if not (given := os.environ.get(VARIABLE)):
@@ -49,7 +49,6 @@ def run_in_forks(jobs: Sequence[Callable[[], object]]) -> None:
     rank, ranks = _local_ranks()
     first = len(jobs) * rank // ranks
     jobs = [*jobs[first:], *jobs[:first]]
-    seconds = _PATIENCE_SECONDS * (1 + len(jobs) // count)
     queue, writer = os.pipe()
     os.write(writer, b"".join(index.to_bytes(_INDEX_BYTES, "little") for index in range(len(jobs))))
     os.close(writer)
@@ -59,9 +58,10 @@ def run_in_forks(jobs: Sequence[Callable[[], object]]) -> None:
             warnings.simplefilter("ignore", DeprecationWarning)  # of the locks, for which there is a timeout
             for _ in range(count):
                 if not (pid := os.fork()):
-                    _work(jobs, queue, seconds)
+                    _work(jobs, queue)
                 workers.append(pid)
-        deadline = time.monotonic() + seconds
+        # For a worker that hangs before it has set its own timer.
+        deadline = time.monotonic() + _PATIENCE_SECONDS * (1 + len(jobs) // count)
         while workers and time.monotonic() < deadline:
             time.sleep(0.02)
             workers = [pid for pid in workers if _is_running(pid)]
@@ -84,13 +84,13 @@ def _holding_signals() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _work(jobs: Sequence[Callable[[], object]], queue: int, seconds: float) -> NoReturn:
+def _work(jobs: Sequence[Callable[[], object]], queue: int) -> NoReturn:
     try:
         gc.disable()  # A collection would copy every page, and could free a tensor on the GPU.
         _drop_signal_handlers()
-        signal.setitimer(signal.ITIMER_REAL, seconds)  # in case the parent is killed
         _drop_descriptors(kept=queue)
         while index := os.read(queue, _INDEX_BYTES):
+            signal.setitimer(signal.ITIMER_REAL, _PATIENCE_SECONDS)
             with suppress(Exception):
                 jobs[int.from_bytes(index, "little")]()
     finally:

@@ -116,7 +116,7 @@ def _settle(future: Future[Any], job: Callable[[], Any]) -> None:
 def ahead_of_use(on_new_kernel: Callable[[], None] = lambda: None, may_fork: bool = False) -> Iterator[None]:
     """Inside, `compile_launches` only notes the compiles. Leaving runs them side by side, and waits.
 
-    They run in threads, or with `may_fork`, which is for dozens of kernels, in processes.
+    They run in threads. With `may_fork`, which is for dozens of kernels, processes fill the cache first.
     """
     started: dict[Any, None] = {}
 

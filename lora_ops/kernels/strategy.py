@@ -21,7 +21,7 @@ from lora_ops.torch_backend.forward import base_gemm
 
 # For some fields of a config, the values that each may take.
 Values = dict[str, Sequence[int]]
-# Between one multiple of so many rows and the next, `gives_way` and `fitted` change at most once.
+# Between one multiple of so many rows and the next, the hooks that take an exact T change at most once.
 BAND = 32
 
 

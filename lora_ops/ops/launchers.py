@@ -95,7 +95,8 @@ def _outline(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
 def _new_layouts(tensors: Sequence[Tensor]) -> Hashable:
     """Describes the tensors' shapes, strides, dtypes and devices, and keeps a guard that knows them again."""
     found = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()) for tensor in tensors]
-    if len(set(map(id, tensors))) < len(tensors):  # No guard passes one tensor in two places.
+    # No guard passes one tensor in two places, and none may pass a lazy one.
+    if len(set(map(id, tensors))) < len(tensors) or _compat.any_is_lazy(tensors):
         return tuple(found)
     outline, layouts = _outline(tensors), repr(found)  # A string keeps its hash.
     if len(_guards) >= _MOST_LAUNCHERS:

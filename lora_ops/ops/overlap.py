@@ -21,7 +21,7 @@ from lora_ops.ops import back_ends
 MOST_ROWS = 256
 
 
-def is_possible(x: Tensor) -> bool:
+def is_possible(x: Tensor, *others: Tensor | None) -> bool:
     """Tells whether `add_beside` may serve. It goes past the dispatcher, so nothing may trace or train."""
     return (
         not torch.compiler.is_compiling()
@@ -31,6 +31,7 @@ def is_possible(x: Tensor) -> bool:
         and torch.cuda.is_current_stream_capturing()
         and not (torch.is_grad_enabled() or autocast_dtype(x.device) or _compat.is_in_dispatch_mode())
         and 0 < checks.rows_of(x) <= MOST_ROWS
+        and not _compat.any_is_lazy([x, *(tensor for tensor in others if tensor is not None)])
     )
 
 
@@ -46,7 +47,7 @@ def add_beside(base: Callable[[], Tensor], x: Tensor, *lora: Any) -> Tensor:
     try:
         with torch.cuda.stream(side):
             back_ends.run(_shrink, lambda *_: None, (hidden, x, *lora))
-        y = base()
+        y = base().resolve_neg()
     finally:
         main.wait_stream(side)
     back_ends.run(_expand, lambda y, _, *others: dense.add_lora(y, *others), (y, hidden, x, *lora))

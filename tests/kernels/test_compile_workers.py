@@ -95,6 +95,13 @@ def two_workers(monkeypatch):
     monkeypatch.setenv(compile_workers.VARIABLE, "2")
 
 
+def test_a_job_that_hangs_costs_the_patience_of_one_job(two_workers, monkeypatch):
+    monkeypatch.setattr(compile_workers, "_PATIENCE_SECONDS", 1)
+    began = time.monotonic()
+    compile_workers.run_in_forks([lambda: time.sleep(100), *[lambda: None] * 60])
+    assert time.monotonic() - began < 15
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("is_at_the_fork", [False, True])
 def test_a_worker_runs_no_signal_handler_of_the_program(two_workers, tmp_path, number, is_at_the_fork):

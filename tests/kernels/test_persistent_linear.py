@@ -287,3 +287,10 @@ def test_a_blend_is_isolated_from_a_neighbours_nan(persistent):
     y, is_spoilt = layer.run("linear"), ((layer.slots == 2) & (layer.weights != 0)).any(1)
     assert_same_bits(y[~is_spoilt], clean[~is_spoilt])
     assert y[is_spoilt, 1004].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [16, 64])
+def test_a_batch_that_is_long_enough_for_the_tallest_shrink(rank):
+    slots = [0] * 9000 + [-1] * 70 + [2] * 7700 + cycle(100, 1, 0, 2)
+    assert_right(make_layer("cuda", slots, 512, [256], rank=rank, ranks=[rank, 5, 16]), "linear")

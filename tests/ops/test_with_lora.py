@@ -144,3 +144,16 @@ def test_in_a_graph_the_adapters_overlap_and_the_bits_stay(rows):
         layer.slots.random_(-1, 3), layer.x.normal_()
         graph.replay()
         assert_same_bits(y, chain(added))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_in_a_graph_a_lazily_negated_x_keeps_its_sign():
+    layer = make_layer("cuda", cycle(5, 0, -1, 2))
+    negated = layer.replace(x=torch._neg_view(-layer.x))
+    expected = around(negated)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = around(negated)
+    graph.replay()
+    assert_same_bits(y, expected)
+    assert_same_bits(y, around(layer))

@@ -46,10 +46,10 @@ def two_tails_config(shape: Shape, target: Target) -> Config | None:
 
     A multiprocessor takes one program of 192 rows, or two of 160.
     """
-    load = 2 * cdiv(sum(shape.out_features), 64) / target.multiprocessors
-    if 256 < shape.rows <= 320 and 1.4 < load <= 2:
+    programs_each = 2 * cdiv(sum(shape.out_features), 64) / target.multiprocessors
+    if 256 < shape.rows <= 320 and 1.4 < programs_each <= 2:
         return Config(160, 64, 64, 1, 4, 4, 1)
-    if 320 < shape.rows <= 384 and 0.8 < load <= 1:
+    if 320 < shape.rows <= 384 and 0.8 < programs_each <= 1:
         return Config(192, 64, 64, 1, 4, 6, 1)
     return None
 
@@ -200,9 +200,9 @@ def shrink_beside(base: Config, shape: Shape, target: Target) -> Config:
     n = power_of_two(heuristics.columns(shape), 16, 32)
     room = base.num_stages * stage_bytes(base, shape, target)
     k = 256 if 3 * (16 + n) * 256 * 2 <= room else 128
-    is_brief = formats.named(shape.quantization).is_packed and shape.rows < 64
-    outputs = 32768 if is_brief else 16384
-    split = power_of_two(outputs // sum(shape.out_features), 1, 8) * (
+    # The sooner the GEMM ends, the more parts: with few outputs, and with a 4-bit weight and few rows.
+    speed = 2 if formats.named(shape.quantization).is_packed and shape.rows < 64 else 1
+    split = power_of_two(16384 * speed // sum(shape.out_features), 1, 8) * (
         2 if shape.rows >= 64 and shape.in_features > 8192 else 1
     )
     split = max(1, min(split, 8, shape.in_features // 512))

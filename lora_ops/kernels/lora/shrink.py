@@ -187,7 +187,8 @@ def shrink_kernel(
     """Computes hidden = x @ A.T for every tile of the routing.
 
     In a batch of at most `most_tiles` tiles, only the programs of `narrow_stride` tiles stay, and the others
-    exit. That leaves their multiprocessors to the GEMM behind. With HOLDS_BACK, it starts early only then.
+    exit. That leaves their multiprocessors to the GEMM behind. With HOLDS_BACK, the GEMM starts early only in
+    such a batch.
     """
     if PDL and not HOLDS_BACK:
         gdc_launch_dependents()
@@ -207,11 +208,14 @@ def shrink_kernel(
 
 
 class Room(NamedTuple):
-    """What the next kernel can spare for a shrink: `programs` multiprocessors, for `turns` tiles each."""
+    """What the next kernel can spare for a shrink: `programs` multiprocessors, for `turns` tiles each.
+
+    With `must_start_together`, all of that kernel's programs wait for a shrink that needs more.
+    """
 
     programs: int
     turns: int
-    must_start_together: bool  # its programs, so if the shrink needs more room, they all wait for its end
+    must_start_together: bool
 
 
 def new_hidden(

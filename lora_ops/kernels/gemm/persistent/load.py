@@ -33,8 +33,9 @@ from lora_ops.kernels.gemm.persistent.ring import (
 )
 from lora_ops.kernels.gemm.persistent.steps import Steps, rows_of_tile, send_steps
 
-# About so many chunks of a tile. More would not stay in L2, and each pair holds up a step.
-_MOST_PREFETCHED = gl.constexpr(32)
+# Prefetching starts at most so many chunks before the pieces, and ends with the steps. Earlier ones would not
+# stay in L2.
+_MOST_CHUNKS_AHEAD = gl.constexpr(32)
 
 
 @gluon.jit
@@ -66,7 +67,7 @@ def _send_base(
     stop = STEPS - 2 * GAP * routing.blend * pieces
     if not is_column_major(b.strides):
         chunk = first_chunk(tile)
-        pairs = gl.cdiv(gl.minimum(tile.chunks, _MOST_PREFETCHED), 2)
+        pairs = gl.cdiv(gl.minimum(tile.chunks, _MOST_CHUNKS_AHEAD), 2)
         early = gl.maximum(stop - GAP * pairs, config.num_stages + 2)
         while (chunk.key != NO_ADAPTER) & (early < STEPS):
             turn = send_steps(ring, steps, turn, early, problem, GATHERS)

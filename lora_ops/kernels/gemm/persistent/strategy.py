@@ -42,7 +42,7 @@ _TILE_LATENCY_US = 1.5
 _EPILOGUE_US = 2.0
 _STEPS_PER_CHUNK = 5  # gathering x for so many steps costs as much as one more chunk
 _FEW_SPARE = 8
-_BUSY_RANKS = 512  # of all the adapters in such a batch
+_BUSY_RANKS = 768  # the sum of the adapters' ranks in a busy server's batch
 _HALF_TILE = 0.62  # of a whole one's time
 _BLAS_SPEED = 0.95  # of that rate, in the mean over its own part-empty waves
 
@@ -181,10 +181,9 @@ class PersistentLinear(Strategy):
         waves_us = (waves + _HALF_TILE * schedule.has_halves) * (_tile_us(shape, width) + _EPILOGUE_US)
         blas_us = 2 * rows * in_features * out_features / (_BLAS_SPEED * _OPERATIONS_PER_US)
         passes_us = rows * (2 * in_features + 4 * out_features) / _MEMORY_BYTES_PER_US
-        # Behind cuBLAS, nothing hides the reading of a busy batch's adapters.
-        per_rank = 2 * (len(shape.out_features) * in_features + out_features)
-        adapters_us = min(rows, _BUSY_RANKS) * per_rank / _MEMORY_BYTES_PER_US
-        return waves_us > (blas_us + passes_us + adapters_us) / target.multiprocessors
+        # Behind cuBLAS, nothing hides the shrink's reading of A.
+        shrink_us = 2 * _BUSY_RANKS * len(shape.out_features) * in_features / _MEMORY_BYTES_PER_US
+        return waves_us > (blas_us + passes_us + shrink_us) / target.multiprocessors
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
@@ -267,16 +266,16 @@ def _room(shape: Shape, plan: Plan, target: Target) -> Room:
     spare_us = _tile_us(shape, width // 2 if schedule.has_halves else width)
     columns = min(config.block_size_n, heuristics.columns(shape))
     row_us = 2 * shape.in_features / config.split / _LOADED_BYTES_PER_US  # of x or of A
-    height, adapter_us = config.block_size_m, columns * row_us + _TILE_LATENCY_US
+    height, rowless_tile_us = config.block_size_m, columns * row_us + _TILE_LATENCY_US
     reading_us = 2 * shape.rows * shape.in_features / (_MEMORY_BYTES_PER_US * target.multiprocessors)
-    budget_us = spare_us + max(height * row_us + adapter_us, reading_us)
-    turns = int(budget_us / (height * row_us + adapter_us))
+    full_tile_us = height * row_us + rowless_tile_us
+    budget_us = spare_us + max(full_tile_us, reading_us)
+    turns = int(budget_us / full_tile_us)
     # The more tiles a batch has, the fewer rows are in each.
-    if stride := schedule.spare(target) // (
-        cdiv(heuristics.columns(shape), config.block_size_n) * config.split
-    ):
-        own_rows = cdiv(shape.rows, stride * height) * height
-        turns = max(turns, int((budget_us - own_rows * row_us) / adapter_us))
+    programs_per_tile = cdiv(heuristics.columns(shape), config.block_size_n) * config.split
+    if tiles_at_once := schedule.spare(target) // programs_per_tile:
+        rows_per_program = cdiv(shape.rows, tiles_at_once * height) * height
+        turns = max(turns, int((budget_us - rows_per_program * row_us) / rowless_tile_us))
     # Narrow tiles read more than L2 can deliver, unless the programs that share them ask at the same time.
     # Over a short K, that costs less than a later start.
     return Room(schedule.spare(target), turns, must_start_together=width == 128 and shape.in_features > 6144)

@@ -230,6 +230,25 @@ def test_other_block_sizes_and_an_input_of_another_dtype(block_size):
     assert model(x.half()).dtype == torch.float16
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "bits"),
+    [
+        (torch.bfloat16, 1, 4.25),
+        (torch.bfloat16, 1e-6, 4.5),
+        (torch.bfloat16, 1e7, 4.5),
+        (torch.float32, 1, 4.5),
+    ],
+)
+def test_double_quantised_scales_take_16_bits_where_those_hold_them(dtype, size, bits):
+    layer = bnb.nn.Linear4bit(512, 64, False, dtype, quant_type="nf4").to(dtype)
+    layer.weight.data *= size
+    model, x = torch.nn.Sequential(layer.to("cpu")).train(), torch.randn(3, 512, dtype=dtype)
+    expected = model(x).detach()
+    scales_on_host = layer.weight.quant_state.absmax.nbytes
+    assert 8 * (lora_ops.attach(model, 1, 4).memory()["base"] - scales_on_host) == bits * 512 * 64
+    assert_near(model(x).float(), expected.float(), dtype)
+
+
 def test_a_model_prepared_for_qlora_still_multiplies_in_16_bits(tmp_path):
     model = load(checkpoints.write_bitsandbytes(tmp_path, compute_dtype="bfloat16"), dtype=torch.bfloat16)
     expected = logits(model := peft.prepare_model_for_kbit_training(model), tokens(1))

@@ -38,10 +38,12 @@ class Bitsandbytes(Layout):
         from bitsandbytes.functional import dequantize_blockwise
 
         weight, state = module.weight, module.weight.quant_state
-        scales = state.absmax
+        scales = state.absmax.float()
         if state.nested:
-            scales = dequantize_blockwise(scales, state.state2) + state.offset
-        scales = layout.in_known_groups(scales.float().view(module.out_features, -1), module.in_features)
+            scales = (dequantize_blockwise(state.absmax, state.state2) + state.offset).float()
+            if state.dtype.itemsize == 2:
+                scales = _in_float16_if_close(scales)
+        scales = layout.in_known_groups(scales.view(module.out_features, -1), module.in_features)
         codes = layout.nibbles_of(weight.data.flatten(), is_high_first=True).view(state.shape)
         self._class, self._shape = type(weight), weight.shape
         self._fields = vars(weight) | {"quant_state": None}
@@ -54,6 +56,12 @@ class Bitsandbytes(Layout):
         weight = self._class(data.view(self._shape).to(device), requires_grad=False)
         vars(weight).update(self._fields, quant_state=_state_on(self.on_host["quant_state"], device))
         return {"weight": weight, "quant_state": weight.quant_state}
+
+
+def _in_float16_if_close(scales: torch.Tensor) -> torch.Tensor:
+    """Halves the memory of scales that were 8 bits, if float16's range holds them all to 11."""
+    rounded = scales.half()
+    return rounded if torch.allclose(rounded.float(), scales, rtol=2**-11, atol=0) else scales
 
 
 def _state_on(state: Any, device: torch.device) -> Any:

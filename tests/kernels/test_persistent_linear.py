@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import lora_ops
 from lora_ops.core.configs import Config
 from lora_ops.core.operands import batch_of
+from lora_ops.core.shapes import Shape
 from lora_ops.core.steps import Steps
 from lora_ops.core.target import Target
 from lora_ops.kernels import bundles
@@ -119,6 +120,15 @@ def test_a_shrink_gives_the_same_hidden_in_any_room(device, room, slots):
     ]
     assert found[0].abs().sum(-1).all()
     assert_same_bits(*found)
+
+
+@pytest.mark.parametrize(("blend", "fits"), [(1, True), (2, False)])
+def test_the_shrink_of_a_blend_needs_room_for_each_adapters_rows(blend, fits):
+    """On its 8 spare multiprocessors, a blend's shrink would outlast the GEMM's last wave."""
+    shape, target = Shape(2048, 14336, (4096,), 16, 2), Target(132, 227 * 1024, True, True, True)
+    plan = PersistentLinear.completed(Plan(PersistentLinear), shape, target)
+    room = strategy._room(shape, blend, plan, target)
+    assert (room.programs * room.turns * plan.shrink.block_size_m >= blend * shape.rows) == fits
 
 
 @pytest.fixture(params=[pytest.param(width, marks=pytest.mark.gpu) for width in (128, 256)])

@@ -136,7 +136,7 @@ def prepare_shrink_beside(
 ) -> None:
     """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors."""
     pdl = builder.target.has_dependent_launch
-    room = _room(shape, plan, builder.target) if pdl else None
+    room = _room(shape, batch.blend, plan, builder.target) if pdl else None
     prepare_shrink(builder, hidden, x, a, batch, plan.shrink, pdl, room=room)
 
 
@@ -259,8 +259,11 @@ def _tile_us(shape: Shape, width: int) -> float:
     return 2 * _TILE_ROWS * width * shape.in_features / _OPERATIONS_PER_US / (2 if shape.quantization else 1)
 
 
-def _room(shape: Shape, plan: Plan, target: Target) -> Room:
-    """Finds how much shrink fits on the spare multiprocessors before taking them all would be faster."""
+def _room(shape: Shape, blend: int, plan: Plan, target: Target) -> Room:
+    """Finds how much shrink fits on the spare multiprocessors before taking them all would be faster.
+
+    It reads each row `blend` times, once for each of its adapters.
+    """
     config, width = plan.shrink, plan.main.block_size_n
     schedule = schedule_of(shape.rows, sum(shape.out_features), width, target)
     spare_us = _tile_us(shape, width // 2 if schedule.has_halves else width)
@@ -274,7 +277,7 @@ def _room(shape: Shape, plan: Plan, target: Target) -> Room:
     # The more tiles a batch has, the fewer rows are in each.
     programs_per_tile = cdiv(heuristics.columns(shape), config.block_size_n) * config.split
     if tiles_at_once := schedule.spare(target) // programs_per_tile:
-        rows_per_program = cdiv(shape.rows, tiles_at_once * height) * height
+        rows_per_program = cdiv(blend * shape.rows, tiles_at_once * height) * height
         turns = max(turns, int((budget_us - rows_per_program * row_us) / rowless_tile_us))
     # Narrow tiles read more than L2 can deliver, unless the programs that share them ask at the same time.
     # Over a short K, that costs less than a later start.

@@ -158,7 +158,7 @@ def test_memcheck_is_clean_on_ragged_shapes(name):
     code = f"from {__name__} import run_ragged; run_ragged({name!r})"
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(
-        [*tool, sys.executable, "-c", code], env=environment, capture_output=True, text=True
+        [*tool, sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert "ERROR SUMMARY: 0 errors" in done.stdout

@@ -192,7 +192,8 @@ def test_a_convolution_has_pefts_results_and_gradients(convolution, device):
         def forward(self, x):
             return self.convolution(x)
 
-    peft, (model := Model()).convolution = pytest.importorskip("peft"), copy.deepcopy(convolution)
+    peft = pytest.importorskip("peft", minversion="0.22")  # earlier ones fail on a dilated convolution
+    (model := Model()).convolution = copy.deepcopy(convolution)
     config = peft.LoraConfig(r=3, target_modules=["convolution"], init_lora_weights=False)
     theirs = peft.get_peft_model(copy.deepcopy(model.requires_grad_(False)), config).to(device)
     pool = lora_ops.attach(model.to(device), 2, 4)

@@ -192,7 +192,8 @@ def test_a_convolution_has_pefts_results_and_gradients(convolution, device):
         def forward(self, x):
             return self.convolution(x)
 
-    peft = pytest.importorskip("peft", minversion="0.22")  # earlier ones fail on a dilated convolution
+    # Before 0.22, PEFT itself fails on a dilated convolution.
+    peft = pytest.importorskip("peft", minversion="0.22" if max(convolution.dilation) > 1 else None)
     (model := Model()).convolution = copy.deepcopy(convolution)
     config = peft.LoraConfig(r=3, target_modules=["convolution"], init_lora_weights=False)
     theirs = peft.get_peft_model(copy.deepcopy(model.requires_grad_(False)), config).to(device)

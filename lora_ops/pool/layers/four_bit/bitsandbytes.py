@@ -38,11 +38,12 @@ class Bitsandbytes(Layout):
         from bitsandbytes.functional import dequantize_blockwise
 
         weight, state = module.weight, module.weight.quant_state
-        scales = state.absmax.float()
         if state.nested:
             scales = (dequantize_blockwise(state.absmax, state.state2) + state.offset).float()
             if state.dtype.itemsize == 2:
                 scales = _in_float16_if_close(scales)
+        else:
+            scales = state.absmax.float()
         scales = layout.in_known_groups(scales.view(module.out_features, -1), module.in_features)
         codes = layout.nibbles_of(weight.data.flatten(), is_high_first=True).view(state.shape)
         self._class, self._shape = type(weight), weight.shape
@@ -59,7 +60,7 @@ class Bitsandbytes(Layout):
 
 
 def _in_float16_if_close(scales: torch.Tensor) -> torch.Tensor:
-    """Halves the memory of scales that were 8 bits, if float16's range holds them all to 11."""
+    """Returns the scales in float16, unless one would overflow or keep fewer than 11 significant bits."""
     rounded = scales.half()
     return rounded if torch.allclose(rounded.float(), scales, rtol=2**-11, atol=0) else scales
 

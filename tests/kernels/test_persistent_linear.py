@@ -122,6 +122,28 @@ def test_a_shrink_gives_the_same_hidden_in_any_room(device, room, slots):
     assert_same_bits(*found)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_shrink_scales_hidden_after_rounding_it(device, dtype):
+    """So the persistent GEMM has the bits of an expand that scales hidden itself."""
+    layer = make_layer(device, cycle(40, 0, 1, 2), rank=16, ranks=[16, 5, 9], dtype=dtype)
+    a, _, scaling, ranks = layer.adapters
+    scaling.copy_(torch.tensor([0.3, -0.7, 3.1]))
+    batch, config = (
+        batch_of(Steps(), layer.routing, 40, a, scaling, ranks),
+        Config(16, 16, 32, 1, 4, 2, 1, 16),
+    )
+
+    def prepare(builder, x, a, batch):
+        hidden, scaled = (new_hidden(builder, x, a, batch, config, is_zeroed=True) for _ in range(2))
+        prepare_shrink(builder, hidden, x, a, batch, config, scaled=scaled)
+        return hidden, scaled
+
+    hidden, scaled = launch_once(prepare, layer.x, a, batch)
+    factors = scaling.clamp(-1, 1) if dtype == torch.float16 else scaling  # there B takes the rest
+    assert hidden.abs().sum(-1).all()
+    assert torch.equal(scaled, (hidden.float() * factors[layer.slots, None]).to(dtype))
+
+
 @pytest.mark.parametrize(("blend", "fits"), [(1, True), (2, False)])
 def test_the_shrink_of_a_blend_needs_room_for_each_adapters_rows(blend, fits):
     """On its 8 spare multiprocessors, a blend's shrink would outlast the GEMM's last wave."""
@@ -229,6 +251,35 @@ def test_a_nan_in_a_later_stage_spoils_only_its_owners(persistent):
     y, is_owner = layer.run("linear"), torch.isin(layer.slots, spoiled)
     assert_same_bits(y[~is_owner], clean[~is_owner])
     assert y[is_owner, 100].isnan().all()
+
+
+@pytest.mark.parametrize("rows", [1, 70, 300, 20000])
+def test_a_nan_in_b_stays_with_one_row_in_any_tile(persistent, rows):
+    """The last row is in the overlap of two tiles, and in a program's last tile."""
+    layer = make_layer("cuda", [*cycle(rows - 1, 0, -1, 2), 1], 64, [256, 264], 24, ranks=[24, 24, 7])
+    clean = layer.run("linear")
+    layer.adapters.b[1][1, 263, 23] = -torch.inf
+    for _ in range(10):
+        y = layer.run("linear")
+        assert_same_bits(y[:-1], clean[:-1])
+        assert y[-1, -1].isnan()
+
+
+def test_rows_of_nan_that_cause_a_careful_pass_change_no_other_row(persistent):
+    layer = make_layer("cuda", [row // 300 for row in range(900)], 64, [520])
+    clean = layer.run("linear")
+    layer.x[:200] = torch.nan
+    y = layer.run("linear")
+    assert y[:200].isnan().all()
+    assert_same_bits(y[200:], clean[200:])
+
+
+@pytest.mark.parametrize("in_runs", [False, True])
+def test_a_blend_of_three_at_the_highest_rank(persistent, in_runs):
+    layer = make_layer("cuda", [0] * 400, 64, [136, 256], 512, 4, ranks=[512, 0, 17, 500])
+    first = torch.arange(400, device="cuda")
+    slots = (first // 100 if in_runs else first % 4)[:, None] + torch.tensor([-1, 0, 0], device="cuda")
+    assert_right(layer.replace(slots=slots, weights=torch.rand(400, 3, device="cuda")), "linear")
 
 
 def test_a_row_has_the_same_bits_however_many_share_its_adapter(persistent):

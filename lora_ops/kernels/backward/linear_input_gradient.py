@@ -8,7 +8,12 @@ from lora_ops import formats
 from lora_ops.core.operands import Batch, Operands
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.kernels.backward.hidden_gradient import prepare_hidden_gradient
-from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear, prepare_gemm, prepare_shrink_beside
+from lora_ops.kernels.gemm.persistent.strategy import (
+    PersistentLinear,
+    hidden_to_scale,
+    prepare_gemm,
+    prepare_shrink_beside,
+)
 from lora_ops.kernels.gemm.scales import scales_of
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.strategy import Plan
@@ -42,13 +47,8 @@ def prepare_linear_input_gradient(
     # The last slice of hidden's gradient is the shrink that runs beside the GEMM.
     plan = PersistentLinear.completed(Plan(PersistentLinear), shape.rounded(), target)
     plan = plan._replace(shrink=plan.shrink._replace(split=1))  # it is a result too
-    prepare_shrink_beside(builder, plan, shape, last_d_hidden, last_d_y, [last_b.mT], batch)
-    prepare_gemm(
-        builder,
-        operands,
-        d_hidden.transpose(0, 1),
-        scales_of(transposed, d_y.dtype),
-        plan.main,
-        sums_slices=True,
-    )
+    hidden = prepare_shrink_beside(builder, plan, shape, last_d_hidden, last_d_y, [last_b.mT], batch, True)
+    if earlier:
+        hidden = hidden_to_scale(builder, d_hidden.transpose(0, 1), d_y.dtype)
+    prepare_gemm(builder, operands, hidden, scales_of(transposed, d_y.dtype), plan.main, sums_slices=True)
     return d_x, d_hidden[:, 0]

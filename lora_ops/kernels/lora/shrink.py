@@ -22,6 +22,7 @@ from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora import dropout, heuristics
 from lora_ops.kernels.lora.dropout import dropped, has_dropout, open_mask
+from lora_ops.kernels.lora.epilogue import split_scale
 from lora_ops.kernels.lora.matrices import interleaved, rows_of_a
 from lora_ops.kernels.routing.tiles import (
     UNSPECIALIZED,
@@ -94,6 +95,7 @@ def _shrink_tile(
     tile: tl.tuple,
     column: tl.tensor,
     hidden: tl.tensor,
+    scaled: tl.tensor,
     x: tl.tuple,
     a: LoraA,
     routing: Routing,
@@ -125,11 +127,18 @@ def _shrink_tile(
         total = shrink_mainloop(
             x, row, is_row, a_rows, is_read, first, last, a.in_features, config, None, STAGES
         )
-    total = tl.where(r[None, :] < rank, weighted(total * scale, routing, table, row, is_row), 0.0)
-    is_written = in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
+    total = weighted(total * scale if ZERO_FILL else total, routing, table, row, is_row)
+    is_rank, is_written = r[None, :] < rank, in_runs(r, a.rank if ZERO_FILL else rank, a.rank)
     columns = (partial * SLICES + s).to(tl.int64) * table.rows * a.rank + r
-    pointers = hidden + row[:, None] * a.rank + columns[None, :]
-    tl.store(pointers, total, mask=is_row[:, None] & is_written[None, :])
+    offsets, mask = row[:, None] * a.rank + columns[None, :], is_row[:, None] & is_written[None, :]
+    if hidden is not None:
+        tl.store(hidden + offsets, tl.where(is_rank, total, 0.0), mask=mask)
+    if scaled is not None:
+        # It is rounded before the scale too, so that its bits are those of an expand that scales it.
+        DTYPE: tl.constexpr = scaled.dtype.element_ty
+        if routing.scaling is not None:
+            total = total.to(DTYPE).to(tl.float32) * split_scale(scale, DTYPE)[0]
+        tl.store(scaled + offsets, tl.where(is_rank, total, 0.0), mask=mask)
 
 
 @triton.jit
@@ -145,6 +154,7 @@ def shrink_program(
     config: KernelConfig,
     ZERO_FILL: tl.constexpr,
     FITS_TILES: tl.constexpr = False,
+    scaled: tl.tensor = None,
 ) -> None:
     """Computes one block of columns over one part of K, for each of a program's tiles. x may have dropout.
 
@@ -160,11 +170,11 @@ def shrink_program(
         index += tile_stride
         following = load_tile(routing, table, index, ZERO_FILL)
         if FITS_TILES and tile[2] <= 16:
-            _shrink_tile(tile, column, hidden, x, a, routing, table, config, 16, ZERO_FILL)
+            _shrink_tile(tile, column, hidden, scaled, x, a, routing, table, config, 16, ZERO_FILL)
         elif FITS_TILES and tile[2] <= 32:
-            _shrink_tile(tile, column, hidden, x, a, routing, table, config, 32, ZERO_FILL)
+            _shrink_tile(tile, column, hidden, scaled, x, a, routing, table, config, 32, ZERO_FILL)
         else:
-            _shrink_tile(tile, column, hidden, x, a, routing, table, config, HEIGHT, ZERO_FILL)
+            _shrink_tile(tile, column, hidden, scaled, x, a, routing, table, config, HEIGHT, ZERO_FILL)
         tile = following
 
 
@@ -180,6 +190,7 @@ def shrink_kernel(
     config: KernelConfig,
     narrow_stride: tl.tensor,
     most_tiles: tl.tensor,
+    scaled: tl.tensor,
     ZERO_FILL: tl.constexpr,
     PDL: tl.constexpr,
     HOLDS_BACK: tl.constexpr,
@@ -203,8 +214,9 @@ def shrink_kernel(
     # A program that has a multiprocessor to itself must fill it with rows that are there.
     FITS_TILES: tl.constexpr = most_tiles is not None and config.block_size_m > 32
     shrink_program(
-        tl.program_id(0), hidden, x, a, routing, rows, num_slots, tile_stride, config, ZERO_FILL, FITS_TILES
-    )
+        tl.program_id(0), hidden, x, a, routing, rows, num_slots, tile_stride, config, ZERO_FILL, FITS_TILES,
+        scaled,
+    )  # fmt: skip
 
 
 class Room(NamedTuple):
@@ -239,7 +251,12 @@ def new_hidden(
 
 
 def shrink_arguments(
-    hidden: Tensor, x: Tensor, a: Sequence[Tensor], batch: Batch, config: Config, is_result: bool = False
+    hidden: Tensor | None,
+    x: Tensor,
+    a: Sequence[Tensor],
+    batch: Batch,
+    config: Config,
+    is_scaled: bool = False,
 ) -> tuple[int, tuple[Any, ...]]:
     """Returns the number of programs, and the arguments of `shrink_program` from hidden to config."""
     per_tile = (
@@ -247,14 +264,14 @@ def shrink_arguments(
     )
     tile_stride = tile_stride_of(batch, config, per_tile)
     return tile_stride * per_tile, (
-        hidden, dropout.matrix(x, batch), bundles.lora_a(a), bundles.routing(batch, is_scaled=is_result),
+        hidden, dropout.matrix(x, batch), bundles.lora_a(a), bundles.routing(batch, is_scaled),
         batch.rows, batch.num_slots, tile_stride, bundles.kernel_config(config),
     )  # fmt: skip
 
 
 def prepare_shrink(
     builder: LauncherBuilder,
-    hidden: Tensor,
+    hidden: Tensor | None,
     x: Tensor,
     a: Sequence[Tensor],
     batch: Batch,
@@ -262,6 +279,7 @@ def prepare_shrink(
     pdl: bool = False,
     is_result: bool = False,
     room: Room | None = None,
+    scaled: Tensor | None = None,
 ) -> None:
     """Adds a launch of shrink.
 
@@ -269,11 +287,12 @@ def prepare_shrink(
 
     hidden: contiguous [split, S, rows, R]. `pdl` lets a launch right behind this one start early.
     With `room`, the kernel keeps to it if the batch's tiles allow, which only the device can tell.
+    `scaled` is like hidden with no split, and gets it times its part of `split_scale`.
     """
     if batch.dropout is not None:
         # The mask's arithmetic needs all the multiprocessors.
         config, room = heuristics.shrink_with_dropout(config, x.itemsize), None
-    programs, arguments = shrink_arguments(hidden, x, a, batch, config, is_result)
+    programs, arguments = shrink_arguments(hidden, x, a, batch, config, is_result or scaled is not None)
     limits: tuple[int | None, ...] = (None, None)
     holds_back = pdl and room is not None and room.must_start_together
     if room:
@@ -288,6 +307,7 @@ def prepare_shrink(
         programs,
         *arguments,
         *limits,
+        scaled,
         is_result,
         pdl,
         holds_back,

@@ -1,4 +1,7 @@
-"""Lists the chunks of a tile's expand. A chunk is 16 ranks of one slice of one adapter."""
+"""Numbers the chunks of a tile's expand. A chunk is 16 ranks of one slice of one adapter.
+
+They go by slice, index in the blend, slot and rank. So a row's sum has the same order among any neighbours.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +14,7 @@ from lora_ops.kernels.bundles import LoraB, Routing
 from lora_ops.kernels.gemm.persistent.ring import (
     CHUNK_RANKS,
     CHUNKS,
-    ONE_TO_A_THREAD,
+    STAGE_RANKS,
     TILE_ROWS,
     Problem,
     Schedule,
@@ -20,32 +23,46 @@ from lora_ops.kernels.gemm.persistent.ring import (
 from lora_ops.kernels.lora.matrices import slice_of_b
 from lora_ops.kernels.routing.tiles import load_slot, slots_by_row
 
-_RANK_BITS, _SLOT_BITS = gl.constexpr(10), gl.constexpr(layout.SLOT_BITS)
-NO_ADAPTER = gl.constexpr(1 << 30)
-
-
-class Chunk(NamedTuple):
-    """One chunk, or one for each column of a stage."""
-
-    s: gl.tensor
-    key: gl.tensor  # an index in the blend, a slot and its rank; NO_ADAPTER past the tile's last chunk
-    first_rank: gl.tensor
+# A chunk is one word, or 0 for none. From its lowest bit, these are its number within its adapter, that
+# adapter's rank, slot and index in the blend, and a bit for each half of the rows that has the adapter.
+_RANK_SHIFT, _SLOT_SHIFT = gl.constexpr(5), gl.constexpr(15)
+_BLEND_SHIFT = gl.constexpr(_SLOT_SHIFT.value + layout.SLOT_BITS)
+_HALVES_SHIFT = gl.constexpr(_BLEND_SHIFT.value + 3)
+_NO_KEY = gl.constexpr(1 << 30)
 
 
 class Tile(NamedTuple):
-    """Where a tile is, and which adapters its rows have."""
+    """Where a tile is, and which adapters its rows have.
 
-    first_place: gl.tensor
+    The vectors have an element for each row at each index in the blend, and are whole in every warp.
+    """
+
     first_column: gl.tensor
     width: gl.tensor
     first_slice: gl.tensor
-    last_slice: gl.tensor
-    keys: gl.tensor  # of its rows, whole in every warp
-    first_key: gl.tensor
-    last_upper_key: gl.tensor  # of the upper half of the rows
-    first_lower_key: gl.tensor
+    slices: gl.tensor
+    words: gl.tensor  # of the adapter's first chunk
+    starts: gl.tensor  # that chunk's number within a slice
+    counts: gl.tensor  # the adapter's chunks
+    chunks: gl.tensor  # in a slice
     highest_rank: gl.tensor
-    chunks: gl.tensor  # how many there are if the rows are sorted, and otherwise more
+
+
+class Chunks(NamedTuple):
+    """A stage's chunks. Each warp finds one of them."""
+
+    first: gl.tensor  # its number in the tile
+    words: gl.tensor
+
+
+class Columns(NamedTuple):
+    """What each column of a stage holds, as one row of a layout. An unused column has rank 0."""
+
+    s: gl.tensor
+    m: gl.tensor  # the index in the blend
+    slot: gl.tensor
+    rank: gl.tensor  # the adapter's
+    r: gl.tensor
 
 
 @gluon.jit
@@ -56,24 +73,33 @@ def slots_of(row: gl.tensor, m: gl.tensor, routing: Routing, schedule: Schedule)
 
 
 @gluon.jit
-def unpacked(key: gl.tensor, routing: Routing) -> gl.tuple:
-    """Returns a key's index in the blend, its slot and its rank. NO_ADAPTER has rank 0."""
-    m = 0 if routing.blend == 1 else key >> (_RANK_BITS + _SLOT_BITS) & 7
-    return m, key >> _RANK_BITS & (1 << _SLOT_BITS) - 1, key & (1 << _RANK_BITS) - 1
-
-
-@gluon.jit
 def _slices_in(b: LoraB, first_column: gl.tensor, width: gl.tensor, problem: Problem) -> gl.tuple:
-    """Returns the first and the last slice that these columns touch."""
+    """Returns the first slice that these columns touch, and how many they touch."""
     first, last, end = gl.to_tensor(0), gl.to_tensor(0), 0
     for s in gl.static_range(len(b.pointers) - 1):
         end += b.out_features[s]
         first += (end <= first_column).to(gl.int32)
         last += (end < first_column + width).to(gl.int32)
     if problem.sums_slices:
-        return gl.to_tensor(0), gl.to_tensor(len(b.pointers) - 1)
+        return gl.to_tensor(0), gl.to_tensor(len(b.pointers))
     else:
-        return first, last
+        return first, last - first + 1
+
+
+@gluon.jit
+def _add(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    return first + second
+
+
+@gluon.jit
+def _number_in_turn(keys: gl.tensor) -> gl.tensor:
+    """Gives each adapter the number of its first chunk, one adapter after the other."""
+    starts, key = gl.zeros_like(keys), gl.min(keys, 0)
+    while key != _NO_KEY:
+        rank = key >> _RANK_SHIFT & (1 << _SLOT_SHIFT - _RANK_SHIFT) - 1
+        starts += gl.where(keys > key, (rank + CHUNK_RANKS - 1) // CHUNK_RANKS, 0)
+        key = gl.min(gl.where(keys > key, keys, _NO_KEY), 0)
+    return starts
 
 
 @gluon.jit
@@ -82,93 +108,87 @@ def open_tile(origin: gl.tuple, b: LoraB, routing: Routing, schedule: Schedule, 
     BLEND: gl.constexpr = triton.next_power_of_2(routing.blend)
     first_place, first_column, width = origin
     index = gl.arange(0, TILE_ROWS * BLEND, gl.BlockedLayout([4 * BLEND], [32], [4], [0]))
-    i, m = index // BLEND, gl.minimum(index % BLEND, routing.blend - 1)
+    i, m = index % TILE_ROWS, gl.minimum(index // TILE_ROWS, routing.blend - 1)
     slots = slots_of(rows_at(first_place + i, routing, schedule, problem), m, routing, schedule)
     above = rows_at(first_place + gl.maximum(i - 1, 0), routing, schedule, problem)
-    starts_run = (i == 0) | (slots != slots_of(above, m, routing, schedule))
-    ranks = load_slot(routing, slots, (slots >= 0) & (slots < schedule.num_slots), b.rank)[1]
-    keys = gl.where(ranks > 0, ((m << _SLOT_BITS) + slots << _RANK_BITS) + ranks, NO_ADAPTER)
-    first_slice, last_slice = _slices_in(b, first_column, width, problem)
-    is_upper = i < TILE_ROWS // 2
-    chunks = gl.sum(gl.where(starts_run, (ranks + CHUNK_RANKS - 1) // CHUNK_RANKS, 0), 0)
-    last_upper = gl.max(gl.where(is_upper & (ranks > 0), keys, -1), 0)
-    first_lower = gl.min(gl.where(is_upper, NO_ADAPTER, keys), 0)
-    return Tile(
-        first_place, first_column, width, first_slice, last_slice, keys, gl.min(keys, 0), last_upper,
-        first_lower, gl.max(ranks, 0), chunks * (last_slice - first_slice + 1),
-    )  # fmt: skip
+    slots_above = slots_of(above, m, routing, schedule)
+    is_slot = (slots >= 0) & (slots < schedule.num_slots) & (index < TILE_ROWS * routing.blend)
+    ranks = load_slot(routing, slots, is_slot, b.rank)[1]
+    counts = (ranks + CHUNK_RANKS - 1) // CHUNK_RANKS
+    keys = gl.where(ranks > 0, (m << _BLEND_SHIFT) + (slots << _SLOT_SHIFT) + (ranks << _RANK_SHIFT), _NO_KEY)
+    if gl.max((slots < slots_above).to(gl.int32), 0) == 0:  # each adapter has one run of rows
+        starts = gl.associative_scan(gl.where((i == 0) | (slots != slots_above), counts, 0), 0, _add) - counts
+    else:
+        starts = _number_in_turn(keys)
+    first_slice, slices = _slices_in(b, first_column, width, problem)
+    words = keys + (1 << _HALVES_SHIFT + i // (TILE_ROWS // 2))
+    chunks, highest_rank = gl.max(starts + counts, 0), gl.max(ranks, 0)
+    return Tile(first_column, width, first_slice, slices, words, starts, counts, chunks, highest_rank)
 
 
 @gluon.jit
-def first_chunk(tile: Tile) -> Chunk:
-    return Chunk(tile.first_slice, tile.first_key, gl.to_tensor(0))
+def count_stages(tile: Tile) -> gl.tensor:
+    return (tile.slices * tile.chunks + CHUNKS - 1) // CHUNKS
 
 
 @gluon.jit
-def next_chunk(chunk: Chunk, tile: Tile) -> Chunk:
-    """Returns the chunk after this one, in the order of slice, index in the blend, slot and rank.
-
-    So a row's sum has the same order among any neighbours.
-    """
-    goes_on = chunk.first_rank + CHUNK_RANKS < chunk.key & (1 << _RANK_BITS) - 1
-    following = gl.min(gl.where(tile.keys > chunk.key, tile.keys, NO_ADAPTER), 0)
-    key = gl.where(goes_on, chunk.key, following)
-    wraps = (key == NO_ADAPTER) & (chunk.s < tile.last_slice)
-    first_rank = gl.where(goes_on, chunk.first_rank + CHUNK_RANKS, 0)
-    return Chunk(chunk.s + wraps.to(gl.int32), gl.where(wraps, tile.first_key, key), first_rank)
+def _earlier_slices(number: gl.tensor, tile: Tile, b: LoraB) -> gl.tensor:
+    """Counts the tile's slices before that of each chunk."""
+    slices = gl.zeros_like(number)
+    for s in gl.static_range(1, len(b.pointers)):
+        slices += ((number >= s * tile.chunks) & (s < tile.slices)).to(gl.int32)
+    return slices
 
 
 @gluon.jit
-def take_stage(chunk: Chunk, tile: Tile) -> gl.tuple:
-    """Returns the chunks of the stage that begins with this one, and the chunk after them."""
-    taken: gl.tuple = ()
-    for _i in gl.static_range(CHUNKS):
-        taken += (chunk,)
-        chunk = next_chunk(chunk, tile)
-    return taken, chunk
+def chunks_of(stage: gl.tensor, tile: Tile, b: LoraB) -> Chunks:
+    """Finds the chunks of one of a tile's stages."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, tile.words.numel // 32], [1, 32], [4, 1], [1, 0])
+    words, starts, counts = [
+        gl.convert_layout(vector, gl.SliceLayout(0, LAYOUT), assert_trivial=True)[None, :]
+        for vector in (tile.words, tile.starts, tile.counts)
+    ]
+    number = stage * CHUNKS + gl.arange(0, CHUNKS, gl.SliceLayout(1, LAYOUT))
+    within = (number - _earlier_slices(number, tile, b) * tile.chunks)[:, None] - starts
+    is_owner = within.to(gl.uint32) < counts.to(gl.uint32)
+    return Chunks(stage * CHUNKS, gl.reduce_or(gl.where(is_owner, words + within, 0), 1))
 
 
 @gluon.jit
-def by_column(chunks: gl.tuple, LAYOUT: gl.constexpr) -> gl.tuple:
-    """Lays a stage's chunks side by side. Returns each column's slice, key and rank, as one row of LAYOUT."""
-    column = gl.arange(0, CHUNKS * CHUNK_RANKS, gl.SliceLayout(0, LAYOUT))
-    s, key, first_rank = chunks[0]
-    for i in gl.static_range(1, CHUNKS):
-        is_later = column >= i * CHUNK_RANKS
-        later_s, later_key, later_rank = chunks[i]
-        s, key = gl.where(is_later, later_s, s), gl.where(is_later, later_key, key)
-        first_rank = gl.where(is_later, later_rank, first_rank)
-    r = first_rank + column % CHUNK_RANKS
-    return s[None, :], key[None, :], r[None, :]
+def halves_with(chunks: Chunks) -> gl.tensor:
+    """Returns bit 0 for each chunk that the upper half of the rows needs, and bit 1 for the lower half."""
+    return chunks.words >> _HALVES_SHIFT
+
+
+@gluon.jit
+def by_column(chunks: Chunks, tile: Tile, b: LoraB, LAYOUT: gl.constexpr) -> Columns:
+    """Lays a stage's chunks side by side."""
+    column = gl.arange(0, STAGE_RANKS, gl.SliceLayout(0, LAYOUT))
+    grid = column.reshape(CHUNKS, CHUNK_RANKS)
+    words = gl.convert_layout(chunks.words, gl.SliceLayout(1, grid.type.layout))
+    words = gl.broadcast(words[:, None], grid)[0].reshape(STAGE_RANKS)
+    word = gl.convert_layout(words, column.type.layout, assert_trivial=True)[None, :]
+    return Columns(
+        tile.first_slice + _earlier_slices(chunks.first + column[None, :] // CHUNK_RANKS, tile, b),
+        word >> _BLEND_SHIFT & (1 << _HALVES_SHIFT - _BLEND_SHIFT) - 1,
+        word >> _SLOT_SHIFT & (1 << _BLEND_SHIFT - _SLOT_SHIFT) - 1,
+        word >> _RANK_SHIFT & (1 << _SLOT_SHIFT - _RANK_SHIFT) - 1,
+        (word & (1 << _RANK_SHIFT) - 1) * CHUNK_RANKS + column[None, :] % CHUNK_RANKS,
+    )
 
 
 @gluon.jit
 def elements_of_b(
-    b: LoraB, adapter: gl.tuple, first_column: gl.tensor, index: gl.tensor, r: gl.tensor, problem: Problem
+    b: LoraB, columns: Columns, first_column: gl.tensor, index: gl.tensor, problem: Problem
 ) -> gl.tuple:
-    """Finds the ranks `r` of the B of a (slot, slice), `index` columns of y after `first_column`.
+    """Finds a stage's B, `index` columns of y after `first_column`.
 
-    Returns pointers, offsets from them, and which of the columns the slice has.
+    Returns pointers, offsets from them, and which of y's columns each chunk's slice has.
     """
-    slot, s = adapter
-    matrix, column_stride, rank_stride, offset, size = slice_of_b(b, (slot, gl.to_tensor(0)), s)
+    matrix, column_stride, rank_stride, offset, size = slice_of_b(
+        b, (columns.slot, gl.to_tensor(0)), columns.s
+    )
     if not problem.sums_slices:
         first_column -= offset
-    origin = matrix + (r * rank_stride + first_column * column_stride)
+    origin = matrix + (columns.r * rank_stride + first_column * column_stride)
     return origin, index * column_stride, (first_column + index).to(gl.uint32) < size
-
-
-@gluon.jit
-def prefetch(
-    chunk: Chunk, tile: Tile, b: LoraB, routing: Routing, problem: Problem, WIDTH: gl.constexpr
-) -> None:
-    """Brings a chunk's B into L2."""
-    index, adapter = gl.arange(0, WIDTH, ONE_TO_A_THREAD), (unpacked(chunk.key, routing)[1], chunk.s)
-    origin, offsets, is_column = elements_of_b(
-        b, adapter, tile.first_column, index, chunk.first_rank, problem
-    )
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0", "=r,l,r",
-        [origin + offsets, (is_column & (index < tile.width) & (chunk.key != NO_ADAPTER)).to(gl.int32)],
-        gl.int32, False, 1,
-    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Makes a tile's hidden ready for the expand: summed over its partials, scaled, and in the tile's order.
+"""Sums and scales a tile's hidden, where the shrink could not: if it is split, or has no whole runs of ranks.
 
 The loader does this between the last steps of K, into scratch from which the stages are then plain copies.
 Programs whose tiles share rows write the same values there, and each reads only what it has written too.
@@ -10,28 +10,39 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fake_impls import checks
+from lora_ops.core.configs import RANK_RUN
 from lora_ops.kernels.bundles import LoraB, Routing
 from lora_ops.kernels.gemm.persistent.chunks import Tile, slots_of
-from lora_ops.kernels.gemm.persistent.ring import CHUNK_RANKS, TILE_ROWS, Problem, Schedule, rows_at
+from lora_ops.kernels.gemm.persistent.ring import TILE_ROWS, Problem, Schedule, rows_at
 from lora_ops.kernels.lora.epilogue import split_scale
 from lora_ops.kernels.routing.tiles import in_runs, load_slot
 
 # The scratch is padded, so unlike hidden and B it needs no mask at R.
 ANY_RANK = gl.constexpr(checks.MAX_RANK)
+_RANK_RUN = gl.constexpr(RANK_RUN)
 
 
 class Hidden(NamedTuple):
-    """What the shrink wrote, and the scratch."""
+    """What the shrink wrote, and what the expand reads."""
 
-    partials: Any  # [split, S, rows * M, R], unscaled
-    scaled: Any  # [the rows or a tile's, if that is more; S, M, R in whole chunks]
+    partials: Any  # [split, S, rows * M, R], unscaled; None if the shrink wrote `scaled`
+    scaled: Any  # [S, rows * M, R in whole runs]
     split: gl.constexpr
+
+
+class Piece(NamedTuple):
+    """A few ranks of one slice, at one index in the blend."""
+
+    partials: gl.tuple
+    s: gl.tensor
+    m: gl.tensor
+    r: gl.tensor
 
 
 @gluon.constexpr_function
 def _piece_ranks(rank: int, split: int) -> int:
-    """Returns how many ranks are done at a time, so that their partials fit in 32 registers."""
-    return 32 if split == 1 and rank > 16 else 16 if split <= 2 else 8
+    """Returns how many ranks are done at a time, so that their partials fit in the registers."""
+    return 32 if split == 1 and rank > 16 else 16 if split <= 4 else 8
 
 
 @gluon.constexpr_function
@@ -46,72 +57,71 @@ def _piece_layout(rank: int, split: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def count_pieces(tile: Tile, hidden: Hidden, b: LoraB) -> gl.tensor:
-    slices = tile.last_slice - tile.first_slice + 1
-    return slices * gl.cdiv(tile.highest_rank, _piece_ranks(b.rank, hidden.split))
+def count_pieces(tile: Tile, hidden: Hidden, b: LoraB, routing: Routing) -> gl.tensor:
+    return tile.slices * routing.blend * gl.cdiv(tile.highest_rank, _piece_ranks(b.rank, hidden.split))
 
 
 @gluon.jit
-def load_scales(
+def rows_of_pieces(
     first_place: gl.tensor, hidden: Hidden, b: LoraB, routing: Routing, schedule: Schedule, problem: Problem
-) -> gl.tuple:
-    """Loads a tile's rows, and their scale and rank at each index in the blend."""
-    LAYOUT: gl.constexpr = _piece_layout(b.rank, hidden.split)
-    index = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    row = rows_at(first_place + index, routing, schedule, problem)
-    adapters: gl.tuple = ()
-    for m in gl.static_range(routing.blend):
-        slot = slots_of(row, m, routing, schedule)
-        adapters += (load_slot(routing, slot, (slot >= 0) & (slot < schedule.num_slots), b.rank),)
-    return row, adapters
+) -> gl.tensor:
+    index = gl.arange(0, TILE_ROWS, gl.SliceLayout(1, _piece_layout(b.rank, hidden.split)))[:, None]
+    return rows_at(first_place + index, routing, schedule, problem)
 
 
 @gluon.jit
 def scaled_at(
     scaled: gl.tensor,
-    first_place: gl.tensor,
-    index: gl.tensor,
+    row: gl.tensor,
     s: gl.tensor,
     m: gl.tensor,
     r: gl.tensor,
     b: LoraB,
     routing: Routing,
+    rows: gl.tensor,
 ) -> gl.tuple:
-    """Finds ranks in the scratch, `index` places after `first_place`, as pointers and offsets from them."""
-    PADDED_RANK: gl.constexpr = (b.rank + CHUNK_RANKS - 1) // CHUNK_RANKS * CHUNK_RANKS
-    STRIDE: gl.constexpr = len(b.pointers) * routing.blend * PADDED_RANK
-    origin = scaled + first_place.to(gl.int64) * STRIDE + ((s * routing.blend + m) * PADDED_RANK + r)
-    return origin, index * STRIDE
+    """Finds ranks in the scaled hidden of T `rows`, as pointers and each row's offset from them."""
+    STRIDE: gl.constexpr = (b.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN
+    origin = scaled + ((s * rows.to(gl.int64) * routing.blend + m) * STRIDE + r)
+    return origin, row.to(gl.int64) * (routing.blend * STRIDE)
 
 
 @gluon.jit
-def scale_piece(
-    piece: gl.tensor,
+def load_piece(
+    number: gl.tensor,
+    row: gl.tensor,
     tile: Tile,
-    scales: gl.tuple,
     hidden: Hidden,
     b: LoraB,
     routing: Routing,
-    rows: gl.tensor,
-) -> None:
-    """Writes a few ranks of one slice, with zeros from a row's rank to the end of its run.
-
-    `scales` is from `load_scales`, and `rows` is T.
-    """
+    schedule: Schedule,
+) -> Piece:
+    """Starts to load a piece of the rows from `rows_of_pieces`. Nothing waits for it until it is used."""
     RANKS: gl.constexpr = _piece_ranks(b.rank, hidden.split)
-    LAYOUT: gl.constexpr = _piece_layout(b.rank, hidden.split)
-    row, adapters = scales
-    slices, rows = tile.last_slice - tile.first_slice + 1, rows.to(gl.int64)
-    s, index = tile.first_slice + piece % slices, gl.arange(0, TILE_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    r = piece // slices * RANKS + gl.arange(0, RANKS, gl.SliceLayout(0, LAYOUT))[None, :]
+    m, number = number % routing.blend, number // routing.blend
+    s = tile.first_slice + number % tile.slices
+    r = number // tile.slices * RANKS + gl.arange(0, RANKS, gl.SliceLayout(0, row.type.layout))[None, :]
+    rows = schedule.rows.to(gl.int64)
+    pointers = hidden.partials + ((s * rows + row) * routing.blend + m) * b.rank + r
     partial_size = rows * (len(b.pointers) * routing.blend * b.rank)
-    for m in gl.static_range(routing.blend):
-        scale, rank = adapters[m]
-        pointers = hidden.partials + ((s * rows + row) * routing.blend + m) * b.rank + r
-        values = gl.load(pointers, mask=in_runs(r, rank, b.rank), other=0.0).to(gl.float32)
-        for partial in gl.static_range(1, hidden.split):
-            values += gl.load(pointers + partial * partial_size, mask=in_runs(r, rank, b.rank), other=0.0)
-        if routing.scaling is not None:
-            values *= split_scale(scale, hidden.scaled.dtype.element_ty)[0]
-        origin, offsets = scaled_at(hidden.scaled, tile.first_place, index, s, m, r, b, routing)
-        gl.store(origin + offsets, gl.where(r < rank, values, 0.0), mask=in_runs(r, rank, ANY_RANK))
+    partials: gl.tuple = ()
+    for partial in gl.static_range(hidden.split):
+        partials += (gl.load(pointers + partial * partial_size, mask=r < b.rank, cache_modifier=".cg"),)
+    return Piece(partials, s, m, r)
+
+
+@gluon.jit
+def store_piece(
+    piece: Piece, row: gl.tensor, hidden: Hidden, b: LoraB, routing: Routing, schedule: Schedule
+) -> None:
+    """Writes a piece to the scratch, with zeros from a row's rank to the end of its run."""
+    slot = slots_of(row, piece.m, routing, schedule)
+    scale, rank = load_slot(routing, slot, (slot >= 0) & (slot < schedule.num_slots), b.rank)
+    values = piece.partials[0].to(gl.float32)
+    for partial in gl.static_range(1, hidden.split):
+        values += piece.partials[partial]
+    if routing.scaling is not None:
+        values *= split_scale(scale, hidden.scaled.dtype.element_ty)[0]
+    origin, offsets = scaled_at(hidden.scaled, row, piece.s, piece.m, piece.r, b, routing, schedule.rows)
+    values = gl.where(piece.r < rank, values, 0.0)
+    gl.store(origin + offsets, values, mask=in_runs(piece.r, rank, ANY_RANK))

@@ -12,6 +12,7 @@ from lora_ops.kernels.gemm.persistent.ring import (
     IS_LAST,
     ONE_TO_A_THREAD,
     TILE_ROWS,
+    Origin,
     Problem,
     Ring,
     Schedule,
@@ -19,11 +20,14 @@ from lora_ops.kernels.gemm.persistent.ring import (
     barrier,
     count_steps,
     in_16_bits,
+    read_word,
     reinterpret,
     rows_at,
     stage_of,
+    sums_layout,
     tile_origin,
 )
+from lora_ops.kernels.gemm.persistent.spoilage import no_traces, report, traces_of
 from lora_ops.kernels.gemm.persistent.store import Output, store
 from lora_ops.kernels.gemm.scales import Scales, add_step, scale_sums, scales_inputs, weight_scales_at
 
@@ -51,9 +55,20 @@ def _weight_tile(
         return parts.index(stage * PARTS + PART).permute((1, 0))
 
 
-@gluon.constexpr_function
-def _sums_layout(width: int, depth: int = 16) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, depth])
+@gluon.jit
+def _start_step(
+    total: gl.tensor,
+    ring: Ring,
+    turn: gl.tensor,
+    problem: Problem,
+    config: KernelConfig,
+    OFFSET: gl.constexpr,
+) -> gl.tensor:
+    """Starts a step's MMA, and waits for the one before."""
+    stage = await_stage(ring.ready, turn, 0)
+    x_tile = ring.x.index(stage).slice(OFFSET, _ROWS)
+    weight_tile = _weight_tile(ring, stage, 0, total.shape[1], problem, config)
+    return hopper.warpgroup_mma_wait(1, (hopper.warpgroup_mma(x_tile, weight_tile, total, is_async=True),))
 
 
 @gluon.jit
@@ -67,14 +82,13 @@ def _plain_sums(
 ) -> gl.tensor:
     """Sums 16-bit products over K. One step's MMA is always in flight."""
     STEPS: gl.constexpr = count_steps(problem.in_features, ring.x.shape[2])
-    total = gl.zeros((_ROWS, WIDTH), gl.float32, _sums_layout(WIDTH))
-    for step in range(STEPS):
-        stage = await_stage(ring.ready, turn + step, 0)
-        x_tile = ring.x.index(stage).slice(OFFSET, _ROWS)
-        weight_tile = _weight_tile(ring, stage, 0, WIDTH, problem, config)
-        pending = hopper.warpgroup_mma(x_tile, weight_tile, total, use_acc=step > 0, is_async=True)
-        total = hopper.warpgroup_mma_wait(1, (pending,))
-        mbarrier.arrive(ring.empty.index(stage_of(ring.empty, turn + step - 1)), pred=step > 0)
+    # Apart from the loop, the first step needs no zeros in the registers.
+    total = _start_step(
+        gl.zeros((_ROWS, WIDTH), gl.float32, sums_layout(WIDTH)), ring, turn, problem, config, OFFSET
+    )
+    for step in range(1, STEPS):
+        total = _start_step(total, ring, turn + step, problem, config, OFFSET)
+        mbarrier.arrive(ring.empty.index(stage_of(ring.empty, turn + step - 1)))
     total = hopper.warpgroup_mma_wait(0, (total,))
     mbarrier.arrive(ring.empty.index(stage_of(ring.empty, turn + STEPS - 1)))
     return total
@@ -98,7 +112,7 @@ def _promoted_sums(
     STEPS: gl.constexpr = count_steps(problem.in_features, ring.x.shape[2])
     PART: gl.constexpr = min(WIDTH, 128)
     row, rows, first_column = place
-    partial = gl.zeros((_ROWS, PART), gl.float32, _sums_layout(PART, 32))
+    partial = gl.zeros((_ROWS, PART), gl.float32, sums_layout(PART, 32))
     totals: gl.tuple = ()
     for _part in gl.static_range(WIDTH // PART):
         totals += (gl.zeros_like(partial),)
@@ -128,38 +142,46 @@ def _promoted_sums(
             # Or LLVM moves the additions behind the next MMA, which then needs registers of its own.
             totals += (gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], gl.float32, False, 1),)
     joined = totals[0] if WIDTH == PART else gl.join(*totals).permute(0, 2, 1).reshape(_ROWS, WIDTH)
-    return gl.convert_layout(joined, _sums_layout(WIDTH), assert_trivial=True)
+    return gl.convert_layout(joined, sums_layout(WIDTH), assert_trivial=True)
 
 
 @gluon.jit
 def _expand_steps(
     total: gl.tensor, ring: Ring, turn: gl.tensor, b: LoraB, config: KernelConfig, OFFSET: gl.constexpr
 ) -> gl.tuple:
-    """Adds the chunks that these rows need. Also returns the next turn, and the tile's first row."""
+    """Adds the chunks that these rows need.
+
+    Also returns whether there was one, the next turn, and the tile's origin.
+    """
     PARTS: gl.constexpr = config.block_size_n // total.shape[1]
     hidden_tiles = in_16_bits(ring.x, _ROWS, b, False)
     b_tiles = in_16_bits(ring.weight, total.shape[1], b, True)
     HALF: gl.constexpr = OFFSET // _ROWS
-    flags, first_row = gl.to_tensor(0), gl.to_tensor(0)
-    while flags < IS_LAST:
+    IN_A_THREAD: gl.constexpr = gl.BlockedLayout([CHUNKS], [32], [4], [0])
+    flags, has_chunks = gl.to_tensor(0), gl.to_tensor(False)
+    origin = Origin(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
+    while flags & IS_LAST == 0:
         stage = await_stage(ring.ready, turn, 0)
-        flags = gl.max(ring.flags.index(stage).load(ONE_TO_A_THREAD), 0)
-        first_row = gl.max(ring.first_rows.index(stage).load(ONE_TO_A_THREAD), 0)
+        flags = gl.sum(ring.flags.index(stage).load(IN_A_THREAD) << 4 * gl.arange(0, CHUNKS, IN_A_THREAD), 0)
+        place, row, column = [read_word(words.index(stage)) for words in ring.origins]
+        origin = Origin(place, row, column)
         for i in gl.static_range(CHUNKS):
-            if flags & 1 << HALF * CHUNKS + i != 0:
+            if flags & 1 << 4 * i + HALF != 0:
+                has_chunks = True
                 hidden_chunk = hidden_tiles.index(2 * stage + HALF).slice(i * CHUNK_RANKS, CHUNK_RANKS, 1)
                 b_chunk = b_tiles.index(stage * PARTS).slice(i * CHUNK_RANKS, CHUNK_RANKS, 1)
                 total = hopper.warpgroup_mma(hidden_chunk, b_chunk.permute((1, 0)), total)
         barrier()  # every warp has read the flags
         mbarrier.arrive(ring.empty.index(stage))
         turn += 1
-    return total, turn, first_row
+    return total, has_chunks, turn, origin
 
 
 @gluon.jit
 def _multiply_tile(
     tile: gl.tensor,
     turn: gl.tensor,
+    traces: gl.tensor,
     output: Output,
     bias: gl.tensor,
     scales: Scales,
@@ -171,9 +193,9 @@ def _multiply_tile(
     config: KernelConfig,
     OFFSET: gl.constexpr,
     WIDTH: gl.constexpr,
-) -> gl.tensor:
-    """Sums and stores this warpgroup's rows of one tile. Returns the next turn."""
-    SUMS: gl.constexpr = _sums_layout(WIDTH)
+) -> gl.tuple:
+    """Sums and stores this warpgroup's rows of one tile. Returns the next turn, and the new traces."""
+    SUMS: gl.constexpr = sums_layout(WIDTH)
     SCALES_SUMS: gl.constexpr = scales.x is not None and not scales_inputs(scales.block)
     first_place, first_column = tile_origin(tile, schedule, problem.out_features, config)
     row = rows_at(
@@ -200,10 +222,10 @@ def _multiply_tile(
     if bias is not None:
         total += gl.convert_layout(biases, gl.SliceLayout(0, SUMS))[None, :]
     turn += count_steps(problem.in_features, ring.x.shape[2])
-    total, turn, first_row = _expand_steps(total, ring, turn, b, config, OFFSET)
-    origin = first_place, first_row, first_column
+    total, has_chunks, turn, origin = _expand_steps(total, ring, turn, b, config, OFFSET)
+    traces += gl.where(has_chunks, traces_of(total), 0.0)
     store(total.to(output.buffers.dtype), output, origin, OFFSET, routing, schedule, problem)
-    return turn
+    return turn, traces
 
 
 @gluon.jit
@@ -219,27 +241,18 @@ def multiply(
     config: KernelConfig,
     OFFSET: gl.constexpr,
 ) -> None:
-    turn = gl.to_tensor(0)
+    WIDTH: gl.constexpr = config.block_size_n
+    turn, traces = gl.to_tensor(0), no_traces()
     for tile in range(gl.program_id(0), schedule.whole_tiles, gl.num_programs(0)):
-        turn = _multiply_tile(
-            tile,
-            turn,
-            output,
-            bias,
-            scales,
-            b,
-            routing,
-            ring,
-            schedule,
-            problem,
-            config,
-            OFFSET,
-            config.block_size_n,
-        )
+        turn, traces = _multiply_tile(
+            tile, turn, traces, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
+            WIDTH,
+        )  # fmt: skip
     last = schedule.whole_tiles + gl.program_id(0)
     if last < schedule.tiles:
-        HALF: gl.constexpr = config.block_size_n // 2
-        _multiply_tile(
-            last, turn, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET, HALF
-        )
+        turn, traces = _multiply_tile(
+            last, turn, traces, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
+            WIDTH // 2,
+        )  # fmt: skip
+    report(traces, ring.verdicts.index(OFFSET // _ROWS))
     tma.store_wait(0)

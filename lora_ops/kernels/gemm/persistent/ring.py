@@ -19,9 +19,8 @@ TILE_ROWS = gl.constexpr(128)
 STORE_COLUMNS = gl.constexpr(64)
 # A stage is 128 bytes deep. In the expand it holds up to four chunks, each of 16 ranks of one adapter.
 CHUNKS, CHUNK_RANKS, STAGE_RANKS = gl.constexpr(4), gl.constexpr(16), gl.constexpr(64)
-# A stage's flags have a bit for each chunk that the upper half of the rows needs, then the same for the lower
-# half, then this one in a tile's last stage.
-IS_LAST = gl.constexpr(1 << 8)
+# A chunk's flags have a bit for each half of the rows that needs it, and this one in a tile's last stage.
+IS_LAST = gl.constexpr(4)
 # In place of a tile's first row, if its rows are not consecutive.
 SCATTERED = gl.constexpr(-1)
 ONE_TO_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -50,13 +49,22 @@ class Tiled(NamedTuple):
     pointer: Any
 
 
+class Origin(NamedTuple):
+    """Where a tile begins."""
+
+    place: gl.tensor
+    row: gl.tensor  # or SCATTERED
+    column: gl.tensor
+
+
 class Ring(NamedTuple):
     """The stages, and their barriers. A turn is one use of a stage."""
 
     x: gl.shared_memory_descriptor
     weight: gl.shared_memory_descriptor
-    flags: gl.shared_memory_descriptor  # of each stage of the expand
-    first_rows: gl.shared_memory_descriptor  # of that stage's tile, or SCATTERED
+    flags: gl.shared_memory_descriptor  # of each chunk in a stage of the expand
+    origins: gl.tuple  # each field of a tile's Origin, in its last stage
+    verdicts: gl.shared_memory_descriptor  # from each half of the rows, whether a careful pass must follow
     ready: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -99,6 +107,11 @@ def rows_at(place: gl.tensor, routing: Routing, schedule: Schedule, problem: Pro
 
 
 @gluon.constexpr_function
+def sums_layout(width: int, depth: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, depth])
+
+
+@gluon.constexpr_function
 def count_steps(in_features: int, depth: int) -> int:
     return -(-in_features // depth)
 
@@ -117,6 +130,22 @@ def in_16_bits(
     COUNT: gl.constexpr = stages.numel * stages.dtype.primitive_bitwidth // (16 * ROWS * STAGE_RANKS)
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, transposed=IS_B and is_column_major(b.strides))
     return reinterpret(stages, b.pointers[0].dtype.element_ty, [COUNT, ROWS, STAGE_RANKS], LAYOUT)
+
+
+@gluon.jit
+def halves_of(values: gl.tensor) -> gl.tuple:
+    """Splits a tile into its left and right half."""
+    return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def write_word(word: gl.shared_memory_descriptor, value: gl.tensor) -> None:
+    word.store(gl.full([1], value, gl.int32, ONE_TO_A_THREAD))
+
+
+@gluon.jit
+def read_word(word: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.max(word.load(ONE_TO_A_THREAD), 0)
 
 
 @gluon.jit

@@ -18,16 +18,25 @@ from lora_ops.kernels.gemm.persistent.ring import (
     async_load,
     await_stage,
     barrier,
+    count_steps,
+    reinterpret,
     rows_at,
     tma_load,
 )
 
 
+class Inputs(NamedTuple):
+    """x, and TMA's descriptors of the weight."""
+
+    x: Tiled
+    whole_weight: tma.tensor_descriptor  # in blocks of a tile's width
+    half_weight: tma.tensor_descriptor
+
+
 class Steps(NamedTuple):
     """A tile's steps of K."""
 
-    x: Tiled
-    weight: tma.tensor_descriptor  # in blocks of half a tile
+    inputs: Inputs
     first_row: gl.tensor  # or SCATTERED
     rows: gl.tensor  # in the layout in which x is gathered
     first_column: gl.tensor
@@ -56,41 +65,43 @@ def rows_of_tile(
 
 
 @gluon.jit
+def _opaque(value: gl.tensor) -> gl.tensor:
+    """Hides a loop's counter from LLVM, which would give each address made from it a counter of its own."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, True, 1)
+
+
+@gluon.jit
 def _gather(
     steps: Steps, k: gl.tensor, place: gl.shared_memory_descriptor, IN_FEATURES: gl.constexpr
 ) -> None:
     DEPTH: gl.constexpr = place.shape[1]
-    starts = gl.multiple_of(steps.rows.to(gl.int64) * steps.x.tiles.strides[0], DEPTH // 8)
-    inputs = gl.multiple_of(k, 64) + gl.arange(0, DEPTH, gl.SliceLayout(0, _gathering(DEPTH)))[None, :]
-    pointers = (steps.x.pointer + starts)[:, None] + inputs
+    starts = gl.multiple_of(steps.rows.to(gl.int64) * steps.inputs.x.tiles.strides[0], DEPTH // 8)
+    inputs = k + gl.arange(0, DEPTH, gl.SliceLayout(0, _gathering(DEPTH)))[None, :]
+    pointers = (steps.inputs.x.pointer + starts)[:, None] + inputs
     async_load(place, pointers, None if IN_FEATURES % DEPTH == 0 else inputs < IN_FEATURES)
 
 
 @gluon.jit
 def _send_step(
-    ring: Ring,
-    steps: Steps,
-    turn: gl.tensor,
-    k: gl.tensor,
-    problem: Problem,
-    GATHERS: gl.constexpr,
-    HALVES: gl.constexpr,
+    ring: Ring, steps: Steps, step: gl.tensor, problem: Problem, GATHERS: gl.constexpr, PARTS: gl.constexpr
 ) -> None:
-    x, weight, stage = steps.x.tiles, steps.weight, await_stage(ring.empty, turn, 1)
-    ready = ring.ready.index(stage)
+    """PARTS is 1 for a whole tile, and 2 for one that fills only half of a stage's weight."""
+    x, weight = steps.inputs.x.tiles, steps.inputs.whole_weight if PARTS == 1 else steps.inputs.half_weight
+    stage = await_stage(ring.empty, steps.first_turn + step, 1)
+    ready, k, column = ring.ready.index(stage), step * x.block_shape[1], steps.first_column
+    SHAPE: gl.constexpr = [ring.weight.shape[0] * PARTS, weight.block_shape[0], weight.block_shape[1]]
+    place = reinterpret(ring.weight, weight.dtype, SHAPE, weight.layout).index(stage * PARTS)
+    # The weight has the longest way, so it goes first. Bytes may land before the barrier expects them.
+    tma_load(weight, [k, column] if problem.is_transposed else [column, k], ready, place)
     if GATHERS:
         # Each thread holds the barrier back until its copies have landed. All must do so before the arrival.
-        _gather(steps, k, ring.x.index(stage), problem.in_features)
+        _gather(steps, _opaque(step) * x.block_shape[1], ring.x.index(_opaque(stage)), problem.in_features)
         async_copy.mbarrier_arrive(ready)
         barrier()
-        mbarrier.expect(ready, HALVES * weight.block_type.nbytes)
+        mbarrier.expect(ready, weight.block_type.nbytes)
     else:
-        mbarrier.expect(ready, x.block_type.nbytes + HALVES * weight.block_type.nbytes)
         tma_load(x, [steps.first_row, k], ready, ring.x.index(stage))
-    for half in gl.static_range(HALVES):
-        column = steps.first_column + half * (weight.block_type.numel // x.block_shape[1])
-        place = ring.weight.index(2 * stage + half)
-        tma_load(weight, [k, column] if problem.is_transposed else [column, k], ready, place)
+        mbarrier.expect(ready, x.block_type.nbytes + weight.block_type.nbytes)
 
 
 @gluon.jit
@@ -98,12 +109,10 @@ def send_steps(
     ring: Ring, steps: Steps, turn: gl.tensor, stop: gl.tensor, problem: Problem, GATHERS: gl.constexpr
 ) -> gl.tensor:
     """Sends the tile's steps from this turn up to step `stop`, or to the last. Returns the next turn."""
-    DEPTH: gl.constexpr = steps.x.tiles.block_shape[1]
-    start, end = (turn - steps.first_turn) * DEPTH, gl.minimum(stop * DEPTH, problem.in_features)
-    # The loop has a copy for either width: a step's instructions take nearly as long as its MMA.
-    for halves in gl.static_range(1, 3):
-        if steps.is_whole == (halves == 2):
-            for k in range(start, end, DEPTH):
-                _send_step(ring, steps, turn, k, problem, GATHERS, halves)
-                turn += 1
-    return turn
+    start, end = turn - steps.first_turn, gl.minimum(stop, count_steps(problem.in_features, ring.x.shape[2]))
+    # The loop has a copy for either width: the loader has little time for a step.
+    for parts in gl.static_range(1, 3):
+        if steps.is_whole == (parts == 1):
+            for step in range(start, end):
+                _send_step(ring, steps, step, problem, GATHERS, parts)
+    return steps.first_turn + gl.maximum(start, end)

@@ -12,9 +12,11 @@ from lora_ops.kernels.gemm.persistent.ring import (
     IN_ROWS,
     SCATTERED,
     STORE_COLUMNS,
+    Origin,
     Problem,
     Schedule,
     Tiled,
+    halves_of,
     rows_at,
     tma_store,
 )
@@ -32,7 +34,7 @@ def _blocks_of(values: gl.tensor) -> gl.tuple:
     if values.shape[1] == STORE_COLUMNS:
         return (values,)
     else:
-        left, right = values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
+        left, right = halves_of(values)
         return _blocks_of(left) + _blocks_of(right)
 
 
@@ -40,16 +42,13 @@ def _blocks_of(values: gl.tensor) -> gl.tuple:
 def store(
     values: gl.tensor,
     output: Output,
-    origin: gl.tuple,
+    origin: Origin,
     OFFSET: gl.constexpr,
     routing: Routing,
     schedule: Schedule,
     problem: Problem,
 ) -> None:
-    """Writes values to y, from OFFSET rows down a tile: by TMA if its rows are consecutive, else scattered.
-
-    `origin` is the tile's first place, first row and first column.
-    """
+    """Writes values to y, from OFFSET rows down a tile: by TMA, or scattered if its rows are."""
     y, buffers = output
     first_place, first_row, first_column = origin
     BUFFERS: gl.constexpr = buffers.shape[0]
@@ -69,8 +68,9 @@ def store(
         starts = gl.multiple_of(
             rows_at(place, routing, schedule, problem).to(gl.int64) * y.tiles.strides[0], 8
         )
+        # Shared memory hides from the compiler that the column is a multiple of a block.
         column = (
-            gl.multiple_of(first_column, 64)
+            first_column // STORE_COLUMNS * STORE_COLUMNS
             + gl.arange(0, STORE_COLUMNS, gl.SliceLayout(0, IN_ROWS))[None, :]
         )
         pointers = (y.pointer + starts)[:, None] + column

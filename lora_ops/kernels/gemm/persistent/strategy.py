@@ -9,13 +9,14 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from lora_ops import formats
 from lora_ops.core.arithmetic import cdiv, power_of_two
-from lora_ops.core.configs import CONFIG_VALUES, Config
+from lora_ops.core.configs import CONFIG_VALUES, RANK_RUN, Config
 from lora_ops.core.operands import Batch, Operands
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.core.target import Target
@@ -95,34 +96,40 @@ def _most_unsorted(steps: int, chunks_each: int) -> int:
 def prepare_gemm(
     builder: LauncherBuilder,
     operands: Operands,
-    hidden: Tensor,
+    hidden: Hidden,
     scales: Scales,
     config: Config,
     sums_slices: bool = False,
 ) -> None:
-    """Adds y = x @ weight.T + bias + the expand of hidden, right behind the shrink that writes hidden.
-
-    hidden is unscaled, and contiguous [partials, S, rows * M, R].
-    """
+    """Adds y = x @ weight.T + bias + the expand of hidden, right behind the shrink that writes hidden."""
     y, x, weight, batch = operands.y, operands.x, operands.weight.codes, operands.batch
-    depth, half, is_transposed = _STAGE_BYTES // x.itemsize, config.block_size_n // 2, not suits_tma(weight)
+    depth, width, is_transposed = _STAGE_BYTES // x.itemsize, config.block_size_n, not suits_tma(weight)
     (rows, in_features), out_features, b = x.shape, y.shape[1], bundles.lora_b(operands.b)
-    schedule = schedule_of(rows, out_features, config.block_size_n, builder.target)
+    schedule = schedule_of(rows, out_features, width, builder.target)
     padded_rank = cdiv(b.rank.value, _CHUNK_RANKS) * _CHUNK_RANKS
-    scaled = builder.empty(y, (max(rows, _TILE_ROWS), len(operands.b), batch.blend, padded_rank))
     can_gather = in_features * x.itemsize % 16 == 0
     has_aligned_b = _is_aligned(operands.b, ring.is_column_major(b.strides.value))
     most_unsorted = _most_unsorted(cdiv(in_features, depth), batch.blend * padded_rank // _CHUNK_RANKS)
     cases = is_transposed, sums_slices, can_gather, has_aligned_b, most_unsorted
+    weight_tiles = [
+        _tiles_of(weight.T, depth, n) if is_transposed else _tiles_of(weight, n, depth)
+        for n in (width, width // 2)
+    ]
     builder.launch(
-        persistent_gemm_kernel, schedule.programs, Hidden(hidden, scaled, constant(len(hidden))),
+        persistent_gemm_kernel, schedule.programs, hidden,
         y, _tiles_of(y, _TILE_ROWS // 2, _STORE_COLUMNS), x, _tiles_of(x, _TILE_ROWS, depth),
-        _tiles_of(weight.T, depth, half) if is_transposed else _tiles_of(weight, half, depth),
-        operands.bias, scales, b, bundles.routing(batch), batch.num_slots, schedule.whole_tiles,
-        ring.Problem(*map(constant, (in_features, out_features, *cases))),
+        *weight_tiles, operands.bias, scales, b, bundles.routing(batch), batch.num_slots,
+        schedule.whole_tiles, ring.Problem(*map(constant, (in_features, out_features, *cases))),
         bundles.kernel_config(config), config=Config(num_warps=4, registers=REGISTERS.value),
         starts_early=builder.target.has_dependent_launch,
     )  # fmt: skip
+
+
+def hidden_to_scale(builder: LauncherBuilder, partials: Tensor, dtype: torch.dtype) -> Hidden:
+    """Has the GEMM sum and scale hidden, from contiguous [partials, S, rows * M, R]."""
+    split, *rows, rank = partials.shape
+    scaled = builder.empty(partials, (*rows, cdiv(rank, RANK_RUN) * RANK_RUN), dtype)
+    return Hidden(partials, scaled, constant(split))
 
 
 def prepare_shrink_beside(
@@ -133,11 +140,23 @@ def prepare_shrink_beside(
     x: Tensor,
     a: Sequence[Tensor],
     batch: Batch,
-) -> None:
-    """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors."""
+    keeps_hidden: bool,
+) -> Hidden:
+    """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors.
+
+    Returns what the GEMM reads. With `keeps_hidden`, `hidden` ends up unscaled.
+    """
     pdl = builder.target.has_dependent_launch
     room = _room(shape, batch.blend, plan, builder.target) if pdl else None
-    prepare_shrink(builder, hidden, x, a, batch, plan.shrink, pdl, room=room)
+    if len(hidden) > 1 or shape.rank % RANK_RUN:
+        prepare_shrink(builder, hidden, x, a, batch, plan.shrink, pdl, room=room)
+        return hidden_to_scale(builder, hidden, x.dtype)
+    if keeps_hidden and batch.scaling is not None:
+        unscaled, scaled = hidden, builder.empty(hidden, hidden.shape)
+    else:
+        unscaled, scaled = None, hidden
+    prepare_shrink(builder, unscaled, x, a, batch, plan.shrink, pdl, room=room, scaled=scaled)
+    return Hidden(None, scaled, constant(1))
 
 
 class PersistentLinear(Strategy):
@@ -229,8 +248,9 @@ class PersistentLinear(Strategy):
         batch, a, x = operands.batch, operands.a, operands.x
         codes, scales = prepare_base_input(builder, operands)
         hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
-        prepare_shrink_beside(builder, plan, operands.call().shape, hidden, x, a, batch)
-        prepare_gemm(builder, operands._replace(x=codes), hidden, scales, plan.main)
+        shape = operands.call().shape
+        for_gemm = prepare_shrink_beside(builder, plan, shape, hidden, x, a, batch, operands.keeps_hidden)
+        prepare_gemm(builder, operands._replace(x=codes), for_gemm, scales, plan.main)
         return hidden
 
 
@@ -246,12 +266,11 @@ def _shrink_beside(shape: Shape, width: int, target: Target) -> Config:
         )
     n = min(n, 64) if shape.rows <= 2048 else n
     # With few multiprocessors to spare, the GEMM waits for the shrink, which must then spread over them all.
-    split = 1
-    if schedule_of(shape.rows, sum(shape.out_features), width, target).spare(target) <= _FEW_SPARE:
-        is_heavy = shape.in_features > 8192 if shape.rows < 1024 else shape.rows == 2048 and columns > 16
-        split = 3 if shape.rows == 1024 else 2 if is_heavy else 1
+    # Over a short K, that saves less than the GEMM takes to sum the partials.
+    spare = schedule_of(shape.rows, sum(shape.out_features), width, target).spare(target)
+    is_split = spare <= _FEW_SPARE and shape.rows <= 1024 and shape.in_features > 8192
+    split = 1 if not is_split else 3 if shape.rows == 1024 else 2
     k = power_of_two(shape.in_features, 16, 256 if n <= 32 else 128)
-    split = max(1, min(split, shape.in_features // 1024))
     return Config(64, n, k, 1, 8 if n == 128 else 4, 4 if n == 128 or k == 256 else 6, split, multiprocessors)
 
 
@@ -280,5 +299,7 @@ def _room(shape: Shape, blend: int, plan: Plan, target: Target) -> Room:
         rows_per_program = cdiv(blend * shape.rows, tiles_at_once * height) * height
         turns = max(turns, int((budget_us - rows_per_program * row_us) / rowless_tile_us))
     # Narrow tiles read more than L2 can deliver, unless the programs that share them ask at the same time.
-    # Over a short K, that costs less than a later start.
-    return Room(schedule.spare(target), turns, must_start_together=width == 128 and shape.in_features > 6144)
+    # Wide ones that start apart stay apart in later waves, and each reads the memory for itself. Over a
+    # short K, either costs less than a later start.
+    suffers_apart = shape.in_features > 6144 and (width == 128 or schedule.tiles > schedule.programs)
+    return Room(schedule.spare(target), turns, must_start_together=suffers_apart)

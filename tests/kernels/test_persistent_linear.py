@@ -153,6 +153,14 @@ def test_the_shrink_of_a_blend_needs_room_for_each_adapters_rows(blend, fits):
     assert (room.programs * room.turns * plan.shrink.block_size_m >= blend * shape.rows) == fits
 
 
+def test_many_short_tiles_do_not_fit_on_a_few_spare_multiprocessors():
+    """On 4 of them, the shrink of 16 adapters over 448 rows outlasts the GEMM by half."""
+    shape, target = Shape(448, 14336, (4096,), 16, 2), Target(132, 227 * 1024, True, True, True)
+    plan = PersistentLinear.completed(Plan(PersistentLinear), shape.rounded(), target)
+    room = strategy._room(shape, 1, plan, target)
+    assert 8 <= room.programs // plan.shrink.split * room.turns < 16
+
+
 @pytest.fixture(params=[pytest.param(width, marks=pytest.mark.gpu) for width in (128, 256)])
 def persistent(request):
     """`linear` takes the persistent GEMM at every size. It sorts the rows of more than two adapters."""

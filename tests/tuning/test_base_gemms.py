@@ -42,6 +42,15 @@ def test_the_heuristics(folder, rows, rank, strategy):
     assert choose(Op.LINEAR, QKV._replace(rows=rows, rank=rank), HOPPER).plan.strategy is strategy
 
 
+@pytest.mark.parametrize(
+    ("rows", "strategy"),
+    [(160, SplitKLinear), (192, ShrinkThenExpand), (224, PersistentLinear), (256, PersistentLinear)],
+)
+def test_a_wide_layer_leaves_the_split_k_gemm_early(folder, rows, strategy):
+    shape = QKV._replace(rows=rows, out_features=(14336, 14336))
+    assert choose(Op.LINEAR, shape, HOPPER).plan.strategy is strategy
+
+
 @given(shape=shapes, is_invariant=st.booleans())
 def test_an_fp8_weight_gets_a_gemm_that_can_store_its_result(shape, is_invariant):
     query = lookup.Query(Call(Op.LINEAR, shape, 8), HOPPER, is_invariant=is_invariant)

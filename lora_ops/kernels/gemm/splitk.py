@@ -326,14 +326,15 @@ class SplitKLinear(Strategy):
         if not _is_modelled(shape, target):
             return splitk_heuristics.is_bound_by_memory(shape, target)
         is_ragged = sum(shape.out_features) % 8 != 0  # that GEMM could not store y by TMA
-        if shape.quantization and (is_ragged or splitk_heuristics.is_one_wave(shape, target)):
+        is_one_wave = shape.rows <= MOST_ROWS and splitk_heuristics.is_one_wave(shape, target)
+        if shape.quantization and (is_ragged or is_one_wave):
             return True
         return splitk_heuristics.winning_config(shape, target) is not None
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
         is_short = shape.rows <= MOST_ROWS and not shape.quantization
-        return is_short and splitk_heuristics.loses_to_blas(shape, target)
+        return is_short and splitk_heuristics.loses(shape, target)
 
     @classmethod
     def takes_over(cls, shape: Shape, target: Target) -> bool:

@@ -54,11 +54,20 @@ def two_tails_config(shape: Shape, target: Target) -> Config | None:
     return None
 
 
-def loses_to_blas(shape: Shape, target: Target) -> bool:
-    """Tells whether cuBLAS wins at this exact T. It skips the absent rows, which our tiles compute."""
-    if has_tail(shape):
-        return shape.rows > 160 and sum(shape.out_features) > 128 * target.multiprocessors
-    return _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
+def is_wide(shape: Shape, target: Target) -> bool:
+    """Tells whether the layer has more blocks of 128 outputs than the GPU has multiprocessors."""
+    return sum(shape.out_features) > 128 * target.multiprocessors
+
+
+def loses(shape: Shape, target: Target) -> bool:
+    """Tells whether another GEMM wins at this exact T.
+
+    cuBLAS skips the absent rows, which our tiles compute. On a wide layer, the persistent GEMM saves a long
+    pass over y.
+    """
+    if shape.rows > 160 and is_wide(shape, target):
+        return True
+    return not has_tail(shape) and _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
 
 
 def winning_config(shape: Shape, target: Target, is_unsplit: bool = False) -> Config | None:
@@ -173,9 +182,9 @@ def stage_bytes(config: Config, shape: Shape, target: Target) -> int:
 def streaming_config(shape: Shape, target: Target) -> Config:
     """Configures a GEMM that has no TMA, or that decodes its weight."""
     m, out_features, multiprocessors = min(shape.rows, 128), sum(shape.out_features), target.multiprocessors
-    is_wide = out_features > 128 * multiprocessors
+    is_wide_layer = is_wide(shape, target)
     if not shape.quantization:
-        if is_wide:
+        if is_wide_layer:
             n, k, stages = 128, 128, 3
         elif m == 32 or (m > 32 and shape.in_features <= 8192):
             n, k, stages = 64, 64, 5
@@ -184,12 +193,14 @@ def streaming_config(shape: Shape, target: Target) -> Config:
     else:
         # Ampere's MMA would split a square tile's rows between its warps, which then decode the same values.
         is_square_slow = m >= 64 and not target.has_wgmma
-        n, k = 128 if is_wide or is_square_slow or (m == 16 and out_features >= 2048) else 64, 128
+        n, k = 128 if is_wide_layer or is_square_slow or (m == 16 and out_features >= 2048) else 64, 128
         stages = 3 if (m, n) in ((32, 128), (64, 64)) else 4
     blocks = cdiv(shape.rows, m) * cdiv(out_features, n)
     resident = 1 if m * n >= 64 * 128 else 2  # programs on a multiprocessor
     split = max(1, min(resident * multiprocessors // blocks, 8, shape.in_features // 512))
-    config = Config(m, n, k, 1, 8 if m == 128 or (is_wide and not shape.quantization) else 4, stages, split)
+    config = Config(
+        m, n, k, 1, 8 if m == 128 or (is_wide_layer and not shape.quantization) else 4, stages, split
+    )
     # Ampere's MMA has one stage in registers.
     fitting = target.shared_memory // stage_bytes(config, shape, target) + (not target.has_wgmma)
     return config._replace(num_stages=min(stages, fitting))

@@ -28,6 +28,7 @@ from lora_ops.kernels.gemm.persistent.hidden import Hidden
 from lora_ops.kernels.gemm.persistent.kernel import REGISTERS, persistent_gemm_kernel
 from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
 from lora_ops.kernels.gemm.scales import Scales
+from lora_ops.kernels.gemm.splitk_heuristics import is_wide
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora import heuristics
 from lora_ops.kernels.lora.shrink import Room, new_hidden, prepare_shrink
@@ -39,12 +40,14 @@ _CHUNK_RANKS, _STAGE_BYTES = ring.CHUNK_RANKS.value, 128
 _OPERATIONS_PER_US = 5.6e6
 _LOADED_BYTES_PER_US = 6e4
 _MEMORY_BYTES_PER_US = 2e4
+_INPUTS_PER_US = 420
 _TILE_LATENCY_US = 1.5
 _EPILOGUE_US = 2.0
 _STEPS_PER_CHUNK = 5  # gathering x for so many steps costs as much as one more chunk
 _FEW_SPARE = 8
 _BUSY_RANKS = 768  # the sum of the adapters' ranks in a busy server's batch
 _HALF_TILE = 0.62  # of a whole one's time
+_BLAS_ROWS = 64  # it computes a multiple of so many
 _BLAS_SPEED = 0.95  # of that rate, in the mean over its own part-empty waves
 
 
@@ -189,6 +192,11 @@ class PersistentLinear(Strategy):
         return bool(shape.quantization) or shape.rows > 256
 
     @classmethod
+    def takes_over(cls, shape: Shape, target: Target) -> bool:
+        """Serves a wide layer from where its second row of tiles is mostly full."""
+        return shape.rows > 208 and is_wide(shape, target)
+
+    @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
         """Tells whether the last wave is so empty that cuBLAS and separate passes over y are faster."""
         if shape.quantization:
@@ -198,7 +206,8 @@ class PersistentLinear(Strategy):
         schedule = schedule_of(rows, out_features, width, target)
         waves = cdiv(schedule.whole_tiles, target.multiprocessors)
         waves_us = (waves + _HALF_TILE * schedule.has_halves) * (_tile_us(shape, width) + _EPILOGUE_US)
-        blas_us = 2 * rows * in_features * out_features / (_BLAS_SPEED * _OPERATIONS_PER_US)
+        blas_rows = cdiv(rows, _BLAS_ROWS) * _BLAS_ROWS
+        blas_us = 2 * blas_rows * in_features * out_features / (_BLAS_SPEED * _OPERATIONS_PER_US)
         passes_us = rows * (2 * in_features + 4 * out_features) / _MEMORY_BYTES_PER_US
         # Behind cuBLAS, nothing hides the shrink's reading of A.
         shrink_us = 2 * _BUSY_RANKS * len(shape.out_features) * in_features / _MEMORY_BYTES_PER_US
@@ -209,6 +218,8 @@ class PersistentLinear(Strategy):
         is_small = (
             2 * cdiv(shape.rows, _TILE_ROWS) * cdiv(sum(shape.out_features), 256) <= target.multiprocessors
         )
+        # FP8 is summed 128 columns at a time, so narrow tiles lose little, and they fill few waves better.
+        is_small |= bool(shape.quantization) and shape.rows <= 512
         if is_small or formats.named(shape.quantization).scales_inputs:
             return Config(block_size_n=128, group_size_m=8, num_stages=6)
         return Config(block_size_n=256, group_size_m=8, num_stages=4)
@@ -298,6 +309,10 @@ def _room(shape: Shape, blend: int, plan: Plan, target: Target) -> Room:
     if tiles_at_once := schedule.spare(target) // programs_per_tile:
         rows_per_program = cdiv(blend * shape.rows, tiles_at_once * height) * height
         turns = max(turns, int((budget_us - rows_per_program * row_us) / rowless_tile_us))
+    # However few its rows, each of a tile's MMAs waits for the one before.
+    turns = min(
+        turns, int(budget_us / (shape.in_features / config.split / _INPUTS_PER_US + _TILE_LATENCY_US))
+    )
     # Narrow tiles read more than L2 can deliver, unless the programs that share them ask at the same time.
     # Wide ones that start apart stay apart in later waves, and each reads the memory for itself. Over a
     # short K, either costs less than a later start.

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from vllm import __version_tuple__, distributed
 from vllm.config import ParallelConfig, VllmConfig, get_current_vllm_config, set_current_vllm_config
@@ -310,6 +311,11 @@ def compare_shards(rank, store):
             built, decision = make(build_experts, config := lora_config(fully_sharded_loras=True))
         assert decision is None if rank else decision.reason == "another worker cannot serve it"
         assert torch.equal(outputs(built), outputs(make(build_experts, config, is_served=False)[0]))
+        # Once they have agreed, a worker can no longer go back alone.
+        with mock.patch.object(takeover, "_follow_steps", side_effect=MemoryError):
+            with pytest.raises(MemoryError):
+                make(build_experts, config)
+            assert make(build_experts, lora_config())[1] is None
         get_current_vllm_config().parallel_config.enable_expert_parallel = True
         for setting, way in (("1", "moe"), ("add-on", "add-on")):
             with mock.patch.dict(os.environ, LORA_OPS_VLLM=setting):

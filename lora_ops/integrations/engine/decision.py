@@ -88,15 +88,16 @@ def uninstall(decisions: Mapping[str, Decision]) -> None:
 @contextmanager
 def agreeing_with_peers(
     decisions: dict[str, Decision], names: Collection[str], cpu_group: Any
-) -> Iterator[None]:
+) -> Iterator[Collection[str]]:
     """On leaving, gives the engine back each of the named layers that any worker of the group does not serve.
 
-    `names`, which is read then, has the layers whose collectives differ between the engine's way and ours.
-    All workers must enter. One that raises inside still answers the others: it serves no layer.
+    `names`, which is yielded and is read then, has the layers whose collectives differ between the engine's
+    way and ours. All workers must enter. One that raises inside still answers the others: it serves no
+    layer.
     """
     served: set[str] = set()
     try:
-        yield
+        yield names
         served = {name for name in names if decisions[name].way != ENGINE}
     finally:
         served_by_worker: list[Any] = [None] * torch.distributed.get_world_size(cpu_group)

@@ -60,7 +60,7 @@ def _require_known_batches(manager: Any) -> None:
             raise Unsupported(f"{mode} is on")
 
 
-def _agreeing_on_every_layer(decisions: dict[str, Decision]) -> AbstractContextManager[None]:
+def _agreeing_on_every_layer(decisions: dict[str, Decision]) -> AbstractContextManager[object]:
     """SGLang's row-parallel layers have one more collective than ours."""
     group = get_parallel().tp_group
     if group.world_size == 1:

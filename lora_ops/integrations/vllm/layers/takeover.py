@@ -1,7 +1,7 @@
 """Once vLLM has built its LoRA layers, serves those that pass the check, and logs where they went."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -52,14 +52,21 @@ def _hook_manager() -> None:
 
 
 def serve(manager: Any) -> dict[str, Decision]:
-    """Decides for each layer of a `LoRAModelManager` that holds no adapter yet. It raises nothing."""
+    """Decides for each layer of a `LoRAModelManager` that holds no adapter yet.
+
+    An error leaves all layers to vLLM. It is raised only if other workers already count on this one's layers.
+    """
     decisions: dict[str, Decision] = {}
+    is_counted_on = False
     try:
-        with _agreeing_on_sharded_experts(manager, decisions):
+        with _agreeing_on_sharded_experts(manager, decisions) as shared:
             metadata = _metadata_by_wrapper(manager)
             _decide(manager, metadata, decisions)
+        is_counted_on = any(decisions[name].way != ENGINE for name in shared)
         _follow_steps(manager, metadata, decisions)
     except Exception as error:
+        if is_counted_on:
+            raise
         decision.uninstall(decisions)
         decision.report_failure(error, "vLLM", logger)
         return {}
@@ -71,11 +78,11 @@ def serve(manager: Any) -> dict[str, Decision]:
 
 def _agreeing_on_sharded_experts(
     manager: Any, decisions: dict[str, Decision]
-) -> AbstractContextManager[None]:
+) -> AbstractContextManager[Collection[str]]:
     """Fully sharded experts have other collectives on our kernels than on vLLM's."""
     group = get_tp_group()
     if group.world_size == 1 or not manager.lora_config.fully_sharded_loras:
-        return nullcontext()
+        return nullcontext(())
     names = [name for name, layer in manager.modules.items() if type(layer).__name__ in experts.CLASSES]
     return decision.agreeing_with_peers(decisions, names, group.cpu_group)
 

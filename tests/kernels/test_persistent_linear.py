@@ -153,6 +153,16 @@ def test_the_shrink_of_a_blend_needs_room_for_each_adapters_rows(blend, fits):
     assert (room.programs * room.turns * plan.shrink.block_size_m >= blend * shape.rows) == fits
 
 
+@pytest.mark.parametrize(("inputs", "width"), [(13824, 5120), (18944, 3584), (8192, 10240)])
+def test_sizes_that_round_alike_share_the_shrinks_constants(inputs, width):
+    target = Target(132, 227 * 1024, True, True, True)
+    for rows in range(257, 4097, 64):
+        shape = Shape(rows, inputs, (width,), 16, 2)
+        plan = PersistentLinear.completed(Plan(PersistentLinear), shape.rounded(), target)
+        exact, rounded = (strategy._room(size, 1, plan, target) for size in (shape, shape.rounded()))
+        assert exact.must_start_together == rounded.must_start_together
+
+
 def test_many_short_tiles_do_not_fit_on_a_few_spare_multiprocessors():
     """On 4 of them, the shrink of 16 adapters over 448 rows outlasts the GEMM by half."""
     shape, target = Shape(448, 14336, (4096,), 16, 2), Target(132, 227 * 1024, True, True, True)

@@ -10,7 +10,7 @@ from lora_ops.core.shapes import Op, Shape
 from lora_ops.kernels.backward.hidden_gradient import prepare_hidden_gradient
 from lora_ops.kernels.gemm.persistent.strategy import (
     PersistentLinear,
-    hidden_to_scale,
+    hidden_for_gemm,
     prepare_gemm,
     prepare_shrink_beside,
 )
@@ -47,8 +47,8 @@ def prepare_linear_input_gradient(
     # The last slice of hidden's gradient is the shrink that runs beside the GEMM.
     plan = PersistentLinear.completed(Plan(PersistentLinear), shape.rounded(), target)
     plan = plan._replace(shrink=plan.shrink._replace(split=1))  # it is a result too
-    hidden = prepare_shrink_beside(builder, plan, shape, last_d_hidden, last_d_y, [last_b.mT], batch, True)
-    if earlier:
-        hidden = hidden_to_scale(builder, d_hidden.transpose(0, 1), d_y.dtype)
+    partials = d_hidden.transpose(0, 1)
+    hidden = hidden_for_gemm(builder, partials, d_y.dtype, is_kept=True, has_one_shrink=not earlier)
+    prepare_shrink_beside(builder, plan, shape, last_d_hidden, hidden, last_d_y, [last_b.mT], batch)
     prepare_gemm(builder, operands, hidden, scales_of(transposed, d_y.dtype), plan.main, sums_slices=True)
     return d_x, d_hidden[:, 0]

@@ -27,7 +27,7 @@ def row_blocks(rows: int, config: Config) -> int:
 
 
 def has_tail(shape: Shape) -> bool:
-    """Tells whether this exact T takes one tile of 128 rows with a tail of 32 or 64."""
+    """Tells whether this exact T takes tiles for 128 rows with tails for 32 or 64 more."""
     return 128 < shape.rows <= 192
 
 
@@ -35,6 +35,8 @@ def tail_config(shape: Shape, target: Target) -> Config:
     """Configures the GEMM for such a T, in one wave if it can."""
     m, multiprocessors = cdiv(shape.rows, 32) * 32, target.multiprocessors
     blocks = cdiv(sum(shape.out_features), 64)
+    if multiprocessors // blocks == 2:  # halving the rows leaves no partials to sum, as halving K would
+        return Config(m // 2, 64, 128, 1, 4, 5, 1)
     if blocks <= multiprocessors:
         return Config(m, 64, 64, 1, 4, 6, max(1, min(multiprocessors // blocks, shape.in_features // 512, 8)))
     # With three stages of 160 rows, two programs share a multiprocessor.
@@ -62,10 +64,10 @@ def is_wide(shape: Shape, target: Target) -> bool:
 def loses(shape: Shape, target: Target) -> bool:
     """Tells whether another GEMM wins at this exact T.
 
-    cuBLAS skips the absent rows, which our tiles compute. On a wide layer, the persistent GEMM saves a long
-    pass over y.
+    cuBLAS skips the absent rows, which our tiles compute. Where that ends for a wide layer, Hopper's
+    persistent GEMM wins, since it saves a long pass over y.
     """
-    if shape.rows > 160 and is_wide(shape, target):
+    if shape.rows > 160 and is_wide(shape, target) and (has_tail(shape) or target.has_wgmma):
         return True
     return not has_tail(shape) and _blas_us(shape.rounded()) - _blas_us(shape) > _EXTRA_LAUNCH_US
 

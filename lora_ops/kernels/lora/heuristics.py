@@ -21,6 +21,11 @@ def columns(shape: Shape) -> int:
     return interleaved_columns(len(shape.out_features), shape.rank)
 
 
+def programs_per_tile(slices: int, rank: int, config: Config) -> int:
+    """Counts the programs of shrink that share a tile: one for each block of columns and part of K."""
+    return cdiv(interleaved_columns(slices, rank), config.block_size_n) * config.split
+
+
 def _rows(shape: Shape) -> int:
     return shape.rows * (shape.top_k or 1)
 

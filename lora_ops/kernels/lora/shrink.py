@@ -14,7 +14,6 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from fake_impls import layout
-from lora_ops.core.arithmetic import cdiv
 from lora_ops.core.configs import RANK_RUN, Config
 from lora_ops.core.operands import Batch
 from lora_ops.kernels import bundles
@@ -259,9 +258,7 @@ def shrink_arguments(
     is_scaled: bool = False,
 ) -> tuple[int, tuple[Any, ...]]:
     """Returns the number of programs, and the arguments of `shrink_program` from hidden to config."""
-    per_tile = (
-        cdiv(heuristics.interleaved_columns(len(a), a[0].shape[-2]), config.block_size_n) * config.split
-    )
+    per_tile = heuristics.programs_per_tile(len(a), a[0].shape[-2], config)
     tile_stride = tile_stride_of(batch, config, per_tile)
     return tile_stride * per_tile, (
         hidden, dropout.matrix(x, batch), bundles.lora_a(a), bundles.routing(batch, is_scaled),
@@ -287,7 +284,8 @@ def prepare_shrink(
 
     hidden: contiguous [split, S, rows, R]. `pdl` lets a launch right behind this one start early.
     With `room`, the kernel keeps to it if the batch's tiles allow, which only the device can tell.
-    `scaled` is like hidden with no split, and gets it times its part of `split_scale`.
+    With no split, `scaled` can take a copy that is ready for an MMA: it has hidden's part of each slot's
+    scale, by `split_scale`. hidden may then be None.
     """
     if batch.dropout is not None:
         # The mask's arithmetic needs all the multiprocessors.

@@ -9,13 +9,14 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fake_impls import layout
+from fake_impls import checks, layout
 from lora_ops.kernels.bundles import LoraB, Routing
 from lora_ops.kernels.gemm.persistent.ring import (
     CHUNK_RANKS,
     CHUNKS,
     STAGE_RANKS,
     TILE_ROWS,
+    Origin,
     Problem,
     Schedule,
     rows_at,
@@ -25,9 +26,10 @@ from lora_ops.kernels.routing.tiles import load_slot, slots_by_row
 
 # A chunk is one word, or 0 for none. From its lowest bit, these are its number within its adapter, that
 # adapter's rank, slot and index in the blend, and a bit for each half of the rows that has the adapter.
-_RANK_SHIFT, _SLOT_SHIFT = gl.constexpr(5), gl.constexpr(15)
+_RANK_SHIFT = gl.constexpr((checks.MAX_RANK // CHUNK_RANKS.value - 1).bit_length())
+_SLOT_SHIFT = gl.constexpr(_RANK_SHIFT.value + checks.MAX_RANK.bit_length())
 _BLEND_SHIFT = gl.constexpr(_SLOT_SHIFT.value + layout.SLOT_BITS)
-_HALVES_SHIFT = gl.constexpr(_BLEND_SHIFT.value + 3)
+_HALVES_SHIFT = gl.constexpr(_BLEND_SHIFT.value + (checks.MAX_BLEND - 1).bit_length())
 _NO_KEY = gl.constexpr(1 << 30)
 
 
@@ -40,11 +42,11 @@ class Tile(NamedTuple):
     first_column: gl.tensor
     width: gl.tensor
     first_slice: gl.tensor
-    slices: gl.tensor
+    slice_count: gl.tensor
     words: gl.tensor  # of the adapter's first chunk
     starts: gl.tensor  # that chunk's number within a slice
     counts: gl.tensor  # the adapter's chunks
-    chunks: gl.tensor  # in a slice
+    chunks_per_slice: gl.tensor
     highest_rank: gl.tensor
 
 
@@ -87,6 +89,11 @@ def _slices_in(b: LoraB, first_column: gl.tensor, width: gl.tensor, problem: Pro
 
 
 @gluon.jit
+def _bits(word: gl.tensor, START: gl.constexpr, STOP: gl.constexpr) -> gl.tensor:
+    return (word >> START) & ((1 << (STOP - START)) - 1)
+
+
+@gluon.jit
 def _add(first: gl.tensor, second: gl.tensor) -> gl.tensor:
     return first + second
 
@@ -96,17 +103,19 @@ def _number_in_turn(keys: gl.tensor) -> gl.tensor:
     """Gives each adapter the number of its first chunk, one adapter after the other."""
     starts, key = gl.zeros_like(keys), gl.min(keys, 0)
     while key != _NO_KEY:
-        rank = key >> _RANK_SHIFT & (1 << _SLOT_SHIFT - _RANK_SHIFT) - 1
+        rank = _bits(key, _RANK_SHIFT, _SLOT_SHIFT)
         starts += gl.where(keys > key, (rank + CHUNK_RANKS - 1) // CHUNK_RANKS, 0)
         key = gl.min(gl.where(keys > key, keys, _NO_KEY), 0)
     return starts
 
 
 @gluon.jit
-def open_tile(origin: gl.tuple, b: LoraB, routing: Routing, schedule: Schedule, problem: Problem) -> Tile:
-    """Finds a tile's adapters. `origin` is its first place, its first column and its width."""
+def open_tile(
+    origin: Origin, width: gl.tensor, b: LoraB, routing: Routing, schedule: Schedule, problem: Problem
+) -> Tile:
+    """Finds a tile's adapters."""
     BLEND: gl.constexpr = triton.next_power_of_2(routing.blend)
-    first_place, first_column, width = origin
+    first_place, first_column = origin.place, origin.column
     index = gl.arange(0, TILE_ROWS * BLEND, gl.BlockedLayout([4 * BLEND], [32], [4], [0]))
     i, m = index % TILE_ROWS, gl.minimum(index // TILE_ROWS, routing.blend - 1)
     slots = slots_of(rows_at(first_place + i, routing, schedule, problem), m, routing, schedule)
@@ -121,14 +130,14 @@ def open_tile(origin: gl.tuple, b: LoraB, routing: Routing, schedule: Schedule, 
     else:
         starts = _number_in_turn(keys)
     first_slice, slices = _slices_in(b, first_column, width, problem)
-    words = keys + (1 << _HALVES_SHIFT + i // (TILE_ROWS // 2))
+    words = keys | (1 << _HALVES_SHIFT + i // (TILE_ROWS // 2))
     chunks, highest_rank = gl.max(starts + counts, 0), gl.max(ranks, 0)
     return Tile(first_column, width, first_slice, slices, words, starts, counts, chunks, highest_rank)
 
 
 @gluon.jit
 def count_stages(tile: Tile) -> gl.tensor:
-    return (tile.slices * tile.chunks + CHUNKS - 1) // CHUNKS
+    return (tile.slice_count * tile.chunks_per_slice + CHUNKS - 1) // CHUNKS
 
 
 @gluon.jit
@@ -136,7 +145,7 @@ def _earlier_slices(number: gl.tensor, tile: Tile, b: LoraB) -> gl.tensor:
     """Counts the tile's slices before that of each chunk."""
     slices = gl.zeros_like(number)
     for s in gl.static_range(1, len(b.pointers)):
-        slices += ((number >= s * tile.chunks) & (s < tile.slices)).to(gl.int32)
+        slices += ((number >= s * tile.chunks_per_slice) & (s < tile.slice_count)).to(gl.int32)
     return slices
 
 
@@ -149,7 +158,7 @@ def chunks_of(stage: gl.tensor, tile: Tile, b: LoraB) -> Chunks:
         for vector in (tile.words, tile.starts, tile.counts)
     ]
     number = stage * CHUNKS + gl.arange(0, CHUNKS, gl.SliceLayout(1, LAYOUT))
-    within = (number - _earlier_slices(number, tile, b) * tile.chunks)[:, None] - starts
+    within = (number - _earlier_slices(number, tile, b) * tile.chunks_per_slice)[:, None] - starts
     is_owner = within.to(gl.uint32) < counts.to(gl.uint32)
     return Chunks(stage * CHUNKS, gl.reduce_or(gl.where(is_owner, words + within, 0), 1))
 
@@ -170,10 +179,10 @@ def by_column(chunks: Chunks, tile: Tile, b: LoraB, LAYOUT: gl.constexpr) -> Col
     word = gl.convert_layout(words, column.type.layout, assert_trivial=True)[None, :]
     return Columns(
         tile.first_slice + _earlier_slices(chunks.first + column[None, :] // CHUNK_RANKS, tile, b),
-        word >> _BLEND_SHIFT & (1 << _HALVES_SHIFT - _BLEND_SHIFT) - 1,
-        word >> _SLOT_SHIFT & (1 << _BLEND_SHIFT - _SLOT_SHIFT) - 1,
-        word >> _RANK_SHIFT & (1 << _SLOT_SHIFT - _RANK_SHIFT) - 1,
-        (word & (1 << _RANK_SHIFT) - 1) * CHUNK_RANKS + column[None, :] % CHUNK_RANKS,
+        _bits(word, _BLEND_SHIFT, _HALVES_SHIFT),
+        _bits(word, _SLOT_SHIFT, _BLEND_SHIFT),
+        _bits(word, _RANK_SHIFT, _SLOT_SHIFT),
+        _bits(word, 0, _RANK_SHIFT) * CHUNK_RANKS + column[None, :] % CHUNK_RANKS,
     )
 
 
@@ -190,5 +199,5 @@ def elements_of_b(
     )
     if not problem.sums_slices:
         first_column -= offset
-    origin = matrix + (columns.r * rank_stride + first_column * column_stride)
-    return origin, index * column_stride, (first_column + index).to(gl.uint32) < size
+    start = matrix + (columns.r * rank_stride + first_column * column_stride)
+    return start, index * column_stride, (first_column + index).to(gl.uint32) < size

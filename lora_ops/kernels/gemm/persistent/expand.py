@@ -40,6 +40,7 @@ from lora_ops.kernels.gemm.persistent.ring import (
     barrier,
     in_16_bits,
     is_column_major,
+    stage_of,
     write_word,
 )
 from lora_ops.kernels.lora.epilogue import is_not_finite, scaled_b, split_scale
@@ -87,7 +88,7 @@ def _is_owner(columns: Columns, expand: Expand) -> gl.tensor:
 @gluon.jit
 def _copy_runs(
     place: gl.shared_memory_descriptor,
-    origin: gl.tensor,
+    start: gl.tensor,
     offsets: gl.tensor,
     is_row: gl.tensor,
     is_rank: gl.tensor,
@@ -96,7 +97,7 @@ def _copy_runs(
     """Starts to copy a tile that consists of aligned runs of 16 bytes, which the compiler cannot tell."""
     DOWN: gl.constexpr = 8 if DOWNWARDS else 1
     ACROSS: gl.constexpr = 8 // DOWN
-    pointers = gl.max_contiguous(gl.multiple_of(origin + offsets, [2 * DOWN, 2 * ACROSS]), [DOWN, ACROSS])
+    pointers = gl.max_contiguous(gl.multiple_of(start + offsets, [2 * DOWN, 2 * ACROSS]), [DOWN, ACROSS])
     async_load(place, pointers, gl.max_constancy(is_row & is_rank, [DOWN, ACROSS]))
 
 
@@ -104,12 +105,12 @@ def _copy_runs(
 def _copy_hidden(ring: Ring, stage: Stage, expand: Expand) -> None:
     columns = by_column(stage.chunks, expand.tile, expand.b, IN_ROWS)
     m = 0 if expand.routing.blend == 1 else columns.m
-    origin, offsets = scaled_at(
+    start, offsets = scaled_at(
         expand.scaled, expand.rows, columns.s, m, columns.r, expand.b, expand.routing, expand.schedule.rows
     )
     place = in_16_bits(ring.x, TILE_ROWS, expand.b, False).index(stage.index)
     _copy_runs(
-        place, origin, offsets, _is_owner(columns, expand), in_runs(columns.r, columns.rank, ANY_RANK), False
+        place, start, offsets, _is_owner(columns, expand), in_runs(columns.r, columns.rank, ANY_RANK), False
     )
 
 
@@ -123,14 +124,14 @@ def _copy_b(ring: Ring, stage: Stage, expand: Expand, BLOCKS: gl.constexpr) -> N
     is_rank = in_runs(columns.r, columns.rank, expand.b.rank)
     for block in gl.static_range(BLOCKS):
         if block < BLOCKS // 2 or expand.tile.width == BLOCKS * _BLOCK:
-            origin, offsets, is_column = elements_of_b(
+            start, offsets, is_column = elements_of_b(
                 expand.b, columns, first_column, block * _BLOCK + index, expand.problem
             )
             place = blocks.index(stage.index * BLOCKS + block)
             if expand.problem.has_aligned_b:
-                _copy_runs(place, origin, offsets, is_column, is_rank, is_column_major(expand.b.strides))
+                _copy_runs(place, start, offsets, is_column, is_rank, is_column_major(expand.b.strides))
             else:
-                place.store(gl.load(origin + offsets, mask=is_column & is_rank, other=0.0))
+                place.store(gl.load(start + offsets, mask=is_column & is_rank, other=0.0))
     if not expand.problem.has_aligned_b:
         hopper.fence_async_shared()
 
@@ -182,27 +183,38 @@ def send_expand(
         expand.routing.scaling is not None and expand.scaled.dtype.element_ty == gl.float16
     )
     stages = gl.maximum(count_stages(expand.tile), 1)
-    for number in range(stages):
-        chunks = chunks_of(number, expand.tile, expand.b)
-        stage = Stage(chunks, await_stage(ring.empty, turn + number, 1))
-        _copy_b(ring, stage, expand, BLOCKS)
-        _copy_hidden(ring, stage, expand)
-        ring.flags.index(stage.index).store(halves_with(chunks) + gl.where(number == stages - 1, IS_LAST, 0))
-        if number == stages - 1:
-            for i in gl.static_range(len(origin)):
-                write_word(ring.origins[i].index(stage.index), origin[i])
-        if SCALES_B or is_careful:
+    # A stage that the loader edits is passed on one turn late, while the copies of the next are on their way.
+    is_edited = is_careful | SCALES_B
+    for number in range(stages + is_edited.to(gl.int32)):
+        if number < stages:
+            chunks = chunks_of(number, expand.tile, expand.b)
+            stage = Stage(chunks, await_stage(ring.empty, turn + number, 1))
+            _copy_b(ring, stage, expand, BLOCKS)
+            _copy_hidden(ring, stage, expand)
+            is_last = number == stages - 1
+            ring.flags.index(stage.index).store(halves_with(chunks) + gl.where(is_last, IS_LAST, 0))
+            if is_last:
+                for i in gl.static_range(len(origin)):
+                    write_word(ring.origins[i].index(stage.index), origin[i])
+            if not is_edited:
+                # As with a gathered x, the barrier alone orders the copies before the MMAs.
+                async_copy.mbarrier_arrive(ring.ready.index(stage.index))
+                barrier()
+                mbarrier.arrive(ring.ready.index(stage.index))
+        if is_edited:
             async_copy.commit_group()
-            async_copy.wait_group(0)
-            barrier()
-            if SCALES_B:
-                _scale_b(ring, stage, expand, BLOCKS)
-            if is_careful:
-                _contain(ring, stage, expand, BLOCKS)
-            hopper.fence_async_shared()
-        else:
-            async_copy.mbarrier_arrive(ring.ready.index(stage.index))
-        barrier()
-        mbarrier.arrive(ring.ready.index(stage.index))
+            if number > 0:
+                landed = Stage(
+                    chunks_of(number - 1, expand.tile, expand.b), stage_of(ring.ready, turn + number - 1)
+                )
+                async_copy.wait_group(1)
+                barrier()
+                if SCALES_B:
+                    _scale_b(ring, landed, expand, BLOCKS)
+                if is_careful:
+                    _contain(ring, landed, expand, BLOCKS)
+                hopper.fence_async_shared()
+                barrier()
+                mbarrier.arrive(ring.ready.index(landed.index))
     hopper.fence_async_shared()  # or Triton puts one in every step of K
     return turn + stages

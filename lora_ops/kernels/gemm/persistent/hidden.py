@@ -17,7 +17,7 @@ from lora_ops.kernels.gemm.persistent.ring import TILE_ROWS, Problem, Schedule, 
 from lora_ops.kernels.lora.epilogue import split_scale
 from lora_ops.kernels.routing.tiles import in_runs, load_slot
 
-# The scratch is padded, so unlike hidden and B it needs no mask at R.
+# The scaled hidden has whole runs, so unlike the partials and B it needs no mask at R.
 ANY_RANK = gl.constexpr(checks.MAX_RANK)
 _RANK_RUN = gl.constexpr(RANK_RUN)
 
@@ -58,7 +58,7 @@ def _piece_layout(rank: int, split: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def count_pieces(tile: Tile, hidden: Hidden, b: LoraB, routing: Routing) -> gl.tensor:
-    return tile.slices * routing.blend * gl.cdiv(tile.highest_rank, _piece_ranks(b.rank, hidden.split))
+    return tile.slice_count * routing.blend * gl.cdiv(tile.highest_rank, _piece_ranks(b.rank, hidden.split))
 
 
 @gluon.jit
@@ -82,8 +82,8 @@ def scaled_at(
 ) -> gl.tuple:
     """Finds ranks in the scaled hidden of T `rows`, as pointers and each row's offset from them."""
     STRIDE: gl.constexpr = (b.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN
-    origin = scaled + ((s * rows.to(gl.int64) * routing.blend + m) * STRIDE + r)
-    return origin, row.to(gl.int64) * (routing.blend * STRIDE)
+    start = scaled + ((s * rows.to(gl.int64) * routing.blend + m) * STRIDE + r)
+    return start, row.to(gl.int64) * (routing.blend * STRIDE)
 
 
 @gluon.jit
@@ -99,8 +99,8 @@ def load_piece(
     """Starts to load a piece of the rows from `rows_of_pieces`. Nothing waits for it until it is used."""
     RANKS: gl.constexpr = _piece_ranks(b.rank, hidden.split)
     m, number = number % routing.blend, number // routing.blend
-    s = tile.first_slice + number % tile.slices
-    r = number // tile.slices * RANKS + gl.arange(0, RANKS, gl.SliceLayout(0, row.type.layout))[None, :]
+    s = tile.first_slice + number % tile.slice_count
+    r = number // tile.slice_count * RANKS + gl.arange(0, RANKS, gl.SliceLayout(0, row.type.layout))[None, :]
     rows = schedule.rows.to(gl.int64)
     pointers = hidden.partials + ((s * rows + row) * routing.blend + m) * b.rank + r
     partial_size = rows * (len(b.pointers) * routing.blend * b.rank)
@@ -122,6 +122,6 @@ def store_piece(
         values += piece.partials[partial]
     if routing.scaling is not None:
         values *= split_scale(scale, hidden.scaled.dtype.element_ty)[0]
-    origin, offsets = scaled_at(hidden.scaled, row, piece.s, piece.m, piece.r, b, routing, schedule.rows)
+    start, offsets = scaled_at(hidden.scaled, row, piece.s, piece.m, piece.r, b, routing, schedule.rows)
     values = gl.where(piece.r < rank, values, 0.0)
-    gl.store(origin + offsets, values, mask=in_runs(piece.r, rank, ANY_RANK))
+    gl.store(start + offsets, values, mask=in_runs(piece.r, rank, ANY_RANK))

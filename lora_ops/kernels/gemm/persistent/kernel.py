@@ -12,6 +12,7 @@ from lora_ops.kernels.gemm.persistent.ring import (
     CHUNKS,
     STORE_COLUMNS,
     TILE_ROWS,
+    Origin,
     Problem,
     Ring,
     Schedule,
@@ -24,6 +25,7 @@ from lora_ops.kernels.gemm.scales import Scales
 
 # Of a thread. The MMA of a wide tile needs 154 at the launch, which rules out a fourth warpgroup.
 REGISTERS = gl.constexpr(168)
+_ORIGIN_WORDS = gl.constexpr(len(Origin._fields))
 # Each multiplying warpgroup's first row in a tile.
 _UPPER, _LOWER = gl.constexpr(0), gl.constexpr(TILE_ROWS.value // 2)
 # What the loader gives to each of the others, for a step's FP8 sums beside a wide tile's.
@@ -53,7 +55,7 @@ def persistent_gemm_kernel(
     LENT: gl.constexpr = _LENT_REGISTERS if scales.x is not None and config.block_size_n == 256 else 0
     WORD: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     origins: gl.tuple = ()
-    for _i in gl.static_range(3):
+    for _i in gl.static_range(_ORIGIN_WORDS):
         origins += (gl.allocate_shared_memory(gl.int32, [STAGES, 1], WORD),)
     ring = Ring(
         gl.allocate_shared_memory(x_tiles.dtype, [STAGES, TILE_ROWS, x_tiles.block_shape[1]], x_tiles.layout),
@@ -74,8 +76,8 @@ def persistent_gemm_kernel(
     schedule = Schedule(rows, num_slots, whole_tiles, 2 * gl.cdiv(rows, TILE_ROWS) * columns - whole_tiles)
     inputs = Inputs(Tiled(x_tiles, x), weight, half_weight)
     # A second pass follows only if a NaN in B may have reached other adapters' rows: see spoilage.py.
-    is_careful, has_pass = gl.to_tensor(False), gl.to_tensor(True)
-    while has_pass:
+    is_careful, runs_again = gl.to_tensor(False), gl.to_tensor(True)
+    while runs_again:
         for stage in gl.static_range(STAGES):
             mbarrier.init(ring.ready.index(stage), 1)
             mbarrier.init(ring.empty.index(stage), 2)
@@ -88,9 +90,9 @@ def persistent_gemm_kernel(
             [4, 4],
             [REGISTERS + LENT, REGISTERS + LENT],
         )
-        is_spoiled = read_word(ring.verdicts.index(0)) + read_word(ring.verdicts.index(1)) > 0
-        is_careful, has_pass = gl.to_tensor(True), is_spoiled & ~is_careful
-        if has_pass:
+        is_spoiled = read_word(ring.is_spoiled.index(0)) + read_word(ring.is_spoiled.index(1)) > 0
+        is_careful, runs_again = gl.to_tensor(True), is_spoiled & ~is_careful
+        if runs_again:
             for stage in gl.static_range(STAGES):
                 mbarrier.invalidate(ring.ready.index(stage))
                 mbarrier.invalidate(ring.empty.index(stage))

@@ -41,7 +41,6 @@ def _await_shrink() -> None:
 @gluon.jit
 def _send_base(
     steps: Steps,
-    first_place: gl.tensor,
     hidden: Hidden,
     b: LoraB,
     routing: Routing,
@@ -57,11 +56,10 @@ def _send_base(
     GAP: gl.constexpr = 1024 // WIDTH  # so many steps outlast a trip to L2
     turn = send_steps(ring, steps, steps.first_turn, config.num_stages + 2, problem, GATHERS)
     slots = slots_of(steps.rows, 0, routing, schedule)
-    origin = first_place, steps.first_column, gl.where(steps.is_whole, WIDTH, WIDTH // 2)
-    tile = open_tile(origin, b, routing, schedule, problem)
+    tile = open_tile(steps.origin, gl.where(steps.is_whole, WIDTH, WIDTH // 2), b, routing, schedule, problem)
     # Hidden is read as late as can be, because the shrink may still be running.
     if hidden.partials is not None:
-        row = rows_of_pieces(first_place, hidden, b, routing, schedule, problem)
+        row = rows_of_pieces(steps.origin.place, hidden, b, routing, schedule, problem)
         pieces = count_pieces(tile, hidden, b, routing)
         for number in range(pieces):
             stop = STEPS - 2 * GAP * (pieces - number)
@@ -97,18 +95,15 @@ def load(
     for number in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
         first_place, first_column = tile_origin(number, schedule, problem.out_features, config)
         first_row, rows = rows_of_tile(first_place, ring.x.shape[2], routing, schedule, problem)
-        steps = Steps(inputs, first_row, rows, first_column, number < schedule.whole_tiles, turn)
+        origin = Origin(first_place, first_row, first_column)
+        steps = Steps(inputs, origin, rows, number < schedule.whole_tiles, turn)
         # The two ways are kept apart, or Triton would put a fence against the gather before every TMA load.
         if problem.can_gather and first_row == SCATTERED:
-            turn, tile, slots = _send_base(
-                steps, first_place, hidden, b, routing, ring, schedule, problem, config, True
-            )
+            turn, tile, slots = _send_base(steps, hidden, b, routing, ring, schedule, problem, config, True)
         else:
-            turn, tile, slots = _send_base(
-                steps, first_place, hidden, b, routing, ring, schedule, problem, config, False
-            )
+            turn, tile, slots = _send_base(steps, hidden, b, routing, ring, schedule, problem, config, False)
         turn = send_expand(
             ring, turn,
             Expand(tile, _in_rows(rows), _in_rows(slots), hidden.scaled, b, routing, schedule, problem),
-            Origin(first_place, first_row, first_column), is_careful, config.block_size_n,
+            origin, is_careful, config.block_size_n,
         )  # fmt: skip

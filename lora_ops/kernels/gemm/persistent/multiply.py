@@ -9,6 +9,7 @@ from lora_ops.kernels.bundles import KernelConfig, LoraB, Routing
 from lora_ops.kernels.gemm.persistent.ring import (
     CHUNK_RANKS,
     CHUNKS,
+    FLAG_BITS,
     IS_LAST,
     ONE_TO_A_THREAD,
     TILE_ROWS,
@@ -27,7 +28,7 @@ from lora_ops.kernels.gemm.persistent.ring import (
     sums_layout,
     tile_origin,
 )
-from lora_ops.kernels.gemm.persistent.spoilage import no_traces, report, traces_of
+from lora_ops.kernels.gemm.persistent.spoilage import checksums_of, report, zero_checksums
 from lora_ops.kernels.gemm.persistent.store import Output, store
 from lora_ops.kernels.gemm.scales import Scales, add_step, scale_sums, scales_inputs, weight_scales_at
 
@@ -162,11 +163,13 @@ def _expand_steps(
     origin = Origin(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
     while flags & IS_LAST == 0:
         stage = await_stage(ring.ready, turn, 0)
-        flags = gl.sum(ring.flags.index(stage).load(IN_A_THREAD) << 4 * gl.arange(0, CHUNKS, IN_A_THREAD), 0)
+        flags = gl.sum(
+            ring.flags.index(stage).load(IN_A_THREAD) << FLAG_BITS * gl.arange(0, CHUNKS, IN_A_THREAD), 0
+        )
         place, row, column = [read_word(words.index(stage)) for words in ring.origins]
         origin = Origin(place, row, column)
         for i in gl.static_range(CHUNKS):
-            if flags & 1 << 4 * i + HALF != 0:
+            if flags & 1 << FLAG_BITS * i + HALF != 0:
                 has_chunks = True
                 hidden_chunk = hidden_tiles.index(2 * stage + HALF).slice(i * CHUNK_RANKS, CHUNK_RANKS, 1)
                 b_chunk = b_tiles.index(stage * PARTS).slice(i * CHUNK_RANKS, CHUNK_RANKS, 1)
@@ -181,7 +184,7 @@ def _expand_steps(
 def _multiply_tile(
     tile: gl.tensor,
     turn: gl.tensor,
-    traces: gl.tensor,
+    checksums: gl.tensor,
     output: Output,
     bias: gl.tensor,
     scales: Scales,
@@ -194,7 +197,7 @@ def _multiply_tile(
     OFFSET: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tuple:
-    """Sums and stores this warpgroup's rows of one tile. Returns the next turn, and the new traces."""
+    """Sums and stores this warpgroup's rows of one tile. Returns the next turn, and the new checksums."""
     SUMS: gl.constexpr = sums_layout(WIDTH)
     SCALES_SUMS: gl.constexpr = scales.x is not None and not scales_inputs(scales.block)
     first_place, first_column = tile_origin(tile, schedule, problem.out_features, config)
@@ -223,9 +226,9 @@ def _multiply_tile(
         total += gl.convert_layout(biases, gl.SliceLayout(0, SUMS))[None, :]
     turn += count_steps(problem.in_features, ring.x.shape[2])
     total, has_chunks, turn, origin = _expand_steps(total, ring, turn, b, config, OFFSET)
-    traces += gl.where(has_chunks, traces_of(total), 0.0)
+    checksums += gl.where(has_chunks, checksums_of(total), 0.0)
     store(total.to(output.buffers.dtype), output, origin, OFFSET, routing, schedule, problem)
-    return turn, traces
+    return turn, checksums
 
 
 @gluon.jit
@@ -242,17 +245,17 @@ def multiply(
     OFFSET: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = config.block_size_n
-    turn, traces = gl.to_tensor(0), no_traces()
+    turn, checksums = gl.to_tensor(0), zero_checksums()
     for tile in range(gl.program_id(0), schedule.whole_tiles, gl.num_programs(0)):
-        turn, traces = _multiply_tile(
-            tile, turn, traces, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
+        turn, checksums = _multiply_tile(
+            tile, turn, checksums, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
             WIDTH,
         )  # fmt: skip
     last = schedule.whole_tiles + gl.program_id(0)
     if last < schedule.tiles:
-        turn, traces = _multiply_tile(
-            last, turn, traces, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
+        turn, checksums = _multiply_tile(
+            last, turn, checksums, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
             WIDTH // 2,
         )  # fmt: skip
-    report(traces, ring.verdicts.index(OFFSET // _ROWS))
+    report(checksums, ring.is_spoiled.index(OFFSET // _ROWS))
     tma.store_wait(0)

@@ -20,7 +20,7 @@ STORE_COLUMNS = gl.constexpr(64)
 # A stage is 128 bytes deep. In the expand it holds up to four chunks, each of 16 ranks of one adapter.
 CHUNKS, CHUNK_RANKS, STAGE_RANKS = gl.constexpr(4), gl.constexpr(16), gl.constexpr(64)
 # A chunk's flags have a bit for each half of the rows that needs it, and this one in a tile's last stage.
-IS_LAST = gl.constexpr(4)
+IS_LAST, FLAG_BITS = gl.constexpr(4), gl.constexpr(3)
 # In place of a tile's first row, if its rows are not consecutive.
 SCATTERED = gl.constexpr(-1)
 ONE_TO_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -64,7 +64,7 @@ class Ring(NamedTuple):
     weight: gl.shared_memory_descriptor
     flags: gl.shared_memory_descriptor  # of each chunk in a stage of the expand
     origins: gl.tuple  # each field of a tile's Origin, in its last stage
-    verdicts: gl.shared_memory_descriptor  # from each half of the rows, whether a careful pass must follow
+    is_spoiled: gl.shared_memory_descriptor  # each half of the rows: a careful pass must then follow
     ready: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 

@@ -14,23 +14,26 @@ _BY_ROW = gl.constexpr(gl.SliceLayout(1, sums_layout(8)))
 
 
 @gluon.jit
-def no_traces() -> gl.tensor:
-    """Returns a value for each of a warpgroup's rows, which stays finite while that row's sums are."""
+def zero_checksums() -> gl.tensor:
+    """Starts a checksum for each of a warpgroup's rows."""
     return gl.zeros([TILE_ROWS // 2], gl.float32, _BY_ROW)
 
 
 @gluon.jit
-def traces_of(sums: gl.tensor) -> gl.tensor:
-    """Computes a tile's traces. A multiply-add takes in two sums at once."""
+def checksums_of(sums: gl.tensor) -> gl.tensor:
+    """Computes a checksum of each row, which is not finite if any of its sums is not.
+
+    A multiply-add takes in two sums at once.
+    """
     left, right = halves_of(sums)
     return gl.convert_layout(gl.sum(left * right, 1), _BY_ROW, assert_trivial=True)
 
 
 @gluon.jit
-def report(traces: gl.tensor, verdict: gl.shared_memory_descriptor) -> None:
-    """Writes 1 to `verdict` if the warpgroup's tiles must be done again, and else 0."""
-    is_spoiled = gl.min(is_not_finite(traces).to(gl.int32), 0)
-    write_word(verdict, is_spoiled)
+def report(checksums: gl.tensor, word: gl.shared_memory_descriptor) -> None:
+    """Writes 1 to `word` if the warpgroup's tiles must be done again, and else 0."""
+    is_spoiled = gl.min(is_not_finite(checksums).to(gl.int32), 0)
+    write_word(word, is_spoiled)
     if is_spoiled != 0:
         # TMA's stores have no order, and Gluon's own wait ends once they have read their source.
         gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r", [], gl.int32, False, 1)

@@ -11,6 +11,7 @@ from lora_ops.kernels.bundles import Routing
 from lora_ops.kernels.gemm.persistent.ring import (
     SCATTERED,
     TILE_ROWS,
+    Origin,
     Problem,
     Ring,
     Schedule,
@@ -37,9 +38,8 @@ class Steps(NamedTuple):
     """A tile's steps of K."""
 
     inputs: Inputs
-    first_row: gl.tensor  # or SCATTERED
+    origin: Origin
     rows: gl.tensor  # in the layout in which x is gathered
-    first_column: gl.tensor
     is_whole: gl.tensor
     first_turn: gl.tensor
 
@@ -88,7 +88,7 @@ def _send_step(
     """PARTS is 1 for a whole tile, and 2 for one that fills only half of a stage's weight."""
     x, weight = steps.inputs.x.tiles, steps.inputs.whole_weight if PARTS == 1 else steps.inputs.half_weight
     stage = await_stage(ring.empty, steps.first_turn + step, 1)
-    ready, k, column = ring.ready.index(stage), step * x.block_shape[1], steps.first_column
+    ready, k, column = ring.ready.index(stage), step * x.block_shape[1], steps.origin.column
     SHAPE: gl.constexpr = [ring.weight.shape[0] * PARTS, weight.block_shape[0], weight.block_shape[1]]
     place = reinterpret(ring.weight, weight.dtype, SHAPE, weight.layout).index(stage * PARTS)
     # The weight has the longest way, so it goes first. Bytes may land before the barrier expects them.
@@ -100,7 +100,7 @@ def _send_step(
         barrier()
         mbarrier.expect(ready, weight.block_type.nbytes)
     else:
-        tma_load(x, [steps.first_row, k], ready, ring.x.index(stage))
+        tma_load(x, [steps.origin.row, k], ready, ring.x.index(stage))
         mbarrier.expect(ready, x.block_type.nbytes + weight.block_type.nbytes)
 
 

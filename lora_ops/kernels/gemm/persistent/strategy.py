@@ -40,7 +40,7 @@ _CHUNK_RANKS, _STAGE_BYTES = ring.CHUNK_RANKS.value, 128
 _OPERATIONS_PER_US = 5.6e6
 _LOADED_BYTES_PER_US = 6e4
 _MEMORY_BYTES_PER_US = 2e4
-_INPUTS_PER_US = 420
+_INPUTS_PER_US = 420  # of K, in a tile of the shrink that its MMAs' latency binds
 _TILE_LATENCY_US = 1.5
 _EPILOGUE_US = 2.0
 _STEPS_PER_CHUNK = 5  # gathering x for so many steps costs as much as one more chunk
@@ -128,38 +128,37 @@ def prepare_gemm(
     )  # fmt: skip
 
 
-def hidden_to_scale(builder: LauncherBuilder, partials: Tensor, dtype: torch.dtype) -> Hidden:
-    """Has the GEMM sum and scale hidden, from contiguous [partials, S, rows * M, R]."""
+def hidden_for_gemm(
+    builder: LauncherBuilder, partials: Tensor, dtype: torch.dtype, is_kept: bool, has_one_shrink: bool = True
+) -> Hidden:
+    """Chooses which kernel scales hidden, and into what. `partials` is contiguous [split, S, rows * M, R].
+
+    If it `is_kept`, it must end up unscaled.
+    """
     split, *rows, rank = partials.shape
+    scales_in_shrink = has_one_shrink and split == 1 and rank % RANK_RUN == 0
+    if scales_in_shrink and not is_kept:
+        return Hidden(None, partials, constant(1))
     scaled = builder.empty(partials, (*rows, cdiv(rank, RANK_RUN) * RANK_RUN), dtype)
-    return Hidden(partials, scaled, constant(split))
+    return Hidden(None if scales_in_shrink else partials, scaled, constant(split))
 
 
 def prepare_shrink_beside(
     builder: LauncherBuilder,
     plan: Plan,
     shape: Shape,
-    hidden: Tensor,
+    partials: Tensor,
+    hidden: Hidden,
     x: Tensor,
     a: Sequence[Tensor],
     batch: Batch,
-    keeps_hidden: bool,
-) -> Hidden:
-    """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors.
-
-    Returns what the GEMM reads. With `keeps_hidden`, `hidden` ends up unscaled.
-    """
+) -> None:
+    """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors."""
     pdl = builder.target.has_dependent_launch
     room = _room(shape, batch.blend, plan, builder.target) if pdl else None
-    if len(hidden) > 1 or shape.rank % RANK_RUN:
-        prepare_shrink(builder, hidden, x, a, batch, plan.shrink, pdl, room=room)
-        return hidden_to_scale(builder, hidden, x.dtype)
-    if keeps_hidden and batch.scaling is not None:
-        unscaled, scaled = hidden, builder.empty(hidden, hidden.shape)
-    else:
-        unscaled, scaled = None, hidden
+    scaled = hidden.scaled if hidden.partials is None else None
+    unscaled = None if scaled is partials else partials
     prepare_shrink(builder, unscaled, x, a, batch, plan.shrink, pdl, room=room, scaled=scaled)
-    return Hidden(None, scaled, constant(1))
 
 
 class PersistentLinear(Strategy):
@@ -215,12 +214,11 @@ class PersistentLinear(Strategy):
 
     @classmethod
     def default_config(cls, shape: Shape, target: Target) -> Config:
-        is_small = (
-            2 * cdiv(shape.rows, _TILE_ROWS) * cdiv(sum(shape.out_features), 256) <= target.multiprocessors
-        )
+        wide_tiles = cdiv(shape.rows, _TILE_ROWS) * cdiv(sum(shape.out_features), 256)
         # FP8 is summed 128 columns at a time, so narrow tiles lose little, and they fill few waves better.
-        is_small |= bool(shape.quantization) and shape.rows <= 512
-        if is_small or formats.named(shape.quantization).scales_inputs:
+        is_short_fp8 = shape.quantization and shape.rows <= 512
+        has_block_scales = formats.named(shape.quantization).scales_inputs
+        if 2 * wide_tiles <= target.multiprocessors or is_short_fp8 or has_block_scales:
             return Config(block_size_n=128, group_size_m=8, num_stages=6)
         return Config(block_size_n=256, group_size_m=8, num_stages=4)
 
@@ -258,11 +256,11 @@ class PersistentLinear(Strategy):
     def prepare(cls, builder: LauncherBuilder, plan: Plan, operands: Operands) -> Tensor | None:
         batch, a, x = operands.batch, operands.a, operands.x
         codes, scales = prepare_base_input(builder, operands)
-        hidden = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
-        shape = operands.call().shape
-        for_gemm = prepare_shrink_beside(builder, plan, shape, hidden, x, a, batch, operands.keeps_hidden)
-        prepare_gemm(builder, operands._replace(x=codes), for_gemm, scales, plan.main)
-        return hidden
+        partials = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
+        hidden = hidden_for_gemm(builder, partials, x.dtype, operands.keeps_hidden)
+        prepare_shrink_beside(builder, plan, operands.call().shape, partials, hidden, x, a, batch)
+        prepare_gemm(builder, operands._replace(x=codes), hidden, scales, plan.main)
+        return partials
 
 
 def _shrink_beside(shape: Shape, width: int, target: Target) -> Config:
@@ -305,7 +303,7 @@ def _room(shape: Shape, blend: int, plan: Plan, target: Target) -> Room:
     budget_us = spare_us + max(full_tile_us, reading_us)
     turns = int(budget_us / full_tile_us)
     # The more tiles a batch has, the fewer rows are in each.
-    programs_per_tile = cdiv(heuristics.columns(shape), config.block_size_n) * config.split
+    programs_per_tile = heuristics.programs_per_tile(len(shape.out_features), shape.rank, config)
     if tiles_at_once := schedule.spare(target) // programs_per_tile:
         rows_per_program = cdiv(blend * shape.rows, tiles_at_once * height) * height
         turns = max(turns, int((budget_us - rows_per_program * row_us) / rowless_tile_us))
@@ -316,5 +314,7 @@ def _room(shape: Shape, blend: int, plan: Plan, target: Target) -> Room:
     # Narrow tiles read more than L2 can deliver, unless the programs that share them ask at the same time.
     # Wide ones that start apart stay apart in later waves, and each reads the memory for itself. Over a
     # short K, either costs less than a later start.
-    suffers_apart = shape.in_features > 6144 and (width == 128 or schedule.tiles > schedule.programs)
+    # The shrink is compiled for this, so it may change only where the config does.
+    rounded = schedule_of(shape.rounded().rows, sum(shape.out_features), width, target)
+    suffers_apart = shape.in_features > 6144 and (width == 128 or rounded.tiles > rounded.programs)
     return Room(schedule.spare(target), turns, must_start_together=suffers_apart)

@@ -1,4 +1,4 @@
-"""Sums and scales a tile's hidden, where the shrink could not: if it is split, or has no whole runs of ranks.
+"""Sums and scales a tile's hidden where the shrink could not, as when it is split.
 
 The loader does this between the last steps of K, into scratch from which the stages are then plain copies.
 Programs whose tiles share rows write the same values there, and each reads only what it has written too.

@@ -4,6 +4,7 @@ A process reads the GPU's properties and the tables once, so this runs in one of
 it stands in for PyTorch's and Triton's view of the device, and patches nothing in lora-ops.
 """
 
+import functools
 import json
 import os
 import subprocess
@@ -54,16 +55,28 @@ def _fp8(rows, scale_shape):
     return lambda: lora_ops.linear(x, weight, adapters, routing, weight_scale=scale)
 
 
-def _expert_layer(tokens):
+def _packed(format, *shape):
+    codes, scales = torch.zeros(shape, dtype=torch.uint8), torch.ones(*shape[:-1], 1, dtype=torch.bfloat16)
+    return lora_ops.pack_weight(codes, scales, format=format)
+
+
+def _four_bit(rows, format):
+    adapters = lora_ops.Adapters([_empty(2, 16, 256)], [_empty(2, 256, 16)])
+    routing, x = lora_ops.route(torch.zeros(rows, dtype=torch.int32), 2), _empty(rows, 256)
+    weight = _packed(format, 256, 256)
+    return lambda: lora_ops.linear(x, weight, adapters, routing)
+
+
+def _expert_layer(tokens, weight=_empty):
     adapters13 = lora_ops.Adapters([_empty(2, 4, 16, 64)] * 2, [_empty(2, 4, 32, 16)] * 2)
     adapters2 = lora_ops.Adapters([_empty(2, 4, 16, 32)], [_empty(2, 4, 64, 16)])
-    x, w13, w2 = _empty(tokens, 64), _empty(4, 64, 64), _empty(4, 64, 32)
+    x, w13, w2 = _empty(tokens, 64), weight(4, 64, 64), weight(4, 64, 32)
     ids, weights = torch.zeros(tokens, 2, dtype=torch.int32), torch.ones(tokens, 2)
     return lambda: lora_ops.moe(x, w13, w2, adapters13, adapters2, ids[:, 0], ids, weights)
 
 
 def _calls():
-    """0.1.0's table has the first calls' layers, and 0.2.0's has those from "persistent" on too."""
+    """0.1.0's table has the first calls' layers. 0.2.0's adds "persistent" to "moe", and 0.3.0's the rest."""
     return {
         **{
             f"{name}, {rows} rows": _dense(name, rows) for name in ("linear", "add_lora_") for rows in (9, 32)
@@ -80,6 +93,10 @@ def _calls():
         "fp8": _fp8(16, (256, 1)),
         "fp8_block": _fp8(512, (2, 2)),
         "moe": _expert_layer(8),
+        "int4": _four_bit(16, "int4"),
+        "nf4": _four_bit(256, "nf4"),
+        "bnb_fp4": _four_bit(512, "bnb_fp4"),
+        "moe, fp4": _expert_layer(8, functools.partial(_packed, "fp4")),
     }
 
 

@@ -58,7 +58,9 @@ def names():
     shard = {
         f"Shard.{field}": None for field in lora_ops.parallel.Shard.__dataclass_fields__ if field[0] != "_"
     }
-    return found | _members(meta, "LoRAKernelMeta") | _members(pool, "pool") | shard
+    weight = lora_ops.pack_weight(torch.zeros(1, 16, dtype=torch.uint8), torch.ones(1, 1))
+    found |= _members(meta, "LoRAKernelMeta") | _members(pool, "pool") | _members(weight, "PackedWeight")
+    return found | shard
 
 
 def schemas():

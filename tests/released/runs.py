@@ -1,4 +1,4 @@
-"""The training runs that 0.2.0 saved checkpoints of, after two of four steps. They must not change."""
+"""The training runs that releases saved checkpoints of, after two of four steps. They must not change."""
 
 import datasets
 import tokenizers
@@ -7,7 +7,7 @@ import trl
 
 import lora_ops
 from lora_ops.integrations.transformers import Trainer
-from lora_ops.integrations.trl import SFTTrainer
+from lora_ops.integrations.trl import DPOTrainer, SFTTrainer
 from tests.released.model import base_model
 
 CONFIGS = {
@@ -20,6 +20,7 @@ CONFIGS = {
         "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
     },
 }
+LETTERS = "abcdefghijklmnopqrstuvwx"
 ARGUMENTS = {
     "per_device_train_batch_size": 4,
     "num_train_epochs": 1,
@@ -42,8 +43,18 @@ def _tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
 
 
+def _letters():
+    """For DPO, which takes text. Each letter is a token."""
+    vocabulary = {letter: token for token, letter in enumerate(LETTERS)}
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="a", eos_token="c")
+
+
 def new_trainer(kind, folder):
-    """A "trainer" or an "sft" trainer, with newly created adapters."""
+    """A "trainer", an "sft" or a "dpo" trainer, with newly created adapters.
+
+    The saved "dpo" run began with random values in "sql", so only its checkpoint has that reference.
+    """
     model = base_model()
     pool = lora_ops.attach(model, num_slots=2, max_rank=2)
     for name, config in CONFIGS.items():
@@ -53,6 +64,12 @@ def new_trainer(kind, folder):
         {"input_ids": ids, "labels": ids, "adapter": "chat" if row % 3 else "sql"}
         for row, ids in enumerate(rows)
     ]
+    if kind == "dpo":
+        texts = [[LETTERS[token] for token in ids] for ids in rows]
+        data = [
+            {"prompt": a + b, "chosen": c + d, "rejected": f + e, "adapter": example["adapter"]}
+            for (a, b, c, d, e, f), example in zip(texts, data, strict=True)
+        ]
     options = {
         "pool": pool,
         "train_dataset": datasets.Dataset.from_list(data),
@@ -60,6 +77,10 @@ def new_trainer(kind, folder):
     }
     if kind == "trainer":
         return Trainer(model=model, args=transformers.TrainingArguments(folder, **ARGUMENTS), **options)
+    if kind == "dpo":
+        return DPOTrainer(
+            model, args=trl.DPOConfig(folder, **ARGUMENTS), processing_class=_letters(), **options
+        )
     return SFTTrainer(
         model=model, args=trl.SFTConfig(folder, **ARGUMENTS), processing_class=_tokenizer(), **options
     )

@@ -15,7 +15,7 @@ RELEASED = {
 }
 
 # 0.2.0 ignored a table's split for the shrink beside the persistent GEMM.
-NOW_READ = {f"layers[{index}].rows.512.linear.shrink": {"split": 2} for index in (0, 2)}
+NOW_READ = {("0.2.0", f"layers[{index}].rows.512.linear.shrink"): {"split": 2} for index in (0, 2)}
 
 
 @functools.cache
@@ -33,26 +33,31 @@ def test_a_call_is_explained_in_the_released_words(release, call):
         assert (new["kernel"], new["source"]) == (old["kernel"], old["source"])
         if old["source"] in ("shipped", "rules"):
             # These are ours to tune again.
-            assert {"block_size_m", "block_size_n", "block_size_k", "num_warps"} <= new["tiles"].keys()
+            fields = {"block_size_m", "block_size_n", "block_size_k", "num_warps"}
+            assert fields & old["tiles"].keys() <= new["tiles"].keys()
             assert (new["file"] is None, new["key"] is None) == (old["file"] is None, old["key"] is None)
         else:
-            assert (old["tiles"] | NOW_READ.get(old["key"], {})).items() <= new["tiles"].items()
+            assert (old["tiles"] | NOW_READ.get((release, old["key"]), {})).items() <= new["tiles"].items()
             assert (new["file"], new["key"]) == (old["file"], old["key"])
 
 
 def test_the_calls_cover_every_released_string():
-    steps = [step for call in RELEASED["0.2.0"].values() for step in call]
+    steps = [step for call in RELEASED["0.3.0"].values() for step in call]
     assert {step["kernel"] for step in steps} == {
         "shrink",
         "expand",
         "chain",
         "base",
         "persistent",
+        "packed",
+        "unpack",
         "gemm",
         "pytorch",
     }
     assert {step["source"] for step in steps} == {"scalars", "folder", "shipped", "rules", None}
 
 
-def test_the_variables_are_still_read():
-    assert {"LORA_OPS_DISABLE_PDL", "LORA_OPS_TUNED_CONFIG_FOLDER"} <= set(current("0.2.0")["variables"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_variables_are_still_read(release):
+    released = json.loads((FIXTURES / release / "explained.json").read_text())["variables"]
+    assert set(released) <= set(current(release)["variables"])

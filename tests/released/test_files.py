@@ -38,12 +38,13 @@ def test_a_saved_adapter_gives_the_released_logits_and_is_saved_again_unchanged(
     torch.testing.assert_close(new, old)
 
 
-@pytest.mark.parametrize("kind", ["trainer", "sft"])
-def test_a_checkpoint_resumes_to_where_the_released_run_ended(kind, tmp_path):
+@pytest.mark.parametrize("run", ["0.2.0/trainer", "0.2.0/sft", "0.3.0/trainer", "0.3.0/sft", "0.3.0/dpo"])
+def test_a_checkpoint_resumes_to_where_the_released_run_ended(run, tmp_path):
     pytest.importorskip("trl")
     from tests.released.runs import new_trainer, outcome
 
-    folder, trainer = FIXTURES / "0.2.0" / kind, new_trainer(kind, tmp_path)
+    folder = FIXTURES / run
+    trainer = new_trainer(folder.name, tmp_path)
     trainer.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
     expected = load_file(folder / "trained.safetensors")
     torch.testing.assert_close(outcome(trainer), expected, rtol=0, atol=1e-4)
@@ -84,9 +85,10 @@ def test_saved_results_are_drawn_with_their_values(release, tmp_path):
     assert (tmp_path / "rows-eager.png").read_bytes().startswith(b"\x89PNG")
     drawn = [y for axes in save.call_args.args[0].axes for line in axes.lines for y in line.get_ydata()]
     saved = json.loads((release / "results.json").read_text())
+    outcomes, overhead = {1: ("entrants", "tax"), 2: ("implementations", "overhead")}[saved["version"]]
     for record in saved["records"]:
-        times = {name: outcome["us"] for name, outcome in record["entrants"].items()}
-        if saved["suites"][record["suite"]]["metric"] == "tax":
+        times = {name: outcome["us"] for name, outcome in record[outcomes].items()}
+        if saved["suites"][record["suite"]]["metric"] == overhead:
             base = times.pop("base")
             times = {name: time / base - 1 for name, time in times.items()}
         for value in times.values():

@@ -9,11 +9,17 @@ from pathlib import Path
 import pytest
 
 import lora_ops
-from tests.released import FIXTURES, interface
+from tests.released import FIXTURES, RELEASES, interface
 from tests.released.interface import broken_calls, parameters_of, parse_schema
 
-RELEASED = json.loads((FIXTURES / "0.2.0/interface.json").read_text())
+RELEASED = {
+    release: json.loads((FIXTURES / release / "interface.json").read_text()) for release in RELEASES[1:]
+}
 ROOT = Path(__file__).parents[2]
+
+
+def each(kind):
+    return [(release, key) for release in RELEASED for key in RELEASED[release][kind]]
 
 
 @pytest.fixture(scope="module")
@@ -21,18 +27,18 @@ def names():
     return interface.names()
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_public_name_takes_the_released_calls(names, name):
+@pytest.mark.parametrize(("release", "name"), each("names"))
+def test_a_public_name_takes_the_released_calls(names, release, name):
     if library := interface.TRAINERS.get(name.rpartition(".")[0]):
         pytest.importorskip(library)
     assert name in names
-    if (released := RELEASED["names"][name]) is not None:
+    if (released := RELEASED[release]["names"][name]) is not None:
         assert broken_calls(released, names[name]) == []
 
 
-@pytest.mark.parametrize("op", RELEASED["schemas"])
-def test_a_public_op_takes_the_released_calls(op):
-    released, released_results = parse_schema(RELEASED["schemas"][op])
+@pytest.mark.parametrize(("release", "op"), each("schemas"))
+def test_a_public_op_takes_the_released_calls(release, op):
+    released, released_results = parse_schema(RELEASED[release]["schemas"][op])
     current, results = parse_schema(interface.schemas()[op])
     assert broken_calls(released, current) == []
     assert results == released_results
@@ -46,9 +52,9 @@ def test_adapters_keeps_the_path_and_the_fields_that_saved_files_name():
     assert lora_ops.Adapters._fields == ("a", "b", "scaling", "ranks")
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_a_command_takes_the_released_flags(command):
-    released, current = RELEASED["commands"][command], interface.commands()[command]
+@pytest.mark.parametrize(("release", "command"), each("commands"))
+def test_a_command_takes_the_released_flags(release, command):
+    released, current = RELEASED[release]["commands"][command], interface.commands()[command]
     for flag, old in released.items():
         new = current[flag]
         assert new["nargs"] == old["nargs"], flag

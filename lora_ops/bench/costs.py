@@ -81,7 +81,7 @@ def _blends_and_invariance(like: Tensor) -> None:
     """Times them on the dense suite's usual batches. A row's second adapter is in the next slot."""
     blocks = dense.Blocks(like)
     layers = blocks.random_layers([16] * 8, 16)
-    for case in (Case(32), Case(2048, "runs")):
+    for case in (Case(32), Case(128), Case(256), Case(2048, "runs")):
         rows, slots = case.rows, case.slots(like.device)
         pairs = torch.stack([slots, (slots + 1) % 8], 1)
         strengths, steps = torch.rand(pairs.shape, device=like.device) + 0.25, {}

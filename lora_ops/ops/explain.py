@@ -26,10 +26,10 @@ def explain(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[d
 
     Returns:
         A dict for each kernel, to which releases may add keys. `kernel` is "shrink", "expand", "chain",
-            "base", "persistent", "gemm", "unpack", or "pytorch" for work that is left to PyTorch. `tiles` is
-            its config, in the fields of a tuned table. `source` is "scalars", "folder", "shipped" or "rules",
-            or None for PyTorch. `file` and `key` are the table that was used and the entry in it, or None.
-            The kernels of `moe` also have `projection`, which is "w13" or "w2".
+            "base", "persistent", "packed", "gemm", "unpack", or "pytorch" for work that is left to PyTorch.
+            `tiles` is its config, in the fields of a tuned table. `source` is "scalars", "folder", "shipped"
+            or "rules", or None for PyTorch. `file` and `key` are the table that was used and the entry in it,
+            or None. The kernels of `moe` also have `projection`, which is "w13" or "w2".
     """
     if not callable(call):
         raise TypeError(f"call must be a function such as lora_ops.linear, got {type(call).__name__}")

@@ -119,6 +119,7 @@ RAGGED = {
     "131 rows, two low tails": (131, 264, [3064, 8], 8, {"biased": True}),
     "301 rows, two tails": (301, 136, [6136, 8], 8, {"biased": True}),
     "1001 rows, sorted": (1001, 200, [72, 24], 104, {}),
+    "9001 rows, sorted, with claimed tiles": (9001, 72, [1000, 24], 104, {}),
     "1001 rows in FP8, sorted": (1001, 1040, [272, 24], 104, {}),
     "45 rows in FP8": (45, 272, [40, 96], 24, {"biased": True}),
     "2501 rows in FP8": (2501, 272, [72, 200], 20, {"biased": True}),
@@ -137,9 +138,12 @@ def run_ragged(name):
             assert_right_in_fp8(in_fp8(layer, scales))
         return
     if "sorted" in name:
-        from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear
+        from lora_ops.kernels.gemm.persistent import strategy
 
-        with patched(PersistentLinear, "gives_way", return_value=False):
+        with (
+            patched(strategy.PersistentLinear, "gives_way", return_value=False),
+            patched(strategy, "_EVEN_CHUNKS", 0),
+        ):
             assert_right(layer, "linear")
         return
     for call in JOINT_CALLS if "tokens" in name else CALLS:

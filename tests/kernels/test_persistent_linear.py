@@ -283,6 +283,19 @@ def test_a_nan_in_b_stays_with_one_row_in_any_tile(persistent, rows):
         assert y[-1, -1].isnan()
 
 
+@pytest.mark.parametrize("width", [2048, 2344])
+def test_claimed_tiles_cover_y_also_in_a_careful_pass(persistent, width):
+    """There are more than two waves and 64 chunks. The last tiles are halves."""
+    layer = make_layer("cuda", [*cycle(300, *range(1, 70)), *[0] * 4300], 72, [width], 16, 70)
+    clean, is_owner = layer.run("linear"), layer.slots == 40
+    assert_right(layer, "linear", clean)
+    layer.adapters.b[0][40, ::100, 3] = torch.nan
+    for _ in range(10):
+        y = layer.run("linear")
+        assert_same_bits(y[~is_owner], clean[~is_owner])
+        assert y[is_owner, ::100].isnan().all()
+
+
 def test_rows_of_nan_that_cause_a_careful_pass_change_no_other_row(persistent):
     layer = make_layer("cuda", [row // 300 for row in range(900)], 64, [520])
     clean = layer.run("linear")

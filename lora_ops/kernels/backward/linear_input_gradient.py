@@ -49,6 +49,8 @@ def prepare_linear_input_gradient(
     plan = plan._replace(shrink=plan.shrink._replace(split=1))  # it is a result too
     partials = d_hidden.transpose(0, 1)
     hidden = hidden_for_gemm(builder, partials, d_y.dtype, is_kept=True, has_one_shrink=not earlier)
-    prepare_shrink_beside(builder, plan, shape, last_d_hidden, hidden, last_d_y, [last_b.mT], batch)
-    prepare_gemm(builder, operands, hidden, scales_of(transposed, d_y.dtype), plan.main, sums_slices=True)
+    claims = prepare_shrink_beside(builder, plan, shape, last_d_hidden, hidden, last_d_y, [last_b.mT], batch)
+    prepare_gemm(
+        builder, operands, hidden, claims, scales_of(transposed, d_y.dtype), plan.main, sums_slices=True
+    )
     return d_x, d_hidden[:, 0]

@@ -190,6 +190,7 @@ def shrink_kernel(
     narrow_stride: tl.tensor,
     most_tiles: tl.tensor,
     scaled: tl.tensor,
+    counter: tl.tensor,
     ZERO_FILL: tl.constexpr,
     PDL: tl.constexpr,
     HOLDS_BACK: tl.constexpr,
@@ -202,6 +203,8 @@ def shrink_kernel(
     """
     if PDL and not HOLDS_BACK:
         gdc_launch_dependents()
+    if counter is not None:
+        tl.store(counter, 0, mask=tl.program_id(0) == 0)
     if most_tiles is not None:
         table = open_table(routing, rows, num_slots, config.block_size_m)
         if load_tile(routing, table, most_tiles, False)[2] == 0:
@@ -277,6 +280,7 @@ def prepare_shrink(
     is_result: bool = False,
     room: Room | None = None,
     scaled: Tensor | None = None,
+    counter: Tensor | None = None,
 ) -> None:
     """Adds a launch of shrink.
 
@@ -285,7 +289,7 @@ def prepare_shrink(
     hidden: contiguous [split, S, rows, R]. `pdl` lets a launch right behind this one start early.
     With `room`, the kernel keeps to it if the batch's tiles allow, which only the device can tell.
     With no split, `scaled` can take a copy that is ready for an MMA: it has hidden's part of each slot's
-    scale, by `split_scale`. hidden may then be None.
+    scale, by `split_scale`. hidden may then be None. A `counter` is zeroed for the next kernel.
     """
     if batch.dropout is not None:
         # The mask's arithmetic needs all the multiprocessors.
@@ -306,6 +310,7 @@ def prepare_shrink(
         *arguments,
         *limits,
         scaled,
+        counter,
         is_result,
         pdl,
         holds_back,

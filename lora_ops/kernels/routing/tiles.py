@@ -105,7 +105,7 @@ def rows_in_order(
     order, slots = routing.words, slots_by_row(routing, rows * routing.blend, num_slots)
     if routing.blend > 1:
         order += (_PAIR_WORDS + 2) * rows * routing.blend + _SLOT_WORDS * (num_slots + 1)
-    row, is_sorted = tl.load(order + place), tl.load(slots - 1) > MOST_UNSORTED
+    row, is_sorted = tl.load(order + place), count_adapters(routing, rows, num_slots) > MOST_UNSORTED
     if routing.capacity is not None:
         # Rows with no adapter come last and in order. So the first T places hold the first T rows if row T
         # has none and follows them.
@@ -221,3 +221,9 @@ def row_scales(scale: tl.tensor, routing: Routing, row: tl.tensor, has_adapter: 
 def in_runs(r: tl.tensor, rank: tl.tensor, RANK: tl.constexpr) -> tl.tensor:
     """Widens the mask `r < rank` to whole runs, which the compiler knows to keep vector accesses whole."""
     return (r < (rank + (_RANK_RUN - 1)) // _RANK_RUN * _RANK_RUN) & (r < RANK)
+
+
+@triton.jit
+def count_adapters(routing: Routing, rows: tl.tensor, num_slots: tl.tensor) -> tl.tensor:
+    """Loads the number of slots that have rows in a dense routing, whose y has so many rows."""
+    return tl.load(slots_by_row(routing, rows * routing.blend, num_slots) - 1)

@@ -9,5 +9,5 @@ NaN in B may have spread through those zeros, the program does its tiles again, 
 A tile takes its rows in the routing's order, so that it meets few adapters. Where they are consecutive in
 memory, TMA reads x and writes y. Otherwise x is gathered, and y is scattered (store.py).
 
-strategy.py has the tile schedule's reasons, and the launch.
+strategy.py has the tile schedule's reasons, and the launch. claims.py chooses a program's next tile.
 """

@@ -24,6 +24,7 @@ from lora_ops.kernels.gemm.persistent.chunks import (
     halves_with,
     slots_of,
 )
+from lora_ops.kernels.gemm.persistent.claims import Claims, next_tile
 from lora_ops.kernels.gemm.persistent.hidden import ANY_RANK, scaled_at
 from lora_ops.kernels.gemm.persistent.ring import (
     CHUNK_RANKS,
@@ -173,16 +174,18 @@ def send_expand(
     ring: Ring,
     turn: gl.tensor,
     expand: Expand,
+    tile_number: gl.tensor,
     origin: Origin,
+    claims: Claims,
     is_careful: gl.tensor,
     WIDTH: gl.constexpr,
-) -> gl.tensor:
-    """Sends a tile's stages: at least one, which may be empty. Returns the next turn."""
+) -> gl.tuple:
+    """Sends a tile's stages: at least one, which may be empty. Returns the next turn and the next tile."""
     BLOCKS: gl.constexpr = WIDTH // _BLOCK
     SCALES_B: gl.constexpr = (
         expand.routing.scaling is not None and expand.scaled.dtype.element_ty == gl.float16
     )
-    stages = gl.maximum(count_stages(expand.tile), 1)
+    stages, following = gl.maximum(count_stages(expand.tile), 1), gl.to_tensor(0)
     # A stage that the loader edits is passed on one turn late, while the copies of the next are on their way.
     is_edited = is_careful | SCALES_B
     for number in range(stages + is_edited.to(gl.int32)):
@@ -194,8 +197,10 @@ def send_expand(
             is_last = number == stages - 1
             ring.flags.index(stage.index).store(halves_with(chunks) + gl.where(is_last, IS_LAST, 0))
             if is_last:
-                for i in gl.static_range(len(origin)):
-                    write_word(ring.origins[i].index(stage.index), origin[i])
+                following = next_tile(tile_number, claims)
+                notes = origin.place, origin.row, origin.column, following
+                for i in gl.static_range(len(notes)):
+                    write_word(ring.notes[i].index(stage.index), notes[i])
             if not is_edited:
                 # As with a gathered x, the barrier alone orders the copies before the MMAs.
                 async_copy.mbarrier_arrive(ring.ready.index(stage.index))
@@ -217,4 +222,4 @@ def send_expand(
                 barrier()
                 mbarrier.arrive(ring.ready.index(landed.index))
     hopper.fence_async_shared()  # or Triton puts one in every step of K
-    return turn + stages
+    return turn + stages, following

@@ -25,7 +25,7 @@ from lora_ops.kernels.gemm.scales import Scales
 
 # Of a thread. The MMA of a wide tile needs 154 at the launch, which rules out a fourth warpgroup.
 REGISTERS = gl.constexpr(168)
-_ORIGIN_WORDS = gl.constexpr(len(Origin._fields))
+_NOTES = gl.constexpr(len(Origin._fields) + 1)
 # Each multiplying warpgroup's first row in a tile.
 _UPPER, _LOWER = gl.constexpr(0), gl.constexpr(TILE_ROWS.value // 2)
 # What the loader gives to each of the others, for a step's FP8 sums beside a wide tile's.
@@ -35,6 +35,7 @@ _LENT_REGISTERS = gl.constexpr(48)
 @gluon.jit(do_not_specialize=["num_slots", "whole_tiles"])
 def persistent_gemm_kernel(
     hidden: Hidden,
+    claims: gl.tensor,
     y: gl.tensor,
     y_tiles: tma.tensor_descriptor,
     x: gl.tensor,
@@ -54,16 +55,16 @@ def persistent_gemm_kernel(
     BUFFERS: gl.constexpr = 4 if STAGES <= 3 else 2
     LENT: gl.constexpr = _LENT_REGISTERS if scales.x is not None and config.block_size_n == 256 else 0
     WORD: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    origins: gl.tuple = ()
-    for _i in gl.static_range(_ORIGIN_WORDS):
-        origins += (gl.allocate_shared_memory(gl.int32, [STAGES, 1], WORD),)
+    notes: gl.tuple = ()
+    for _i in gl.static_range(_NOTES):
+        notes += (gl.allocate_shared_memory(gl.int32, [STAGES, 1], WORD),)
     ring = Ring(
         gl.allocate_shared_memory(x_tiles.dtype, [STAGES, TILE_ROWS, x_tiles.block_shape[1]], x_tiles.layout),
         gl.allocate_shared_memory(
             x_tiles.dtype, [STAGES, weight.block_shape[0], weight.block_shape[1]], weight.layout
         ),
         gl.allocate_shared_memory(gl.int32, [STAGES, CHUNKS], WORD),
-        origins,
+        notes,
         gl.allocate_shared_memory(gl.int32, [2, 1], WORD),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
@@ -73,7 +74,8 @@ def persistent_gemm_kernel(
     lower = Output(Tiled(y_tiles, y), gl.allocate_shared_memory(y_tiles.dtype, SHAPE, y_tiles.layout))
     columns: gl.constexpr = (problem.out_features + config.block_size_n - 1) // config.block_size_n
     rows = y_tiles.shape[0]
-    schedule = Schedule(rows, num_slots, whole_tiles, 2 * gl.cdiv(rows, TILE_ROWS) * columns - whole_tiles)
+    tiles = 2 * gl.cdiv(rows, TILE_ROWS) * columns - whole_tiles
+    schedule = Schedule(rows, num_slots, whole_tiles, tiles)
     inputs = Inputs(Tiled(x_tiles, x), weight, half_weight)
     # A second pass follows only if a NaN in B may have reached other adapters' rows: see spoilage.py.
     is_careful, runs_again = gl.to_tensor(False), gl.to_tensor(True)
@@ -83,7 +85,7 @@ def persistent_gemm_kernel(
             mbarrier.init(ring.empty.index(stage), 2)
         gl.warp_specialize(
             [
-                (load, (inputs, is_careful, hidden, b, routing, ring, schedule, problem, config)),
+                (load, (inputs, claims, is_careful, hidden, b, routing, ring, schedule, problem, config)),
                 (multiply, (upper, bias, scales, b, routing, ring, schedule, problem, config, _UPPER)),
                 (multiply, (lower, bias, scales, b, routing, ring, schedule, problem, config, _LOWER)),
             ],

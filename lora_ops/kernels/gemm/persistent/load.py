@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from lora_ops.kernels.bundles import KernelConfig, LoraB, Routing
 from lora_ops.kernels.gemm.persistent.chunks import open_tile, slots_of
+from lora_ops.kernels.gemm.persistent.claims import open_claims
 from lora_ops.kernels.gemm.persistent.expand import Expand, send_expand
 from lora_ops.kernels.gemm.persistent.hidden import (
     Hidden,
@@ -82,6 +83,7 @@ def _in_rows(values: gl.tensor) -> gl.tensor:
 @gluon.jit
 def load(
     inputs: Inputs,
+    claim_words: gl.tensor,
     is_careful: gl.tensor,
     hidden: Hidden,
     b: LoraB,
@@ -91,8 +93,9 @@ def load(
     problem: Problem,
     config: KernelConfig,
 ) -> None:
-    turn = gl.to_tensor(0)
-    for number in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
+    turn, number = gl.to_tensor(0), gl.program_id(0)
+    claims = open_claims(claim_words, is_careful, routing, schedule, problem)
+    while number < schedule.tiles:
         first_place, first_column = tile_origin(number, schedule, problem.out_features, config)
         first_row, rows = rows_of_tile(first_place, ring.x.shape[2], routing, schedule, problem)
         origin = Origin(first_place, first_row, first_column)
@@ -102,8 +105,8 @@ def load(
             turn, tile, slots = _send_base(steps, hidden, b, routing, ring, schedule, problem, config, True)
         else:
             turn, tile, slots = _send_base(steps, hidden, b, routing, ring, schedule, problem, config, False)
-        turn = send_expand(
+        turn, number = send_expand(
             ring, turn,
             Expand(tile, _in_rows(rows), _in_rows(slots), hidden.scaled, b, routing, schedule, problem),
-            origin, is_careful, config.block_size_n,
+            number, origin, claims, is_careful, config.block_size_n,
         )  # fmt: skip

@@ -152,21 +152,21 @@ def _expand_steps(
 ) -> gl.tuple:
     """Adds the chunks that these rows need.
 
-    Also returns whether there was one, the next turn, and the tile's origin.
+    Also returns whether there was one, the next turn, the tile's origin, and the next tile.
     """
     PARTS: gl.constexpr = config.block_size_n // total.shape[1]
     hidden_tiles = in_16_bits(ring.x, _ROWS, b, False)
     b_tiles = in_16_bits(ring.weight, total.shape[1], b, True)
     HALF: gl.constexpr = OFFSET // _ROWS
     IN_A_THREAD: gl.constexpr = gl.BlockedLayout([CHUNKS], [32], [4], [0])
-    flags, has_chunks = gl.to_tensor(0), gl.to_tensor(False)
+    flags, has_chunks, following = gl.to_tensor(0), gl.to_tensor(False), gl.to_tensor(0)
     origin = Origin(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0))
     while flags & IS_LAST == 0:
         stage = await_stage(ring.ready, turn, 0)
         flags = gl.sum(
             ring.flags.index(stage).load(IN_A_THREAD) << FLAG_BITS * gl.arange(0, CHUNKS, IN_A_THREAD), 0
         )
-        place, row, column = [read_word(words.index(stage)) for words in ring.origins]
+        place, row, column, following = [read_word(words.index(stage)) for words in ring.notes]
         origin = Origin(place, row, column)
         for i in gl.static_range(CHUNKS):
             if flags & 1 << FLAG_BITS * i + HALF != 0:
@@ -177,7 +177,7 @@ def _expand_steps(
         barrier()  # every warp has read the flags
         mbarrier.arrive(ring.empty.index(stage))
         turn += 1
-    return total, has_chunks, turn, origin
+    return total, has_chunks, turn, origin, following
 
 
 @gluon.jit
@@ -197,7 +197,7 @@ def _multiply_tile(
     OFFSET: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tuple:
-    """Sums and stores this warpgroup's rows of one tile. Returns the next turn, and the new checksums."""
+    """Sums and stores this warpgroup's rows of one tile. Returns the next tile, turn and checksums."""
     SUMS: gl.constexpr = sums_layout(WIDTH)
     SCALES_SUMS: gl.constexpr = scales.x is not None and not scales_inputs(scales.block)
     first_place, first_column = tile_origin(tile, schedule, problem.out_features, config)
@@ -225,10 +225,10 @@ def _multiply_tile(
     if bias is not None:
         total += gl.convert_layout(biases, gl.SliceLayout(0, SUMS))[None, :]
     turn += count_steps(problem.in_features, ring.x.shape[2])
-    total, has_chunks, turn, origin = _expand_steps(total, ring, turn, b, config, OFFSET)
+    total, has_chunks, turn, origin, following = _expand_steps(total, ring, turn, b, config, OFFSET)
     checksums += gl.where(has_chunks, checksums_of(total), 0.0)
     store(total.to(output.buffers.dtype), output, origin, OFFSET, routing, schedule, problem)
-    return turn, checksums
+    return following, turn, checksums
 
 
 @gluon.jit
@@ -244,18 +244,12 @@ def multiply(
     config: KernelConfig,
     OFFSET: gl.constexpr,
 ) -> None:
-    WIDTH: gl.constexpr = config.block_size_n
-    turn, checksums = gl.to_tensor(0), zero_checksums()
-    for tile in range(gl.program_id(0), schedule.whole_tiles, gl.num_programs(0)):
-        turn, checksums = _multiply_tile(
-            tile, turn, checksums, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
-            WIDTH,
-        )  # fmt: skip
-    last = schedule.whole_tiles + gl.program_id(0)
-    if last < schedule.tiles:
-        turn, checksums = _multiply_tile(
-            last, turn, checksums, output, bias, scales, b, routing, ring, schedule, problem, config, OFFSET,
-            WIDTH // 2,
-        )  # fmt: skip
+    tile, turn, checksums = gl.program_id(0), gl.to_tensor(0), zero_checksums()
+    for parts in gl.static_range(1, 3):  # the whole tiles, then the halves
+        while tile < (schedule.whole_tiles if parts == 1 else schedule.tiles):
+            tile, turn, checksums = _multiply_tile(
+                tile, turn, checksums, output, bias, scales, b, routing, ring, schedule, problem, config,
+                OFFSET, config.block_size_n // parts,
+            )  # fmt: skip
     report(checksums, ring.is_spoiled.index(OFFSET // _ROWS))
     tma.store_wait(0)

@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     can_gather: gl.constexpr  # x, so that the tiles can follow the routing's order
     has_aligned_b: gl.constexpr  # B can be copied 16 bytes at a time
     most_unsorted: gl.constexpr  # adapters in a batch whose rows stay as they are
+    most_at_a_stride: gl.constexpr  # adapters in a batch whose tiles are not claimed
 
 
 class Tiled(NamedTuple):
@@ -63,7 +64,7 @@ class Ring(NamedTuple):
     x: gl.shared_memory_descriptor
     weight: gl.shared_memory_descriptor
     flags: gl.shared_memory_descriptor  # of each chunk in a stage of the expand
-    origins: gl.tuple  # each field of a tile's Origin, in its last stage
+    notes: gl.tuple  # in a tile's last stage: each field of its Origin, and the program's next tile
     is_spoiled: gl.shared_memory_descriptor  # each half of the rows: a careful pass must then follow
     ready: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor

@@ -1,8 +1,8 @@
 """`linear` for many rows on Hopper: a shrink on a few multiprocessors, and the persistent GEMM beside it.
 
-The GEMM has a program for each multiprocessor, which takes tiles in turn. Its last wave is seldom full, so
-some programs have a tile less. They start last, on the multiprocessors where the shrink ran, and the shrink
-then costs no time. A last wave that is at most half full is done in tiles of half the width.
+The GEMM has a program for each multiprocessor, which takes tiles in turn. Its last wave is seldom full,
+so some programs have a tile less. They start last, on the multiprocessors where the shrink ran, and the
+shrink then costs no time. A last wave that is at most half full is done in tiles of half the width.
 """
 
 import functools
@@ -44,6 +44,7 @@ _INPUTS_PER_US = 420  # of K, in a tile of the shrink that its MMAs' latency bin
 _TILE_LATENCY_US = 1.5
 _EPILOGUE_US = 2.0
 _STEPS_PER_CHUNK = 5  # gathering x for so many steps costs as much as one more chunk
+_EVEN_CHUNKS = 64  # of all adapters in a batch, up to which its tiles take about equal times
 _FEW_SPARE = 8
 _BUSY_RANKS = 768  # the sum of the adapters' ranks in a busy server's batch
 _HALF_TILE = 0.62  # of a whole one's time
@@ -100,6 +101,7 @@ def prepare_gemm(
     builder: LauncherBuilder,
     operands: Operands,
     hidden: Hidden,
+    claims: Tensor,
     scales: Scales,
     config: Config,
     sums_slices: bool = False,
@@ -109,17 +111,17 @@ def prepare_gemm(
     depth, width, is_transposed = _STAGE_BYTES // x.itemsize, config.block_size_n, not suits_tma(weight)
     (rows, in_features), out_features, b = x.shape, y.shape[1], bundles.lora_b(operands.b)
     schedule = schedule_of(rows, out_features, width, builder.target)
-    padded_rank = cdiv(b.rank.value, _CHUNK_RANKS) * _CHUNK_RANKS
+    chunks_each = cdiv(b.rank.value, _CHUNK_RANKS)
     can_gather = in_features * x.itemsize % 16 == 0
     has_aligned_b = _is_aligned(operands.b, ring.is_column_major(b.strides.value))
-    most_unsorted = _most_unsorted(cdiv(in_features, depth), batch.blend * padded_rank // _CHUNK_RANKS)
-    cases = is_transposed, sums_slices, can_gather, has_aligned_b, most_unsorted
+    most_unsorted = _most_unsorted(cdiv(in_features, depth), batch.blend * chunks_each)
+    cases = is_transposed, sums_slices, can_gather, has_aligned_b, most_unsorted, _EVEN_CHUNKS // chunks_each
     weight_tiles = [
         _tiles_of(weight.T, depth, n) if is_transposed else _tiles_of(weight, n, depth)
         for n in (width, width // 2)
     ]
     builder.launch(
-        persistent_gemm_kernel, schedule.programs, hidden,
+        persistent_gemm_kernel, schedule.programs, hidden, claims,
         y, _tiles_of(y, _TILE_ROWS // 2, _STORE_COLUMNS), x, _tiles_of(x, _TILE_ROWS, depth),
         *weight_tiles, operands.bias, scales, b, bundles.routing(batch), batch.num_slots,
         schedule.whole_tiles, ring.Problem(*map(constant, (in_features, out_features, *cases))),
@@ -152,13 +154,19 @@ def prepare_shrink_beside(
     x: Tensor,
     a: Sequence[Tensor],
     batch: Batch,
-) -> None:
-    """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors."""
+) -> Tensor:
+    """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors.
+
+    Returns the words for the GEMM's claims of tiles. The shrink zeroes the first.
+    """
+    tiles = schedule_of(shape.rows, sum(shape.out_features), plan.main.block_size_n, builder.target).tiles
+    claims = builder.empty(x, (1 + tiles,), torch.int32)
     pdl = builder.target.has_dependent_launch
     room = _room(shape, batch.blend, plan, builder.target) if pdl else None
     scaled = hidden.scaled if hidden.partials is None else None
     unscaled = None if scaled is partials else partials
-    prepare_shrink(builder, unscaled, x, a, batch, plan.shrink, pdl, room=room, scaled=scaled)
+    prepare_shrink(builder, unscaled, x, a, batch, plan.shrink, pdl, room=room, scaled=scaled, counter=claims)
+    return claims
 
 
 class PersistentLinear(Strategy):
@@ -192,8 +200,9 @@ class PersistentLinear(Strategy):
 
     @classmethod
     def takes_over(cls, shape: Shape, target: Target) -> bool:
-        """Serves a wide layer from where its second row of tiles is mostly full."""
-        return shape.rows > 208 and is_wide(shape, target)
+        """Serves a wide layer of up to two waves, from where its second row of tiles is mostly full."""
+        is_two_waves = sum(shape.out_features) <= 256 * target.multiprocessors
+        return shape.rows > 208 and is_wide(shape, target) and is_two_waves
 
     @classmethod
     def gives_way(cls, shape: Shape, target: Target) -> bool:
@@ -258,8 +267,8 @@ class PersistentLinear(Strategy):
         codes, scales = prepare_base_input(builder, operands)
         partials = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
         hidden = hidden_for_gemm(builder, partials, x.dtype, operands.keeps_hidden)
-        prepare_shrink_beside(builder, plan, operands.call().shape, partials, hidden, x, a, batch)
-        prepare_gemm(builder, operands._replace(x=codes), hidden, scales, plan.main)
+        claims = prepare_shrink_beside(builder, plan, operands.call().shape, partials, hidden, x, a, batch)
+        prepare_gemm(builder, operands._replace(x=codes), hidden, claims, scales, plan.main)
         return partials
 
 

@@ -116,7 +116,6 @@ RAGGED = {
     "333 rows": (333, 77, [33, 7, 1], 7, {"biased": True}),
     "2501 rows": (2501, 136, [72, 24], 70, {"biased": True}),
     "160 rows": (160, 1032, [136, 8], 8, {"biased": True}),
-    "131 rows, two low tails": (131, 264, [3064, 8], 8, {"biased": True}),
     "301 rows, two tails": (301, 136, [6136, 8], 8, {"biased": True}),
     "1001 rows, sorted": (1001, 200, [72, 24], 104, {}),
     "9001 rows, sorted, with claimed tiles": (9001, 72, [1000, 24], 104, {}),

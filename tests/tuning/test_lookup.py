@@ -203,12 +203,6 @@ def test_a_batch_just_past_128_rows_gets_one_tile_with_a_tail(folder, rows, heig
     assert choose(Op.LINEAR, QKV._replace(rows=rows)).plan.main.block_size_m == height
 
 
-@pytest.mark.parametrize(("rows", "height"), [(129, 80), (192, 96)])
-def test_a_layer_that_fills_half_of_the_gpu_gets_two_lower_tiles_and_no_split(folder, rows, height):
-    main = choose(Op.LINEAR, QKV._replace(rows=rows, out_features=(4096,))).plan.main
-    assert (main.block_size_m, main.split) == (height, 1)
-
-
 @pytest.mark.parametrize(
     ("width", "height", "first", "last"), [(6144, 160, 257, 320), (4096, 192, 321, 384), (28672, 0, 1, 0)]
 )

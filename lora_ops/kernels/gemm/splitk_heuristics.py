@@ -27,7 +27,7 @@ def row_blocks(rows: int, config: Config) -> int:
 
 
 def has_tail(shape: Shape) -> bool:
-    """Tells whether this exact T takes tiles for 128 rows with tails for 32 or 64 more."""
+    """Tells whether this exact T takes one tile of 128 rows with a tail of 32 or 64."""
     return 128 < shape.rows <= 192
 
 
@@ -35,8 +35,6 @@ def tail_config(shape: Shape, target: Target) -> Config:
     """Configures the GEMM for such a T, in one wave if it can."""
     m, multiprocessors = cdiv(shape.rows, 32) * 32, target.multiprocessors
     blocks = cdiv(sum(shape.out_features), 64)
-    if multiprocessors // blocks == 2:  # halving the rows leaves no partials to sum, as halving K would
-        return Config(m // 2, 64, 128, 1, 4, 5, 1)
     if blocks <= multiprocessors:
         return Config(m, 64, 64, 1, 4, 6, max(1, min(multiprocessors // blocks, shape.in_features // 512, 8)))
     # With three stages of 160 rows, two programs share a multiprocessor.

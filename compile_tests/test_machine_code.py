@@ -161,9 +161,7 @@ def test_four_bit_gemms_are_sound_and_their_mmas_run_back_to_back(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("rows", "width"), [(300, 6144), (360, 4096), (20000, 4096)]
-)
+@pytest.mark.parametrize(("rows", "width"), [(300, 6144), (360, 4096), (20000, 4096)])
 def test_two_tails_and_the_tallest_shrink_are_sound(tmp_path, rows, width):
     with compiling_for("sm90") as compiled:
         launch("linear", rows, 4096, [width], 16)

@@ -285,7 +285,7 @@ def test_a_nan_in_b_stays_with_one_row_in_any_tile(persistent, rows):
 
 @pytest.mark.parametrize("width", [2048, 2344])
 def test_claimed_tiles_cover_y_also_in_a_careful_pass(persistent, width):
-    """There are more than two waves and 64 chunks. The last tiles are halves."""
+    """There are more than two waves and 64 chunks."""
     layer = make_layer("cuda", [*cycle(300, *range(1, 70)), *[0] * 4300], 72, [width], 16, 70)
     clean, is_owner = layer.run("linear"), layer.slots == 40
     assert_right(layer, "linear", clean)

@@ -339,3 +339,15 @@ def test_cuda_graphs_follow_adapters_that_come_after_their_capture(folders, is_a
             results = results_of(manager, len(entries))
             for request_id, entry in zip(ids, entries, strict=True):
                 served.check(results[request_id], entry)
+
+
+@pytest.mark.gpu
+def test_the_first_batch_follows_the_clearing_of_its_inputs(folders):
+    """On a busy GPU, that clearing can be as late as the batch's run."""
+    served = Served(llama(), {"a": folders["a"]}, device="cuda")
+    with served.manager(use_cuda_graph=True, use_async_batching=True) as manager:
+        manager.warmup()
+        manager.add_request(PROMPT, adapter_names=["a"])
+        torch.cuda._sleep(1_000_000_000)
+        manager.start()
+        served.check(manager.get_result(timeout=30), "a")

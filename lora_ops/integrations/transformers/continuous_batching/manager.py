@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from lora_ops.integrations.transformers.continuous_batching import prefixes
@@ -93,6 +94,9 @@ class _Manager:
     def _processor(self, method: Method) -> Any:
         # It tries the model out on batches of its own.
         processor = self._selection.run(method, Request.of(None))
+        # transformers 5.17 has just cleared the inputs, on a stream that the first batch does not wait for.
+        if processor.model_device.type == "cuda":
+            torch.cuda.synchronize(processor.model_device)
         if "compute_batch" not in vars(processor.model_runner):
             Steps(self._selection, self._turns, processor)
             prefixes.keep_apart(processor.cache, processor.scheduler)

@@ -58,8 +58,11 @@ class Steps:
     def _compute(self, method: Method, model: Any, batch_data: Any) -> None:
         choice = self._choice(batch_data["input_ids"].shape[1])
         self._batch = []
+        if (stream := self._processor.inputs_and_outputs.compute_stream) is not None:
+            # Without asynchronous batching, transformers writes the inputs on this thread's stream.
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
         # On the stream of the step, since the one before it may still be reading the table.
-        with torch.cuda.stream(self._processor.inputs_and_outputs.compute_stream):
+        with torch.cuda.stream(stream):
             self._selection.run_with(self._table, choice, functools.partial(method, model, batch_data))
 
     def _capture(self, method: Method, *args: Any) -> None:

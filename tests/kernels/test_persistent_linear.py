@@ -171,6 +171,15 @@ def test_many_short_tiles_do_not_fit_on_a_few_spare_multiprocessors():
     assert 8 <= room.programs // plan.shrink.split * room.turns < 16
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "takes_over"),
+    [(209, 256 * 132, True), (208, 256 * 132, False), (256, 256 * 132 + 8, False), (256, 128 * 132, False)],
+)
+def test_it_takes_over_a_wide_layer_of_up_to_two_waves(rows, width, takes_over):
+    shape, target = Shape(rows, 4096, (width,), 16, 2), Target(132, 227 * 1024, True, True, True)
+    assert PersistentLinear.takes_over(shape, target) == takes_over
+
+
 @pytest.fixture(params=[pytest.param(width, marks=pytest.mark.gpu) for width in (128, 256)])
 def persistent(request):
     """`linear` takes the persistent GEMM at every size. It sorts the rows of more than two adapters."""
@@ -283,17 +292,60 @@ def test_a_nan_in_b_stays_with_one_row_in_any_tile(persistent, rows):
         assert y[-1, -1].isnan()
 
 
-@pytest.mark.parametrize("width", [2048, 2344])
-def test_claimed_tiles_cover_y_also_in_a_careful_pass(persistent, width):
-    """There are more than two waves and 64 chunks."""
-    layer = make_layer("cuda", [*cycle(300, *range(1, 70)), *[0] * 4300], 72, [width], 16, 70)
+def claiming_layer(inputs, widths):
+    """With 2,048 outputs or more, its tiles are claimed: there are more than two waves and 64 chunks."""
+    return make_layer("cuda", [*cycle(300, *range(1, 70)), *[0] * 4300], inputs, widths, 16, 70)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "width", "scales"),
+    [(72, 2048, None), (72, 2344, None), (272, 2352, "channel"), (272, 2352, "block")],
+)
+def test_claimed_tiles_cover_y_also_in_a_careful_pass(persistent, inputs, width, scales):
+    layer = claiming_layer(inputs, [width])
+    layer = in_fp8(layer, scales) if scales else layer
     clean, is_owner = layer.run("linear"), layer.slots == 40
-    assert_right(layer, "linear", clean)
+    assert_right_in_fp8(layer, clean) if scales else assert_right(layer, "linear", clean)
     layer.adapters.b[0][40, ::100, 3] = torch.nan
     for _ in range(10):
         y = layer.run("linear")
         assert_same_bits(y[~is_owner], clean[~is_owner])
         assert y[is_owner, ::100].isnan().all()
+
+
+def test_a_graph_claims_its_tiles_or_not_as_each_batch_needs(persistent):
+    layer = claiming_layer(72, [2344])
+    layer.run("linear")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer.run("linear")
+    for adapters in (70, 70, 2, 70, 64, 65):
+        layer.slots.random_(-1, adapters), layer.x.normal_(), y.fill_(torch.nan)
+        graph.replay()
+        assert_right(layer, "linear", y)
+
+
+def test_two_streams_claim_their_own_tiles(persistent):
+    first = claiming_layer(72, [2344])
+    layers = [first, first.replace(x=-first.x, slots=first.slots.flip(0))]
+    expected, streams, found = [layer.run("linear") for layer in layers], [], []
+    for _ in layers:
+        streams.append(stream := torch.cuda.Stream())
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)  # so that both have all their calls queued
+    for layer, stream in list(zip(layers, streams, strict=True)) * 10:
+        with torch.cuda.stream(stream):
+            found.append(layer.run("linear"))
+    torch.cuda.synchronize()
+    for y, alone in zip(found, expected * 10, strict=True):
+        assert_same_bits(y, alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("widths", [[520], [520, 264]])
+def test_the_input_gradient_claims_its_tiles(widths):
+    layer = claiming_layer(2560, widths)
+    assert_close_gradients(layer, "linear", gradients(layer, "linear"))
 
 
 def test_rows_of_nan_that_cause_a_careful_pass_change_no_other_row(persistent):

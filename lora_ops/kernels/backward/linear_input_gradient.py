@@ -8,12 +8,7 @@ from lora_ops import formats
 from lora_ops.core.operands import Batch, Operands
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.kernels.backward.hidden_gradient import prepare_hidden_gradient
-from lora_ops.kernels.gemm.persistent.strategy import (
-    PersistentLinear,
-    hidden_for_gemm,
-    prepare_gemm,
-    prepare_shrink_beside,
-)
+from lora_ops.kernels.gemm.persistent.strategy import PersistentLinear, prepare_gemm, prepare_shrink_beside
 from lora_ops.kernels.gemm.scales import scales_of
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.strategy import Plan
@@ -41,15 +36,16 @@ def prepare_linear_input_gradient(
         return None
     d_hidden = builder.empty(d_y, (len(b), 1, batch.rows, shape.rank))
     slices = zip(d_hidden, d_y.split([matrix.shape[1] for matrix in b], 1), b, strict=True)
-    *earlier, (last_d_hidden, last_d_y, last_b) = slices
+    *earlier, (_, last_d_y, last_b) = slices
     for part in earlier:
         prepare_hidden_gradient(builder, *part, batch)
     # The last slice of hidden's gradient is the shrink that runs beside the GEMM.
     plan = PersistentLinear.completed(Plan(PersistentLinear), shape.rounded(), target)
     plan = plan._replace(shrink=plan.shrink._replace(split=1))  # it is a result too
     partials = d_hidden.transpose(0, 1)
-    hidden = hidden_for_gemm(builder, partials, d_y.dtype, is_kept=True, has_one_shrink=not earlier)
-    claims = prepare_shrink_beside(builder, plan, shape, last_d_hidden, hidden, last_d_y, [last_b.mT], batch)
+    hidden, claims = prepare_shrink_beside(
+        builder, plan, shape, partials, last_d_y, [last_b.mT], batch, is_kept=True
+    )
     prepare_gemm(
         builder, operands, hidden, claims, scales_of(transposed, d_y.dtype), plan.main, sums_slices=True
     )

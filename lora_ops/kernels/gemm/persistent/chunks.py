@@ -104,7 +104,7 @@ def _number_in_turn(keys: gl.tensor) -> gl.tensor:
     starts, key = gl.zeros_like(keys), gl.min(keys, 0)
     while key != _NO_KEY:
         rank = _bits(key, _RANK_SHIFT, _SLOT_SHIFT)
-        starts += gl.where(keys > key, (rank + CHUNK_RANKS - 1) // CHUNK_RANKS, 0)
+        starts += gl.where(keys > key, gl.cdiv(rank, CHUNK_RANKS), 0)
         key = gl.min(gl.where(keys > key, keys, _NO_KEY), 0)
     return starts
 
@@ -123,7 +123,7 @@ def open_tile(
     slots_above = slots_of(above, m, routing, schedule)
     is_slot = (slots >= 0) & (slots < schedule.num_slots) & (index < TILE_ROWS * routing.blend)
     ranks = load_slot(routing, slots, is_slot, b.rank)[1]
-    counts = (ranks + CHUNK_RANKS - 1) // CHUNK_RANKS
+    counts = gl.cdiv(ranks, CHUNK_RANKS)
     keys = gl.where(ranks > 0, (m << _BLEND_SHIFT) + (slots << _SLOT_SHIFT) + (ranks << _RANK_SHIFT), _NO_KEY)
     if gl.max((slots < slots_above).to(gl.int32), 0) == 0:  # each adapter has one run of rows
         starts = gl.associative_scan(gl.where((i == 0) | (slots != slots_above), counts, 0), 0, _add) - counts
@@ -137,7 +137,7 @@ def open_tile(
 
 @gluon.jit
 def count_stages(tile: Tile) -> gl.tensor:
-    return (tile.slice_count * tile.chunks_per_slice + CHUNKS - 1) // CHUNKS
+    return gl.cdiv(tile.slice_count * tile.chunks_per_slice, CHUNKS)
 
 
 @gluon.jit

@@ -19,7 +19,6 @@ from lora_ops.kernels.routing.tiles import in_runs, load_slot
 
 # The scaled hidden has whole runs, so unlike the partials and B it needs no mask at R.
 ANY_RANK = gl.constexpr(checks.MAX_RANK)
-_RANK_RUN = gl.constexpr(RANK_RUN)
 
 
 class Hidden(NamedTuple):
@@ -37,6 +36,12 @@ class Piece(NamedTuple):
     s: gl.tensor
     m: gl.tensor
     r: gl.tensor
+
+
+@gluon.constexpr_function
+def scaled_width(rank: int) -> int:
+    """Returns the length of a row of the scaled hidden."""
+    return rank + -rank % RANK_RUN
 
 
 @gluon.constexpr_function
@@ -81,7 +86,7 @@ def scaled_at(
     rows: gl.tensor,
 ) -> gl.tuple:
     """Finds ranks in the scaled hidden of T `rows`, as pointers and each row's offset from them."""
-    STRIDE: gl.constexpr = (b.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN
+    STRIDE: gl.constexpr = scaled_width(b.rank)
     start = scaled + ((s * rows.to(gl.int64) * routing.blend + m) * STRIDE + r)
     return start, row.to(gl.int64) * (routing.blend * STRIDE)
 

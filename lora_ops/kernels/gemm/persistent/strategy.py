@@ -16,7 +16,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from lora_ops import formats
 from lora_ops.core.arithmetic import cdiv, power_of_two
-from lora_ops.core.configs import CONFIG_VALUES, RANK_RUN, Config
+from lora_ops.core.configs import CONFIG_VALUES, Config
 from lora_ops.core.operands import Batch, Operands
 from lora_ops.core.shapes import Op, Shape
 from lora_ops.core.target import Target
@@ -24,7 +24,7 @@ from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import constant
 from lora_ops.kernels.device import suits_tma
 from lora_ops.kernels.gemm.persistent import ring
-from lora_ops.kernels.gemm.persistent.hidden import Hidden
+from lora_ops.kernels.gemm.persistent.hidden import Hidden, scaled_width
 from lora_ops.kernels.gemm.persistent.kernel import REGISTERS, persistent_gemm_kernel
 from lora_ops.kernels.gemm.quantize import can_read, prepare_base_input
 from lora_ops.kernels.gemm.scales import Scales
@@ -130,43 +130,35 @@ def prepare_gemm(
     )  # fmt: skip
 
 
-def hidden_for_gemm(
-    builder: LauncherBuilder, partials: Tensor, dtype: torch.dtype, is_kept: bool, has_one_shrink: bool = True
-) -> Hidden:
-    """Chooses which kernel scales hidden, and into what. `partials` is contiguous [split, S, rows * M, R].
-
-    If it `is_kept`, it must end up unscaled.
-    """
-    split, *rows, rank = partials.shape
-    scales_in_shrink = has_one_shrink and split == 1 and rank % RANK_RUN == 0
-    if scales_in_shrink and not is_kept:
-        return Hidden(None, partials, constant(1))
-    scaled = builder.empty(partials, (*rows, cdiv(rank, RANK_RUN) * RANK_RUN), dtype)
-    return Hidden(None if scales_in_shrink else partials, scaled, constant(split))
-
-
 def prepare_shrink_beside(
     builder: LauncherBuilder,
     plan: Plan,
     shape: Shape,
     partials: Tensor,
-    hidden: Hidden,
     x: Tensor,
     a: Sequence[Tensor],
     batch: Batch,
-) -> Tensor:
+    is_kept: bool,
+) -> tuple[Hidden, Tensor]:
     """Adds the shrink that runs beside the GEMM of this exact shape, on its spare multiprocessors.
 
-    Returns the words for the GEMM's claims of tiles. The shrink zeroes the first.
+    `partials` is contiguous [split, S, rows * M, R], and the shrink writes its last slices, one for each of
+    `a`. If it `is_kept`, it must end up unscaled. Returns what the GEMM reads, and the words for its claims
+    of tiles, of which the shrink zeroes the first.
     """
+    split, slices, rows, rank = partials.shape
+    scales_in_shrink = len(a) == slices and split == 1 and rank == scaled_width(rank)
+    is_in_place = scales_in_shrink and not is_kept
+    scaled = partials if is_in_place else builder.empty(x, (slices, rows, scaled_width(rank)), x.dtype)
     tiles = schedule_of(shape.rows, sum(shape.out_features), plan.main.block_size_n, builder.target).tiles
     claims = builder.empty(x, (1 + tiles,), torch.int32)
     pdl = builder.target.has_dependent_launch
-    room = _room(shape, batch.blend, plan, builder.target) if pdl else None
-    scaled = hidden.scaled if hidden.partials is None else None
-    unscaled = None if scaled is partials else partials
-    prepare_shrink(builder, unscaled, x, a, batch, plan.shrink, pdl, room=room, scaled=scaled, counter=claims)
-    return claims
+    prepare_shrink(
+        builder, None if is_in_place else partials[:, -len(a) :], x, a, batch, plan.shrink, pdl,
+        room=_room(shape, batch.blend, plan, builder.target) if pdl else None,
+        scaled=scaled if scales_in_shrink else None, counter=claims,
+    )  # fmt: skip
+    return Hidden(None if scales_in_shrink else partials, scaled, constant(split)), claims
 
 
 class PersistentLinear(Strategy):
@@ -266,8 +258,8 @@ class PersistentLinear(Strategy):
         batch, a, x = operands.batch, operands.a, operands.x
         codes, scales = prepare_base_input(builder, operands)
         partials = new_hidden(builder, x, a, batch, plan.shrink, operands.zeroes_hidden)
-        hidden = hidden_for_gemm(builder, partials, x.dtype, operands.keeps_hidden)
-        claims = prepare_shrink_beside(builder, plan, operands.call().shape, partials, hidden, x, a, batch)
+        shape, is_kept = operands.call().shape, operands.keeps_hidden
+        hidden, claims = prepare_shrink_beside(builder, plan, shape, partials, x, a, batch, is_kept)
         prepare_gemm(builder, operands._replace(x=codes), hidden, claims, scales, plan.main)
         return partials
 

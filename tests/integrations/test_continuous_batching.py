@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import lora_ops
+from lora_ops.pool import patches
 from tests.pool.models import llama, save_adapter, tiny, tokens, with_peft
 
 NEW_TOKENS = 4
@@ -343,11 +344,30 @@ def test_cuda_graphs_follow_adapters_that_come_after_their_capture(folders, is_a
 
 @pytest.mark.gpu
 def test_the_first_batch_follows_the_clearing_of_its_inputs(folders):
-    """On a busy GPU, that clearing can be as late as the batch's run."""
+    """With transformers 5.17 and a busy GPU, that clearing could be as late as the batch's run."""
     served = Served(llama(), {"a": folders["a"]}, device="cuda")
     with served.manager(use_cuda_graph=True, use_async_batching=True) as manager:
         manager.warmup()
         manager.add_request(PROMPT, adapter_names=["a"])
         torch.cuda._sleep(1_000_000_000)
+        manager.start()
+        served.check(manager.get_result(timeout=30), "a")
+
+
+@pytest.mark.gpu
+def test_a_synchronous_step_waits_for_its_inputs(folders):
+    def late(method, *args, **kwargs):
+        method(*args, **kwargs)
+        written = inputs.input_ids.clone()
+        inputs.input_ids.zero_()
+        torch.cuda._sleep(100_000_000)
+        inputs.input_ids.copy_(written)
+
+    served = Served(llama(), {"a": folders["a"]}, device="cuda")
+    with served.manager(use_cuda_graph=True, use_async_batching=False) as manager:
+        manager.warmup()
+        inputs = manager.batch_processor.inputs_and_outputs
+        patches.surround(inputs, "prepare_batch_tensors", late)
+        manager.add_request(PROMPT, adapter_names=["a"])
         manager.start()
         served.check(manager.get_result(timeout=30), "a")

@@ -96,7 +96,7 @@ class _Manager:
         processor = self._selection.run(method, Request.of(None))
         # transformers 5.17 has just cleared the inputs, on a stream that the first batch does not wait for.
         if processor.model_device.type == "cuda":
-            torch.cuda.synchronize(processor.model_device)
+            torch.cuda.current_stream(processor.model_device).synchronize()
         if "compute_batch" not in vars(processor.model_runner):
             Steps(self._selection, self._turns, processor)
             prefixes.keep_apart(processor.cache, processor.scheduler)

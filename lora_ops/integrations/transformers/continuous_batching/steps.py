@@ -58,8 +58,9 @@ class Steps:
     def _compute(self, method: Method, model: Any, batch_data: Any) -> None:
         choice = self._choice(batch_data["input_ids"].shape[1])
         self._batch = []
-        if (stream := self._processor.inputs_and_outputs.compute_stream) is not None:
-            # Without asynchronous batching, transformers writes the inputs on this thread's stream.
+        stream = self._processor.inputs_and_outputs.compute_stream
+        if stream is not None and not self._processor.use_async_batching:
+            # transformers has written the inputs on this thread's stream, and does not wait for them.
             stream.wait_stream(torch.cuda.current_stream(stream.device))
         # On the stream of the step, since the one before it may still be reading the table.
         with torch.cuda.stream(stream):

@@ -11,7 +11,7 @@ from lora_ops.integrations.trl import GRPOTrainer
 from lora_ops.integrations.trl.vllm_generation import check_same_base, check_servable
 from tests.integrations.preferences import GIVEN, GROUP, HEADLESS, POLICIES, SAMPLED, STEPS, examples
 from tests.integrations.test_preferences import passes_with_gradients
-from tests.integrations.training import RATES, STEP, base_model, logged, pooled
+from tests.integrations.training import RATES, STEP, base_model, logged, pooled, states
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::peft", "ignore::FutureWarning", "ignore:You are using `roll"
@@ -105,6 +105,67 @@ def test_evaluation_has_each_adapters_rewards_and_loss(tmp_path):
     alone = trainer.evaluate(datasets.Dataset.from_list([row for row in data if row["adapter"] == "b"]))
     for key in ("eval_loss", "eval_reward", "eval_kl"):
         assert mixed[f"{key}/b"] == pytest.approx(alone[key], rel=1e-4)
+
+
+def test_evaluation_rewards_weigh_every_completion_alike_in_uneven_batches(tmp_path):
+    """Each adapter's one right answer is alone among the other's prompts. One of b's has no score."""
+
+    def right(score, **_):
+        return score
+
+    scores = [None, *[0.0] * 6, 1.0, 1.0, *[0.0] * 7]
+    data = [row | {"score": score} for row, score in zip(examples("bbbbbbbabaaaaaaa"), scores, strict=True)]
+    trainer = SAMPLED.trainer(tmp_path, data, {"reward_funcs": right}, per_device_eval_batch_size=8 * GROUP)
+    metrics = trainer.evaluate(datasets.Dataset.from_list(data))
+    for key in ("eval_reward", "eval_rewards/right/mean"):
+        assert [metrics[f"{key}/{name}"] for name in "ab"] == pytest.approx([1 / 8, 1 / 7])
+
+
+BY_ADAPTER = examples("a" * 8 + "b" * 8 + "c" * 8 + "aaaabbbb")
+
+
+def test_a_run_resumes_after_an_epoch_whose_last_step_was_short(tmp_path):
+    method = GIVEN.but(configs=HEADLESS)
+    changes = dict(steps_per_generation=2, gradient_accumulation_steps=3, num_train_epochs=2, warmup_steps=0)
+    unbroken = method.trainer(tmp_path, BY_ADAPTER, save_strategy="steps", save_steps=1, **changes)
+    unbroken.train()
+    for step in (3, 4):  # at the epoch's end, and then within a generation
+        resumed = method.trainer(tmp_path / "resumed", BY_ADAPTER, **changes)
+        resumed.train(str(tmp_path / f"checkpoint-{step}"))
+        torch.testing.assert_close(states(resumed), states(unbroken), atol=0, rtol=0)
+
+
+def test_a_run_after_an_interrupted_one_starts_with_its_own_completions(tmp_path):
+    class Interrupt(transformers.TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    method = GIVEN.but(configs=HEADLESS)
+    again, fresh = (method.trainer(tmp_path, BY_ADAPTER, warmup_steps=0) for _ in range(2))
+    again.add_callback(Interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        again.train()
+    again.remove_callback(Interrupt)
+    again.train(), fresh.train()
+    torch.testing.assert_close(states(again), states(fresh), atol=1e-6, rtol=0)
+    for key in ("reward/a", "loss/b"):
+        assert logged(again, key) == pytest.approx(logged(fresh, key), abs=1e-6)
+
+
+def test_completions_of_an_adapter_that_the_generation_lacks_are_refused(tmp_path):
+    class Replaying(GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            return vars(self).setdefault("first", super()._generate_and_score_completions(inputs))
+
+    with pytest.raises(ValueError, match=r"completions of \['a'\], whose prompts are not in"):
+        GIVEN.but(ours=Replaying).trainer(tmp_path, BY_ADAPTER).train()
+
+
+def test_an_adapter_is_logged_only_in_the_steps_that_have_its_completions(tmp_path):
+    sizes = dict(per_device_train_batch_size=GROUP, gradient_accumulation_steps=1, steps_per_generation=8)
+    trainer = GIVEN.but(configs=HEADLESS).trainer(tmp_path, examples("aaaaaaab"), warmup_steps=0, **sizes)
+    trainer.train()
+    assert 1 <= len(logged(trainer, "loss/b")) == len(logged(trainer, "entropy/b")) <= GROUP
 
 
 class Reversing(trl.GRPOTrainer):

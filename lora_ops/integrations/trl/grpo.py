@@ -18,8 +18,8 @@ from trl.trainer import grpo_trainer
 
 from lora_ops.integrations.transformers.training import losses, settings
 from lora_ops.integrations.transformers.training.attributes import temporarily
-from lora_ops.integrations.transformers.training.batches import AdapterBatch
-from lora_ops.integrations.transformers.training.collation import BASE, COLUMN, NO_ADAPTER, Inputs
+from lora_ops.integrations.transformers.training.batches import AdapterBatch, name_of
+from lora_ops.integrations.transformers.training.collation import COLUMN, NO_ADAPTER, Inputs
 from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
 from lora_ops.integrations.trl import rewards
 from lora_ops.integrations.trl.heads import with_adapted_head
@@ -64,6 +64,8 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         settings.refuse(_unsupported(model, args, kwargs))
         self._generation: _Generation | None = None
         self._training_block: ExitStack | None = None  # lasts until the end of the backward pass
+        # Of each adapter's completions in this step or evaluation, over all processes: scores and lengths.
+        self._scored: dict[str, list[tuple[Tensor, Tensor]]] = {}
         generation_class = functools.partial(AdapterGeneration, pool, vllm_kwargs or {})
         with temporarily(grpo_trainer, VLLMGeneration=generation_class):
             super().__init__(model, reward_funcs, args, *rest, pool=pool, **kwargs)
@@ -89,11 +91,15 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         ids = index.ids_of(examples, is_training)
         if ids is None:
             ids = torch.full((len(examples),), index.default_id())
-        return (
-            AdapterBatch({}, ids, ids)
-            .without([self._names.index(name) for name in self.diverged])
-            .adapter_ids
-        )
+        return self._without_diverged(AdapterBatch({}, ids, ids)).adapter_ids
+
+    @contextmanager
+    def _training_run(self) -> Iterator[None]:
+        """Drops what an earlier run had generated, since the data loader starts again."""
+        self._step: int = 0
+        self._buffered_inputs: Any = None
+        with super()._training_run(), temporarily(self, _scored={}):
+            yield
 
     # Generating and scoring
 
@@ -128,8 +134,7 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
     def _generating_with(self, adapter_ids: Tensor) -> AbstractContextManager[None]:
         if not self.use_vllm:
             return self._use(adapter_ids)
-        names = [BASE if adapter_id == NO_ADAPTER else self._names[adapter_id] for adapter_id in adapter_ids]
-        return self.vllm_generation.serving([None if name == BASE else name for name in names])
+        return self.vllm_generation.serving([name_of(self._names, entry) for entry in adapter_ids.tolist()])
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs a generation batch on its adapters or their references, a few rows at a time."""
@@ -152,10 +157,10 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         return scores
 
     def _by_adapter(self, generation: _Generation, scored: Inputs) -> dict[str, Tensor]:
-        """Logs each adapter's rewards, and returns the rows' tensors that TRL computes over all adapters."""
+        """Notes each adapter's rewards, and returns the rows' tensors that TRL computes over all adapters."""
         assert generation.scores is not None
         assert generation.completions is not None
-        device, mode = self.args.device, "train" if self.model.training else "eval"
+        device = self.args.device
         token_counts = (scored["completion_mask"] * scored.get("tool_mask", 1)).sum(1).cpu()
         lengths = torch.tensor([len(tokens) for tokens in generation.completions])
         local = torch.stack([generation.adapter_ids, token_counts, lengths], 1)
@@ -163,7 +168,7 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         scores, weights = generation.scores.cpu(), self.reward_weights.cpu()
         normalises_first = self.multi_objective_aggregation == "normalize_then_sum"
         is_batch_scaled = normalises_first or self.scale_rewards == "batch"
-        group_size = self.num_generations if mode == "train" else self.num_generations_eval
+        group_size = self.num_generations if self.model.training else self.num_generations_eval
         advantages, rows, tokens = torch.zeros(3, len(ids))
         for adapter_id in ids.unique().tolist():
             is_chosen = ids == adapter_id
@@ -174,10 +179,9 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
                 advantages[is_chosen] = rewards.batch_scaled_advantages(
                     scores[is_chosen], weights, group_size, normalises_first
                 )
-            found = rewards.statistics(scores[is_chosen], weights, self.reward_func_names)
-            found["completions/mean_length"] = float(lengths[is_chosen].float().mean())
-            for key, value in found.items():
-                self._metrics[mode][f"{key}/{self._names[adapter_id]}"].append(value)
+            self._scored.setdefault(self._names[adapter_id], []).append(
+                (scores[is_chosen], lengths[is_chosen])
+            )
         columns = {COLUMN: ids, _ADAPTER_ROWS: rows, _ADAPTER_TOKENS: tokens}
         if is_batch_scaled:
             columns["advantages"], logged = advantages, self._logs["advantages"]
@@ -185,6 +189,20 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
                 logged[-back] = float(advantages[-back])
         process = self.accelerator.process_index
         return {key: column.split(len(local))[process].to(device) for key, column in columns.items()}
+
+    def _log_adapter_metrics(self, mode: str) -> None:
+        """Takes each adapter's rewards over all its completions, since its share varies between batches."""
+        super()._log_adapter_metrics(mode)
+        for name, parts in self._scored.items():
+            scores, lengths = map(torch.cat, zip(*parts, strict=True))
+            found = rewards.statistics(scores, lengths, self.reward_weights.cpu(), self.reward_func_names)
+            for key, value in found.items():
+                self._metrics[mode][f"{key}/{name}"].append(value)
+        self._scored.clear()
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with temporarily(self, _scored={}):
+            return super().evaluation_loop(*args, **kwargs)
 
     # Losses
 
@@ -202,6 +220,11 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         if self._item_weights is not None:
             units = self.args.steps_per_generation / batch.inputs[_ADAPTER_ROWS].cpu()
         return losses.sums_by_adapter(units, batch.adapter_ids, len(self._names))
+
+    def _step_losses(self) -> dict[str, float]:
+        """Leaves out the adapters whose completions all fell to the generation's other steps."""
+        counts = dict(zip(self._names, self._sum_over_processes(self._item_counts).tolist(), strict=False))
+        return {name: loss for name, loss in super()._step_losses().items() if counts[name]}
 
     def _without_repeats(self, batch: AdapterBatch) -> AdapterBatch:
         """Keeps them, as TRL does: accelerate's count of repeats ignores `num_generations`."""
@@ -240,6 +263,11 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
             )
         if self._batch is None and self._training_block is not None:
             batch = self._batch_of(inputs, is_training=True)
+            if strays := [self._names[entry] for entry in batch.adapters() if not self._step_counts[entry]]:
+                raise ValueError(
+                    f"this step has completions of {strays}, whose prompts are not in its generation batch, "
+                    "so their loss cannot be weighed"
+                )
             self._training_block.enter_context(self._running(batch, self._step_weights(self._step_counts)))
             inputs = batch.inputs
         return super()._loss_of_adapters(model, inputs, *args, **kwargs)
@@ -250,24 +278,29 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         return os.path.join(folder, f"completions_{self.args.process_index}_of_{self.args.world_size}.pt")
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """Also saves the completions that later steps will train on, which TRL would generate anew."""
+        """Also saves the count of batches, and the completions that later steps will train on."""
         super()._save_checkpoint(model, trial)
         buffered, period = self._buffered_inputs, self.args.steps_per_generation * self.num_iterations
-        if buffered and self._step % period and not self.args.save_only_model and "images" not in buffered[0]:
-            state = {"names": self._names, "step": self._step, "batches": buffered}
-            torch.save(state, self._buffer_file(self._checkpoint_folder(trial)))
+        is_needed = buffered and self._step % period and not self.args.save_only_model
+        kept = buffered if is_needed and "images" not in buffered[0] else []
+        state = {"names": self._names, "step": self._step, "batches": kept}
+        torch.save(state, self._buffer_file(self._checkpoint_folder(trial)))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint, model)
-        self._buffered_inputs: Any = None
         if (
             os.path.isfile(path := self._buffer_file(resume_from_checkpoint))
             and not self.args.ignore_data_skip
         ):
             state = torch.load(path, self.args.device, weights_only=True)
+            self._step = state["step"]
             if state["names"] == self._names and len(state["batches"]) == self.args.steps_per_generation:
-                self._step: int = state["step"]
                 self._buffered_inputs = state["batches"]
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Keeps a resumed run's count of batches. TRL's guess is wrong after an epoch's short last step."""
+        with temporarily(self.args, ignore_data_skip=self.args.ignore_data_skip or self._step > 0):
+            return super()._prepare_inputs(inputs)
 
 
 def _unsupported(model: Any, args: Any, options: Inputs) -> dict[str, object]:

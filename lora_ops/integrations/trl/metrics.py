@@ -17,8 +17,9 @@ class SingleProcess:
     TRL's losses gather their metrics, which cannot work when each process has other adapters and row counts.
     """
 
-    def __init__(self, accelerator: Any, num_processes: float = 1) -> None:
-        self._accelerator, self.num_processes = accelerator, num_processes
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+        self.num_processes: float = 1
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)

@@ -32,6 +32,7 @@ class ReplayMixin(AdapterTrainerMixin):
 
     @contextmanager
     def _training_run(self) -> Iterator[None]:
+        self._adapter_metrics = AdapterMetrics()  # An earlier run may have stopped within a step.
         # TRL's switch reaches only `nn.Dropout` modules.
         with temporarily(self._adapted.memory, is_dropout_on=not self.args.disable_dropout):
             yield

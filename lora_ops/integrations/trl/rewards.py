@@ -41,10 +41,13 @@ def batch_scaled_advantages(
     return (deviations / (nanstd(rewards) + _EPSILON)).nan_to_num()
 
 
-def statistics(scores: Tensor, weights: Tensor, function_names: Sequence[str]) -> dict[str, float]:
-    """Returns the mean and the standard deviation of the rewards, under TRL's names."""
+def statistics(
+    scores: Tensor, lengths: Tensor, weights: Tensor, function_names: Sequence[str]
+) -> dict[str, float]:
+    """Returns the rewards' mean and standard deviation and the completions' mean length, by TRL's names."""
     rewards = total_rewards(scores, weights)
     found = {"reward": rewards.nanmean(), "reward_std": nanstd(rewards)}
+    found["completions/mean_length"] = lengths.float().mean()
     for name, column in zip(function_names, scores.T, strict=True):
         found |= {f"rewards/{name}/mean": column.nanmean(), f"rewards/{name}/std": nanstd(column)}
     return {key: float(value) for key, value in found.items()}

@@ -146,13 +146,15 @@ class AdapterBatch(NamedTuple):
         return not (is_other & (matches > matches.diagonal()[:, None])).any()
 
 
+def name_of(names: Sequence[str], adapter_id: int) -> str | None:
+    """Returns the pool's name for a position in `names`, or None for the base."""
+    return None if adapter_id == NO_ADAPTER or names[adapter_id] == BASE else names[adapter_id]
+
+
 def use_adapters(pool: Pool, names: Sequence[str], adapter_ids: Tensor) -> AbstractContextManager[None]:
     """Returns `pool.use` for the ids of a batch's rows or tokens, which are positions in `names`."""
     present = adapter_ids.unique()
-    entries = {
-        adapter_id: None if adapter_id == NO_ADAPTER or names[adapter_id] == BASE else names[adapter_id]
-        for adapter_id in present.tolist()
-    }
+    entries = {adapter_id: name_of(names, adapter_id) for adapter_id in present.tolist()}
     if len(set(entries.values())) == 1:
         return pool.use(next(iter(entries.values())))
     if adapter_ids.dim() == 1:

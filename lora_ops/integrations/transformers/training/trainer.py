@@ -143,6 +143,7 @@ class AdapterTrainerMixin(SavingMixin):
         checkpoint = self._whole_checkpoint(resume_from_checkpoint)
         if self.args.world_size > 1 and not self.is_fsdp_enabled:
             self._allow_ddp()
+        self._step_logs = updates.StepLogs()
         with self._training_run():
             return super().train(checkpoint, *args, **kwargs)
 
@@ -175,9 +176,10 @@ class AdapterTrainerMixin(SavingMixin):
     def _batch_of(self, inputs: Inputs, is_training: bool) -> AdapterBatch:
         batch = AdapterBatch.of(inputs, self._adapter_index(is_training), is_training)
         # Attention would carry a NaN along a row that sequences share.
-        if is_training or batch.is_packed:
-            return batch.without([self._names.index(name) for name in self.diverged])
-        return batch
+        return self._without_diverged(batch) if is_training or batch.is_packed else batch
+
+    def _without_diverged(self, batch: AdapterBatch) -> AdapterBatch:
+        return batch.without([self._names.index(name) for name in self.diverged])
 
     def _counts_in(self, batch: AdapterBatch) -> Tensor:
         """Returns the number of each adapter's items, over which its loss is a mean."""
@@ -340,11 +342,16 @@ class AdapterTrainerMixin(SavingMixin):
         present = self._step_counts.nonzero().flatten().tolist()
         return {self._names[adapter_id]: means[adapter_id] for adapter_id in present}
 
-    def _not_finite(self, step_losses: Mapping[str, float]) -> list[str]:
-        """Returns the adapters whose loss or gradient is not finite. A loss scaler sees to the gradients."""
-        is_scaled = self.accelerator.scaler is not None
-        norms = {} if is_scaled else updates.as_floats(updates.norms_of(self._parameters(step_losses)))
-        return [name for name, loss in step_losses.items() if not math.isfinite(loss + norms.get(name, 0))]
+    def _examine_step(self) -> tuple[dict[str, float], dict[str, Tensor], list[str]]:
+        """Returns the adapters' losses, their gradients' norms, and those with either not finite.
+
+        There are no norms under a loss scaler, which sees to the gradients.
+        """
+        step_losses, is_scaled = self._step_losses(), self.accelerator.scaler is not None
+        norms = {} if is_scaled else updates.norms_of(self._parameters(step_losses))
+        sizes = updates.as_floats(norms)
+        failed = [name for name, loss in step_losses.items() if not math.isfinite(loss + sizes.get(name, 0))]
+        return step_losses, norms, failed
 
     def _repeat_alone(self, model: nn.Module, name: str) -> None:
         """Runs the step's batches once more, for an adapter that may only have caught a neighbour's NaN."""
@@ -367,21 +374,21 @@ class AdapterTrainerMixin(SavingMixin):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> float:
         """Ends a step: gives up on the adapters that diverged, and clips each of the others' gradients."""
-        step_losses = self._step_losses()
-        if len(failed := self._not_finite(step_losses)) > 1:
+        step_losses, norms, failed = self._examine_step()
+        if len(failed) > 1:
             for name in failed:
                 self._repeat_alone(model, name)
-            step_losses = self._step_losses()
-            failed = self._not_finite(step_losses)
+            step_losses, norms, failed = self._examine_step()
         for name in failed:
             self._give_up(name, self.state.global_step + 1)
         stepped = self._parameters([name for name in step_losses if name not in failed])
         for name, parameters in self._parameters().items():
             if name not in stepped:
                 updates.clear_gradients(parameters)
-        self.accelerator.unscale_gradients()
-        norms = updates.norms_of(stepped)
-        sizes = updates.as_floats(norms)
+        if self.accelerator.scaler is not None:
+            self.accelerator.unscale_gradients()
+            norms = updates.norms_of(stepped)
+        sizes = updates.as_floats({name: norm for name, norm in norms.items() if name in stepped})
         for name, size in sizes.items():
             if 0 < self.args.max_grad_norm < size + 1e-6:
                 torch.nn.utils.clip_grads_with_norm_(stepped[name], self.args.max_grad_norm, norms[name])

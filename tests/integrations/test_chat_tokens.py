@@ -9,6 +9,7 @@ import torch
 import transformers
 import trl
 
+import lora_ops
 from lora_ops.integrations.transformers import AdapterTrainerMixin
 from lora_ops.integrations.trl import RewardTrainer, SFTTrainer
 from tests.integrations.preferences import COMMON, scorer
@@ -105,3 +106,25 @@ def test_new_tokens_that_would_not_be_trained_are_refused(tmp_path, kind, fields
     with pytest.raises(ValueError, match=message):
         trainer_of(kind, model, tmp_path, chats("aa"), extra, pool=pool)
     torch.testing.assert_close(pool.state_dict("a"), start, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_saved_adapter_keeps_its_trained_tokens_under_the_same_template(tmp_path, is_tied):
+    base = base_model(tie_word_embeddings=is_tied)
+    model, pool = pooled(base, {"a": PLAIN})
+    trainer = trainer_of(SFTTrainer, model, tmp_path, chats("aa"), pool=pool)
+    trainer.train()
+    trainer.save_model()
+    base.resize_token_embeddings(len(trainer.processing_class))
+    later = lora_ops.attach(base, 1, 4)
+    later.load("a", tmp_path / "a")
+    trainer_of(SFTTrainer, base, tmp_path, chats("aa"), pool=later)
+    torch.testing.assert_close(later.state_dict("a"), pool.state_dict("a"), atol=0, rtol=0)
+
+
+def test_an_adapter_that_is_created_after_the_trainer_is_refused(tmp_path):
+    model, pool = pooled(base_model(), {"a": PLAIN})
+    trainer = trainer_of(SFTTrainer, model, tmp_path, chats("aa"), pool=pool)
+    pool.create("b", config=PLAIN)
+    with pytest.raises(ValueError, match="'b' would not train or save the new tokens"):
+        trainer.train()

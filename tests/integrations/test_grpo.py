@@ -107,7 +107,7 @@ def test_evaluation_has_each_adapters_rewards_and_loss(tmp_path):
         assert mixed[f"{key}/b"] == pytest.approx(alone[key], rel=1e-4)
 
 
-def test_evaluation_rewards_weigh_every_completion_alike_in_uneven_batches(tmp_path):
+def test_rewards_weigh_every_completion_alike_in_uneven_batches(tmp_path):
     """Each adapter's one right answer is alone among the other's prompts. One of b's has no score."""
 
     def right(score, **_):
@@ -115,7 +115,10 @@ def test_evaluation_rewards_weigh_every_completion_alike_in_uneven_batches(tmp_p
 
     scores = [None, *[0.0] * 6, 1.0, 1.0, *[0.0] * 7]
     data = [row | {"score": score} for row, score in zip(examples("bbbbbbbabaaaaaaa"), scores, strict=True)]
-    trainer = SAMPLED.trainer(tmp_path, data, {"reward_funcs": right}, per_device_eval_batch_size=8 * GROUP)
+    changes = dict(per_device_eval_batch_size=8 * GROUP, logging_steps=2)
+    trainer = SAMPLED.trainer(tmp_path, data, {"reward_funcs": right}, **changes)
+    trainer.train()
+    assert logged(trainer, "reward/a") + logged(trainer, "reward/b") == pytest.approx([1 / 8, 1 / 7])
     metrics = trainer.evaluate(datasets.Dataset.from_list(data))
     for key in ("eval_reward", "eval_rewards/right/mean"):
         assert [metrics[f"{key}/{name}"] for name in "ab"] == pytest.approx([1 / 8, 1 / 7])
@@ -133,6 +136,46 @@ def test_a_run_resumes_after_an_epoch_whose_last_step_was_short(tmp_path):
         resumed = method.trainer(tmp_path / "resumed", BY_ADAPTER, **changes)
         resumed.train(str(tmp_path / f"checkpoint-{step}"))
         torch.testing.assert_close(states(resumed), states(unbroken), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("names", ["a" * 16, "aaaabbbbccccaaaa"])
+def test_a_run_resumes_with_half_the_batch_and_twice_the_accumulation(tmp_path, names):
+    method, data = GIVEN.but(configs=HEADLESS), examples(names)
+    sizes = dict(per_device_train_batch_size=4, gradient_accumulation_steps=2, warmup_steps=0)
+    unbroken = method.trainer(tmp_path, data, save_strategy="steps", save_steps=1, **sizes)
+    unbroken.train()
+    halved = sizes | dict(per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    resumed = method.trainer(tmp_path / "resumed", data, **halved)
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(states(resumed), states(unbroken), atol=1e-5, rtol=0)
+
+
+class EndsTheEpoch(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 5
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"gradient_accumulation_steps": 3}, {"num_iterations": 2}, {"ignore_data_skip": True}, {}],
+    ids=["accumulation", "iterations", "no skip", "epoch ended"],
+)
+def test_a_step_trains_on_the_completions_of_its_own_prompts(tmp_path, changes):
+    """The run resumes within a generation, or ends its epoch within one."""
+
+    class Watched(GRPOTrainer):
+        def _prepare_inputs(self, prompts):
+            batch = super()._prepare_inputs(prompts)
+            (row, *_), asked = batch["prompt_ids"], self.processing_class([p["prompt"] for p in prompts])
+            assert row[batch["prompt_mask"][0] == 1].tolist() in asked["input_ids"]
+            return batch
+
+    method, data = GIVEN.but(configs=HEADLESS, ours=Watched), examples("aabbccaabbcc")
+    sizes = dict(per_device_train_batch_size=2, gradient_accumulation_steps=1, steps_per_generation=2)
+    method.trainer(tmp_path, data, save_strategy="steps", save_steps=3, max_steps=3, **sizes).train()
+    options = {"callbacks": [] if changes else [EndsTheEpoch]}
+    resumed = method.trainer(tmp_path, data, options, num_train_epochs=2, **sizes | changes)
+    assert resumed.train(resume_from_checkpoint=True).global_step >= 8
 
 
 def test_a_run_after_an_interrupted_one_starts_with_its_own_completions(tmp_path):

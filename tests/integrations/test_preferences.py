@@ -120,6 +120,43 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, method, changes):
     assert logged(resumed, "loss/b") == logged(unbroken, "loss/b")
 
 
+@pytest.mark.parametrize("method", [DPO, REWARD, GIVEN], ids=["dpo", "reward", "grpo"])
+def test_an_interrupted_run_leaves_no_metrics_and_no_references(tmp_path, method):
+    class Interrupt(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                raise KeyboardInterrupt
+
+    changes = {"save_strategy": "steps", "save_steps": 2, "logging_steps": 2, "max_steps": 4}
+    unbroken = method.trainer(tmp_path / "unbroken", **changes)
+    unbroken.train()
+    trainer = method.trainer(tmp_path / "broken", options={"callbacks": [Interrupt]}, **changes)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.evaluate(datasets.Dataset.from_list(examples("bc")))
+    assert sorted(trainer.pool.names()) == ["a", "b", "c"]
+    trainer.remove_callback(Interrupt)
+    trainer.train(resume_from_checkpoint=True)
+    found, expected = (
+        {key: value for key, value in run.state.log_history[1].items() if key.endswith("/b")}
+        for run in (trainer, unbroken)
+    )
+    assert len(expected) > 4
+    assert found == pytest.approx(expected)
+
+
+def test_one_that_has_diverged_is_trained_in_the_next_run(tmp_path):
+    trainer = DPO.trainer(tmp_path, options={"learning_rates": RATES | {"b": 1e30}}, warmup_steps=0)
+    start = trainer.pool.state_dict("b")
+    with pytest.warns(UserWarning, match="adapter 'b' diverged"):
+        trainer.train()
+    trainer.pool.load("b", start, config=trainer.pool.config("b"))
+    trainer.learning_rates, trainer.optimizer, trainer.lr_scheduler = RATES, None, None
+    trainer.train()
+    assert not trainer.diverged
+    DPO.assert_as_alone(trainer, tmp_path, "b", warmup_steps=0)
+
+
 @pytest.mark.parametrize("method", [DPO, GIVEN], ids=["dpo", "grpo"])
 def test_one_that_diverges_harms_no_other(tmp_path, method):
     rates = {"learning_rates": RATES | {"b": 1e30}}

@@ -245,6 +245,23 @@ def case_preferences(folder, alone):
         check_method(folder / kind, alone, kind, is_sharded=False)
 
 
+def case_shuffled_grpo_resumes_within_a_generation_of_a_later_epoch(folder, alone):
+    sizes = dict(per_device_train_batch_size=2, gradient_accumulation_steps=3, steps_per_generation=4)
+    changes = sizes | dict(shuffle_dataset=True, max_steps=6, save_strategy="steps", save_steps=4)
+    data, method = preferences.examples("aaaabbbbccabbbba"), preferences.GIVEN
+    unbroken, resumed = (method.trainer(folder, data, **changes) for _ in range(2))
+    unbroken.train()
+    resumed.train(str(folder / "checkpoint-4"))
+    torch.testing.assert_close(states(resumed), states(unbroken), atol=0, rtol=0)
+
+
+def case_grpo_rewards_leave_out_the_prompts_that_fill_an_evaluation(folder, alone):
+    options = {"reward_funcs": lambda score, **_: score}
+    trainer = preferences.SAMPLED.trainer(folder, options=options, per_device_eval_batch_size=2)
+    data = datasets.Dataset.from_list(preferences.examples("aab")).add_column("score", [1.0, 0.0, 0.0])
+    assert trainer.evaluate(data)["eval_reward/a"] == 0.5
+
+
 def case_grpo_refuses_a_quantile_over_processes(folder, alone):
     with pytest.raises(ValueError, match="top_entropy_quantile on several processes"):
         preferences.SAMPLED.trainer(folder, top_entropy_quantile=0.5)

@@ -7,6 +7,7 @@ references               each adapter as it was when training began
 heads                    TRL's fused head, for adapters that change the head
 chat_tokens              the tokens that a chat template adds
 recording                keeps a forward pass's outputs, and its routers' logits
+buffer                   GRPO's completions, in step with the data loader and in checkpoints
 vllm_generation          GRPO's adapters in a vLLM engine
 rewards                  GRPO's advantages and reward statistics, for each adapter
 """

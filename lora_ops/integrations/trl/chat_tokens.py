@@ -1,14 +1,13 @@
 """Trains the tokens that `chat_template_path` adds, for which TRL resizes the embeddings under the pool."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lora_ops.integrations.transformers.training.attributes import temporarily
+from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
 from lora_ops.pool.layers.token_rows import MAX_TOKENS
 from lora_ops.pool.peft import keys
 from lora_ops.pool.pool import Pool, adapted_model, reattached
@@ -16,19 +15,50 @@ from lora_ops.pool.pool import Pool, adapted_model, reattached
 _Exported = tuple[dict[str, Tensor], dict[str, Any]]  # an adapter's tensors and config
 
 
-@contextmanager
-def training_new_tokens(pool: Pool, trl_trainer: type) -> Iterator[None]:
-    """Has a trainer of TRL that is made in the block give its chat template's new tokens to every adapter."""
-    module: Any = sys.modules[trl_trainer.__module__]
-    clone = module.clone_chat_template
-    with temporarily(module, clone_chat_template=lambda *args: _cloned(clone, pool, *args)):
-        yield
+class ChatTokensMixin(AdapterTrainerMixin):
+    """Gives every adapter the new tokens of a TRL trainer's chat template."""
+
+    _trl_module: Any  # the trainer's, which calls `clone_chat_template`
+
+    def __init__(self, *args: Any, pool: Pool, **kwargs: Any) -> None:
+        self._new_tokens: list[int] = []
+        clone = self._trl_module.clone_chat_template
+
+        def clone_for_pool(*given: Any) -> Any:
+            result = _cloned(clone, pool, *given)
+            self._new_tokens = result[2]
+            return result
+
+        with temporarily(self._trl_module, clone_chat_template=clone_for_pool):
+            super().__init__(*args, pool=pool, **kwargs)
+
+    def _find_adapters(self) -> None:
+        super()._find_adapters()
+        for name in self._trainable() if self._new_tokens else ():
+            if _missing(self._new_tokens, self.pool.config(name), _paths_of(self._adapted.model)[0]):
+                raise ValueError(
+                    f"{name!r} would not train or save the new tokens of chat_template_path: create or load "
+                    "it before making the trainer"
+                )
+
+
+def _paths_of(model: Any) -> tuple[str, str | None]:
+    """Returns the paths of the embeddings and the head."""
+    paths = {module: path for path, module in model.named_modules()}
+    return paths[model.get_input_embeddings()], paths.get(model.get_output_embeddings())
+
+
+def _missing(tokens: list[int], config: dict[str, Any], embeddings: str) -> list[int]:
+    """Returns those of the tokens for which an adapter has no row of its own."""
+    if embeddings in (config["modules_to_save"] or []):
+        return []
+    held = (config["trainable_token_indices"] or {}).get(embeddings, [])
+    return [token for token in tokens if token not in held]
 
 
 def _cloned(clone: Callable[..., Any], pool: Pool, model: Any, *args: Any) -> Any:
     """Runs TRL's `clone_chat_template` with the pool detached, and loads the adapters again afterwards."""
-    paths = {module: path for path, module in model.named_modules()}
-    embeddings, head = paths[model.get_input_embeddings()], paths.get(model.get_output_embeddings())
+    embeddings, head = _paths_of(model)
     is_tied = head is not None and model.get_output_embeddings().weight is model.get_input_embeddings().weight
     adapters = {name: (pool.state_dict(name), pool.config(name)) for name in pool.names()}
     trainable = set(adapted_model(pool).registry.adapters)
@@ -89,9 +119,9 @@ def _resized(adapter: _Exported, model: Any, embeddings: str, head: str | None) 
 def _add_tokens(
     adapter: _Exported, model: Any, tokens: list[int], embeddings: str, head: str | None, is_tied: bool
 ) -> None:
-    """Gives an adapter the tokens' rows, and as TRL does a copy of the head, unless the two are tied."""
+    """Gives an adapter the rows that it lacks, and as TRL does a copy of the head, unless that is tied."""
     (tensors, config), copies = adapter, _copies(adapter)
-    if embeddings not in copies:
+    if tokens := _missing(tokens, config, embeddings):
         indices = dict(config["trainable_token_indices"] or {})
         indices[embeddings] = indices.get(embeddings, []) + tokens
         key = f"{keys.PREFIX}{embeddings}.token_adapter.{keys.TOKEN_ROWS}"

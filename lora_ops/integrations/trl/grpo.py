@@ -5,7 +5,7 @@ data loader's to tell: it travels with the completions, as one more tensor.
 """
 
 import functools
-import os
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import trl
 from torch import Tensor, nn
+from transformers.trainer_utils import has_length
 from trl.trainer import grpo_trainer
 
 from lora_ops.integrations.transformers.training import losses, settings
@@ -22,6 +23,7 @@ from lora_ops.integrations.transformers.training.batches import AdapterBatch, na
 from lora_ops.integrations.transformers.training.collation import COLUMN, NO_ADAPTER, Inputs
 from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
 from lora_ops.integrations.trl import rewards
+from lora_ops.integrations.trl.buffer import BufferMixin
 from lora_ops.integrations.trl.heads import with_adapted_head
 from lora_ops.integrations.trl.references import ReferenceMixin
 from lora_ops.integrations.trl.vllm_generation import AdapterGeneration, check_servable
@@ -40,7 +42,7 @@ class _Generation:
     scores: Tensor | None = None  # [all processes' completions, reward functions]
 
 
-class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
+class GRPOTrainer(BufferMixin, ReferenceMixin, trl.GRPOTrainer):
     """TRL's `GRPOTrainer` with `AdapterTrainerMixin`, which lists the further arguments.
 
     One batch generates for all adapters. Each has its own reward statistics, count of tokens and reference
@@ -64,8 +66,7 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         settings.refuse(_unsupported(model, args, kwargs))
         self._generation: _Generation | None = None
         self._training_block: ExitStack | None = None  # lasts until the end of the backward pass
-        # Of each adapter's completions in this step or evaluation, over all processes: scores and lengths.
-        self._scored: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self._reward_log = rewards.RewardLog()
         generation_class = functools.partial(AdapterGeneration, pool, vllm_kwargs or {})
         with temporarily(grpo_trainer, VLLMGeneration=generation_class):
             super().__init__(model, reward_funcs, args, *rest, pool=pool, **kwargs)
@@ -95,10 +96,8 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
 
     @contextmanager
     def _training_run(self) -> Iterator[None]:
-        """Drops what an earlier run had generated, since the data loader starts again."""
-        self._step: int = 0
-        self._buffered_inputs: Any = None
-        with super()._training_run(), temporarily(self, _scored={}):
+        self._reward_log = rewards.RewardLog()
+        with super()._training_run():
             yield
 
     # Generating and scoring
@@ -173,15 +172,11 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         for adapter_id in ids.unique().tolist():
             is_chosen = ids == adapter_id
             rows[is_chosen], tokens[is_chosen] = float(is_chosen.sum()), float(token_counts[is_chosen].sum())
-            if adapter_id == NO_ADAPTER:
-                continue
-            if is_batch_scaled:
+            if is_batch_scaled and adapter_id != NO_ADAPTER:
                 advantages[is_chosen] = rewards.batch_scaled_advantages(
                     scores[is_chosen], weights, group_size, normalises_first
                 )
-            self._scored.setdefault(self._names[adapter_id], []).append(
-                (scores[is_chosen], lengths[is_chosen])
-            )
+        self._reward_log.add(ids, scores, lengths)
         columns = {COLUMN: ids, _ADAPTER_ROWS: rows, _ADAPTER_TOKENS: tokens}
         if is_batch_scaled:
             columns["advantages"], logged = advantages, self._logs["advantages"]
@@ -191,18 +186,17 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
         return {key: column.split(len(local))[process].to(device) for key, column in columns.items()}
 
     def _log_adapter_metrics(self, mode: str) -> None:
-        """Takes each adapter's rewards over all its completions, since its share varies between batches."""
         super()._log_adapter_metrics(mode)
-        for name, parts in self._scored.items():
-            scores, lengths = map(torch.cat, zip(*parts, strict=True))
-            found = rewards.statistics(scores, lengths, self.reward_weights.cpu(), self.reward_func_names)
+        for adapter_id, found in self._reward_log.take(
+            self.reward_weights.cpu(), self.reward_func_names
+        ).items():
             for key, value in found.items():
-                self._metrics[mode][f"{key}/{name}"].append(value)
-        self._scored.clear()
+                self._metrics[mode][f"{key}/{self._names[adapter_id]}"].append(value)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with temporarily(self, _scored={}):
-            return super().evaluation_loop(*args, **kwargs)
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        prompts = len(dataloader.dataset) if has_length(dataloader.dataset) else math.inf
+        with temporarily(self, _reward_log=rewards.RewardLog(prompts * self.num_generations_eval)):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
 
     # Losses
 
@@ -271,36 +265,6 @@ class GRPOTrainer(ReferenceMixin, trl.GRPOTrainer):
             self._training_block.enter_context(self._running(batch, self._step_weights(self._step_counts)))
             inputs = batch.inputs
         return super()._loss_of_adapters(model, inputs, *args, **kwargs)
-
-    # Checkpoints
-
-    def _buffer_file(self, folder: str) -> str:
-        return os.path.join(folder, f"completions_{self.args.process_index}_of_{self.args.world_size}.pt")
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """Also saves the count of batches, and the completions that later steps will train on."""
-        super()._save_checkpoint(model, trial)
-        buffered, period = self._buffered_inputs, self.args.steps_per_generation * self.num_iterations
-        is_needed = buffered and self._step % period and not self.args.save_only_model
-        kept = buffered if is_needed and "images" not in buffered[0] else []
-        state = {"names": self._names, "step": self._step, "batches": kept}
-        torch.save(state, self._buffer_file(self._checkpoint_folder(trial)))
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if (
-            os.path.isfile(path := self._buffer_file(resume_from_checkpoint))
-            and not self.args.ignore_data_skip
-        ):
-            state = torch.load(path, self.args.device, weights_only=True)
-            self._step = state["step"]
-            if state["names"] == self._names and len(state["batches"]) == self.args.steps_per_generation:
-                self._buffered_inputs = state["batches"]
-
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        """Keeps a resumed run's count of batches. TRL's guess is wrong after an epoch's short last step."""
-        with temporarily(self.args, ignore_data_skip=self.args.ignore_data_skip or self._step > 0):
-            return super()._prepare_inputs(inputs)
 
 
 def _unsupported(model: Any, args: Any, options: Inputs) -> dict[str, object]:

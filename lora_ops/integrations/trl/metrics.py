@@ -1,4 +1,4 @@
-"""TRL's metrics for each adapter, merged over a step's batches and over the processes."""
+"""TRL's metrics for each adapter, merged over the batches and the processes."""
 
 import math
 import re
@@ -41,7 +41,8 @@ class AdapterMetrics:
     """What TRL has measured on the adapters' parts of the batches, since it was last taken."""
 
     def __init__(self) -> None:
-        self._measurements: list[_Measurement] = []
+        self._measurements: list[_Measurement] = []  # of this process, not yet gathered
+        self._gathered: list[_Measurement] = []
 
     def add(self, adapter: str, metrics: Mapping[str, Sequence[float]], rows: int) -> None:
         self._measurements += [
@@ -50,25 +51,29 @@ class AdapterMetrics:
             for value in values
         ]
 
+    def gather(self) -> int:
+        """Collects all processes' new measurements, and returns their count of tokens. It is a collective."""
+        new, self._measurements = gather_object(self._measurements), []
+        self._gathered += new
+        return sum(int(measurement.value) for measurement in new if measurement.key == TOKENS)
+
     def take(self) -> dict[str, float]:
-        """Returns each metric over all adapters, and as `metric/name` for each. It is a collective."""
+        """Returns each gathered metric over all adapters, and as `metric/name` for each."""
         grouped: dict[tuple[str, str], list[_Measurement]] = defaultdict(list)
-        for measurement in gather_object(self._measurements):
+        for measurement in self._gathered:
             grouped[measurement.key, ""].append(measurement)
             if measurement.key != TOKENS:
                 grouped[measurement.key, f"/{measurement.adapter}"].append(measurement)
-        self._measurements = []
+        self._gathered = []
         return {key + suffix: _merged(key, group) for (key, suffix), group in sorted(grouped.items())}
 
 
 def _merged(key: str, measurements: Sequence[_Measurement]) -> float:
-    """Returns the sum of token counts, the extreme of extremes, or else the mean over rows, without NaN."""
+    """Returns the extreme of extremes, or else the mean over rows, without NaN."""
     known = [measurement for measurement in measurements if not math.isnan(measurement.value)]
     values, words = [measurement.value for measurement in known], re.split("[/_]", key)
     if not known:
         return math.nan
-    if key == TOKENS:
-        return sum(values)
     if "min" in words or "max" in words:
         return min(values) if "min" in words else max(values)
     return sum(part.value * part.rows for part in known) / sum(part.rows for part in known)

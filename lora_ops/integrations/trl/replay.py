@@ -32,7 +32,10 @@ class ReplayMixin(AdapterTrainerMixin):
 
     @contextmanager
     def _training_run(self) -> Iterator[None]:
-        self._adapter_metrics = AdapterMetrics()  # An earlier run may have stopped within a step.
+        # An earlier run may have stopped between two logs.
+        self._adapter_metrics = AdapterMetrics()
+        self._metrics["train"].clear()
+        self._metrics["eval"].clear()
         # TRL's switch reaches only `nn.Dropout` modules.
         with temporarily(self._adapted.memory, is_dropout_on=not self.args.disable_dropout):
             yield
@@ -104,20 +107,26 @@ class ReplayMixin(AdapterTrainerMixin):
         """Does nothing. No two examples share a row here, so no adapter catches another's NaN."""
 
     def _log_adapter_metrics(self, mode: str) -> None:
-        """Hands the adapters' metrics to TRL, which averages them until it logs."""
+        """Hands TRL the adapters' metrics for its next log."""
         for key, value in self._adapter_metrics.take().items():
             if key == TOKENS:
-                self._total_train_tokens += int(value)
                 self._metrics[mode][key] = [self._total_train_tokens]
             else:
                 self._metrics[mode][key].append(value)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> float:
-        self._log_adapter_metrics("train")
+        if tokens := self._adapter_metrics.gather():
+            self._total_train_tokens += tokens
         return super()._get_grad_norm(model, grad_norm)
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        if self.model.training:  # as TRL tells a training log
+            self._log_adapter_metrics("train")
+        super().log(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with temporarily(self, _adapter_metrics=AdapterMetrics()):
             output = super().evaluation_loop(*args, **kwargs)
+            self._adapter_metrics.gather()
             self._log_adapter_metrics("eval")
         return output

@@ -5,14 +5,14 @@ from typing import Any
 
 import trl
 from torch import Tensor, nn
+from trl.trainer import reward_trainer
 
-from lora_ops.integrations.trl.chat_tokens import training_new_tokens
+from lora_ops.integrations.trl.chat_tokens import ChatTokensMixin
 from lora_ops.integrations.trl.replay import ReplayMixin
 from lora_ops.pool.peft import keys
-from lora_ops.pool.pool import Pool
 
 
-class RewardTrainer(ReplayMixin, trl.RewardTrainer):
+class RewardTrainer(ChatTokensMixin, ReplayMixin, trl.RewardTrainer):
     """TRL's `RewardTrainer` with `AdapterTrainerMixin`, which lists the further arguments.
 
     Give each adapter a head of its own, with `modules_to_save=["score"]` or `task_type="SEQ_CLS"`. Only a
@@ -21,10 +21,7 @@ class RewardTrainer(ReplayMixin, trl.RewardTrainer):
 
     _served_trainer = trl.RewardTrainer
     _rows_per_example = 2
-
-    def __init__(self, *args: Any, pool: Pool, **kwargs: Any) -> None:
-        with training_new_tokens(pool, trl.RewardTrainer):
-            super().__init__(*args, pool=pool, **kwargs)
+    _trl_module = reward_trainer
 
     def _find_adapters(self) -> None:
         super()._find_adapters()

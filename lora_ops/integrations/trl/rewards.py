@@ -4,11 +4,14 @@
 one prompt are adjacent.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from trl.trainer.utils import nanstd
+
+from lora_ops.integrations.transformers.training.collation import NO_ADAPTER
 
 _EPSILON = 1e-4  # what TRL adds to a standard deviation
 
@@ -41,7 +44,34 @@ def batch_scaled_advantages(
     return (deviations / (nanstd(rewards) + _EPSILON)).nan_to_num()
 
 
-def statistics(
+class RewardLog:
+    """The completions since the last log. An adapter's share varies, so batches cannot be averaged."""
+
+    def __init__(self, most_rows: float = math.inf) -> None:
+        """Rows after the first `most_rows` only repeat others, to fill every process's last batch."""
+        self._rows_left = most_rows
+        self._batches: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def add(self, adapter_ids: Tensor, scores: Tensor, lengths: Tensor) -> None:
+        rows = int(min(len(adapter_ids), self._rows_left))
+        self._rows_left -= rows
+        self._batches.append((adapter_ids[:rows], scores[:rows], lengths[:rows]))
+
+    def take(self, weights: Tensor, function_names: Sequence[str]) -> dict[int, dict[str, float]]:
+        """Returns the statistics by adapter id, and forgets the completions."""
+        if not self._batches:
+            return {}
+        ids, scores, lengths = map(torch.cat, zip(*self._batches, strict=True))
+        self._batches = []
+        return {
+            adapter_id: _statistics(
+                scores[ids == adapter_id], lengths[ids == adapter_id], weights, function_names
+            )
+            for adapter_id in ids[ids != NO_ADAPTER].unique().tolist()
+        }
+
+
+def _statistics(
     scores: Tensor, lengths: Tensor, weights: Tensor, function_names: Sequence[str]
 ) -> dict[str, float]:
     """Returns the rewards' mean and standard deviation and the completions' mean length, by TRL's names."""

@@ -9,31 +9,28 @@ import torch
 import trl
 from torch import Tensor, nn
 from trl.data_utils import get_dataset_column_names, pack_dataset
+from trl.trainer import sft_trainer
 
 from lora_ops.integrations.transformers.training import losses
 from lora_ops.integrations.transformers.training.batches import AdapterBatch
 from lora_ops.integrations.transformers.training.collation import COLUMN, Inputs
-from lora_ops.integrations.transformers.training.trainer import AdapterTrainerMixin
-from lora_ops.integrations.trl.chat_tokens import training_new_tokens
+from lora_ops.integrations.trl.chat_tokens import ChatTokensMixin
 from lora_ops.integrations.trl.heads import with_adapted_head
 from lora_ops.integrations.trl.recording import RecordedModel
-from lora_ops.pool.pool import Pool
 
 _TOKEN_COLUMNS = ["input_ids", "labels"]
 # The number of examples that TRL packs at a time.
 _PACKED_TOGETHER = 1000
 
 
-class SFTTrainer(AdapterTrainerMixin, trl.SFTTrainer):
+class SFTTrainer(ChatTokensMixin, trl.SFTTrainer):
     """TRL's `SFTTrainer` with `AdapterTrainerMixin`, which lists the further arguments.
 
     Packing joins only examples of the same adapter. If an adapter changes the head, the loss is computed from
     the logits, in place of TRL's fused loss. Every adapter trains the tokens that `chat_template_path` adds.
     """
 
-    def __init__(self, *args: Any, pool: Pool, **kwargs: Any) -> None:
-        with training_new_tokens(pool, trl.SFTTrainer):
-            super().__init__(*args, pool=pool, **kwargs)
+    _trl_module = sft_trainer
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, *rest: Any

@@ -42,7 +42,7 @@ class AdapterTrainerMixin(SavingMixin):
 
     Attributes:
         diverged: The step at which an adapter's loss or gradient was not finite, by its name. Such an
-            adapter is no longer trained.
+            adapter is no longer trained in that run.
 
     Raises:
         ValueError: Another base is a trainer of TRL or sentence-transformers that the mixin does not serve.
@@ -143,8 +143,9 @@ class AdapterTrainerMixin(SavingMixin):
         checkpoint = self._whole_checkpoint(resume_from_checkpoint)
         if self.args.world_size > 1 and not self.is_fsdp_enabled:
             self._allow_ddp()
-        self._step_logs = updates.StepLogs()
-        with self._training_run():
+        self._step_logs, self.diverged = updates.StepLogs(), {}
+        # `Trainer` would stay in training after an error.
+        with temporarily(self, is_in_train=False), self._training_run():
             return super().train(checkpoint, *args, **kwargs)
 
     @contextmanager

@@ -187,9 +187,8 @@ class GRPOTrainer(BufferMixin, ReferenceMixin, trl.GRPOTrainer):
 
     def _log_adapter_metrics(self, mode: str) -> None:
         super()._log_adapter_metrics(mode)
-        for adapter_id, found in self._reward_log.take(
-            self.reward_weights.cpu(), self.reward_func_names
-        ).items():
+        by_adapter = self._reward_log.take(self.reward_weights.cpu(), self.reward_func_names)
+        for adapter_id, found in by_adapter.items():
             for key, value in found.items():
                 self._metrics[mode][f"{key}/{self._names[adapter_id]}"].append(value)
 

@@ -34,8 +34,11 @@ class ChatTokensMixin(AdapterTrainerMixin):
 
     def _find_adapters(self) -> None:
         super()._find_adapters()
-        for name in self._trainable() if self._new_tokens else ():
-            if _missing(self._new_tokens, self.pool.config(name), _paths_of(self._adapted.model)[0]):
+        if not self._new_tokens:
+            return
+        embeddings, _ = _paths_of(self._adapted.model)
+        for name in self._trainable():
+            if _missing(self._new_tokens, self.pool.config(name), embeddings):
                 raise ValueError(
                     f"{name!r} would not train or save the new tokens of chat_template_path: create or load "
                     "it before making the trainer"
@@ -50,7 +53,7 @@ def _paths_of(model: Any) -> tuple[str, str | None]:
 
 def _missing(tokens: list[int], config: dict[str, Any], embeddings: str) -> list[int]:
     """Returns those of the tokens for which an adapter has no row of its own."""
-    if embeddings in (config["modules_to_save"] or []):
+    if embeddings in _copies(config):
         return []
     held = (config["trainable_token_indices"] or {}).get(embeddings, [])
     return [token for token in tokens if token not in held]
@@ -80,7 +83,7 @@ def _cloned(clone: Callable[..., Any], pool: Pool, model: Any, *args: Any) -> An
                 # The first load has rounded the values to the model's dtype.
                 pool.load(name, tensors, config=config)
     if len(new_tokens) > MAX_TOKENS and any(
-        embeddings not in _copies(adapter) for adapter in adapters.values()
+        embeddings not in _copies(config) for _, config in adapters.values()
     ):
         raise ValueError(
             f"chat_template_path added {len(new_tokens)} tokens, and the limit is {MAX_TOKENS}: "
@@ -89,8 +92,8 @@ def _cloned(clone: Callable[..., Any], pool: Pool, model: Any, *args: Any) -> An
     return result
 
 
-def _copies(adapter: _Exported) -> list[str]:
-    return adapter[1]["modules_to_save"] or []
+def _copies(config: dict[str, Any]) -> list[str]:
+    return config["modules_to_save"] or []
 
 
 def _check_resizable(name: str, adapter: _Exported, embeddings: str, head: str | None, is_tied: bool) -> None:
@@ -100,7 +103,8 @@ def _check_resizable(name: str, adapter: _Exported, embeddings: str, head: str |
             raise ValueError(
                 f"chat_template_path resizes {path}, in which {name!r} has LoRA: use targets='all-linear'"
             )
-    if is_tied and head in _copies(adapter) and embeddings not in _copies(adapter):
+    copies = _copies(adapter[1])
+    if is_tied and head in copies and embeddings not in copies:
         raise ValueError(
             f"the new tokens of chat_template_path change the tied {head} too, so leave it out of the "
             f"modules_to_save of {name!r}"
@@ -110,7 +114,7 @@ def _check_resizable(name: str, adapter: _Exported, embeddings: str, head: str |
 def _resized(adapter: _Exported, model: Any, embeddings: str, head: str | None) -> _Exported:
     """Returns an adapter whose copies of the embeddings and the head have the base's new size and rows."""
     tensors = dict(adapter[0])
-    for path in {embeddings, head}.intersection(_copies(adapter)):
+    for path in {embeddings, head}.intersection(_copies(adapter[1])):
         for key, base in _tensors_of(model, path).items():
             tensors[key] = torch.cat([tensors[key][: len(base)], base[len(tensors[key]) :]])
     return tensors, dict(adapter[1])
@@ -120,7 +124,7 @@ def _add_tokens(
     adapter: _Exported, model: Any, tokens: list[int], embeddings: str, head: str | None, is_tied: bool
 ) -> None:
     """Gives an adapter the rows that it lacks, and as TRL does a copy of the head, unless that is tied."""
-    (tensors, config), copies = adapter, _copies(adapter)
+    (tensors, config), copies = adapter, _copies(adapter[1])
     if tokens := _missing(tokens, config, embeddings):
         indices = dict(config["trainable_token_indices"] or {})
         indices[embeddings] = indices.get(embeddings, []) + tokens

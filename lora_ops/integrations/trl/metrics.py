@@ -51,19 +51,22 @@ class AdapterMetrics:
             for value in values
         ]
 
-    def gather(self) -> int:
-        """Collects all processes' new measurements, and returns their count of tokens. It is a collective."""
+    def gather(self) -> int | None:
+        """Collects all processes' new measurements. It is a collective.
+
+        Returns the tokens that TRL has counted, which are not a mean, or None if its loss counts none.
+        """
         new, self._measurements = gather_object(self._measurements), []
-        self._gathered += new
-        return sum(int(measurement.value) for measurement in new if measurement.key == TOKENS)
+        self._gathered += [measurement for measurement in new if measurement.key != TOKENS]
+        tokens = [int(measurement.value) for measurement in new if measurement.key == TOKENS]
+        return sum(tokens) if tokens else None
 
     def take(self) -> dict[str, float]:
         """Returns each gathered metric over all adapters, and as `metric/name` for each."""
         grouped: dict[tuple[str, str], list[_Measurement]] = defaultdict(list)
         for measurement in self._gathered:
             grouped[measurement.key, ""].append(measurement)
-            if measurement.key != TOKENS:
-                grouped[measurement.key, f"/{measurement.adapter}"].append(measurement)
+            grouped[measurement.key, f"/{measurement.adapter}"].append(measurement)
         self._gathered = []
         return {key + suffix: _merged(key, group) for (key, suffix), group in sorted(grouped.items())}
 

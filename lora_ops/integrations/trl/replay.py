@@ -106,17 +106,18 @@ class ReplayMixin(AdapterTrainerMixin):
     def _repeat_alone(self, model: nn.Module, name: str) -> None:
         """Does nothing. No two examples share a row here, so no adapter catches another's NaN."""
 
+    def _gather_metrics(self, mode: str) -> None:
+        if (tokens := self._adapter_metrics.gather()) is not None:
+            self._total_train_tokens += tokens
+            self._metrics[mode][TOKENS] = [self._total_train_tokens]
+
     def _log_adapter_metrics(self, mode: str) -> None:
         """Hands TRL the adapters' metrics for its next log."""
         for key, value in self._adapter_metrics.take().items():
-            if key == TOKENS:
-                self._metrics[mode][key] = [self._total_train_tokens]
-            else:
-                self._metrics[mode][key].append(value)
+            self._metrics[mode][key].append(value)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> float:
-        if tokens := self._adapter_metrics.gather():
-            self._total_train_tokens += tokens
+        self._gather_metrics("train")
         return super()._get_grad_norm(model, grad_norm)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
@@ -127,6 +128,6 @@ class ReplayMixin(AdapterTrainerMixin):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with temporarily(self, _adapter_metrics=AdapterMetrics()):
             output = super().evaluation_loop(*args, **kwargs)
-            self._adapter_metrics.gather()
+            self._gather_metrics("eval")
             self._log_adapter_metrics("eval")
         return output

@@ -260,6 +260,17 @@ def case_grpo_rewards_leave_out_the_prompts_that_fill_an_evaluation(folder, alon
     trainer = preferences.SAMPLED.trainer(folder, options=options, per_device_eval_batch_size=2)
     data = datasets.Dataset.from_list(preferences.examples("aab")).add_column("score", [1.0, 0.0, 0.0])
     assert trainer.evaluate(data)["eval_reward/a"] == 0.5
+    assert trainer.evaluate(data.to_iterable_dataset())["eval_reward/a"] == 0.5
+
+
+def case_grpo_losses_leave_out_the_prompts_that_fill_an_evaluation(folder, alone):
+    """A fourth prompt, for the base, takes the place of the repeated one."""
+    trainer = preferences.GIVEN.trainer(folder, per_device_eval_batch_size=2, max_steps=2, loss_type="grpo")
+    trainer.train()
+    data = datasets.Dataset.from_list(preferences.examples(["a", "a", "a", None]))
+    found, expected = trainer.evaluate(data.select(range(3))), trainer.evaluate(data)
+    for key in ("eval_loss/a", "eval_kl/a"):
+        assert found[key] == pytest.approx(expected[key], rel=1e-4)
 
 
 def case_grpo_refuses_a_quantile_over_processes(folder, alone):

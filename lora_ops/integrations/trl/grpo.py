@@ -5,7 +5,6 @@ data loader's to tell: it travels with the completions, as one more tensor.
 """
 
 import functools
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 import trl
 from torch import Tensor, nn
+from torch.utils.data import Subset
 from transformers.trainer_utils import has_length
 from trl.trainer import grpo_trainer
 
@@ -85,6 +85,15 @@ class GRPOTrainer(BufferMixin, ReferenceMixin, trl.GRPOTrainer):
 
     def _collator(self, is_training: bool) -> Any:
         return self.data_collator
+
+    def _get_dataloader(self, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        """Gives a shared evaluation a row for each completion, so that accelerate knows where it ends."""
+        if not is_training and self.args.world_size > 1:
+            prompts, sampler_of = kwargs.pop("dataset"), kwargs.pop("sampler_fn")
+            # TRL has repeated a stream's prompts already.
+            rows = Subset(prompts, list(sampler_of(prompts))) if has_length(prompts) else list(prompts)
+            kwargs["dataset"] = rows
+        return super()._get_dataloader(*args, is_training=is_training, **kwargs)
 
     def _ids_of_prompts(self, examples: list[Inputs], is_training: bool) -> Tensor:
         """Returns each prompt's adapter. The base generates in place of one that has diverged."""
@@ -164,6 +173,8 @@ class GRPOTrainer(BufferMixin, ReferenceMixin, trl.GRPOTrainer):
         lengths = torch.tensor([len(tokens) for tokens in generation.completions])
         local = torch.stack([generation.adapter_ids, token_counts, lengths], 1)
         ids, token_counts, lengths = self.accelerator.gather(local.to(device)).cpu().T
+        if not self.model.training and (remainder := self._remainder()):
+            ids[remainder:] = NO_ADAPTER
         scores, weights = generation.scores.cpu(), self.reward_weights.cpu()
         normalises_first = self.multi_objective_aggregation == "normalize_then_sum"
         is_batch_scaled = normalises_first or self.scale_rewards == "batch"
@@ -192,10 +203,9 @@ class GRPOTrainer(BufferMixin, ReferenceMixin, trl.GRPOTrainer):
             for key, value in found.items():
                 self._metrics[mode][f"{key}/{self._names[adapter_id]}"].append(value)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        prompts = len(dataloader.dataset) if has_length(dataloader.dataset) else math.inf
-        with temporarily(self, _reward_log=rewards.RewardLog(prompts * self.num_generations_eval)):
-            return super().evaluation_loop(dataloader, *args, **kwargs)
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with temporarily(self, _reward_log=rewards.RewardLog()):
+            return super().evaluation_loop(*args, **kwargs)
 
     # Losses
 
@@ -218,10 +228,6 @@ class GRPOTrainer(BufferMixin, ReferenceMixin, trl.GRPOTrainer):
         """Leaves out the adapters whose completions all fell to the generation's other steps."""
         counts = dict(zip(self._names, self._sum_over_processes(self._item_counts).tolist(), strict=False))
         return {name: loss for name, loss in super()._step_losses().items() if counts[name]}
-
-    def _without_repeats(self, batch: AdapterBatch) -> AdapterBatch:
-        """Keeps them, as TRL does: accelerate's count of repeats ignores `num_generations`."""
-        return batch
 
     def _sum_of_part(self, model: Any, adapter_id: int, part: AdapterBatch, counts: Tensor) -> Tensor:
         inputs = part.inputs | {"num_items_in_batch": part.inputs[_ADAPTER_TOKENS][0]}

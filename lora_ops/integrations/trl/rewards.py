@@ -4,7 +4,6 @@
 one prompt are adjacent.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -47,15 +46,11 @@ def batch_scaled_advantages(
 class RewardLog:
     """The completions since the last log. An adapter's share varies, so batches cannot be averaged."""
 
-    def __init__(self, most_rows: float = math.inf) -> None:
-        """Rows after the first `most_rows` only repeat others, to fill every process's last batch."""
-        self._rows_left = most_rows
+    def __init__(self) -> None:
         self._batches: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def add(self, adapter_ids: Tensor, scores: Tensor, lengths: Tensor) -> None:
-        rows = int(min(len(adapter_ids), self._rows_left))
-        self._rows_left -= rows
-        self._batches.append((adapter_ids[:rows], scores[:rows], lengths[:rows]))
+        self._batches.append((adapter_ids, scores, lengths))
 
     def take(self, weights: Tensor, function_names: Sequence[str]) -> dict[int, dict[str, float]]:
         """Returns the statistics by adapter id, and forgets the completions."""

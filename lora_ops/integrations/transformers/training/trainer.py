@@ -282,16 +282,21 @@ class AdapterTrainerMixin(SavingMixin):
         """Runs the trainer's own loss on all rows, for the sake of its forward pass."""
         return self._inner_compute_loss(model, dict(batch.inputs), return_outputs=return_outputs)
 
+    def _remainder(self) -> int:
+        """Counts the examples of an evaluation's last batch if repeated ones fill it up, and else is 0."""
+        state = self.accelerator.gradient_state
+        return max(state.remainder, 0) if self.args.world_size > 1 and state.end_of_dataloader else 0
+
     def _without_repeats(self, batch: AdapterBatch) -> AdapterBatch:
         """Leaves out the repeated examples that fill up an evaluation's last batch, in the last processes."""
         state, example_ids = self.accelerator.gradient_state, batch.example_ids
-        if self.args.world_size == 1 or not state.end_of_dataloader or state.remainder <= 0:
+        if not (remainder := self._remainder()):
             return batch
         # A stream's batches are dealt out by rows, after the collator.
         if isinstance(state.active_dataloader, DataLoaderDispatcher) and batch.is_packed:
             example_ids = torch.zeros_like(example_ids)
         first = self.args.process_index * (example_ids.max() + 1)
-        return batch.keeping(first + example_ids < state.remainder)
+        return batch.keeping(first + example_ids < remainder)
 
     def _start_sums(self, is_training: bool) -> None:
         self._loss_sums = self._item_counts = torch.zeros(len(self._adapter_index(is_training).names))

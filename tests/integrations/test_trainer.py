@@ -236,6 +236,26 @@ def test_an_optimiser_that_changes_the_parameters_for_evaluation(tmp_path):
     assert found[1] == pytest.approx(found[0], abs=1e-4)
 
 
+@pytest.mark.parametrize("rows", [16, 20], ids=["whole steps", "a short last step"])
+@pytest.mark.parametrize("is_extended", [False, True])
+def test_a_stream_resumes_in_any_pass(tmp_path, rows, is_extended):
+    """The run is resumed from each step, with the same `max_steps` or from a run that ended there."""
+
+    def trained(folder, steps, checkpoint=None):
+        stream = datasets.Dataset.from_list(examples()[:rows]).to_iterable_dataset().shuffle(seed=1)
+        saving = dict(save_strategy="steps", save_steps=1, lr_scheduler_type="constant")
+        trainer = trainer_of(base_model(), arguments(folder, max_steps=steps, **saving), stream)
+        trainer.train(checkpoint)
+        return states(trainer)
+
+    expected = trained(tmp_path, 7)
+    for step in range(1, 7):
+        if is_extended:
+            trained(tmp_path, step)
+        found = trained(tmp_path / "resumed", 7, str(tmp_path / f"checkpoint-{step}"))
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     base, configs = (
         base_model().bfloat16(),

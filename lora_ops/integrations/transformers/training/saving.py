@@ -1,11 +1,14 @@
 """The methods of transformers' `Trainer` that save and resume, changed to hold adapters and not the base."""
 
+import math
 import os
+import sys
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers import TrainerState
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from lora_ops.integrations.transformers.training import checkpoints
@@ -84,6 +87,22 @@ class SavingMixin(NextTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._adapted.registry.gather()
         self.diverged = checkpoints.load_adapters(self.pool, resume_from_checkpoint, self._trainable())
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        """Returns the epoch to start with, and the batches to skip in it.
+
+        A stream has endless epochs, and `Trainer` would take all its earlier steps to be of the first.
+        """
+        start = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
+        if checkpoint is None or epochs != sys.maxsize or self.args.ignore_data_skip:
+            return start
+        # The saved epoch's fraction is the steps in that pass over the stream, as a share of `max_steps`.
+        saved = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
+        epoch = math.ceil(saved.epoch) - 1
+        steps = math.ceil(round((saved.epoch - epoch) * saved.max_steps, 4))
+        return epoch, steps * self.args.gradient_accumulation_steps
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()

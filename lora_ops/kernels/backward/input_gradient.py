@@ -18,7 +18,7 @@ from lora_ops.kernels.backward import heuristics
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Routing
 from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora.dropout import dropped, open_mask
-from lora_ops.kernels.lora.matrices import interleaved, rows_of_a
+from lora_ops.kernels.lora.matrices import interleaved, interleaved_columns, rows_of_a
 from lora_ops.kernels.routing.tiles import (
     UNSPECIALIZED,
     in_runs,
@@ -101,7 +101,7 @@ def input_gradient_kernel(
         for block in tl.range(config.split, num_stages=config.num_stages):
             k = first_k + block * config.block_size_k + tl.arange(0, config.block_size_k)
             total = tl.dot(first_tile, _a_tile(a, adapter, rank, 0, k, WIDTH), input_precision="ieee")
-            if (a.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN * SLICES > WIDTH:
+            if interleaved_columns(SLICES, a.rank) > WIDTH:
                 for step in range(1, tl.cdiv(tl.cdiv(rank, _RANK_RUN) * (_RANK_RUN * SLICES), WIDTH)):
                     hidden_tile = _hidden_tile(hidden_rows, a, rank, step, WIDTH, HAS_RANKS)
                     a_tile = _a_tile(a, adapter, rank, step, k, WIDTH)

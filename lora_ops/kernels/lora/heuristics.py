@@ -13,8 +13,8 @@ from lora_ops.core.target import Target
 
 
 def interleaved_columns(slices: int, rank: int) -> int:
-    """Counts the columns of shrink's GEMM: every slice's ranks, in whole runs."""
-    return slices * cdiv(rank, RANK_RUN) * RANK_RUN
+    """Counts the columns of shrink's GEMM: every slice's ranks, in whole runs. Kernels call this too."""
+    return slices * (rank + -rank % RANK_RUN)
 
 
 def columns(shape: Shape) -> int:

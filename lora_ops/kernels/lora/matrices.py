@@ -8,8 +8,10 @@ from triton.language.target_info import is_hip
 
 from lora_ops.core.configs import RANK_RUN
 from lora_ops.kernels.bundles import LoraA, LoraB
+from lora_ops.kernels.lora import heuristics
 
 _RANK_RUN = tl.constexpr(RANK_RUN)
+interleaved_columns = triton.constexpr_function(heuristics.interleaved_columns)
 
 
 @triton.jit

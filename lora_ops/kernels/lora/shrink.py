@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from fake_impls import layout
-from lora_ops.core.configs import RANK_RUN, Config
+from lora_ops.core.configs import Config
 from lora_ops.core.operands import Batch
 from lora_ops.kernels import bundles
 from lora_ops.kernels.bundles import KernelConfig, LoraA, Matrix, Routing
@@ -22,7 +22,7 @@ from lora_ops.kernels.launcher import LauncherBuilder
 from lora_ops.kernels.lora import dropout, heuristics
 from lora_ops.kernels.lora.dropout import dropped, has_dropout, open_mask
 from lora_ops.kernels.lora.epilogue import split_scale
-from lora_ops.kernels.lora.matrices import interleaved, rows_of_a
+from lora_ops.kernels.lora.matrices import interleaved, interleaved_columns, rows_of_a
 from lora_ops.kernels.routing.tiles import (
     UNSPECIALIZED,
     Table,
@@ -35,8 +35,6 @@ from lora_ops.kernels.routing.tiles import (
     tile_stride_of,
     weighted,
 )
-
-_RANK_RUN = tl.constexpr(RANK_RUN)
 
 
 @triton.jit
@@ -159,7 +157,7 @@ def shrink_program(
 
     With FITS_TILES, a tile of few rows takes a lower loop. Only on Hopper do both give the same bits.
     """
-    COLUMNS: tl.constexpr = (a.rank + _RANK_RUN - 1) // _RANK_RUN * _RANK_RUN * len(a.pointers)
+    COLUMNS: tl.constexpr = interleaved_columns(len(a.pointers), a.rank)
     BLOCKS: tl.constexpr = (COLUMNS + config.block_size_n - 1) // config.block_size_n
     HEIGHT: tl.constexpr = config.block_size_m
     table = open_table(routing, rows, num_slots, HEIGHT)

@@ -10,11 +10,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fake_impls import checks
-from lora_ops.core.configs import RANK_RUN
 from lora_ops.kernels.bundles import LoraB, Routing
 from lora_ops.kernels.gemm.persistent.chunks import Tile, slots_of
 from lora_ops.kernels.gemm.persistent.ring import TILE_ROWS, Problem, Schedule, rows_at
 from lora_ops.kernels.lora.epilogue import split_scale
+from lora_ops.kernels.lora.matrices import interleaved_columns
 from lora_ops.kernels.routing.tiles import in_runs, load_slot
 
 # The scaled hidden has whole runs, so unlike the partials and B it needs no mask at R.
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 @gluon.constexpr_function
 def scaled_width(rank: int) -> int:
     """Returns the length of a row of the scaled hidden."""
-    return rank + -rank % RANK_RUN
+    return interleaved_columns(1, rank)
 
 
 @gluon.constexpr_function

@@ -348,15 +348,14 @@ class AdapterTrainerMixin(SavingMixin):
         present = self._step_counts.nonzero().flatten().tolist()
         return {self._names[adapter_id]: means[adapter_id] for adapter_id in present}
 
-    def _examine_step(self) -> tuple[dict[str, float], dict[str, Tensor], list[str]]:
+    def _examine_step(self) -> tuple[dict[str, float], dict[str, float], list[str]]:
         """Returns the adapters' losses, their gradients' norms, and those with either not finite.
 
         There are no norms under a loss scaler, which sees to the gradients.
         """
         step_losses, is_scaled = self._step_losses(), self.accelerator.scaler is not None
         norms = {} if is_scaled else updates.norms_of(self._parameters(step_losses))
-        sizes = updates.as_floats(norms)
-        failed = [name for name, loss in step_losses.items() if not math.isfinite(loss + sizes.get(name, 0))]
+        failed = [name for name, loss in step_losses.items() if not math.isfinite(loss + norms.get(name, 0))]
         return step_losses, norms, failed
 
     def _repeat_alone(self, model: nn.Module, name: str) -> None:
@@ -394,15 +393,15 @@ class AdapterTrainerMixin(SavingMixin):
         if self.accelerator.scaler is not None:
             self.accelerator.unscale_gradients()
             norms = updates.norms_of(stepped)
-        sizes = updates.as_floats({name: norm for name, norm in norms.items() if name in stepped})
-        for name, size in sizes.items():
-            if 0 < self.args.max_grad_norm < size + 1e-6:
-                torch.nn.utils.clip_grads_with_norm_(stepped[name], self.args.max_grad_norm, norms[name])
+        norms = {name: norms[name] for name in stepped}
+        for name, norm in norms.items():
+            if 0 < (most := self.args.max_grad_norm) < norm + 1e-6:
+                torch.nn.utils.clip_grads_with_norm_(stepped[name], most, torch.tensor(norm))
         self._step_logs.add(
-            step_losses, grad_norm=sizes, learning_rate=updates.rates_of(self.optimizer, stepped)
+            step_losses, grad_norm=norms, learning_rate=updates.rates_of(self.optimizer, stepped)
         )
         self._step_batches = []
-        return math.hypot(*sizes.values())
+        return math.hypot(*norms.values())
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:

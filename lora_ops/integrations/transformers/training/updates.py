@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lora_ops.pool.training.shards import is_shard
 
@@ -62,16 +62,12 @@ def clear_gradients(parameters: Sequence[nn.Parameter]) -> None:
         parameter.grad = None
 
 
-def norms_of(parameters: Parameters) -> dict[str, Tensor]:
-    """Returns the norm of each adapter's gradient."""
-    return {
+def norms_of(parameters: Parameters) -> dict[str, float]:
+    """Returns the norm of each adapter's gradient. Under FSDP2 this is a collective."""
+    norms: dict[str, Any] = {
         name: torch.nn.utils.get_total_norm([tensor.grad for tensor in held if tensor.grad is not None])
         for name, held in parameters.items()
     }
-
-
-def as_floats(norms: Mapping[str, Any]) -> dict[str, float]:
-    """Reads the norms to the host. Under FSDP2 this is a collective."""
     return {name: float(norm.full_tensor() if is_shard(norm) else norm) for name, norm in norms.items()}
 
 

@@ -34,6 +34,13 @@ may_autocast: Callable[[], bool] = (
 may_be_in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
+def apply_unwrapped(function: Any, *args: object) -> Any:
+    """`Function.apply` for arguments that `torch.func` has not wrapped, without its slow look at each."""
+    if may_be_in_torch_func():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)
+
+
 def is_in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

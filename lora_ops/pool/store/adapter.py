@@ -112,6 +112,7 @@ class PackedAdapter:
         self.check_base: Callable[[Digests | None], None] | None = None
         self.derive: Callable[[], None] | None = None  # brings its sources' derived values up to date
         self.page: Page | None = None  # its latest
+        self.was_assigned = False  # since that page, so values that are not trained may be new too
         # A layer in which it has something that no strength can scale.
         self.path_beyond_lora = next((buffer.path for buffer in values if not buffer.is_lora), None)
 
@@ -156,7 +157,7 @@ class PackedAdapter:
     @torch.no_grad()
     def assign(self, values: Mapping[SlotBuffer, Tensor]) -> None:
         """Give a trainable adapter other values of the same shapes, in the parameters that it has."""
-        self.packs = _packs(values, self.sources)
+        self.was_assigned, self.packs = True, _packs(values, self.sources)
         for buffer, source in self.sources.items():
             # Of tied buffers, the parameter's own has the say.
             if source.derived is None and source.key.startswith(f"{PREFIX}{buffer.path}."):

@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -62,6 +62,8 @@ class SlotBuffer:
         vars(self).update(state, _thread=_ThreadLink())
 
     def link(self, linked: Tensor | None, is_shared: bool) -> None:
+        if linked is not None:
+            static(linked)
         if is_shared:
             self._linked = linked
         else:
@@ -90,7 +92,7 @@ class Upload(NamedTuple):
 
 
 class DeviceCopy:
-    """Copies tensors of one shape, which are on the device already, into some buffers of one stack.
+    """Tensors of one shape, which are on the device already, for some buffers of one stack.
 
     A trained adapter is written at every step, so the views of its slot are kept.
     """
@@ -103,13 +105,27 @@ class DeviceCopy:
         """A copy makes views of its own."""
         return type(self), (self._buffers, self._sources)
 
-    def write(self, slot: int) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            sources = self._sources()
-            if self._targets[0] != slot:
-                views = corner(self._buffers[0].stack.data.select(1, slot), sources[0].shape)
-                self._targets = slot, [views[buffer.index] for buffer in self._buffers]
-            torch_internals.copy_all(self._targets[1], sources)
+    def pairs(self, slot: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the places in a slot, and the tensor that belongs in each."""
+        sources = self._sources()
+        if self._targets[0] != slot:
+            views = corner(self._buffers[0].stack.data.select(1, slot), sources[0].shape)
+            self._targets = slot, [views[buffer.index] for buffer in self._buffers]
+        return self._targets[1], sources
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _copy_together(copies: Iterable[DeviceCopy], slot: int) -> None:
+    """Makes the copies in few launches. Strided tensors go apart, or each in their list would take one."""
+    lists: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for targets, sources in (copy.pairs(slot) for copy in copies):
+        is_dense = targets[0].is_contiguous() and sources[0].is_contiguous()
+        all_targets, all_sources = lists[targets[0].device, targets[0].dtype, is_dense]
+        all_targets += targets
+        all_sources += sources
+    for targets, sources in lists.values():
+        torch_internals.copy_all(targets, sources)
 
 
 class SlotMemory:
@@ -185,14 +201,17 @@ class SlotMemory:
             return slots
         return self.differentiated.copy()
 
-    def write(self, slot: int, uploads: Sequence[Upload | DeviceCopy]) -> None:
-        """If a backward pass may need what the slot holds, autograd will refuse that pass."""
+    def write(self, slot: int, uploads: Sequence[Upload | DeviceCopy], keeps_others: bool) -> None:
+        """Gives a slot new values. Its other buffers go back to neutral, unless `keeps_others`.
+
+        If a backward pass may need what the slot holds, autograd will refuse that pass.
+        """
         self.writes += 1
         if slot in self.differentiated_among([slot]):
             self.differentiated = set()
             increment_version([stack for _, stack in self._stacks])
         with self._between_streams():
-            for spec, stack in self._stacks:
+            for spec, stack in () if keeps_others else self._stacks:
                 if spec.neutral is not None:
                     stack.data.select(1, slot).fill_(spec.neutral)
             self.rewrite(slot, uploads)
@@ -200,7 +219,9 @@ class SlotMemory:
     def rewrite(self, slot: int, uploads: Sequence[Upload | DeviceCopy]) -> None:
         """With the values that the slot has already, which spoils no backward pass."""
         for upload in uploads:
-            upload.write(slot)
+            if isinstance(upload, Upload):
+                upload.write(slot)
+        _copy_together((upload for upload in uploads if isinstance(upload, DeviceCopy)), slot)
 
     def join_stream(self) -> list[torch.cuda.Stream]:
         """Note that the current CUDA streams use the slots, and return them."""

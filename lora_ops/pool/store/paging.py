@@ -102,22 +102,23 @@ class Pager:
                 if packed.page in running:
                     self._release(packed.page)
                 else:
-                    self._write(packed.page.slot, packed)
+                    self._write(packed.page.slot, packed, only_trained=not packed.was_assigned)
 
     def _next_slot(self, kept: Set[Page]) -> int | None:
         if len(self._pages) < self.memory.num_slots:
             return len(self._pages)
         return next((slot for slot, page in self._pages.items() if page not in kept), None)
 
-    def _write(self, slot: int, packed: PackedAdapter) -> Page:
-        uploaded, version = packed.upload(), packed.version()
+    def _write(self, slot: int, packed: PackedAdapter, only_trained: bool = False) -> Page:
+        """`only_trained` is for a slot that has the adapter's other values already."""
+        uploaded, version = packed.upload(only_trained), packed.version()
         if (evicted := self._pages.get(slot)) is not None:
             self._release(evicted)
             evicted.is_intact = False
-        self.memory.write(slot, uploaded)
+        self.memory.write(slot, uploaded, keeps_others=only_trained)
         self._pages[slot] = page = Page(slot, packed, packed.source, version, bool(packed.parameters))
         self._pages.move_to_end(slot)
-        packed.page = page
+        packed.page, packed.was_assigned = page, False
         return page
 
     def _release(self, page: Page) -> None:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lora_ops import _compat
 from lora_ops.pool import torch_internals
 from lora_ops.pool.store.adapter import PackedAdapter, Page
-from lora_ops.pool.store.memory import SlotBuffer, corner, static
+from lora_ops.pool.store.memory import SlotBuffer, corner
 from lora_ops.pool.training.registry import Registry
 
 # From so many elements on, copying a gradient twice takes longer than a launch for it alone.
@@ -125,7 +126,7 @@ def _linked(trained: Trained, tensors: list[Tensor], places: list[int]) -> tuple
     anchor, present = torch.empty(0, requires_grad=True), trained.packed_adapters.values()
     parameters = [source.parameter for packed in present for source in packed.sources.values()]
     absent = trained.registry.awaited_beside(present)
-    return _Link.apply(trained, tensors, places, absent, anchor, *parameters, *absent)
+    return _compat.apply_unwrapped(_Link, trained, tensors, places, absent, anchor, *parameters, *absent)
 
 
 class Linker:
@@ -174,7 +175,7 @@ class BatchLinks:
         trained = self._find_trained()
         slots = [page.slot for page in trained.packed_adapters]
         linked = _linked(trained, [buffer.tensor for buffer in trained.buffers], slots)
-        return dict(zip(trained.buffers, map(static, linked), strict=True))
+        return dict(zip(trained.buffers, linked, strict=True))
 
     def aliases(self) -> Mapping[SlotBuffer, Tensor]:
         if self._aliases is None:

@@ -65,7 +65,7 @@ def writes(monkeypatch):
     """The slots that are written, in order."""
     slots, write = [], SlotMemory.write
     monkeypatch.setattr(
-        SlotMemory, "write", lambda memory, slot, packed: (slots.append(slot), write(memory, slot, packed))
+        SlotMemory, "write", lambda memory, slot, *a, **k: (slots.append(slot), write(memory, slot, *a, **k))
     )
     return slots
 
@@ -106,7 +106,7 @@ def test_a_batch_that_needs_more_than_the_slots_is_refused():
 
 
 def test_running_out_of_memory_leaves_the_slots_as_they_were(monkeypatch):
-    def upload(packed):
+    def upload(packed, only_trained):
         raise torch.OutOfMemoryError
 
     served = Served(1)

@@ -1,5 +1,7 @@
 """Adapters trained together, against PEFT training each alone."""
 
+import collections
+import contextlib
 import copy
 import functools
 
@@ -163,6 +165,34 @@ def test_steps_inside_one_use_are_seen(trained):
             losses[-1].backward()
             optimiser.step()
         assert losses[0] > losses[1] > losses[2]
+
+
+def test_a_step_copies_each_adapter_in_few_calls_and_nothing_else(trained):
+    model, pool, parameters = trained
+    with pool.use(["a", "b"]):
+        loss_of(model, tokens(2)).backward()
+    torch.optim.SGD(parameters, lr=1e-3).step()
+    with torch.profiler.profile() as profile, pool.use(["a", "b"]):
+        pass
+    calls = collections.Counter(event.name for event in profile.events())
+    # The B of "b" is narrower than its slot, so it is copied apart from its A.
+    assert (calls["aten::_foreach_copy_"], calls["aten::index_copy_"]) == (3, 0)
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_a_load_into_a_trained_adapter_brings_its_own_alpha(trained, is_in_use):
+    model, pool, _ = trained
+    config = pool.config("a") | {"lora_alpha": 40}
+    with pool.use("a"):
+        before = logits(model, tokens(2))
+    with pool.use("a") if is_in_use else contextlib.nullcontext():
+        pool.load("a", pool.state_dict("a"), config=config)
+    with pool.use("a"):
+        after = logits(model, tokens(2))
+    pool.load("fixed", pool.state_dict("a"), config=config)
+    with pool.use("fixed"):
+        assert torch.equal(after, logits(model, tokens(2)))
+    assert not torch.allclose(before, after)
 
 
 def test_paging_keeps_trained_weights(trained):

@@ -147,11 +147,13 @@ def test_it_trains_on_a_4_bit_base():
     def logits(ids):
         return model(ids).logits
 
-    short = mock.patch.object(fixed_adapters._FixedLinear, "apply", wraps=fixed_adapters._FixedLinear.apply)
+    short = mock.patch.object(
+        fixed_adapters._FixedLinear, "forward", wraps=fixed_adapters._FixedLinear.forward
+    )
     with running_on("interpreter"):
         with mock.patch.object(fixed_adapters.FixedAdapters, "trained_linear", return_value=None):
             expected = gradients(model, pool, tokens(4, 1), logits)
-        with short as apply:
+        with short as forward:
             torch.testing.assert_close(gradients(model, pool, tokens(4, 1), logits), expected, atol=0, rtol=0)
-    assert apply.call_count == 2
+    assert forward.call_count == 2
     assert expected[1][1].any()

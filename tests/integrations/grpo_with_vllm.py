@@ -1,4 +1,4 @@
-"""GRPO with the real vLLM on a CPU: `python -m tests.integrations.grpo_with_vllm EMPTY_FOLDER`.
+"""GRPO with the real vLLM, on a CPU or a GPU: `python -m tests.integrations.grpo_with_vllm EMPTY_FOLDER`.
 
 It needs a process of its own, since the engine starts a process group and the test worker patches PyTorch.
 """
@@ -27,10 +27,13 @@ PROMPT = "".join(f"{3 + number} " for number in range(36))
 TOLERANCE = 0.03  # of a log-probability: the engine computes in float16
 
 
-def main(folder):
+def main(folder, **engine_changes):
+    is_cpu = not torch.cuda.is_available()
     base_model(head_dim=32, eos_token_id=2, max_position_embeddings=96).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    # On a GPU, transformers would fetch kernels from the Hub.
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+    model.to("cpu" if is_cpu else "cuda")
     pool = lora_ops.attach(model, 3, 4)
     pool.create("a", 2, 8, "all-linear")
     pool.create("b", config={"r": 4, "target_modules": ["v_proj", "up_proj"], "use_rslora": True})
@@ -46,6 +49,7 @@ def main(folder):
         folder / "run",
         trl.GRPOConfig,
         use_vllm=True,
+        use_cpu=is_cpu,
         learning_rate=0.1,
         max_steps=STEPS,
         **settings,
@@ -54,6 +58,8 @@ def main(folder):
     data = datasets.Dataset.from_list([{"prompt": PROMPT, "adapter": name} for name in NAMES * STEPS])
     # The trainer's own number of slots and rank must reach the engine.
     engine_options = {key: value for key, value in SETTINGS.items() if "lora" not in key}
+    if not is_cpu:
+        del engine_options["worker_cls"]
     trainer = GRPOTrainer(
         model,
         lambda completions, **_: [row % 2 for row in range(len(completions))],
@@ -61,14 +67,15 @@ def main(folder):
         data,
         processing_class=tokenizer(),
         pool=pool,
-        vllm_kwargs=engine_options | {"enforce_eager": True},
+        vllm_kwargs=engine_options | {"enforce_eager": is_cpu} | engine_changes,
     )
     llm = trainer.vllm_generation.llm
     generate, history, cached = llm.generate, [], []
 
     def first_tokens(name):
+        ids = torch.tensor([tokenizer()(PROMPT)["input_ids"]], device=model.device)
         with pool.use(name), torch.no_grad():
-            return model(torch.tensor([tokenizer()(PROMPT)["input_ids"]])).logits[0, -1].log_softmax(-1)
+            return model(ids).logits[0, -1].log_softmax(-1)
 
     def checked_generate(prompts, **options):
         """Each answer has the log-probability of its adapter as that is now."""

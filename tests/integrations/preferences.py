@@ -122,7 +122,7 @@ class Method:
             **self.options,
         )
         trainer.train()
-        tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        tensors = peft.get_peft_model_state_dict(model.cpu(), save_embedding_layers=False)
         assert all((tensors[key] - value).abs().max() > 1e-3 for key, value in start.items())
         return tensors, trainer.state.log_history
 

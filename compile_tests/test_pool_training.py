@@ -87,3 +87,49 @@ def test_a_checkpoint_around_compiled_code_never_takes_other_adapters(reentrant,
         else:
             second.backward()
             torch.testing.assert_close(taken_gradients(parameters), expected)
+
+
+def small_pool():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 16)).requires_grad_(False)
+    pool = lora_ops.attach(model, 2, 4)
+    pool.create("a", rank=2)
+    return model, pool, torch.randn(2, 32)
+
+
+@pytest.mark.parametrize("is_whole", [False, True], ids=["the optimiser's step", "the whole step"])
+def test_a_compiled_step_inside_a_use_is_seen_by_the_next(is_whole):
+    def losses(compiled):
+        torch.compiler.reset()
+        model, pool, x = small_pool()
+        optimiser = torch.optim.Adam(pool.parameters("a"), lr=1e-2)
+        forward, update = (model, optimiser.step) if is_whole else map(compiled, (model, optimiser.step))
+
+        def step():
+            (loss := forward(x).square().sum()).backward()
+            update()
+            optimiser.zero_grad()
+            return loss.detach()
+
+        run = compiled(step) if is_whole else step
+        with pool.use("a"):
+            return [run() for _ in range(3)]
+
+    expected = losses(lambda function: function)
+    assert expected[0] > expected[1] > expected[2]
+    found = losses(functools.partial(torch.compile, backend="aot_eager"))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_cuda_graphs_would_read_the_trained_slots_in_place():
+    (model, pool, x), marks = small_pool(), []
+
+    def backend(graph, inputs):
+        trained = [own for own in inputs if isinstance(own, torch.Tensor) and own.requires_grad]
+        marks.extend(getattr(own, "_dynamo_static_input_type", None) for own in trained)
+        return graph
+
+    torch.compiler.reset()
+    with pool.use("a"):
+        torch.compile(model, backend=backend)(x)
+    assert marks == ["unguarded"] * 2

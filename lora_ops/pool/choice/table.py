@@ -72,6 +72,7 @@ class SlotTable:
         if self._linked:
             self.link()
 
+    @torch_internals.never_traced
     def link(self) -> None:
         """Put the choice's links where graphs read them."""
         with _LINKING:

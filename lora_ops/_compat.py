@@ -34,8 +34,11 @@ may_autocast: Callable[[], bool] = (
 may_be_in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
-def apply_unwrapped(function: Any, *args: object) -> Any:
-    """`Function.apply` for arguments that `torch.func` has not wrapped, without its slow look at each."""
+def apply_directly(function: Any, *args: object) -> Any:
+    """Applies an `autograd.Function` that has no `setup_context`, to tensors that are not lazy.
+
+    `Function.apply` would first search all arguments for wrappers of `torch.func`, which is slow.
+    """
     if may_be_in_torch_func():
         return function.apply(*args)
     return super(torch.autograd.Function, function).apply(*args)
@@ -58,7 +61,12 @@ def is_dispatcher_idle() -> bool:
 
 def any_is_lazy(tensors: Sequence[Tensor]) -> bool:
     """Tells whether some tensor's values are not in its memory, so that the dispatcher must make them."""
-    return any(map(Tensor.is_neg, tensors)) or tensors[0]._is_zerotensor()
+    return (
+        any(map(Tensor.is_neg, tensors))
+        or tensors[0]._is_zerotensor()
+        # Such a wrapper can outlive its transform.
+        or any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
+    )
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -83,7 +83,7 @@ class FixedAdapters:
         ):
             return None
         constants = self._kind, weight, scales, packing, bias, routing, self._scaling, self._ranks
-        return _compat.apply_unwrapped(_FixedLinear, x, a, b, constants)
+        return _compat.apply_directly(_FixedLinear, x, a, b, constants)
 
 
 class _FixedLinear(torch.autograd.Function):

@@ -112,15 +112,17 @@ class PackedAdapter:
         self.check_base: Callable[[Digests | None], None] | None = None
         self.derive: Callable[[], None] | None = None  # brings its sources' derived values up to date
         self.page: Page | None = None  # its latest
-        self.was_assigned = False  # since that page, so values that are not trained may be new too
+        # Whether its page must be written whole, scaling and dropout too, whatever the versions say.
+        self.is_page_stale = False
         # A layer in which it has something that no strength can scale.
         self.path_beyond_lora = next((buffer.path for buffer in values if not buffer.is_lora), None)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A copied parameter loses its attributes."""
+        """A copied parameter loses its attributes, and counts its versions from the start."""
         vars(self).update(state)
         if self.parameters:
             watch_steps(self.parameters.values())
+            self.is_page_stale = True
 
     @property
     def has_dropout(self) -> bool:
@@ -157,7 +159,7 @@ class PackedAdapter:
     @torch.no_grad()
     def assign(self, values: Mapping[SlotBuffer, Tensor]) -> None:
         """Give a trainable adapter other values of the same shapes, in the parameters that it has."""
-        self.was_assigned, self.packs = True, _packs(values, self.sources)
+        self.is_page_stale, self.packs = True, _packs(values, self.sources)
         for buffer, source in self.sources.items():
             # Of tied buffers, the parameter's own has the say.
             if source.derived is None and source.key.startswith(f"{PREFIX}{buffer.path}."):
@@ -165,7 +167,7 @@ class PackedAdapter:
 
     def has_changed(self) -> bool:
         """Whether a parameter was written, other than through `.data`, since it was paged in."""
-        return self.page is not None and self.version() != self.page.version
+        return self.page is not None and (self.is_page_stale or self.version() != self.page.version)
 
     def version(self) -> int:
         return sum(map(torch_internals.version_of, self.parameters.values()))

@@ -92,7 +92,7 @@ class Upload(NamedTuple):
 
 
 class DeviceCopy:
-    """Tensors of one shape, which are on the device already, for some buffers of one stack.
+    """A copy to be made into some buffers of one stack, from tensors of one shape that are on the device.
 
     A trained adapter is written at every step, so the views of its slot are kept.
     """
@@ -102,7 +102,7 @@ class DeviceCopy:
         self._targets: tuple[int, list[Tensor]] = -1, []
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A copy makes views of its own."""
+        """A deep copy of the pool makes views of its own."""
         return type(self), (self._buffers, self._sources)
 
     def pairs(self, slot: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -117,7 +117,10 @@ class DeviceCopy:
 @torch.inference_mode(False)
 @torch.no_grad()
 def _copy_together(copies: Iterable[DeviceCopy], slot: int) -> None:
-    """Makes the copies in few launches. Strided tensors go apart, or each in their list would take one."""
+    """Makes the copies in few launches, with one list for each device and dtype.
+
+    Tensors that are not contiguous get their own list, since one would make all in a list take a launch each.
+    """
     lists: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for targets, sources in (copy.pairs(slot) for copy in copies):
         is_dense = targets[0].is_contiguous() and sources[0].is_contiguous()
@@ -201,8 +204,8 @@ class SlotMemory:
             return slots
         return self.differentiated.copy()
 
-    def write(self, slot: int, uploads: Sequence[Upload | DeviceCopy], keeps_others: bool) -> None:
-        """Gives a slot new values. Its other buffers go back to neutral, unless `keeps_others`.
+    def write(self, slot: int, uploads: Sequence[Upload | DeviceCopy], only_trained: bool) -> None:
+        """Gives a slot new values. Buffers without an upload go back to neutral, unless `only_trained`.
 
         If a backward pass may need what the slot holds, autograd will refuse that pass.
         """
@@ -211,7 +214,7 @@ class SlotMemory:
             self.differentiated = set()
             increment_version([stack for _, stack in self._stacks])
         with self._between_streams():
-            for spec, stack in () if keeps_others else self._stacks:
+            for spec, stack in () if only_trained else self._stacks:
                 if spec.neutral is not None:
                     stack.data.select(1, slot).fill_(spec.neutral)
             self.rewrite(slot, uploads)

@@ -102,7 +102,7 @@ class Pager:
                 if packed.page in running:
                     self._release(packed.page)
                 else:
-                    self._write(packed.page.slot, packed, only_trained=not packed.was_assigned)
+                    self._write(packed.page.slot, packed, only_trained=not packed.is_page_stale)
 
     def _next_slot(self, kept: Set[Page]) -> int | None:
         if len(self._pages) < self.memory.num_slots:
@@ -115,10 +115,10 @@ class Pager:
         if (evicted := self._pages.get(slot)) is not None:
             self._release(evicted)
             evicted.is_intact = False
-        self.memory.write(slot, uploaded, keeps_others=only_trained)
+        self.memory.write(slot, uploaded, only_trained)
         self._pages[slot] = page = Page(slot, packed, packed.source, version, bool(packed.parameters))
         self._pages.move_to_end(slot)
-        packed.page, packed.was_assigned = page, False
+        packed.page, packed.is_page_stale = page, False
         return page
 
     def _release(self, page: Page) -> None:

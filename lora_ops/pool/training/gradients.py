@@ -126,7 +126,7 @@ def _linked(trained: Trained, tensors: list[Tensor], places: list[int]) -> tuple
     anchor, present = torch.empty(0, requires_grad=True), trained.packed_adapters.values()
     parameters = [source.parameter for packed in present for source in packed.sources.values()]
     absent = trained.registry.awaited_beside(present)
-    return _compat.apply_unwrapped(_Link, trained, tensors, places, absent, anchor, *parameters, *absent)
+    return _compat.apply_directly(_Link, trained, tensors, places, absent, anchor, *parameters, *absent)
 
 
 class Linker:

@@ -179,6 +179,18 @@ def test_a_step_copies_each_adapter_in_few_calls_and_nothing_else(trained):
     assert (calls["aten::_foreach_copy_"], calls["aten::index_copy_"]) == (3, 0)
 
 
+def test_a_deep_copy_takes_a_load_that_brings_its_versions_back_to_the_originals():
+    model = nn.Sequential(nn.Linear(8, 8)).requires_grad_(False)
+    pool, x = lora_ops.attach(model, 2, 4), torch.randn(1, 8)
+    pool.create("a", rank=4, alpha=4)
+    model, pool = copy.deepcopy((model, pool))
+    tensors = {key: torch.randn_like(tensor) for key, tensor in pool.state_dict("a").items()}
+    for name in ("a", "fixed"):
+        pool.load(name, tensors, config=pool.config("a") | {"lora_alpha": 40})
+    with pool.use(["a", "fixed"]):
+        torch.testing.assert_close(*model(x.expand(2, 8)))
+
+
 @pytest.mark.parametrize("is_in_use", [False, True])
 def test_a_load_into_a_trained_adapter_brings_its_own_alpha(trained, is_in_use):
     model, pool, _ = trained

@@ -157,3 +157,13 @@ def test_it_trains_on_a_4_bit_base():
             torch.testing.assert_close(gradients(model, pool, tokens(4, 1), logits), expected, atol=0, rtol=0)
     assert forward.call_count == 2
     assert expected[1][1].any()
+
+
+@pytest.mark.parametrize("back_end", TRITON_BACK_ENDS)
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_an_input_may_be_left_over_from_a_finished_transform(back_end, has_gradients):
+    with running_on(back_end) as device:
+        (model, pool), x, kept = trained_pool(device=device), torch.randn(4, 32, device=device), []
+        torch.func.grad(lambda wrapped: kept.append(2 * wrapped) or wrapped.sum())(x)
+        with pool.use(NAMES), torch.set_grad_enabled(has_gradients):
+            torch.testing.assert_close(model(2 * x), model(kept[0]), atol=0, rtol=0)

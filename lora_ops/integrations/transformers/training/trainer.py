@@ -393,10 +393,10 @@ class AdapterTrainerMixin(SavingMixin):
         if self.accelerator.scaler is not None:
             self.accelerator.unscale_gradients()
             norms = updates.norms_of(stepped)
-        norms = {name: norms[name] for name in stepped}
+        norms, max_norm = {name: norms[name] for name in stepped}, self.args.max_grad_norm
         for name, norm in norms.items():
-            if 0 < (most := self.args.max_grad_norm) < norm + 1e-6:
-                torch.nn.utils.clip_grads_with_norm_(stepped[name], most, torch.tensor(norm))
+            if 0 < max_norm < norm + 1e-6:
+                torch.nn.utils.clip_grads_with_norm_(stepped[name], max_norm, torch.tensor(norm))
         self._step_logs.add(
             step_losses, grad_norm=norms, learning_rate=updates.rates_of(self.optimizer, stepped)
         )

@@ -116,6 +116,7 @@ def _memory_of(action: Callable[[], object], device: torch.device) -> tuple[int,
     if device.type != "cuda":
         action()
         return 0, 0
+    gc.collect()  # Garbage that was freed during the action would count against its bytes.
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     action()

@@ -6,6 +6,7 @@ result when q, k and v, and gate and up, are fused. Both libraries run once more
 
 import argparse
 import functools
+import gc
 import importlib.util
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -74,6 +75,7 @@ class _Trainer(NamedTuple):
 
     def peak_bytes(self) -> int:
         """Returns the most that a step allocates, beyond the weights, inputs and incoming gradients."""
+        gc.collect()  # Garbage that was freed during the step would count against its peak.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self.step()

@@ -19,6 +19,7 @@ from lora_ops.bench.model.setups import ADAPTERS, RANK, SETUPS, Setup
 from lora_ops.bench.results import Json
 from lora_ops.measure import timing
 from lora_ops.measure.accuracy import WrongRowError
+from lora_ops.measure.memory import allocated_by
 
 _LIBRARIES = ("transformers", "peft", "bitsandbytes")
 _THEIRS = "peft"
@@ -111,18 +112,6 @@ def _in_pool(model: Any, adapter: weights.Weights, setup: Setup, count: int) -> 
     return _Run(model, parameters, adapter_names=names * (ADAPTERS // count))
 
 
-def _memory_of(action: Callable[[], object], device: torch.device) -> tuple[int, int]:
-    """The bytes that an action leaves allocated on a GPU, and the most that it had. Both are 0 on a CPU."""
-    if device.type != "cuda":
-        action()
-        return 0, 0
-    gc.collect()  # Garbage that was freed during the action would count against its bytes.
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    action()
-    return torch.cuda.memory_allocated(device) - before, torch.cuda.max_memory_allocated(device) - before
-
-
 class Qlora(Suite):
     is_inference = False
 
@@ -158,7 +147,7 @@ class Qlora(Suite):
         self._runs.clear()
         gc.collect()
         for name in makers:
-            self._held[name] = _memory_of(functools.partial(start, name), like.device)[0]
+            self._held[name] = allocated_by(functools.partial(start, name), like.device).kept
 
     def _batch(self, load: Load) -> Tensor:
         return torch.randint(_SIZES["vocab_size"], (ADAPTERS, load.tokens), device=self._device)
@@ -175,7 +164,7 @@ class Qlora(Suite):
         steps = {name: functools.partial(run.step, ids) for name, run in self._runs.items()}
         times = timing.eager_times(steps, self._device, rounds=5)
         for name, us in times.items():
-            peak, speed = self._held[name] + _memory_of(steps[name], self._device)[1], times[_THEIRS] / us
+            peak, speed = self._held[name] + allocated_by(steps[name], self._device).peak, times[_THEIRS] / us
             memory = f"{peak / 1e9:8.2f} GB" if peak else ""
             print(f"{load.name:27}{name:22}{us / 1e3:9.1f} ms{speed:6.2f}x PEFT's speed{memory}", flush=True)
             figures = {"us": us, "speedup": speed, "peak_bytes": peak or None, "error": errors[name]}

@@ -6,7 +6,6 @@ result when q, k and v, and gate and up, are fused. Both libraries run once more
 
 import argparse
 import functools
-import gc
 import importlib.util
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +25,7 @@ from lora_ops.bench.workload import BLOCK_SHAPES, DEFAULT_MODEL, DenseLayer
 from lora_ops.core.operands import Dropout
 from lora_ops.measure import timing
 from lora_ops.measure.accuracy import row_error
+from lora_ops.measure.memory import allocated_by
 from lora_ops.measure.random_tensors import random_input, random_weight
 from lora_ops.torch_backend.dropout import drop_
 
@@ -72,14 +72,6 @@ class _Trainer(NamedTuple):
     def steps(self) -> None:
         for _ in range(_STEPS):
             self.step()
-
-    def peak_bytes(self) -> int:
-        """Returns the most that a step allocates, beyond the weights, inputs and incoming gradients."""
-        gc.collect()  # Garbage that was freed during the step would count against its peak.
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        self.step()
-        return torch.cuda.max_memory_allocated() - before
 
     def _next_mask(self, x: Tensor, slots: Tensor) -> Tensor:
         """What dropout multiplies x with in the next call."""
@@ -281,7 +273,8 @@ class Training(Suite):
             records[name] |= outcome | {"status": "ok" if "us" in outcome else "failed"}
         if self._like.is_cuda:
             for (name, _), us in timing.host_times(benchmark.steps, rounds=5).items():
-                records[name] |= {"host_us": us / _STEPS, "peak_bytes": trainers[name].peak_bytes()}
+                peak = allocated_by(trainers[name].step, self._like.device).peak
+                records[name] |= {"host_us": us / _STEPS, "peak_bytes": peak}
         timed = [record for record in records.values() if "us" in record]
         setting = operator.itemgetter("adapter_dtype", "dropout")
         peft = {setting(record): record["us"] for record in timed if record["implementation"] == _PEFT}

@@ -1,4 +1,4 @@
-"""What the tuner, the demo and the benchmark share: random operands, a check of values, and timers.
+"""What the tuner, the demo and the benchmark share: random operands, a check of values, and measurements.
 
 It imports nothing else from lora_ops.
 """

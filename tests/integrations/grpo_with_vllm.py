@@ -27,7 +27,7 @@ PROMPT = "".join(f"{3 + number} " for number in range(36))
 TOLERANCE = 0.03  # of a log-probability: the engine computes in float16
 
 
-def main(folder, **engine_changes):
+def main(folder):
     is_cpu = not torch.cuda.is_available()
     base_model(head_dim=32, eos_token_id=2, max_position_embeddings=96).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -67,7 +67,7 @@ def main(folder, **engine_changes):
         data,
         processing_class=tokenizer(),
         pool=pool,
-        vllm_kwargs=engine_options | {"enforce_eager": is_cpu} | engine_changes,
+        vllm_kwargs=engine_options | {"enforce_eager": is_cpu},
     )
     llm = trainer.vllm_generation.llm
     generate, history, cached = llm.generate, [], []
